@@ -1,0 +1,1 @@
+"""Benchmarks: prefill time saved against GPU seconds per turn."""

@@ -1,0 +1,1 @@
+"""Engines: launching them, and metering what they use."""
