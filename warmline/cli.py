@@ -2,7 +2,13 @@
 
 import typer
 
+from warmline.commands.common import PASS_THROUGH
+from warmline.commands.engine import engine
+from warmline.commands.gateway import gateway
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(gateway)
+app.command(context_settings=PASS_THROUGH)(engine)
 
 
 @app.callback()

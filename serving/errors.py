@@ -1,0 +1,2 @@
+class ServingError(Exception):
+    """Engines cannot be started or measured as asked. The message is written for the operator."""

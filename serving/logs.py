@@ -1,0 +1,50 @@
+"""Finding out from a log why a process ended."""
+
+import re
+import signal
+from pathlib import Path
+
+_TAIL_BYTES = 256 * 1024
+_CAUSE_LINES = 5
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# vLLM's "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:1] ".
+_PREFIX = re.compile(r"^(\(\S+ pid=\d+\) ?)?(\[rank\d+\]: ?)?([A-Z]+ [\d-]+ [\d:]+ \[\S+\] ?)?")
+_ERROR = re.compile(r"[\w.]*(Error|Exception): |[\w. -]+: error: ")
+# What vLLM's outer processes raise once an inner one has logged the real cause.
+_ECHO = re.compile(r"(core|WorkerProc) initialization failed|EngineDeadError|See (stack trace|root cause)")
+
+
+def tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+            return file.read().decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def cause(log_text: str) -> str:
+    """The last error of its own with the lines that continue it, or else the end of the log."""
+    raw_lines = _COLOUR.sub("", log_text).splitlines()
+    lines = [_PREFIX.sub("", line).rstrip() for line in raw_lines]
+    errors = [number for number, line in enumerate(lines) if _ERROR.match(line) and not _ECHO.search(line)]
+    if not errors:
+        return "\n".join([line for line in lines if line][-_CAUSE_LINES:]) or "It wrote nothing."
+    first, *following = lines[errors[-1] : errors[-1] + _CAUSE_LINES]
+    kept = [first]
+    for line in following:
+        if not line or line.startswith("Traceback"):
+            break
+        kept.append(line)
+    return "\n".join(kept)
+
+
+def ending(exit_code: int) -> str:
+    """An exit code in words. A keeper reports its command's signal as a shell does, plus 128."""
+    number = -exit_code if exit_code < 0 else exit_code - 128
+    if number == signal.SIGKILL:
+        return "was killed (SIGKILL), perhaps for lack of memory"
+    if number in set(signal.Signals):
+        return f"was ended by {signal.Signals(number).name}"
+    return f"exited with status {exit_code}"

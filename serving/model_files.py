@@ -1,0 +1,63 @@
+"""What a model's own files say, whether it is a folder or a name on the hub."""
+
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from serving.errors import ServingError
+
+# An interrupted download leaves its partial file behind.
+_ABANDONED_S = 30
+
+
+def check_model(model: str) -> None:
+    """Refuse a missing folder now; an engine would take it for a hub name and report that instead."""
+    if not model or (model.startswith(("/", ".", "~")) and not Path(model).exists()):
+        raise ServingError(f"there is no model at {model!r}")
+
+
+def model_type(model: str, revision: str | None) -> str:
+    return str(_read_json(model, "config.json", revision).get("model_type", ""))
+
+
+def chat_template(model: str, revision: str | None) -> str:
+    if template := _read(model, "chat_template.jinja", revision):
+        return template
+    # Older models keep it here, sometimes as a list of named templates.
+    return str(_read_json(model, "tokenizer_config.json", revision).get("chat_template") or "")
+
+
+def downloading_bytes(model: str) -> int | None:
+    """How much of the model is in the hub's cache, while a file of it is arriving."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    blobs = Path(HF_HUB_CACHE) / f"models--{model.replace('/', '--')}" / "blobs"
+    # A file can be renamed between the listing and the look at its size.
+    with suppress(OSError):
+        files = [(file.suffix == ".incomplete", file.stat()) for file in blobs.iterdir()]
+        arriving = [stat for partial, stat in files if partial and time.time() - stat.st_mtime < _ABANDONED_S]
+        if arriving:
+            whole = [stat for partial, stat in files if not partial]
+            return sum(stat.st_size for stat in arriving + whole)
+    return None
+
+
+def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(content := json.loads(_read(model, name, revision)), dict):
+            return content
+    return {}
+
+
+def _read(model: str, name: str, revision: str | None) -> str:
+    """Empty if the file cannot be had. If that matters, the engine will say why."""
+    from huggingface_hub import hf_hub_download
+
+    # The hub's client raises its own errors, its HTTP library's, OSError and ValueError.
+    with suppress(Exception):
+        if Path(model).exists():
+            return (Path(model) / name).read_text(encoding="utf-8")
+        return Path(hf_hub_download(model, name, revision=revision)).read_text(encoding="utf-8")
+    return ""

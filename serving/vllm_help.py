@@ -1,0 +1,48 @@
+"""Asking a vLLM which flags it has. It takes ten seconds or more to answer, so the answer is kept."""
+
+import hashlib
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from serving.engines import Engine
+from serving.errors import ServingError
+from serving.logs import cause
+from serving.process import Process
+from serving.progress import Progress
+from serving.vllm_flags import Offered, parse_help
+
+# An upgrade behind a wrapper script leaves the fingerprint as it was.
+KEEP_S = 24 * 3600
+
+
+def offered_flags(engine: Engine, progress: Progress) -> Offered:
+    digest = hashlib.sha256(repr((engine.command, engine.fingerprint)).encode()).hexdigest()[:16]
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    kept = cache_home / "warmline" / f"vllm-help-{digest}.txt"
+    with suppress(OSError):
+        if time.time() - kept.stat().st_mtime < KEEP_S and (offered := parse_help(kept.read_text())):
+            return offered
+    text = _ask(engine, progress)
+    # A read-only home only costs the wait again. The rename keeps other launchers from reading half of it.
+    with suppress(OSError):
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        draft = kept.with_suffix(f".{os.getpid()}")
+        draft.write_text(text)
+        draft.replace(kept)
+    return parse_help(text)
+
+
+def _ask(engine: Engine, progress: Progress) -> str:
+    argv = [*engine.command, "--help=all"]
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "help.log"
+        # Newer Pythons colour argparse's help.
+        with Process(argv, os.environ | {"PYTHON_COLORS": "0"}, log, grace_s=0) as process:
+            progress.until("Asking vLLM which flags it has", lambda: process.exit_code is not None)
+        text = log.read_text(errors="replace")
+    if process.exit_code or "--port" not in parse_help(text):
+        raise ServingError(f"`{' '.join(argv)}` did not list vLLM's flags:\n{cause(text)}")
+    return text
