@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from math import ceil
 
 import torch
@@ -12,7 +13,7 @@ from serving.cpu.app import create_app
 from serving.cpu.batcher import Batcher
 from serving.cpu.engine import Engine
 from serving.cpu.metrics import Metrics
-from serving.cpu.model import load_model
+from serving.cpu.model import Model, load_model
 from serving.cpu.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,18 @@ class DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(settings: Settings) -> None:
+def _load(settings: Settings) -> tuple[Model, Batcher]:
     model = load_model(settings)
     batcher = Batcher(model, settings)
     batcher.warm_up()
+    return model, batcher
+
+
+def serve(settings: Settings) -> None:
+    # A thread that has run torch keeps its OpenMP workers until it ends. With a second set alive, they
+    # sleep between operations, and a token takes 47 ms instead of 27.
+    with ThreadPoolExecutor(1) as loader:
+        model, batcher = loader.submit(_load, settings).result()
     metrics = Metrics(settings, batcher.cache_blocks)
     engine = Engine(batcher, metrics)
     log.info(
