@@ -13,9 +13,12 @@ def gateway(
     host: Annotated[str | None, typer.Option(help="Address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, typer.Option(help="Port to listen on.", show_default="8000")] = None,
     data_dir: Annotated[
-        Path | None, typer.Option(help="Folder for the gateway's state.", show_default="~/.local/share/warmline")
+        Path | None,
+        typer.Option(help="Folder for the gateway's state.", show_default="~/.local/share/warmline"),
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="A YAML file of settings.", envvar="WARMLINE_CONFIG")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of settings.", envvar="WARMLINE_CONFIG")
+    ] = None,
     policy: Annotated[
         str | None, typer.Option(help="Policy for calls that name none.", show_default="default")
     ] = None,

@@ -1,0 +1,1 @@
+"""What travels on the wire: request dialects, event streams and errors."""

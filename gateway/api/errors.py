@@ -1,0 +1,70 @@
+"""Errors, in OpenAI's shape."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+
+_OVERFLOW = re.compile(r"maximum (context|model) length|max_tokens must be at least 1, got 0")
+_REQUESTED_OUTPUT = re.compile(r"you requested [1-9]\d* output tokens")
+
+
+class ApiError(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.code, self.param = status, message, code, param
+        self.headers = headers or {}
+
+    def body(self) -> bytes:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return msgspec.json.encode({"error": error})
+
+
+class ContextOverflow(ApiError):
+    def __init__(self, message: str, param: str) -> None:
+        super().__init__(400, message, code="context_length_exceeded", param=param)
+        # Older vLLM refuses a prompt that fits if `max_tokens` does not fit after it.
+        self.counts_output = bool(_REQUESTED_OUTPUT.search(message))
+
+
+class ReplicaFailed(Exception):
+    """A replica could not answer a call that another one might."""
+
+
+class ReplicaUnreachable(ReplicaFailed):
+    """The call never reached the replica."""
+
+
+def invalid(param: str, message: str) -> ApiError:
+    return ApiError(400, message, code="invalid_value", param=param)
+
+
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, message, code="no_replica_available", headers={"retry-after": "1"})
+
+
+class EngineError(msgspec.Struct):
+    message: str = ""
+    param: str | None = None
+    code: int | str | None = None
+
+
+def from_engine(status: int, error: EngineError | str | None, prompt_field: str) -> ApiError | ReplicaFailed:
+    """Tell a refusal that is the client's to fix from a failure that is the replica's."""
+    # 401 and 403 are about the gateway's own key, and 404 about a model that the replica had listed.
+    if status not in (400, 413, 415, 422):
+        return ReplicaFailed(f"answered with status {status}")
+    if not isinstance(error, EngineError):
+        error = EngineError(error or f"The engine refused the request with status {status}.")
+    if error.code == "context_length_exceeded" or _OVERFLOW.search(error.message[:200]):
+        return ContextOverflow(error.message, prompt_field)
+    return ApiError(400 if status == 422 else status, error.message, param=error.param)

@@ -1,0 +1,81 @@
+"""Carry one engine response to the client."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+import msgspec
+from msgspec import Raw
+
+from gateway.api.client import Client
+from gateway.api.errors import ApiError, ReplicaFailed, from_engine
+from gateway.api.reply import Event, Reply, error_in
+from gateway.api.request import Request
+from gateway.api.sse import DONE, EventParser, encode_event
+
+# The end of the response follows [DONE] at once. Reading it lets the connection be used again.
+_END_OF_BODY_S = 0.05
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+async def relay(
+    request: Request,
+    response: aiohttp.ClientResponse,
+    reply: Reply,
+    client: Client,
+    on_output: Callable[[], None],
+) -> None:
+    """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
+    if response.status != 200:
+        raise from_engine(response.status, error_in(await response.read()), request.prompt_field)
+    if request.stream:
+        await _relay_stream(request, response.content, reply, client, on_output)
+    else:
+        body = await response.read()
+        if not reply.add(body).choices:
+            raise ReplicaFailed("sent a reply with no choices")
+        await client.send_json(200, body)
+
+
+async def _relay_stream(
+    request: Request,
+    stream: aiohttp.StreamReader,
+    reply: Reply,
+    client: Client,
+    on_output: Callable[[], None],
+) -> None:
+    parser, unsent = EventParser(), bytearray()
+    async for chunk in stream.iter_any():
+        try:
+            for data in parser.feed(chunk):
+                if data == DONE and reply.has_output:
+                    with suppress(TimeoutError, aiohttp.ClientError):
+                        async with asyncio.timeout(_END_OF_BODY_S):
+                            await stream.read()
+                    return await client.send_events(bytes(unsent) + encode_event(DONE), last=True)
+                if data == DONE:
+                    raise ReplicaFailed("ended a stream that had no answer")
+                unsent += _as_asked(request, reply.add(data), data)
+        except (ApiError, ReplicaFailed):
+            # What came before the failure is the client's, if it has seen the start.
+            if client.streaming and unsent:
+                await client.send_events(bytes(unsent))
+            raise
+        if reply.has_output and unsent:
+            on_output()
+            await client.send_events(bytes(unsent))
+            unsent.clear()
+    raise ReplicaFailed("closed a stream before its end")
+
+
+def _as_asked(request: Request, event: Event, data: bytes) -> bytes:
+    """The event with only the usage that the client asked for."""
+    if event.usage is None or request.running_usage:
+        return encode_event(data)
+    if not event.choices:
+        return encode_event(data) if request.final_usage else b""
+    fields = _decode_fields(data)
+    del fields["usage"]
+    return encode_event(msgspec.json.encode(fields))

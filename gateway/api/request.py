@@ -1,0 +1,178 @@
+"""Decode a request body. Fields stay raw bytes, so that those the gateway does not know pass through."""
+
+import codecs
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from xxhash import xxh3_64_hexdigest
+
+from gateway.api.errors import ApiError, invalid
+from gateway.jsontext import mend_surrogates
+
+Dialect = Literal["chat", "completions"]
+PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
+
+# These reach past the prompt into the engine: its cache, its queue or its template.
+ENGINE_FIELDS = (
+    "kv_transfer_params",
+    "ec_transfer_params",
+    "vllm_xargs",
+    "mm_payload",
+    "truncate_prompt_tokens",
+    "chat_template",
+    "priority",
+)
+_SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
+_PLAIN_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_NULL = Raw(b"null")
+
+Positive = Annotated[int, Meta(ge=1)]
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class _Options(Struct):
+    model: Annotated[str, Meta(min_length=1, max_length=1024)]
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_completion_tokens: Positive | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    truncation: Literal["auto", "disabled"] | None = None
+    prompt_cache_key: str | None = None
+
+
+class _ToolFunction(Struct):
+    name: str
+
+
+class _Tool(Struct):
+    function: _ToolFunction
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    dialect: Dialect
+    fields: Mapping[str, Raw]
+    model: str
+    stream: bool
+    # Whether the client asked for usage at the end of a stream, and on every chunk.
+    final_usage: bool
+    running_usage: bool
+    may_window: bool
+    policy: str | None
+    # A session header can place a call. A cache key, often shared by a whole app, only names it.
+    session: str | None
+    name: str | None
+    messages: Sequence[Raw] = ()
+    template_inputs: Sequence[Raw] = ()
+    # A raw prompt's JSON without its last byte, so that a longer prompt starts with a shorter one.
+    prompt: bytes = b""
+
+    @property
+    def prompt_field(self) -> str:
+        return "messages" if self.dialect == "chat" else "prompt"
+
+    def upstream_body(self, messages: Sequence[Raw] | None, output_to_fit: bool) -> bytes:
+        """With `output_to_fit`, the answer's limit is what the context leaves rather than the client's."""
+        withheld = ("truncation", "max_tokens", "max_completion_tokens") if output_to_fit else ("truncation",)
+        body: dict[str, Any] = {name: raw for name, raw in self.fields.items() if name not in withheld}
+        if messages is not None:
+            body["messages"] = messages
+        if self.stream:
+            # Running usage counts a call that is stopped halfway.
+            options = msgspec.json.decode(
+                self.fields.get("stream_options", _NULL), type=dict[str, Raw] | None
+            )
+            body["stream_options"] = {
+                **(options or {}),
+                "include_usage": True,
+                "continuous_usage_stats": True,
+            }
+        return msgspec.json.encode(body)
+
+
+def decode_request(
+    dialect: Dialect, body: bytes, headers: Mapping[str, str], allowed_fields: Collection[str]
+) -> Request:
+    fields = _split(body.removeprefix(codecs.BOM_UTF8))
+    for name in ENGINE_FIELDS:
+        if fields.get(name, _NULL) != _NULL and name not in allowed_fields:
+            message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
+            raise ApiError(400, message, code="unsupported_parameter", param=name)
+    options = _Options(
+        **{f.name: _field(fields, f.name, f.type) for f in _OPTION_FIELDS if f.required or f.name in fields}
+    )
+    usage = options.stream_options or _StreamOptions()
+    session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
+    chat = dialect == "chat"
+    if chat and options.max_tokens == 0:
+        raise invalid("max_tokens", "`max_tokens` must be at least 1.")
+    return Request(
+        dialect=dialect,
+        fields=fields,
+        model=options.model,
+        stream=bool(options.stream),
+        final_usage=bool(usage.include_usage),
+        running_usage=bool(usage.include_usage and usage.continuous_usage_stats),
+        may_window=options.truncation != "disabled",
+        policy=headers.get("x-warmline-policy"),
+        session=_safe_name(session),
+        name=_safe_name(session or options.prompt_cache_key),
+        messages=_field(fields, "messages", _MESSAGES) if chat else (),
+        template_inputs=_template_inputs(fields) if chat else (),
+        prompt=b"" if chat else _prompt(fields),
+    )
+
+
+_OPTION_FIELDS = msgspec.structs.fields(_Options)
+_MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+
+
+def _split(body: bytes) -> dict[str, Raw]:
+    try:
+        body.decode()
+        try:
+            return _decode_fields(body)
+        except msgspec.DecodeError:
+            return _decode_fields(mend_surrogates(body))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(
+            400, f"The body must be a JSON object in UTF-8: {error}", code="invalid_json"
+        ) from None
+
+
+def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
+    if name not in fields:
+        raise ApiError(400, f"`{name}` is required.", code="missing_required_parameter", param=name)
+    try:
+        return msgspec.json.decode(fields[name], type=kind)
+    except msgspec.DecodeError as error:
+        raise invalid(name, f"`{name}` is invalid: {error}") from None
+
+
+def _template_inputs(fields: Mapping[str, Raw]) -> list[Raw]:
+    kinds = {"tools": list[_Tool] | None, "documents": list[Raw] | None}
+    return [fields[name] for name, kind in kinds.items() if name in fields and _field(fields, name, kind)]
+
+
+def _prompt(fields: Mapping[str, Raw]) -> bytes:
+    if not _field(fields, "prompt", str | list[Raw]):
+        raise invalid("prompt", "`prompt` must not be empty.")
+    return bytes(fields["prompt"])[:-1]
+
+
+def _safe_name(name: str | None) -> str | None:
+    """A client's id as it may stand in a header or a log line."""
+    if not name:
+        return None
+    return name if _PLAIN_NAME.fullmatch(name) else xxh3_64_hexdigest(name.encode())

@@ -1,0 +1,64 @@
+"""Wiring: the parts of the gateway as one ASGI application."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+from starlette.types import Receive, Scope, Send
+
+from gateway.api.client import Client
+from gateway.api.request import PATHS
+from gateway.api.routes import add_routes
+from gateway.config import Settings
+from gateway.conversation.tree import ConversationTree
+from gateway.dispatch import Dispatcher
+from gateway.drafts import Drafter
+from gateway.pipeline import Pipeline
+from gateway.replicas.fleet import Fleet
+from gateway.replicas.upstream import Upstream
+from gateway.schedule.placement import Placer
+from gateway.store.cuts import ForcedCuts
+from gateway.store.folder import open_store
+
+_DIALECTS = {path: dialect for dialect, path in PATHS.items()}
+
+
+class Gateway:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._store = open_store(
+            settings.data_dir, settings.secret.get_secret_value() if settings.secret else None
+        )
+        self._fleet = Fleet(settings)
+        self.placer = Placer()
+        # The generated API pages load scripts from other hosts, and would lack the inference routes.
+        self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
+        add_routes(self._api, self._fleet)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # Inference goes around the framework, which would add its own work to every streamed chunk.
+        if scope.get("method") == "POST" and (dialect := _DIALECTS.get(scope["path"])):
+            await self._pipeline.serve(dialect, Client(scope, receive, send))
+        else:
+            await self._api(scope, receive, send)
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        settings, store = self._settings, self._store
+        upstream = Upstream(settings.replica_headers)
+        self._pipeline = Pipeline(
+            settings,
+            self._fleet,
+            Drafter(settings, store.secret, ForcedCuts(store.database)),
+            ConversationTree(settings.tree_bytes * 7 // 8),
+            Dispatcher(self._fleet, upstream, self.placer),
+        )
+        watching = asyncio.create_task(self._fleet.watch())
+        try:
+            yield
+        finally:
+            watching.cancel()
+            await asyncio.wait([watching])
+            await upstream.close()
+            store.database.dispose()

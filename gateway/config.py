@@ -1,0 +1,185 @@
+"""Settings: flags over `WARMLINE_*` variables over a YAML file."""
+
+import os
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import pydantic_settings
+import yaml
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    SecretStr,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+
+from gateway.api.request import ENGINE_FIELDS
+from gateway.prompt.policy import Policy, policy_fields
+
+_PREFIX = "WARMLINE_"
+# Read by the command line and the engine launcher.
+_OTHER_VARIABLES = ("config", "vllm")
+_MB = 2**20
+
+
+class SettingsError(Exception):
+    pass
+
+
+def _replica_url(text: str) -> str:
+    url = TypeAdapter(HttpUrl).validate_python(text)
+    if url.username or url.password or url.query or url.fragment:
+        raise ValueError("give only scheme, host, port and path; a key goes in `replica_api_key`")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _engine_field(name: str) -> str:
+    if name not in ENGINE_FIELDS:
+        raise ValueError(f"{name!r} is not one of {', '.join(ENGINE_FIELDS)}")
+    return name
+
+
+_Commas = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    replicas: Annotated[list[Annotated[str, AfterValidator(_replica_url)]], NoDecode, _Commas] = []
+    replica_api_key: SecretStr | None = None
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    no_auth: bool = False
+    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
+    secret: Annotated[SecretStr, Field(min_length=16)] | None = None
+
+    tokenizer: str | None = None
+    context_tokens: Annotated[int, Field(ge=256)] | None = None
+    output_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.125
+    policy: str = "default"
+    model_policies: dict[str, str] = {}
+    policies: dict[Annotated[str, Field(pattern=r"^[a-z0-9_-]+$")], Policy] = Field(default_factory=dict)
+
+    allow_fields: Annotated[list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, _Commas] = []
+    max_body_mb: Annotated[int, Field(ge=1)] = 32
+    tree_mb: Annotated[int, Field(ge=1)] = 64
+    memo_mb: Annotated[int, Field(ge=1)] = 64
+    health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
+    drain_s: Annotated[int, Field(ge=0)] = 30
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _with_built_in(cls, defined: Any) -> Any:
+        if not isinstance(defined, dict) or not all(isinstance(fields, dict) for fields in defined.values()):
+            raise ValueError("give each policy's name and, under it, its settings")
+        return policy_fields(defined)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.replicas:
+            raise ValueError("replicas: none given; name each with --replica URL")
+        assigned = {"policy": self.policy} | {
+            f"model_policies.{m}": p for m, p in self.model_policies.items()
+        }
+        for setting, name in assigned.items():
+            if name not in self.policies:
+                raise ValueError(f"{setting}: {name!r} is not one of {', '.join(self.policies)}")
+        if not self.no_auth and not _is_loopback(self.host):
+            raise ValueError(
+                f"host: anyone who can reach {self.host} could use the gateway, which asks for no key. "
+                "Put your own authentication in front of it and pass --no-auth"
+            )
+        return self
+
+    @property
+    def replica_headers(self) -> dict[str, str]:
+        key = self.replica_api_key
+        return {"authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.max_body_mb * _MB
+
+    @property
+    def tree_bytes(self) -> int:
+        return self.tree_mb * _MB
+
+    @property
+    def memo_bytes(self) -> int:
+        return self.memo_mb * _MB
+
+
+def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+    _check_variable_names(os.environ)
+    from_file = _read_file(config) if config else {}
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, pydantic_settings.InitSettingsSource(settings_cls, from_file)
+
+    try:
+        return Layered(**flags)
+    except ValidationError as error:
+        raise SettingsError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
+    except pydantic_settings.SettingsError as error:
+        raise SettingsError(f"{error}: its variable must hold JSON") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            values = yaml.safe_load(file) or {}
+    except (OSError, yaml.YAMLError) as error:
+        raise SettingsError(f"cannot read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold `name: value` lines")
+    return {str(name): value for name, value in values.items() if value is not None}
+
+
+def _check_variable_names(names: Collection[str]) -> None:
+    known = [_PREFIX + name.upper() for name in (*Settings.model_fields, *_OTHER_VARIABLES)]
+    nested = (f"{_PREFIX}POLICIES__",)
+    for name in names:
+        if name.startswith(_PREFIX) and name not in known and not name.startswith(nested):
+            raise SettingsError(f"{name}: {_no_such(name, known)}")
+
+
+def _describe(error: ErrorDetails) -> str:
+    path = [str(part) for part in error["loc"]]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        message = _no_such(path[-1], Policy.model_fields if len(path) > 1 else Settings.model_fields)
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+def _no_such(name: str, known: Collection[str]) -> str:
+    return "no such setting" + "".join(
+        f"; did you mean {close}?" for close in get_close_matches(name, known, 1, 0.75)
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,1 @@
+"""The message model and the conversation tree. No I/O."""

@@ -1,0 +1,120 @@
+"""One chat message: its wire form, what it means, and the facts about it that are worth keeping."""
+
+from hashlib import blake2b
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from gateway.jsontext import canonical, respell
+
+Part = dict[str, Any]
+Content = str | list[Part]
+Role = Literal["system", "user", "assistant", "tool"]
+
+_ROLES: dict[str, Role] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+class BadMessage(ValueError):
+    def __init__(self, index: int, cause: Exception) -> None:
+        super().__init__(f"messages[{index}] is invalid: {cause}")
+        self.index = index
+
+
+class Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+    def spelled(self) -> str:
+        arguments = self.arguments or "{}"
+        return self.name + (respell(arguments) if isinstance(arguments, str) else canonical(arguments))
+
+
+class ToolCall(Struct):
+    function: Function
+    id: str | None = None
+
+
+class WireMessage(Struct):
+    """The fields of a message that the gateway reads. The rest travel on in the raw bytes."""
+
+    role: str
+    content: Content | None = None
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: Function | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.role not in _ROLES:
+            raise ValueError(f"`role` must be one of {', '.join(_ROLES)}")
+        for index, part in enumerate(self.parts):
+            if not isinstance(part.get("type"), str):
+                raise ValueError(f"`content[{index}]` needs a `type`")
+            if part["type"] == "text" and not isinstance(part.get("text"), str):
+                raise ValueError(f"`content[{index}].text` must be a string")
+
+    @property
+    def kind(self) -> Role:
+        return _ROLES[self.role]
+
+    @property
+    def parts(self) -> list[Part]:
+        return as_parts(self.content or [])
+
+    @property
+    def text(self) -> str:
+        # Joined as vLLM joins them.
+        return "\n".join(part["text"] for part in self.parts if part["type"] == "text")
+
+    @property
+    def media(self) -> list[Part]:
+        return [part for part in self.parts if part["type"] != "text"]
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+
+    def digest(self) -> bytes:
+        """A hash of what the message means. It leaves out what SDKs add, drop or respell on the way back."""
+        name = None if self.kind == "tool" else self.name or None
+        meaning = (self.kind, name, self.text.strip(), self.media, [c.function.spelled() for c in self.calls])
+        return blake2b(msgspec.json.encode(meaning, order="sorted"), digest_size=16).digest()
+
+
+class Message(Struct, frozen=True, gc=False):
+    """What decisions need to know of a message. It holds no text, so it is cheap to remember."""
+
+    role: Role
+    digest: bytes
+    chars: int
+    # All that the message costs in a prompt, and the part of that which a cap can shorten.
+    tokens: int
+    text_tokens: int
+    call_ids: tuple[str | None, ...] = ()
+    answers: str | None = None
+
+    def tokens_within(self, text_allowance: int) -> int:
+        return self.tokens - max(0, self.text_tokens - text_allowance)
+
+
+parse_message = msgspec.json.Decoder(WireMessage).decode
+
+
+def as_parts(content: Content) -> list[Part]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def with_content(message: Raw, content: Content) -> Raw:
+    """The message with other content, and every other field as the client wrote it."""
+    fields = msgspec.json.decode(message, type=dict[str, Raw])
+    return Raw(msgspec.json.encode({**fields, "content": content}))

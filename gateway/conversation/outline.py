@@ -1,0 +1,71 @@
+"""A history as steps: the pieces that can be kept or dropped without breaking a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from gateway.conversation.message import Message
+
+
+class Kind(Enum):
+    SYSTEM = auto()
+    # A user message that opens a turn, and those that another one follows before the model speaks.
+    QUESTION = auto()
+    PREFACE = auto()
+    # A user message inside a tool loop.
+    STEERING = auto()
+    # An assistant message with tool calls, through its last result.
+    ROUND = auto()
+    ANSWER = auto()
+
+
+@dataclass(slots=True)
+class Step:
+    kind: Kind
+    messages: range
+    opens_turn: bool = False
+
+
+def outline(history: Sequence[Message]) -> list[Step]:
+    steps: list[Step] = []
+    previous: Step | None = None
+    system_steps = 0
+    for span in _spans(history):
+        step = Step(_kind(history[span.start], previous), span)
+        steps.append(step)
+        if step.kind is Kind.SYSTEM:
+            system_steps += 1
+            continue
+        if step.kind is Kind.QUESTION:
+            if previous and previous.kind is Kind.QUESTION:
+                previous.kind = Kind.PREFACE
+            else:
+                # System messages just before a question are that turn's context.
+                steps[-1 - system_steps].opens_turn = True
+        previous, system_steps = step, 0
+    return steps
+
+
+def _kind(first: Message, previous: Step | None) -> Kind:
+    if first.role == "system":
+        return Kind.SYSTEM
+    if first.role == "user":
+        in_tool_loop = previous and previous.kind in (Kind.ROUND, Kind.STEERING)
+        return Kind.STEERING if in_tool_loop else Kind.QUESTION
+    return Kind.ROUND if first.call_ids or first.role == "tool" else Kind.ANSWER
+
+
+def _spans(history: Sequence[Message]) -> list[range]:
+    """Split the history wherever no tool result after the split answers a call before it."""
+    starts: list[int] = []
+    # Clients reuse call ids, so a result answers the latest call with its id.
+    callers: dict[str | None, int] = {}
+    for index, message in enumerate(history):
+        if message.role == "tool" and starts:
+            caller = callers.get(message.answers, index)
+            while starts[-1] > caller:
+                starts.pop()
+        else:
+            starts.append(index)
+            callers.update(dict.fromkeys(message.call_ids, index))
+    return [range(*ends) for ends in zip(starts, [*starts[1:], len(history)], strict=False)]

@@ -1,0 +1,99 @@
+"""The keys under which a call is looked up in the conversation tree, and later found."""
+
+import hmac
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import msgspec
+from cachetools import LRUCache
+from xxhash import xxh3_128_digest
+
+from gateway.conversation.message import Message
+
+
+def seed_for(secret: bytes, tenant: str, model: str) -> bytes:
+    """The start of every hash chain, so that no key is shared between tenants or models."""
+    return hmac.digest(secret, msgspec.json.encode((tenant, model)), "sha256")[:16]
+
+
+def link(key: bytes, more: bytes) -> bytes:
+    return xxh3_128_digest(key + more)
+
+
+def hash_chain(seed: bytes, history: Sequence[Message]) -> list[bytes]:
+    """For each message, a key for the history up to and including it."""
+    return list(accumulate((message.digest for message in history), link, initial=seed))[1:]
+
+
+@dataclass(frozen=True, slots=True)
+class Trail:
+    seed: bytes
+    # The whole history, and a hash of the head that it was sent with.
+    request: bytes
+    head: bytes = b""
+    # The history through its latest reply.
+    answered: bytes | None = None
+    # Where the previous call may be if that reply is not one that the gateway saw, likeliest first.
+    predecessors: Sequence[bytes] = ()
+    # Prefixes that go past the opening, shortest first. An opening alone identifies nothing.
+    ancestors: Sequence[bytes] = ()
+    # The latest exchange in the history, and the message that this call answers.
+    exchange: bytes | None = None
+    question: bytes = b""
+
+    def reply_keys(self, reply: bytes) -> tuple[bytes, bytes]:
+        return link(self.request, reply), _generated(self.seed, self.question + reply)
+
+
+def _generated(seed: bytes, exchange: bytes) -> bytes:
+    return link(seed, b"generated" + exchange)
+
+
+def _resent(seed: bytes, exchange: bytes) -> bytes:
+    # Kept apart from generated ones: an example exchange in a prompt is resent by every conversation.
+    return link(seed, b"resent" + exchange)
+
+
+def chat_trail(seed: bytes, head: bytes, history: Sequence[Message], chain: Sequence[bytes]) -> Trail:
+    if not history:
+        return Trail(seed, seed, head)
+    replies = [index for index, message in enumerate(history) if index and message.role == "assistant"]
+    if not replies:
+        return Trail(seed, chain[-1], head, question=history[-1].digest)
+    *earlier, latest = (history[index - 1].digest + history[index].digest for index in replies[-2:])
+    return Trail(
+        seed,
+        chain[-1],
+        head,
+        answered=chain[replies[-1]],
+        # The exchanges find a conversation whose start was edited or trimmed.
+        predecessors=[chain[replies[-1] - 1], _generated(seed, latest), *(_resent(seed, e) for e in earlier)],
+        ancestors=chain[replies[0] :],
+        exchange=_resent(seed, latest),
+        question=history[-1].digest,
+    )
+
+
+class TextTrails:
+    """Trails for raw prompts, which have no messages: one continues another when it starts with all of it."""
+
+    _BLOCK_BYTES = 1024
+    _ENDS_PER_BLOCK = 64
+
+    def __init__(self, max_bytes: int) -> None:
+        # By a prompt's last whole block, how far past it recent prompts ended.
+        self._ends: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, lambda ends: 300 + 40 * len(ends))
+
+    def trail(self, seed: bytes, prompt: bytes) -> Trail:
+        key, predecessors = seed, []
+        for start in range(0, len(prompt) + 1, self._BLOCK_BYTES):
+            block = prompt[start : start + self._BLOCK_BYTES]
+            ends = self._ends.get(key, ())
+            predecessors += [link(key, block[:end]) for end in sorted(ends) if end < len(block)]
+            if len(block) < self._BLOCK_BYTES:
+                self._ends[key] = (*(end for end in ends if end != len(block)), len(block))[
+                    -self._ENDS_PER_BLOCK :
+                ]
+            key = link(key, block)
+        return Trail(seed, key, predecessors=predecessors[::-1])

@@ -1,0 +1,81 @@
+"""The request path: decode, cap and window, identify, place and relay, record."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from gateway.api.client import Client, ClientLeft
+from gateway.api.errors import ApiError
+from gateway.api.request import Dialect, decode_request
+from gateway.config import Settings
+from gateway.conversation.tree import ConversationTree
+from gateway.dispatch import Call, Dispatcher
+from gateway.drafts import Drafter
+from gateway.ledger import entry as ledger
+from gateway.prompt.tokens import ESTIMATE
+from gateway.replicas.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Pipeline:
+    settings: Settings
+    fleet: Fleet
+    drafter: Drafter
+    tree: ConversationTree
+    dispatcher: Dispatcher
+
+    async def serve(self, dialect: Dialect, client: Client) -> None:
+        started_s, entry, call = time.monotonic(), ledger.Entry(), None
+        try:
+            body = await client.read_body(self.settings.max_body_bytes)
+            async with client.watched():
+                call = await self._prepare(dialect, body, client)
+                await self.dispatcher.deliver(call)
+            entry.outcome = "ok"
+        except ClientLeft:
+            pass
+        except Exception as fault:
+            error = _as_api_error(fault)
+            entry.outcome = error.code or str(error.status)
+            await client.send_error(error)
+        finally:
+            entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
+            self._record(entry, call)
+
+    async def _prepare(self, dialect: Dialect, body: bytes, client: Client) -> Call:
+        request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+        model = self.fleet.model(request.model)
+        policy = self.drafter.policy_name(request)
+        draft = await self.drafter.draft(request, model, policy)
+        holders = self.tree.holders(draft.trail)
+        visit = self.tree.identify(draft.trail, request.session, time.monotonic())
+        client.response_headers["x-warmline-conversation"] = request.name or visit.conversation
+        client.response_headers["x-warmline-policy"] = policy
+        if model.counter.tokenizer is ESTIMATE:
+            client.response_headers["x-warmline-token-counts"] = "estimate"
+        return Call(request, client, draft, visit, holders)
+
+    def _record(self, entry: ledger.Entry, call: Call | None) -> None:
+        if call:
+            headers = call.client.response_headers
+            entry.conversation, entry.replica = headers["x-warmline-conversation"], call.replica
+            entry.edits, entry.observed = headers.get("x-warmline-edits"), headers.get("x-warmline-observed")
+            # A call that failed has no reply for a later one to continue.
+            call.visit.open &= entry.outcome == "ok" or call.client.streaming
+        if call and (reply := call.reply):
+            entry.input_tokens, entry.cached_tokens = reply.input_tokens, reply.cached_tokens
+            entry.output_tokens = reply.output_tokens
+            for digest in reply.digests() if reply.has_output else ():
+                self.tree.add_reply(call.draft.trail, call.visit, digest)
+        ledger.write(entry)
+
+
+def _as_api_error(fault: Exception) -> ApiError:
+    if isinstance(fault, ApiError):
+        return fault
+    if isinstance(fault, RecursionError):
+        return ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json")
+    log.error("a call failed inside the gateway", exc_info=fault)
+    return ApiError(500, "The gateway failed; its log has the cause.", code="internal_error")

@@ -1,0 +1,89 @@
+"""Shorten JSON so that it stays valid and keeps its shape.
+
+Values are copied as raw bytes, so every number and string that stays is spelled as the tool wrote it.
+"""
+
+import msgspec
+from msgspec import Raw
+
+from gateway.jsontext import mend_surrogates
+from gateway.prompt.caps import fair_level
+
+NOTICE_KEY = "_warmline"
+# Each level reads its value again, so depth is bounded.
+_MAX_DEPTH = 24
+# A value this small is not worth a marker.
+_MIN_VALUE_BYTES = 60
+
+_Value = Raw | str | list["_Value"] | dict[str, "_Value"]
+
+
+def compact_json(text: str) -> bytes | None:
+    """The text without its layout, if it is a JSON object, array or string."""
+    try:
+        compact = msgspec.json.format(mend_surrogates(text.removeprefix("\ufeff").encode()), indent=-1)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    return compact if compact[:1] in b'{["' else None
+
+
+def shorten_json(compact: bytes, notice: str, max_bytes: int) -> str:
+    value = _shrink(Raw(compact), max_bytes, 0)
+    if isinstance(value, dict):
+        value[NOTICE_KEY] = notice
+    elif isinstance(value, list):
+        value.append(notice)
+    elif isinstance(value, str):
+        value += f" [{notice}]"
+    return msgspec.json.encode(value).decode()
+
+
+def _shrink(raw: Raw, max_bytes: int, depth: int) -> _Value:
+    if len(raw) <= max(max_bytes, _MIN_VALUE_BYTES):
+        return raw
+    opening = memoryview(raw)[:1].tobytes()
+    if opening == b'"':
+        text = msgspec.json.decode(raw, type=str)
+        half = len(text) * max_bytes // len(raw) // 2
+        return (
+            f"{text[:half]}[... {len(text) - 2 * half:,} characters left out ...]{text[len(text) - half :]}"
+        )
+    if opening == b"[" and depth < _MAX_DEPTH:
+        return _shrink_array(msgspec.json.decode(raw, type=list[Raw]), max_bytes, depth + 1)
+    if opening == b"{" and depth < _MAX_DEPTH:
+        return _shrink_object(msgspec.json.decode(raw, type=dict[str, Raw]), max_bytes, depth + 1)
+    return f"[{len(raw):,} bytes left out]"
+
+
+def _shrink_array(items: list[Raw], max_bytes: int, depth: int) -> list[_Value]:
+    kept: list[_Value] = []
+    left_bytes = max_bytes
+    for item in items:
+        if len(item) >= left_bytes:
+            # Whole items read best. Part of one is kept only when much room would go unused.
+            if left_bytes * 2 >= max_bytes:
+                kept.append(_shrink(item, left_bytes, depth))
+            break
+        kept.append(item)
+        left_bytes -= len(item) + 1
+    missing = len(items) - len(kept)
+    return [*kept, f"[{missing:,} more items left out]"] if missing else kept
+
+
+def _shrink_object(members: dict[str, Raw], max_bytes: int, depth: int) -> dict[str, _Value]:
+    """Keep every key that fits. Small values stay whole and large ones share the rest."""
+    kept: dict[str, Raw] = {}
+    key_bytes = least_value_bytes = 0
+    for key, value in members.items():
+        least_value_bytes += min(len(value), 4 * _MIN_VALUE_BYTES)
+        if key_bytes + len(key) + least_value_bytes > max_bytes:
+            break
+        key_bytes += len(key) + 4
+        kept[key] = value
+    level = int(
+        min(max_bytes, fair_level([len(value) for value in kept.values()], max(0, max_bytes - key_bytes)))
+    )
+    shrunk = {key: _shrink(value, level, depth) for key, value in kept.items()}
+    if missing := len(members) - len(kept):
+        shrunk[f"{NOTICE_KEY}_keys"] = f"[{missing:,} more keys left out]"
+    return shrunk

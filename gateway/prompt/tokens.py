@@ -1,0 +1,74 @@
+"""Token counts: of text, and of what the chat template puts around it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import ceil
+
+from gateway.conversation.message import Message, WireMessage
+
+# An image's or a clip's true cost is known only to the engine. If this is too low, the overflow retry cuts.
+MEDIA_TOKENS = 1000
+_PIECE_CHARS = 16_384
+
+
+def estimate_tokens(text: str) -> int:
+    # Bytes rather than characters, since text outside ASCII takes more tokens.
+    return ceil(len(text.encode()) / 3)
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenizer:
+    name: str
+    count: Callable[[str], int]
+
+
+ESTIMATE = Tokenizer("estimate", estimate_tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Overhead:
+    """What a chat template adds. The defaults, for one that cannot be measured, err on the high side."""
+
+    prompt_tokens: int = 40
+    message_tokens: int = 6
+    call_tokens: int = 30
+    tools_tokens: int = 120
+    # Tokens in the prompt for each token of the tools' JSON.
+    tools_scale: float = 1.1
+
+
+@dataclass(frozen=True, slots=True)
+class TokenCounter:
+    tokenizer: Tokenizer
+    overhead: Overhead
+    context_tokens: int
+
+    def text(self, text: str) -> int:
+        """Count up to the context length. Past it no decision changes, so the rest is extrapolated."""
+        tokens = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            if tokens > self.context_tokens:
+                return tokens * len(text) // start
+            tokens += self.tokenizer.count(text[start : start + _PIECE_CHARS])
+        return tokens
+
+    def tools(self, spelled: str) -> int:
+        return self.overhead.tools_tokens + ceil(self.overhead.tools_scale * self.text(spelled))
+
+    def message(self, wire: WireMessage) -> Message:
+        text, calls = wire.text, wire.calls
+        others = [call.function.spelled() for call in calls] + [
+            wire.reasoning or wire.reasoning_content or ""
+        ]
+        text_tokens = self.text(text)
+        other_tokens = sum(map(self.text, others)) + MEDIA_TOKENS * len(wire.media)
+        frame_tokens = self.overhead.message_tokens + self.overhead.call_tokens * len(calls)
+        return Message(
+            role=wire.kind,
+            digest=wire.digest(),
+            chars=len(text) + sum(map(len, others)),
+            tokens=text_tokens + other_tokens + frame_tokens,
+            text_tokens=text_tokens,
+            call_ids=tuple(call.id for call in calls),
+            answers=wire.tool_call_id,
+        )

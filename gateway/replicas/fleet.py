@@ -1,0 +1,85 @@
+"""The replicas, and the models learned from them."""
+
+import asyncio
+import logging
+
+import httpx
+
+from gateway.api.errors import ApiError, unavailable
+from gateway.config import Settings
+from gateway.prompt.tokens import TokenCounter
+from gateway.replicas.health import Replica
+from gateway.replicas.model import ModelFacts, ServedModel, model_facts
+from gateway.replicas.template import measure_overhead
+from gateway.replicas.tokenizer import tokenizer_or_estimate
+
+log = logging.getLogger(__name__)
+
+_PROBE_TIMEOUT_S = 3.0
+_WAITING_INTERVAL_S = 0.25
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.replicas = {url: Replica(url) for url in settings.replicas}
+        self.models: dict[str, ServedModel] = {}
+
+    def require_models(self) -> None:
+        if not self.models:
+            raise unavailable("The gateway is waiting for its first replica.")
+
+    def model(self, name: str) -> ServedModel:
+        self.require_models()
+        if name not in self.models:
+            message = f"The model `{name}` is not served here. Served: {', '.join(self.models)}."
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return self.models[name]
+
+    def replicas_for(self, model: str) -> list[str]:
+        return [url for url, replica in self.replicas.items() if replica.up and model in replica.cards]
+
+    async def watch(self) -> None:
+        """Probe the replicas until cancelled."""
+        async with httpx.AsyncClient(
+            headers=self._settings.replica_headers,
+            timeout=_PROBE_TIMEOUT_S,
+            # A kept connection can be closed just as a probe uses it, which would read as an outage.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        ) as http:
+            while True:
+                try:
+                    await asyncio.gather(*(replica.probe(http) for replica in self.replicas.values()))
+                    await self._learn_models(http)
+                except Exception:
+                    log.exception("a round of health checks failed")
+                settled = self.models and all(replica.up for replica in self.replicas.values())
+                interval_s = self._settings.health_interval_s
+                await asyncio.sleep(interval_s if settled else min(interval_s, _WAITING_INTERVAL_S))
+
+    async def _learn_models(self, http: httpx.AsyncClient) -> None:
+        listings = [replica.cards for replica in self.replicas.values()]
+        # A model and its adapters have the same facts, and share one tokenizer and memo.
+        known = {model.facts: model for model in self.models.values()}
+        models = {}
+        for name in sorted({name for cards in listings for name in cards}):
+            facts = model_facts(name, listings, self._settings)
+            if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
+                models[name] = known[model.facts] = model
+        self.models = models
+
+    async def _load(self, http: httpx.AsyncClient, name: str, facts: ModelFacts) -> ServedModel | None:
+        if not (urls := self.replicas_for(name)):
+            return None
+        tokenizer = await asyncio.to_thread(tokenizer_or_estimate, facts.tokenizer_source)
+        try:
+            overhead = await measure_overhead(http, urls[0], name, tokenizer)
+        except httpx.RequestError:
+            # Guessing now would place the cuts otherwise than the next start does.
+            log.warning("%s/tokenize did not answer; trying again", urls[0])
+            return None
+        log.info(
+            "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
+        )
+        return ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)

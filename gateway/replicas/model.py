@@ -1,0 +1,37 @@
+"""A model as the gateway serves it."""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gateway.config import Settings
+from gateway.prompt.shaper import Shaper
+from gateway.prompt.tokens import TokenCounter
+from gateway.prompt.transcript import Reader
+from gateway.replicas.health import ModelCard
+
+# For a server that does not say. If the truth is less, the overflow retry cuts.
+ASSUMED_CONTEXT_TOKENS = 131_072
+
+
+class ModelFacts(NamedTuple):
+    tokenizer_source: str
+    context_tokens: int
+
+
+def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings: Settings) -> ModelFacts:
+    """One answer for all the replicas that list a model, so that no cut depends on where a call goes."""
+    cards = [cards.get(cards[name].parent or name, cards[name]) for cards in listings if name in cards]
+    contexts = [
+        tokens for tokens in (*(card.max_model_len for card in cards), settings.context_tokens) if tokens
+    ]
+    source = settings.tokenizer or min(card.root or card.id for card in cards)
+    return ModelFacts(source, min(contexts, default=ASSUMED_CONTEXT_TOKENS))
+
+
+class ServedModel:
+    def __init__(self, facts: ModelFacts, counter: TokenCounter, settings: Settings) -> None:
+        self.facts, self.counter = facts, counter
+        self.created_s = int(time.time())
+        self.reader = Reader(counter, settings.memo_bytes // 2)
+        self.shaper = Shaper(counter, settings.output_reserve, settings.memo_bytes // 2)

@@ -1,0 +1,61 @@
+"""Load a model's tokenizer."""
+
+import logging
+from functools import cache
+from pathlib import Path
+
+import tiktoken
+import tokenizers
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+from gateway.prompt.tokens import ESTIMATE, Tokenizer
+
+log = logging.getLogger(__name__)
+
+_FILE = "tokenizer.json"
+
+
+class NoTokenizer(Exception):
+    pass
+
+
+@cache
+def load_tokenizer(source: str) -> Tokenizer:
+    """From a folder, a hub name, or the name of a model that uses one of tiktoken's encodings."""
+    causes = []
+    for load in (_own, _tiktoken):
+        try:
+            return load(source)
+        # The hub, tokenizers and tiktoken share no narrower class.
+        except Exception as error:
+            causes.append(str(error).strip().partition("\n")[0])
+    raise NoTokenizer(f"no tokenizer could be loaded for {source}: {causes[0]}")
+
+
+def tokenizer_or_estimate(source: str) -> Tokenizer:
+    try:
+        return load_tokenizer(source)
+    except NoTokenizer as error:
+        log.warning("estimating three bytes a token (set --tokenizer for exact counts), as %s", error)
+        return ESTIMATE
+
+
+def _own(source: str) -> Tokenizer:
+    if Path(source).is_dir() or Path(source).is_absolute():
+        path = str(Path(source, _FILE))
+    else:
+        # The local copy first: a host with no route to the hub must not wait for it.
+        cached = try_to_load_from_cache(source, _FILE)
+        path = cached if isinstance(cached, str) else hf_hub_download(source, _FILE)
+    tokenizer = tokenizers.Tokenizer.from_file(path)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # The batch call releases the GIL.
+    return Tokenizer(
+        source, lambda text: len(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+    )
+
+
+def _tiktoken(source: str) -> Tokenizer:
+    encoding = tiktoken.encoding_for_model(Path(source).name.lower())
+    return Tokenizer(f"tiktoken:{encoding.name}", lambda text: len(encoding.encode_ordinary(text)))

@@ -1,0 +1,1 @@
+"""Which replica serves a call. No I/O; the clock is an argument."""

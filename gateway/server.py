@@ -1,0 +1,56 @@
+"""Run the gateway as a process."""
+
+import logging
+import socket
+
+import uvicorn
+
+from gateway.app import Gateway
+from gateway.config import Settings, SettingsError
+from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+from gateway.store.folder import StoreError
+
+log = logging.getLogger(__name__)
+
+# Longer than clients and balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_S = 75
+
+
+def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
+    config = uvicorn.Config(
+        gateway,
+        host=settings.host,
+        port=settings.port,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=settings.drain_s,
+    )
+    return uvicorn.Server(config)
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGINT or SIGTERM. Raises `SettingsError` for a setting that turns out not to work."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
+    logging.getLogger("gateway").setLevel(logging.INFO)
+    try:
+        if settings.tokenizer:
+            load_tokenizer(settings.tokenizer)
+        gateway = Gateway(settings)
+    except NoTokenizer as error:
+        raise SettingsError(f"tokenizer: {error}") from None
+    except StoreError as error:
+        raise SettingsError(f"data_dir: {error}") from None
+    ipv6 = ":" in settings.host
+    address = f"[{settings.host}]:{settings.port}" if ipv6 else f"{settings.host}:{settings.port}"
+    try:
+        listener = socket.create_server(
+            (settings.host, settings.port), family=socket.AF_INET6 if ipv6 else socket.AF_INET
+        )
+    except OSError as error:
+        raise SettingsError(f"host, port: cannot listen on {address}: {error.strerror}") from None
+    log.info("listening on http://%s/v1", address)
+    build_server(gateway, settings).run([listener])

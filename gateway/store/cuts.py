@@ -1,0 +1,52 @@
+"""Cuts that an engine's overflow forced. Later calls must repeat them, or the prompt's front would move."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+
+import sqlalchemy
+from cachetools import LRUCache
+
+from gateway.store.tables import forced_cuts
+
+log = logging.getLogger(__name__)
+
+_KEEP_S = 7 * 24 * 3600
+_MAX_IN_MEMORY = 50_000
+
+
+class ForcedCuts:
+    def __init__(self, database: sqlalchemy.Engine) -> None:
+        self._database = database
+        self._depths: LRUCache[bytes, int] = LRUCache(_MAX_IN_MEMORY)
+        live = forced_cuts.select().where(forced_cuts.c.created_s > time.time() - _KEEP_S)
+        with database.connect() as connection:
+            for row in connection.execute(live.order_by(forced_cuts.c.created_s, forced_cuts.c.depth)):
+                self._depths[row.history + row.terms] = row.depth
+
+    def along(self, chain: Sequence[bytes], terms: bytes) -> dict[int, int]:
+        """By position in the history, the depth of each cut."""
+        if not self._depths:
+            return {}
+        keys = (history + terms for history in chain)
+        return {index: self._depths[key] for index, key in enumerate(keys) if key in self._depths}
+
+    async def remember(self, history: bytes, terms: bytes, depth: int) -> None:
+        self._depths[history + terms] = depth
+        try:
+            await asyncio.to_thread(self._insert, history, terms, depth)
+        except sqlalchemy.exc.IntegrityError:
+            pass  # An identical call got there first.
+        except sqlalchemy.exc.SQLAlchemyError as error:
+            log.warning(
+                "a forced cut was not stored, so a restart will cost a cache miss: %s", type(error).__name__
+            )
+
+    def _insert(self, history: bytes, terms: bytes, depth: int) -> None:
+        now_s = time.time()
+        with self._database.begin() as connection:
+            connection.execute(forced_cuts.delete().where(forced_cuts.c.created_s <= now_s - _KEEP_S))
+            connection.execute(
+                forced_cuts.insert().values(history=history, terms=terms, depth=depth, created_s=now_s)
+            )
