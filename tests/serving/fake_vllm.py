@@ -1,0 +1,76 @@
+"""Stands in for the `vllm` executable: it has a help text, a worker process, and the fake engine's API."""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+SWITCHES = [
+    "--enable-prefix-caching",
+    "--enable-prompt-tokens-details",
+    "--enable-auto-tool-choice",
+    "--enforce-eager",
+]
+OPTIONS = [
+    "--host",
+    "--shutdown-timeout",
+    "--allowed-media-domains",
+    "--disable-access-log-for-endpoints",
+    "--reasoning-parser",
+    "--gpu-memory-utilization",
+    "--kv-cache-memory-bytes",
+    "--dtype",
+    "--block-size",
+    "--max-num-seqs",
+]
+
+
+def parser():
+    parser = argparse.ArgumentParser("vllm serve")
+    parser.add_argument("model")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--max-model-len", default="auto", help="A number, or 'auto' for what fits.")
+    parser.add_argument("--tool-call-parser", metavar="{hermes,llama3_json,openai,qwen3_coder}")
+    parser.add_argument("--fault", choices=["crash", "hang", "deaf"])
+    for flag in SWITCHES:
+        parser.add_argument(flag, action=argparse.BooleanOptionalAction)
+    for flag in OPTIONS:
+        parser.add_argument(flag)
+    return parser
+
+
+def note(event, **details):
+    with Path(os.environ["FAKE_VLLM_JOURNAL"]).open("a") as journal:
+        print(json.dumps({"event": event, "pid": os.getpid(), **details}), file=journal)
+
+
+def main(words):
+    if words == ["--help=all"]:
+        note("help")
+        parser().print_help()
+        return
+    options = parser().parse_args(words)
+    if options.fault == "deaf":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # In a session of its own, so that signalling a process group does not reach it.
+    subprocess.Popen(["sleep", "600"], start_new_session=True)
+    note("start", words=words, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if options.fault == "crash":
+        raise ValueError("No available memory for the cache blocks.")
+    if options.fault != "hang":
+        from tests.fakes.engine import FakeEngine
+
+        context_tokens = 8192 if options.max_model_len == "auto" else int(options.max_model_len)
+        engine = FakeEngine(context_tokens, caching=options.enable_prefix_caching)
+        engine.port = options.port
+        note("ready")
+        engine.start()
+    time.sleep(600)
+
+
+if __name__ == "__main__":
+    main(sys.argv[2:])

@@ -1,0 +1,50 @@
+import signal
+
+import psutil
+import pytest
+
+from serving.launch import plan_launches
+from serving.process import Process
+from serving.progress import Progress
+from serving.stack import GatewayPlan, Stack
+from tests.fakes.background import wait_until
+from tests.fakes.template import MODEL
+from tests.serving import fake_nvml
+
+
+def test_a_process_that_ignores_sigterm_is_killed_with_its_descendants(sandbox):
+    argv = [sandbox.environment["WARMLINE_VLLM"], "serve", MODEL, "--port", "0", "--fault", "deaf"]
+    with Process(argv, sandbox.environment, sandbox.folder / "log", grace_s=0.2) as process:
+        wait_until(lambda: sandbox.journal("start"))
+        assert len(sandbox.processes()) == 3
+    assert process.exit_code == 128 + signal.SIGKILL
+    assert sandbox.processes() == []
+
+
+def test_a_process_does_not_outlive_a_killed_keeper(sandbox):
+    with Process(["sleep", "600"], sandbox.environment, sandbox.folder / "log", grace_s=1) as process:
+        keeper = psutil.Process(process.pid)
+        wait_until(keeper.children)
+        keeper.kill()
+    wait_until(lambda: not sandbox.processes())
+
+
+@pytest.mark.parametrize(
+    ("argv", "exit_code"), [(["sh", "-c", "sleep 600 & exit 3"], 3), (["/no/such"], 127)]
+)
+def test_a_process_that_ends_by_itself_keeps_its_exit_code_and_leaves_nothing(sandbox, argv, exit_code):
+    with Process(argv, sandbox.environment, sandbox.folder / "log", grace_s=1) as process:
+        process.wait()
+        assert process.exit_code == exit_code
+        assert sandbox.processes() == []
+
+
+def test_replicas_on_one_gpu_start_one_after_the_other(sandbox, monkeypatch):
+    sandbox.adopt(monkeypatch)
+    fake_nvml.install(monkeypatch, fake_nvml.FakeGpu("GPU-a"))
+    gateway = GatewayPlan("127.0.0.1", sandbox.port, sandbox.environment, ["--data-dir", str(sandbox.folder)])
+    with Stack(plan_launches([MODEL], Progress(), replicas=2), gateway, sandbox.folder, Progress()):
+        events = sandbox.journal("start", "ready")
+    assert [entry["event"] for entry in events] == ["start", "ready", "start", "ready"]
+    assert [entry["gpus"] for entry in events[::2]] == ["0", "0"]
+    assert sandbox.processes() == []
