@@ -2,13 +2,17 @@
 
 import typer
 
+from warmline.commands.bench import bench
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.engine import engine
 from warmline.commands.gateway import gateway
+from warmline.commands.up import up
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command(context_settings=PASS_THROUGH)(up)
 app.command()(gateway)
 app.command(context_settings=PASS_THROUGH)(engine)
+app.add_typer(bench, name="bench")
 
 
 @app.callback()

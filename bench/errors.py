@@ -1,0 +1,2 @@
+class BenchError(Exception):
+    """A run cannot give honest figures. The message is written for the operator."""

@@ -1,0 +1,3 @@
+from tests.serving.sandbox import sandbox
+
+__all__ = ["sandbox"]

@@ -1,0 +1,92 @@
+"""`warmline up` with the real gateway and a fake vLLM."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+
+import httpx
+import pytest
+
+from tests.fakes.background import wait_until
+
+READY = "Warmline is ready"
+
+
+def post_the_suggested_request(up):
+    [curl] = [part for part in up.stdout.split("\n\n") if "curl" in part]
+    _, url, *_, body = shlex.split(curl.replace("\\\n", ""))
+    return httpx.post(url, json=json.loads(body), trust_env=False)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_everything(sandbox, number):
+    up = sandbox.up()
+    up.wait_for(READY)
+    up.signal(number)
+    assert up.wait() == 0
+    assert sandbox.processes() == []
+
+
+def test_kill_9_leaves_nothing_behind(sandbox):
+    up = sandbox.up()
+    up.wait_for(READY)
+    up.signal(signal.SIGKILL)
+    up.wait()
+    wait_until(lambda: not sandbox.processes())
+
+
+def test_ctrl_c_while_an_engine_loads(sandbox):
+    up = sandbox.up("--fault", "hang")
+    wait_until(lambda: sandbox.journal("start"))
+    up.signal(signal.SIGINT)
+    up.wait()
+    assert sandbox.processes() == []
+    assert READY not in up.stdout
+    assert "Traceback" not in up.stderr
+
+
+def test_a_second_ctrl_c_kills_what_will_not_stop(sandbox):
+    up = sandbox.up("--fault", "deaf")
+    up.wait_for(READY)
+    up.signal(signal.SIGINT)
+    up.wait_for("Stopping")
+    up.signal(signal.SIGINT)
+    up.wait()
+    assert sandbox.processes() == []
+    assert "Traceback" not in up.stderr
+
+
+def test_an_engine_that_dies_at_start_gives_its_cause_and_log(sandbox):
+    up = sandbox.up("--replicas", 2, "--fault", "crash")
+    assert up.wait() == 1
+    assert "ValueError: No available memory for the cache blocks." in up.stderr
+    assert f"From its log, {sandbox.folder / 'data' / 'logs'}" in up.stderr
+    assert sandbox.processes() == []
+
+
+def test_a_taken_port_is_reported_before_any_engine_starts(sandbox):
+    with socket.create_server(("127.0.0.1", sandbox.port)):
+        up = sandbox.up()
+        assert up.wait() == 1
+    assert f"port {sandbox.port} on 127.0.0.1 is in use" in up.stderr
+    assert sandbox.journal("help", "start") == []
+
+
+def test_the_stack_outlives_one_replica_but_not_the_last(sandbox):
+    up = sandbox.up("--replicas", 2)
+    up.wait_for(READY)
+    assert f"Base URL: {sandbox.url}/v1" in up.stdout
+    replicas = httpx.get(f"{sandbox.url}/ready", trust_env=False).json()["replicas"]
+    assert [replica["up"] for replica in replicas] == [True, True]
+
+    first, second = sandbox.journal("start")
+    os.kill(first["pid"], signal.SIGKILL)
+    up.wait_for("Going on with 1 of 2 replicas")
+    assert post_the_suggested_request(up).json()["choices"][0]["message"]["content"]
+
+    os.kill(second["pid"], signal.SIGKILL)
+    assert up.wait() == 1
+    assert "no replica is left" in up.stderr
+    assert sandbox.processes() == []
