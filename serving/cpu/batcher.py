@@ -5,7 +5,7 @@ Everything here must be called from one thread.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import psutil
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
@@ -41,7 +41,7 @@ class Token:
 
 class Batcher:
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._network: Any = model.network
+        self._network = model.network
         layers = hook_cached_tensor_meta(self._network, num_tokens=1)
         token_bytes = sum(
             shape.numel() * dtype.itemsize for tensors in layers.values() for shape, dtype, _ in tensors
@@ -50,8 +50,8 @@ class Batcher:
             model.prompts.context_tokens, token_bytes, psutil.virtual_memory().total
         )
         manager = ContinuousBatchingManager(
-            self._network,
-            GenerationConfig(do_sample=False),
+            cast(Any, self._network),
+            GenerationConfig.from_dict({"do_sample": False}),
             ContinuousBatchingConfig(
                 page_size=settings.block_size,
                 num_blocks=self.cache_blocks,

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from functools import partial
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -50,9 +49,9 @@ async def respond(
 
 async def _generate(request: Request, engine: Engine, choices: list[Choice]) -> AsyncIterator[Step]:
     steps: asyncio.Queue[Step] = asyncio.Queue()
-    listener = partial(asyncio.get_running_loop().call_soon_threadsafe, steps.put_nowait)
+    loop = asyncio.get_running_loop()
     for choice in choices:
-        engine.submit(choice, listener)
+        engine.submit(choice, lambda step: loop.call_soon_threadsafe(steps.put_nowait, step))
     # The body has been read, so the only message left is the client's disconnect.
     departure = asyncio.ensure_future(request.receive())
     departure.add_done_callback(lambda _: engine.abort(choices))

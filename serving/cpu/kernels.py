@@ -47,7 +47,7 @@ def attend_by_request(
 def accelerate(model: nn.Module, dtype: torch.dtype) -> None:
     # Continuous batching accepts only the names that it knows, so this takes over "sdpa" for the process.
     AttentionInterface.register("sdpa", attend_by_request)
-    if platform.machine() != "x86_64" or not torch.backends.mkldnn.is_available():
+    if platform.machine() != "x86_64" or not torch._C._has_mkldnn:
         return
     if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return
