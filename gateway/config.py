@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import pydantic_settings
-import yaml
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -22,6 +21,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, NoDecode, PydanticBaseSettingsSource, SettingsConfigDict
+from ruamel.yaml import YAML, YAMLError
 
 from gateway.api.request import ENGINE_FIELDS
 from gateway.prompt.policy import Policy, policy_fields
@@ -147,9 +147,8 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
 
 def _read_file(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            values = yaml.safe_load(file) or {}
-    except (OSError, yaml.YAMLError) as error:
+        values = YAML(typ="safe", pure=True).load(path) or {}
+    except (OSError, YAMLError) as error:
         raise SettingsError(f"cannot read {path}: {error}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `name: value` lines")

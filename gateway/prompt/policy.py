@@ -64,6 +64,3 @@ def policy_fields(defined: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[st
         return resolve(base, (name, *heirs)) | fields
 
     return {name: resolve(name, ()) for name in own}
-
-
-BUILT_IN_POLICIES = {name: Policy(**fields) for name, fields in policy_fields({}).items()}

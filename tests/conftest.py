@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_gateway_variables(monkeypatch):
+    """A developer's own settings must not reach the gateways under test."""
+    for name in os.environ.copy():
+        if name.startswith("WARMLINE_") and name != "WARMLINE_VLLM":
+            monkeypatch.delenv(name)
