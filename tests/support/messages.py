@@ -5,9 +5,7 @@ import random
 
 from tests.fakes.template import text_of
 
-_WORDS = (
-    "the a of cache prompt turn round file test line value error order flight seat price open read".split()
-)  # noqa: SIM905
+_WORDS = ["the", "a", "of", "cache", "prompt", "turn", "round", "file", "test", "line", "value", "error"]
 
 
 def prose(chars, seed=0):

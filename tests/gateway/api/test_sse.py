@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from gateway.api.sse import EventParser, encode_event
 
-STREAM = 'data: {"a":"你好🙂"}\n\n: keep-alive\n\nevent: x\r\ndata:one\r\ndata: two\r\n\r\ndata: [DONE]\n\ndata: cut'.encode()
+STREAM = 'data: {"a":"你好🙂"}\n\n: keep-alive\n\n'.encode()
+STREAM += b"event: x\r\ndata:one\r\ndata: two\r\n\r\ndata: [DONE]\n\ndata: cut"
 EVENTS = ['{"a":"你好🙂"}'.encode(), b"one\ntwo", b"[DONE]"]
 
 
