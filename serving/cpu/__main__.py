@@ -20,11 +20,14 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.warning("The CPU engine is for trying and testing Warmline. Serve real traffic with vLLM on a GPU.")
 
+    # By default an OpenMP thread spins for milliseconds while it waits for its peer. When another process
+    # has the peer's core, that is paid at every operation, and a prefill takes ten times as long.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     # torch takes seconds to import, which `--help` and a mistyped flag should not wait for.
-    from serving.cpu.server import serve
+    from serving.cpu.server import create_server
 
     try:
-        serve(settings)
+        create_server(settings).run()
     except SettingsError as error:
         sys.exit(f"error: {error}")
 

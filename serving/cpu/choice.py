@@ -43,7 +43,10 @@ class Choice:
 
     def __post_init__(self) -> None:
         self._text = TextUntil(self.stop)
-        self._decoder = DecodeStream(self.prompt_ids[-_DECODER_CONTEXT_TOKENS:], self.skip_special_tokens)
+        context = self.prompt_ids[-_DECODER_CONTEXT_TOKENS:]
+        # Given a context that ends inside a character, the decoder would repeat it in the answer.
+        is_whole = not self.codec.decode(context).endswith("\ufffd")
+        self._decoder = DecodeStream(context if is_whole else [], self.skip_special_tokens)
 
     def advance(self, token_id: int) -> Step:
         self.output_tokens += 1

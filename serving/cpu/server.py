@@ -42,7 +42,7 @@ def _load(settings: Settings) -> tuple[Model, Batcher]:
     return model, batcher
 
 
-def serve(settings: Settings) -> None:
+def create_server(settings: Settings) -> uvicorn.Server:
     # A thread that has run torch keeps its OpenMP workers until it ends. With a second set alive, they
     # sleep between operations, and a token takes 47 ms instead of 27.
     with ThreadPoolExecutor(1) as loader:
@@ -60,4 +60,4 @@ def serve(settings: Settings) -> None:
     )
     app = create_app(settings, model, engine, metrics)
     config = uvicorn.Config(app, settings.host, settings.port, access_log=False, lifespan="off")
-    DrainingServer(config, engine, settings.shutdown_timeout).run()
+    return DrainingServer(config, engine, settings.shutdown_timeout)

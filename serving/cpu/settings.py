@@ -1,6 +1,7 @@
 """The engine's flags, under vLLM's names, and the sizes that follow from them."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
@@ -54,10 +55,12 @@ class Settings:
         return self.kv_cache_memory_bytes // block_bytes
 
 
-def _at_least(minimum: int, convert: Callable[[str], float] = int) -> Callable[[str], float]:
+def _within(low: int, high: int = sys.maxsize, convert: type[float] = int) -> Callable[[str], float]:
     def number(text: str) -> float:
-        if not (value := convert(text)) >= minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}")
+        if not low <= (value := convert(text)) <= high:
+            raise argparse.ArgumentTypeError(
+                f"must be at most {high}" if value > high else f"must be at least {low}"
+            )
         return value
 
     return number
@@ -73,20 +76,20 @@ def parse_settings(arguments: list[str]) -> Settings:
     flag = parser.add_argument
     flag("model", help="a Hugging Face name or a folder")
     flag("--host", help=f"default: {Settings.host}")
-    flag("--port", type=int, help=f"default: {Settings.port}")
+    flag("--port", type=_within(1, 65535), help=f"default: {Settings.port}")
     flag(
         "--max-model-len",
-        type=_at_least(2),
+        type=_within(2),
         help=f"context in tokens; default: the model's, up to {DEFAULT_CONTEXT_CEILING_TOKENS}",
     )
     flag("--served-model-name", help="the name that clients use; default: the model's")
-    flag("--block-size", type=_at_least(MIN_BLOCK_TOKENS), help=f"in tokens; default: {Settings.block_size}")
+    flag("--block-size", type=_within(MIN_BLOCK_TOKENS), help=f"in tokens; default: {Settings.block_size}")
     flag("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="default: on")
     flag(
         "--kv-cache-memory-bytes",
-        type=_at_least(1),
+        type=_within(1),
         help=f"default: {DEFAULT_CACHE_CONTEXTS} full contexts, within a quarter of the machine's memory",
     )
     flag("--dtype", choices=["auto", "float32", "bfloat16"], help="default: auto, which is float32")
-    flag("--shutdown-timeout", type=_at_least(0, float), help="seconds for calls to end after a signal")
+    flag("--shutdown-timeout", type=_within(0, convert=float), help="seconds for calls to end after a signal")
     return Settings(**vars(parser.parse_args(arguments)))
