@@ -12,7 +12,7 @@ _LABEL_WIDTH = 10
 def render(result: Result) -> str:
     setting, device = result.setting, result.setting.device
     sections = [_by_step(comparison, device) for comparison in result.comparisons]
-    rows = [_row(comparison.workload.name, comparison.per_turn) for comparison in result.comparisons]
+    rows = [_row(comparison.workload.name, comparison.per_turn, device) for comparison in result.comparisons]
     sections.append("\n".join(["Per turn", *_table("", device, rows)]))
     sections.append("\n".join(_wrap(_verdict(comparison, device)) for comparison in result.comparisons))
     busy = (
@@ -34,32 +34,29 @@ def render(result: Result) -> str:
 
 def _by_step(comparison: Comparison, device: str) -> str:
     workload = comparison.workload
-    rows = [_row(str(number), step) for number, step in enumerate(comparison.steps, 1)]
-    *body, total = _table(workload.step.capitalize(), device, [*rows, _row("Total", comparison.total)])
+    rows = [_row(str(number), step, device) for number, step in enumerate(comparison.steps, 1)]
+    *body, total = _table(
+        workload.step.capitalize(), device, [*rows, _row("Total", comparison.total, device)]
+    )
     return "\n".join([f"{workload.name}: {workload.description}", *body, "-" * len(total), total])
 
 
-def _row(label: str, pair: Pair) -> list[str]:
+def _row(label: str, pair: Pair, device: str) -> list[str]:
     off, on = pair.off, pair.on
-    tokens = [f"{count:,.0f}" for count in (on.sent_tokens, off.prefilled_tokens, on.prefilled_tokens)]
+    tokens = (on.sent_tokens, off.prefilled_tokens, on.prefilled_tokens)
+    seconds = (off.prefill_s, on.prefill_s, pair.saved_s, off.busy_s, on.busy_s)
+    decimals = 3 if device == "GPU" else 2  # A cached prefill on a GPU takes milliseconds.
     return [
         label,
-        *tokens,
-        *map(_seconds, (off.prefill_s, on.prefill_s, pair.saved_s, off.busy_s, on.busy_s)),
+        *(f"{count:,.0f}" for count in tokens),
+        *("n/a" if figure is None else f"{figure:z.{decimals}f}" for figure in seconds),
     ]
 
 
-def _seconds(seconds: float | None) -> str:
-    if seconds is None:
-        return "n/a"
-    # A cached prefill on a GPU takes milliseconds.
-    return f"{seconds:z.3f}" if abs(seconds) < 10 else f"{seconds:.1f}"
-
-
 def _table(label: str, device: str, rows: Sequence[list[str]]) -> list[str]:
-    groups = [("", [label]), ("Tokens", ["sent"]), ("Tokens prefilled", ["off", "on"])]
+    groups = [("", [label]), ("Tokens", ["sent"]), ("Prefilled", ["off", "on"])]
     groups += [("Prefill seconds", ["off", "on", "saved"]), (f"{device} seconds", ["off", "on"])]
-    widths = [_LABEL_WIDTH, 9, 10, 9, 9, 7, 7, 9, 7]
+    widths = [_LABEL_WIDTH, 10, 10, 9, 8, 8, 8, 9, 8]
     heading, first = "", 0
     for title, columns in groups:
         heading += title.rjust(sum(widths[first : first + len(columns)]))

@@ -120,7 +120,8 @@ class Stack:
                     if (size_bytes := downloading_bytes(first.model)) is not None:
                         show(f"downloading the model, {size_bytes / 1e6:,.0f} MB so far")
                     else:
-                        show(f"loading the model, {len(self.replicas) - len(started)} of {total} ready")
+                        ready = f", {len(self.replicas) - len(started)} of {total} replicas ready"
+                        show(f"loading the model{ready if total > 1 else ''}")
                     time.sleep(2 * POLL_S)
 
     def _start_engine(self, launch: Launch, port: int) -> Replica:

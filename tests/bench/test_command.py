@@ -18,7 +18,7 @@ def test_bench_compares_two_fresh_stacks_whatever_the_users_gateway_settings(san
         sent, off, on, off_s, on_s, saved_s, _, _ = (float(cell.replace(",", "")) for cell in row)
         assert sent == off > least_ratio * on
         expected_s = [tokens * PREFILL_S_PER_TOKEN for tokens in (off, on, off - on)]
-        assert [off_s, on_s, saved_s] == pytest.approx(expected_s, abs=0.001)
+        assert [off_s, on_s, saved_s] == pytest.approx(expected_s, abs=0.01)
     assert "CPU seconds" in bench.stdout
     assert "GPU seconds" not in bench.stdout
     assert "Measured on vLLM (version fake), HuggingFaceTB/SmolLM2-135M-Instruct" in bench.stdout

@@ -20,9 +20,9 @@ def rows(text):
 
 def test_tables_hold_each_turn_the_total_and_the_mean_within_80_columns():
     text = render(Result(SETTING, [compare(CHAT, OFF, ON)]))
-    assert "2 600,000 600,000 200,000 160.0 0.012 160.0 170.0 2.000" in rows(text)
-    assert "Total 1,000,000 1,000,000 600,000 200.0 40.0 160.0 220.0 52.0" in rows(text)
-    assert "Long chat 500,000 500,000 300,000 100.0 20.0 80.0 110.0 26.0" in rows(text)
+    assert "2 600,000 600,000 200,000 160.000 0.012 159.988 170.000 2.000" in rows(text)
+    assert "Total 1,000,000 1,000,000 600,000 200.000 40.012 159.988 220.000 52.000" in rows(text)
+    assert "Long chat 500,000 500,000 300,000 100.000 20.006 79.994 110.000 26.000" in rows(text)
     prose = " ".join(text.split())
     assert "saves 79.99 s of prefill a turn (80%); GPU seconds go from 110.00 to 26.00" in prose
     assert "joules from 15,000 to 5,000" in prose
@@ -33,7 +33,7 @@ def test_tables_hold_each_turn_the_total_and_the_mean_within_80_columns():
 def test_what_the_hardware_does_not_say_is_not_shown_as_zero():
     on = [ON[0], replace(ON[1], busy_s=None, joules=None)]
     text = render(Result(SETTING, [compare(CHAT, OFF, on)]))
-    assert "Long chat 500,000 500,000 300,000 100.0 20.0 80.0 110.0 n/a" in rows(text)
+    assert "Long chat 500,000 500,000 300,000 100.000 20.006 79.994 110.000 n/a" in rows(text)
     assert "joules" not in text
 
 

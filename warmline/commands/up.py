@@ -35,7 +35,6 @@ def up(
     """Run engines and the gateway on this machine, until Ctrl-C."""
     interrupt_on_signals()
     from gateway.config import SettingsError, load_settings
-
     from serving.errors import ServingError
     from serving.flags import as_words
     from serving.launch import plan_launches
