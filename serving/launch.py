@@ -88,7 +88,7 @@ def _environment(
         # NVML counts GPUs in bus order, and CUDA by default does not.
         return {**defaults, **inherited, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": selectors}
     defaults["OMP_NUM_THREADS"] = str(max(1, usable_cores() // replicas))
-    # Threads that spin while they wait slow each other tenfold as soon as anything else wants a core,
+    # Threads that spin while they wait slow each other badly as soon as anything else wants a core,
     # and their spinning would count as CPU seconds.
     defaults["OMP_WAIT_POLICY"] = "PASSIVE"
     if engine.is_vllm and replicas > 1:

@@ -10,7 +10,8 @@ _CAUSE_LINES = 5
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 # vLLM's "(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:1] ".
 _PREFIX = re.compile(r"^(\(\S+ pid=\d+\) ?)?(\[rank\d+\]: ?)?([A-Z]+ [\d-]+ [\d:]+ \[\S+\] ?)?")
-_ERROR = re.compile(r"[\w.]*(Error|Exception): |[\w. -]+: error: ")
+_ERROR = re.compile(r"[\w.]*(Error|Exception): |([\w. -]+: )?error: ")
+_ROUTINE = re.compile(r"\b(INFO|WARNING)\b")
 # What vLLM's outer processes raise once an inner one has logged the real cause.
 _ECHO = re.compile(r"(core|WorkerProc) initialization failed|EngineDeadError|See (stack trace|root cause)")
 
@@ -31,12 +32,12 @@ def cause(log_text: str) -> str:
     errors = [number for number, line in enumerate(lines) if _ERROR.match(line) and not _ECHO.search(line)]
     if not errors:
         return "\n".join([line for line in lines if line][-_CAUSE_LINES:]) or "It wrote nothing."
-    first, *following = lines[errors[-1] : errors[-1] + _CAUSE_LINES]
-    kept = [first]
-    for line in following:
-        if not line or line.startswith("Traceback"):
+    first = errors[-1]
+    kept = [lines[first]]
+    for number in range(first + 1, min(first + _CAUSE_LINES, len(lines))):
+        if not lines[number] or lines[number].startswith("Traceback") or _ROUTINE.search(raw_lines[number]):
             break
-        kept.append(line)
+        kept.append(lines[number])
     return "\n".join(kept)
 
 

@@ -12,6 +12,7 @@ VLLM_OUT_OF_MEMORY = """\
 \x1b[0;36m(EngineCore pid=8)\x1b[0;0m ERROR 01-02 03:04:06 [core.py:9] Traceback (most recent call last):
 \x1b[0;36m(EngineCore pid=8)\x1b[0;0m ERROR 01-02 03:04:06 [core.py:9]     raise ValueError(
 \x1b[0;36m(EngineCore pid=8)\x1b[0;0m ERROR 01-02 03:04:06 [core.py:9] ValueError: Too little memory.
+(APIServer pid=7) INFO 01-02 03:04:07 [utils.py:2] Shutting down
 (APIServer pid=7) Traceback (most recent call last):
 (APIServer pid=7) RuntimeError: Engine core initialization failed. See root cause above.
 """
@@ -27,6 +28,7 @@ VLLM_OUT_OF_MEMORY = """\
             "pydantic.ValidationError: 1 error\n  too long",
         ),
         ("1\n2\n3\n\n4\n5\nIllegal instruction\n", "2\n3\n4\n5\nIllegal instruction"),
+        ("Loading 50%\rLoading 100%\nerror: too long\n", "error: too long"),
         ("", "It wrote nothing."),
     ],
 )

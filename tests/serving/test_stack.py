@@ -12,11 +12,14 @@ from tests.fakes.template import MODEL
 from tests.serving import fake_nvml
 
 
-def test_a_process_that_ignores_sigterm_is_killed_with_its_descendants(sandbox):
+@pytest.mark.parametrize(("grace_s", "hurry"), [(0.2, False), (3600, True)])
+def test_a_process_that_ignores_sigterm_is_killed_with_its_descendants(sandbox, grace_s, hurry):
     argv = [sandbox.environment["WARMLINE_VLLM"], "serve", MODEL, "--port", "0", "--fault", "deaf"]
-    with Process(argv, sandbox.environment, sandbox.folder / "log", grace_s=0.2) as process:
+    with Process(argv, sandbox.environment, sandbox.folder / "log", grace_s) as process:
         wait_until(lambda: sandbox.journal("start"))
         assert len(sandbox.processes()) == 3
+        if hurry:
+            process.kill()
     assert process.exit_code == 128 + signal.SIGKILL
     assert sandbox.processes() == []
 
