@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
 
 from serving.errors import ServingError
 
@@ -94,8 +95,8 @@ class ExtraFlags:
 
 def _read_config(path: Path) -> dict[str, str]:
     try:
-        settings = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        settings = YAML(typ="safe").load(path.read_bytes())
+    except (OSError, YAMLError) as error:
         raise ServingError(f"cannot read vLLM's --config file {path}: {error}") from error
     if not isinstance(settings, dict):
         raise ServingError(f"vLLM's --config file {path} must map flag names to values")
