@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import uuid
 from collections import deque
 from dataclasses import dataclass
@@ -96,7 +97,9 @@ class FakeEngine(BackgroundServer):
         try:
             call = Received(await request.json(), dict(request.headers))
         except ValueError:
-            return web.json_response(Refused("1 validation error: JSON decode error").body, status=400)
+            return web.json_response(
+                Refused("1 validation error: bad JSON", kind="Bad Request").body, status=400
+            )
         self.received.append(call)
         try:
             with self.metrics.running.track_inprogress():
@@ -124,9 +127,18 @@ class FakeEngine(BackgroundServer):
             raise Refused("Stream options can only be defined when `stream=True`.", "stream_options")
         if (body.get("temperature") or 0) < 0:
             raise Refused("temperature must be non-negative.", "temperature")
-        wanted = body.get("max_completion_tokens") or body.get("max_tokens") or 16
+        if body.get("cache_salt") is not None and not re.fullmatch(
+            r"[^@/\\\0]{1,128}", str(body["cache_salt"])
+        ):
+            raise Refused("cache_salt must be 1 to 128 plain characters.", "cache_salt")
+        name = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
+        wanted = 16 if body.get(name) is None else body[name]
+        if not isinstance(wanted, int):
+            raise Refused(f"1 validation error: {name} must be an integer", name, kind="Bad Request")
+        if wanted < 1:
+            raise Refused(f"max_tokens must be at least 1, got {wanted}.", "max_tokens")
         if wanted > limit:
-            raise Refused(f"max_tokens={wanted} cannot be greater than max_model_len={limit}.", "max_tokens")
+            raise Refused(f"{name}={wanted} cannot be greater than max_model_len={limit}.", name)
         ids = self._prompt_ids(body)
         used = len(ids) + self.hidden_message_tokens * len(body.get("messages", ()))
         if used > limit:
@@ -174,13 +186,17 @@ class _Answer:
         self.chat, self.n = "messages" in call.body, call.body.get("n") or 1
         self.frame = {"id": f"cmpl-{uuid.uuid4().hex}", "created": 0, "model": call.body.get("model")}
 
-    def _usage(self, output_tokens):
-        return {
+    def _usage(self, output_tokens, details=True):
+        usage = {
             "prompt_tokens": self.call.prompt_tokens,
             "completion_tokens": output_tokens,
             "total_tokens": self.call.prompt_tokens + output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.call.cached_tokens},
         }
+        return (
+            usage | {"prompt_tokens_details": {"cached_tokens": self.call.cached_tokens}}
+            if details
+            else usage
+        )
 
     def whole(self):
         text = "".join(self.pieces)
@@ -201,6 +217,6 @@ class _Answer:
             for index in range(self.n):
                 why = self.why if count == len(outputs) else None
                 chunk = frame | {"choices": [{"index": index, **output, "finish_reason": why}]}
-                yield chunk | {"usage": self._usage(count)} if running_usage else chunk
+                yield chunk | {"usage": self._usage(count, details=not count)} if running_usage else chunk
         if options.get("include_usage"):
             yield frame | {"choices": [], "usage": self._usage(len(outputs) * self.n)}

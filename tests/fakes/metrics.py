@@ -1,11 +1,12 @@
 """The fake engine's metrics, under vLLM's names."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 
 
 class Metrics:
     def __init__(self, model, block_tokens, caching):
         self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
         labels = {"engine": "0", "model_name": model}
 
         def metric(kind, name, **more):
