@@ -20,6 +20,14 @@ _ROLES: dict[str, Role] = {
     "tool": "tool",
     "function": "tool",
 }
+# The kinds of part that vLLM renders as text, and the field that holds it. Any other kind counts as media.
+_TEXT_FIELDS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+    "thinking": "thinking",
+}
 
 
 class BadMessage(ValueError):
@@ -60,8 +68,8 @@ class WireMessage(Struct):
         for index, part in enumerate(self.parts):
             if not isinstance(part.get("type"), str):
                 raise ValueError(f"`content[{index}]` needs a `type`")
-            if part["type"] == "text" and not isinstance(part.get("text"), str):
-                raise ValueError(f"`content[{index}].text` must be a string")
+            if (name := _TEXT_FIELDS.get(part["type"])) and not isinstance(part.get(name), str):
+                raise ValueError(f"`content[{index}].{name}` must be a string")
 
     @property
     def kind(self) -> Role:
@@ -74,11 +82,11 @@ class WireMessage(Struct):
     @property
     def text(self) -> str:
         # Joined as vLLM joins them.
-        return "\n".join(part["text"] for part in self.parts if part["type"] == "text")
+        return "\n".join(part[name] for part in self.parts if (name := _TEXT_FIELDS.get(part["type"])))
 
     @property
     def media(self) -> list[Part]:
-        return [part for part in self.parts if part["type"] != "text"]
+        return [part for part in self.parts if part["type"] not in _TEXT_FIELDS]
 
     @property
     def calls(self) -> list[ToolCall]:

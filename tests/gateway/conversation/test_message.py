@@ -33,6 +33,9 @@ def image(url):
         (calling("{}", content=None), calling("")),
         (calling('{"a": 1.50, "b": [2.0]}'), calling('{"b":[2],"a":1.5}')),
         (calling('{"city": "K\\u00f6ln"}'), calling({"city": "Köln"})),
+        (user("hi"), user([{"type": "input_text", "text": "hi"}])),
+        (assistant("no"), assistant([{"type": "output_text", "text": "no", "annotations": []}])),
+        (assistant("no"), assistant([{"type": "refusal", "refusal": "no"}])),
         (system("rules"), {"role": "developer", "content": "rules"}),
     ],
 )
