@@ -48,7 +48,7 @@ def vllm_flags(offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction
         "--enable-prompt-tokens-details": None,
         "--shutdown-timeout": str(DRAIN_S),
         "--allowed-media-domains": NO_MEDIA_DOMAIN,
-        "--disable-access-log-for-endpoints": "/health,/metrics",
+        "--disable-access-log-for-endpoints": "/health,/metrics,/v1/models",
     }
     # Without it vLLM refuses to start when the model's whole context does not fit in the cache.
     if "'auto'" in offered.get("--max-model-len", ""):

@@ -79,7 +79,7 @@ def test_flags_on_a_gpu():
         "--enable-prompt-tokens-details": None,
         "--shutdown-timeout": "30",
         "--allowed-media-domains": "NONE.invalid",
-        "--disable-access-log-for-endpoints": "/health,/metrics",
+        "--disable-access-log-for-endpoints": "/health,/metrics,/v1/models",
         "--max-model-len": "auto",
         "--enable-auto-tool-choice": None,
         "--tool-call-parser": "hermes",
