@@ -1,4 +1,4 @@
-"""The request path: decode, cap and window, identify, place and relay, record."""
+"""The request path: decode, identify, cap and window, place and relay, record."""
 
 import logging
 import time
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gateway.api.client import Client, ClientLeft
 from gateway.api.errors import ApiError
-from gateway.api.request import Dialect, decode_request
+from gateway.api.request import Dialect, Request, decode_request
 from gateway.config import Settings
 from gateway.conversation.tree import ConversationTree
 from gateway.dispatch import Call, Dispatcher
@@ -31,7 +31,9 @@ class Pipeline:
         try:
             body = await client.read_body(self.settings.max_body_bytes)
             async with client.watched():
-                call = await self._prepare(dialect, body, client)
+                request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+                call = await self._identify(request, client)
+                await call.draft.shape()
                 await self.dispatcher.deliver(call)
             entry.outcome = "ok"
         except ClientLeft:
@@ -44,11 +46,10 @@ class Pipeline:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
             self._record(entry, call)
 
-    async def _prepare(self, dialect: Dialect, body: bytes, client: Client) -> Call:
-        request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+    async def _identify(self, request: Request, client: Client) -> Call:
         model = self.fleet.model(request.model)
         policy = self.drafter.policy_name(request)
-        draft = await self.drafter.draft(request, model, policy)
+        draft = await self.drafter.read(request, model, policy)
         holders = self.tree.holders(draft.trail)
         visit = self.tree.identify(draft.trail, request.session, time.monotonic())
         client.response_headers["x-warmline-conversation"] = request.name or visit.conversation

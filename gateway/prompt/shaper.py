@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Raw
@@ -23,10 +23,10 @@ from gateway.prompt.window import Window, fold_window
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    # None when the request goes on as it came.
-    messages: Sequence[Raw] | None
     tokens: int
-    edits: Edits
+    # None when the request goes on as it came.
+    messages: Sequence[Raw] | None = None
+    edits: Edits = field(default_factory=Edits)
     # Under an observing policy, the edits that were not made.
     observed: Edits | None = None
 
@@ -54,9 +54,9 @@ class Shaper:
             tokens_removed=whole_tokens - tokens,
         )
         if policy.observe:
-            return Prompt(None, whole_tokens, Edits(), observed=edits)
+            return Prompt(whole_tokens, observed=edits)
         if not any(edits):
-            return Prompt(None, tokens, edits)
+            return Prompt(tokens)
         front, tail_start = self._front(transcript, window, limits.summary_tokens)
         tail = list(transcript.raw_history[tail_start:])
         for index in range(tail_start, len(history)):
@@ -65,7 +65,7 @@ class Shaper:
                 tail[index - tail_start] = with_content(raw, placeholder(history[index].chars))
             elif index in allowances:
                 tail[index - tail_start] = self._shorten(transcript, index, allowances[index], shorten_result)
-        return Prompt([*transcript.raw_head, *front, *tail], tokens, edits)
+        return Prompt(tokens, [*transcript.raw_head, *front, *tail], edits)
 
     def _front(self, transcript: Transcript, window: Window, summary_tokens: int) -> tuple[list[Raw], int]:
         """What stands between the head and the unbroken tail, and where that tail then starts.

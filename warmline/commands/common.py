@@ -1,8 +1,9 @@
-"""What the commands that start engines have in common."""
+"""What the commands have in common."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +20,20 @@ EngineArguments = Annotated[
         "Warmline's.",
         show_default=False,
     ),
+]
+
+# The gateway's settings. None leaves one to the environment, the file or its default.
+Host = Annotated[str | None, typer.Option(help="The gateway's address.", show_default="127.0.0.1")]
+Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The gateway's port.", show_default="8000")]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Folder for state.", show_default="~/.local/share/warmline")
+]
+Config = Annotated[
+    Path | None, typer.Option(help="A YAML file of gateway settings.", envvar="WARMLINE_CONFIG")
+]
+Policy = Annotated[str | None, typer.Option(help="Policy for calls that name none.", show_default="default")]
+NoAuth = Annotated[
+    bool, typer.Option("--no-auth", help="Allow a --host beyond loopback, open to all who can reach it.")
 ]
 
 

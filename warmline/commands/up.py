@@ -4,33 +4,32 @@ import json
 import os
 import shlex
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from warmline.commands.common import EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import (
+    Config,
+    DataDir,
+    EngineArguments,
+    Host,
+    NoAuth,
+    Policy,
+    Port,
+    interrupt_on_signals,
+    reported,
+)
 
 
 def up(
     arguments: EngineArguments = None,
     replicas: Annotated[int, typer.Option(min=1, max=64, help="How many engines to start.")] = 1,
-    host: Annotated[str | None, typer.Option(help="The gateway's address.", show_default="127.0.0.1")] = None,
-    port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="The gateway's port.", show_default="8000")
-    ] = None,
-    data_dir: Annotated[
-        Path | None, typer.Option(help="Folder for state and logs.", show_default="~/.local/share/warmline")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(help="A YAML file of gateway settings.", envvar="WARMLINE_CONFIG")
-    ] = None,
-    policy: Annotated[
-        str | None, typer.Option(help="Policy for calls that name none.", show_default="default")
-    ] = None,
-    no_auth: Annotated[
-        bool, typer.Option("--no-auth", help="Allow a --host beyond loopback, open to all who can reach it.")
-    ] = False,
+    host: Host = None,
+    port: Port = None,
+    data_dir: DataDir = None,
+    config: Config = None,
+    policy: Policy = None,
+    no_auth: NoAuth = False,
 ) -> None:
     """Run engines and the gateway on this machine, until Ctrl-C."""
     interrupt_on_signals()
