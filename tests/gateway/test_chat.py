@@ -138,6 +138,7 @@ def test_a_tool_call_streamed_a_byte_at_a_time_reaches_the_sdk_and_is_recognised
     assert response.headers["x-warmline-conversation"] == conversation
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The SDK deprecates this API.
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("shared", "more"), [(prose(2000), "x"), ([7] * 600, [8])], ids=["text", "ids"])
 def test_raw_prompts_spread_and_stay(start, sdk, stream, shared, more):
