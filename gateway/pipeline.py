@@ -66,8 +66,8 @@ class Pipeline:
             # A call that failed has no reply for a later one to continue.
             call.visit.open &= entry.outcome == "ok" or call.client.streaming
         if call and (reply := call.reply):
-            entry.input_tokens, entry.cached_tokens = reply.input_tokens, reply.cached_tokens
-            entry.output_tokens = reply.output_tokens
+            entry.input_tokens, entry.cached_tokens = reply.input_tokens or 0, reply.cached_tokens or 0
+            entry.output_tokens = reply.output_tokens or 0
             for digest in reply.digests() if reply.has_output else ():
                 self.tree.add_reply(call.draft.trail, call.visit, digest)
         ledger.write(entry)

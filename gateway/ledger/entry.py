@@ -1,24 +1,72 @@
-"""The account of one call. It holds no message text."""
+"""The account of one call to an engine, or of one refusal. It holds no message text."""
 
 import logging
-from dataclasses import dataclass, fields
+import secrets
+import time
+from dataclasses import dataclass, field, fields
+from typing import Literal
+
+from gateway.ledger.causes import Cause
 
 log = logging.getLogger("gateway.calls")
 
 
 @dataclass(slots=True)
 class Entry:
-    # `ok`, `stopped` (the client left, or the gateway shut down), or the error's code or status.
+    # The tries of one request, and the gateway's own work after it, share its id.
+    request_id: str = field(default_factory=lambda: secrets.token_hex(12))
+    at_s: float = field(default_factory=time.time)
+    tenant: str | None = None
+    model: str | None = None
+    # A client's call, or the gateway's own: a written summary or a warmed cut.
+    kind: Literal["client", "summary", "warm"] = "client"
+    # `ok`, `stopped` (the client left, or the gateway shut down), `retried`, or the error's code or status.
     outcome: str = "stopped"
+    policy: str | None = None
+    # The gateway's id, and the client's own name if it gave one. Several conversations can share a name.
     conversation: str | None = None
+    name: str | None = None
+    # Both count from 1. The round is the call's place in its turn.
+    turn: int | None = None
+    round: int | None = None
     replica: str | None = None
-    # The engine's own counts, where it gave them.
-    input_tokens: int | None = None
-    cached_tokens: int | None = None
-    output_tokens: int | None = None
+    response_id: str | None = None
+    sent_chars: int = 0
+    # A keyed hash of the head, and its size.
+    head: str | None = None
+    head_tokens: int = 0
+
+    # Input is the total, cached tokens included. The counts are the engine's unless `estimated`.
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    output_tokens: int = 0
+    estimated: bool = False
+    # The input that no earlier call of the conversation had.
+    distinct_tokens: int = 0
+    # Kept out of the prompt by caps, and by cuts.
+    capped_tokens: int = 0
+    cut_tokens: int = 0
+
+    queue_ms: int = 0
+    first_token_ms: int | None = None
     elapsed_ms: int = 0
+    # Modelled prefill time: spent, saved by the cache, and the part of that spent which the miss cost.
+    prefill_s: float = 0.0
+    saved_s: float = 0.0
+    lost_s: float = 0.0
+
+    cause: Cause | None = None
+    lost_tokens: int = 0
+    # Of the first difference, such as `messages[3]` or `tools[2]`, and the character in it.
+    place: str | None = None
+    character: int | None = None
+
     edits: str | None = None
+    guard: str | None = None
+    # Under an observing policy: the edits that were not made, and the prefill that they would have saved.
     observed: str | None = None
+    would_save_tokens: int | None = None
 
     def __str__(self) -> str:
         values = ((field.name, getattr(self, field.name)) for field in fields(self))

@@ -1,0 +1,17 @@
+"""How a model's chat template behaves, as far as that decides what stays cached."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """The defaults, for a template that cannot be probed, leave every prompt as it came."""
+
+    # Whether a message of this role after the first is rendered where it stands,
+    # and not hoisted, dropped or refused.
+    system_in_place: bool = True
+    developer_in_place: bool = True
+    # What a new user message renders anew in the turn before it: that turn from its question on,
+    # from its first tool call on, or from its first reasoning on.
+    rewrites: Literal["question", "tool_loop", "reasoning"] | None = None
