@@ -65,6 +65,10 @@ class Settings(BaseSettings):
     no_auth: bool = False
     data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
     secret: Annotated[SecretStr, Field(min_length=16)] | None = None
+    database_url: SecretStr | None = None
+    ledger_days: Annotated[int, Field(ge=0)] = 90
+    transcripts: bool = False
+    transcript_days: Annotated[int, Field(ge=1)] = 30
 
     tokenizer: str | None = None
     context_tokens: Annotated[int, Field(ge=256)] | None = None

@@ -1,5 +1,8 @@
 """The `warmline` command."""
 
+from importlib import import_module
+from importlib.util import find_spec
+
 import typer
 
 from warmline.commands.bench import bench
@@ -13,6 +16,13 @@ app.command(context_settings=PASS_THROUGH)(up)
 app.command()(gateway)
 app.command(context_settings=PASS_THROUGH)(engine)
 app.add_typer(bench, name="bench")
+for name in ("doctor", "usage", "explain", "forget", "keys"):
+    if find_spec(f"warmline.commands.{name}"):
+        command = getattr(import_module(f"warmline.commands.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
 
 
 @app.callback()
