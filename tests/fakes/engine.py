@@ -5,14 +5,15 @@ import json
 import re
 import uuid
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 
-from tests.fakes import template
+from tests.fakes.answers import Answer
 from tests.fakes.background import BackgroundServer
 from tests.fakes.blocks import BlockCache
 from tests.fakes.metrics import Metrics
+from tests.fakes.template import KINDS, MODEL, TemplateError, encode, render
 
 # The prefill time that the fake reports. It does not wait for it.
 PREFILL_S_PER_TOKEN = 1e-4
@@ -25,6 +26,8 @@ class Received:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     aborted: bool = False
+    created_cache_tokens: int = 0
+    prompt_ids: list = field(default_factory=list, repr=False)
 
 
 class Refused(Exception):
@@ -38,19 +41,29 @@ def event(data):
 
 
 class FakeEngine(BackgroundServer):
-    """`script` holds aiohttp handlers that answer the next calls in the engine's place."""
+    """`script` holds aiohttp handlers that answer the next calls in the engine's place.
+
+    `template` is one of `KINDS`. `reply` is text, an assistant message, or a function from the request's
+    body to either. The options are attributes too, and can be changed while the engine runs.
+    """
 
     def __init__(
         self,
         context_tokens=131_072,
         block_tokens=16,
         caching=True,
-        model=template.MODEL,
-        root=template.MODEL,
+        model=MODEL,
+        root=MODEL,
         reply=None,
         token_s=0.0,
+        template="chatml",
+        api_key=None,
+        reports_cached=True,
     ):
         super().__init__()
+        assert template in KINDS, template
+        self.template, self.api_key, self.reports_cached = template, api_key, reports_cached
+        self.today = "2 March 2026"
         self.context_tokens, self.caching, self.model, self.root = context_tokens, caching, model, root
         self.reply, self.token_s = reply, token_s
         self.cache = BlockCache(block_tokens)
@@ -59,19 +72,43 @@ class FakeEngine(BackgroundServer):
         self.script = deque()
         self.healthy = True
         self.tokenizes = True
+        self.has_metrics = True
+        # As a sliding-window model does by default: reuse a prompt only up to where an earlier one ended.
+        self.checkpoints_only = False
         # Tokens that each message costs in a call and `/tokenize` does not show, as images do.
         self.hidden_message_tokens = 0
+
+    def evict(self):
+        """Lose the cache and nothing else."""
+        self.cache = BlockCache(self.cache.block_tokens)
+
+    def restart(self):
+        """Come back on the same port as a new process would."""
+        self.stop()
+        self.evict()
+        self.metrics = self.metrics.of_next_process()
+        self.start()
 
     def routes(self):
         return [
             web.get("/health", self._health),
             web.get("/version", self._version),
             web.get("/metrics", self._metrics),
-            web.get("/v1/models", self._models),
+            web.get("/v1/models", self._guarded(self._models)),
             web.post("/tokenize", self._tokenize),
-            web.post("/v1/chat/completions", self._call),
-            web.post("/v1/completions", self._call),
+            web.post("/v1/chat/completions", self._guarded(self._call)),
+            web.post("/v1/completions", self._guarded(self._call)),
         ]
+
+    def _guarded(self, handler):
+        """As in vLLM, the key guards only the routes under /v1."""
+
+        async def guarded(request):
+            if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
+                return web.json_response({"error": "Unauthorized"}, status=401)
+            return await handler(request)
+
+        return guarded
 
     async def _health(self, _):
         return web.Response(status=200 if self.healthy else 503)
@@ -80,6 +117,8 @@ class FakeEngine(BackgroundServer):
         return web.json_response({"version": "fake"})
 
     async def _metrics(self, _):
+        if not self.has_metrics:
+            raise web.HTTPNotFound
         return web.Response(text=self.metrics.text())
 
     async def _models(self, _):
@@ -90,7 +129,10 @@ class FakeEngine(BackgroundServer):
     async def _tokenize(self, request):
         if not self.tokenizes:
             raise web.HTTPNotFound
-        ids = self._prompt_ids(await request.json())
+        try:
+            ids = self.prompt_ids(await request.json())
+        except Refused as refusal:
+            return web.json_response(refusal.body, status=refusal.status)
         return web.json_response({"count": len(ids), "tokens": ids, "max_model_len": self.context_tokens})
 
     async def _call(self, request):
@@ -110,11 +152,21 @@ class FakeEngine(BackgroundServer):
             call.aborted = True
             raise asyncio.CancelledError from None
 
-    def _prompt_ids(self, body):
+    def prompt_ids(self, body):
+        """What the model would read for a request's body."""
+        effort = {"reasoning_effort": body["reasoning_effort"]} if body.get("reasoning_effort") else {}
+        opens, continues = body.get("add_generation_prompt", True), body.get("continue_final_message", False)
+        if opens and continues:
+            raise Refused("Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
         try:
             if "prompt" in body:
-                return template.encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
-            return template.render(body["messages"], body.get("tools"))
+                return encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
+            variables = effort | (body.get("chat_template_kwargs") or {})
+            return render(
+                body["messages"], body.get("tools"), self.template, variables, self.today, opens, continues
+            )
+        except TemplateError as error:
+            raise Refused(str(error)) from error
         except (KeyError, TypeError, AttributeError) as error:
             raise Refused(f"1 validation error: {error!r}", kind="Bad Request") from error
 
@@ -132,14 +184,16 @@ class FakeEngine(BackgroundServer):
         ):
             raise Refused("cache_salt must be 1 to 128 plain characters.", "cache_salt")
         name = "max_tokens" if body.get("max_completion_tokens") is None else "max_completion_tokens"
-        wanted = 16 if body.get(name) is None else body[name]
+        # A chat answer may run to the end of the context. `ignore_eos` would make that slow.
+        default = limit if "messages" in body and not body.get("ignore_eos") else 16
+        wanted = default if body.get(name) is None else body[name]
         if not isinstance(wanted, int):
             raise Refused(f"1 validation error: {name} must be an integer", name, kind="Bad Request")
         if wanted < 1:
             raise Refused(f"max_tokens must be at least 1, got {wanted}.", "max_tokens")
         if wanted > limit:
             raise Refused(f"{name}={wanted} cannot be greater than max_model_len={limit}.", name)
-        ids = self._prompt_ids(body)
+        ids = self.prompt_ids(body)
         used = len(ids) + self.hidden_message_tokens * len(body.get("messages", ()))
         if used > limit:
             raise Refused(
@@ -154,17 +208,16 @@ class FakeEngine(BackgroundServer):
     async def _answer(self, request, call):
         body = call.body
         ids, max_tokens = self._admit(body)
-        call.prompt_tokens = len(ids)
-        call.cached_tokens = self.cache.prefill(ids, body.get("cache_salt")) if self.caching else 0
+        call.prompt_ids, call.prompt_tokens = ids, len(ids)
+        if self.caching:
+            call.cached_tokens = self.cache.prefill(ids, body.get("cache_salt"), self.checkpoints_only)
+            call.created_cache_tokens = len(ids) - len(ids) % self.cache.block_tokens - call.cached_tokens
         self.metrics.prefilled(
             len(ids), call.cached_tokens, (len(ids) - call.cached_tokens) * PREFILL_S_PER_TOKEN
         )
-        words = (self.reply or f"Reply {uuid.uuid4().hex[:12]} ends here.").split(" ")
-        pieces = [words[0], *(f" {word}" for word in words[1:])]
-        if body.get("ignore_eos"):
-            pieces += [" more"] * max_tokens
-        why = "length" if len(pieces) >= max_tokens else "stop"
-        answer = _Answer(call, pieces[:max_tokens], why)
+        reply = self.reply(body) if callable(self.reply) else self.reply
+        reply = reply or f"Reply {uuid.uuid4().hex[:12]} ends here."
+        answer = Answer(call, reply, max_tokens, self.reports_cached)
         if body.get("stream"):
             response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
             await response.prepare(request)
@@ -176,47 +229,5 @@ class FakeEngine(BackgroundServer):
             await asyncio.sleep(self.token_s * len(answer.pieces))
             response = web.json_response(answer.whole())
         self.metrics.generated.inc(len(answer.pieces) * answer.n)
-        self.metrics.finished[why].inc(answer.n)
+        self.metrics.finished["length" if answer.why == "length" else "stop"].inc(answer.n)
         return response
-
-
-class _Answer:
-    def __init__(self, call, pieces, why):
-        self.call, self.pieces, self.why = call, pieces, why
-        self.chat, self.n = "messages" in call.body, call.body.get("n") or 1
-        self.frame = {"id": f"cmpl-{uuid.uuid4().hex}", "created": 0, "model": call.body.get("model")}
-
-    def _usage(self, output_tokens, details=True):
-        usage = {
-            "prompt_tokens": self.call.prompt_tokens,
-            "completion_tokens": output_tokens,
-            "total_tokens": self.call.prompt_tokens + output_tokens,
-        }
-        return (
-            usage | {"prompt_tokens_details": {"cached_tokens": self.call.cached_tokens}}
-            if details
-            else usage
-        )
-
-    def whole(self):
-        text = "".join(self.pieces)
-        output = {"message": {"role": "assistant", "content": text}} if self.chat else {"text": text}
-        return self.frame | {
-            "object": "chat.completion" if self.chat else "text_completion",
-            "choices": [{"index": index, **output, "finish_reason": self.why} for index in range(self.n)],
-            "usage": self._usage(len(self.pieces) * self.n),
-        }
-
-    def chunks(self):
-        options = self.call.body.get("stream_options") or {}
-        running_usage = options.get("include_usage") and options.get("continuous_usage_stats")
-        frame = self.frame | {"object": "chat.completion.chunk" if self.chat else "text_completion"}
-        outputs = [{"delta": {"content": piece}} if self.chat else {"text": piece} for piece in self.pieces]
-        opening = [(0, {"delta": {"role": "assistant", "content": ""}})] if self.chat else []
-        for count, output in [*opening, *enumerate(outputs, 1)]:
-            for index in range(self.n):
-                why = self.why if count == len(outputs) else None
-                chunk = frame | {"choices": [{"index": index, **output, "finish_reason": why}]}
-                yield chunk | {"usage": self._usage(count, details=not count)} if running_usage else chunk
-        if options.get("include_usage"):
-            yield frame | {"choices": [], "usage": self._usage(len(outputs) * self.n)}

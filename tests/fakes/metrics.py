@@ -1,12 +1,18 @@
 """The fake engine's metrics, under vLLM's names."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 
 class Metrics:
-    def __init__(self, model, block_tokens, caching):
+    def __init__(self, model, block_tokens, caching, started_s=None):
         self.registry = CollectorRegistry()
-        ProcessCollector(registry=self.registry)
+        self._shape = model, block_tokens, caching
+        self._started_s = started_s or round(time.time(), 2)
+        Gauge("process_start_time_seconds", "", registry=self.registry).set(self._started_s)
+        # vLLM leaves it out when it runs several API processes.
+        self.shows_start_time = True
         labels = {"engine": "0", "model_name": model}
 
         def metric(kind, name, **more):
@@ -15,7 +21,7 @@ class Metrics:
             )
 
         self.running = metric(Gauge, "num_requests_running")
-        metric(Gauge, "num_requests_waiting")
+        self.waiting = metric(Gauge, "num_requests_waiting")
         metric(Gauge, "kv_cache_usage_perc")
         self.prompt = [metric(Counter, "prompt_tokens"), metric(Counter, "prefix_cache_queries")]
         self.cached = [metric(Counter, "prompt_tokens_cached"), metric(Counter, "prefix_cache_hits")]
@@ -36,6 +42,12 @@ class Metrics:
         }
         Gauge("vllm:cache_config_info", "", list(config), registry=self.registry).labels(**config).set(1)
 
+    def of_next_process(self):
+        # No real engine starts within seconds of its last start.
+        metrics = Metrics(*self._shape, self._started_s + 30)
+        metrics.shows_start_time = self.shows_start_time
+        return metrics
+
     def prefilled(self, prompt_tokens, cached_tokens, prefill_s):
         for counter in self.prompt:
             counter.inc(prompt_tokens)
@@ -46,4 +58,5 @@ class Metrics:
         self.queue_s.observe(0)
 
     def text(self):
-        return generate_latest(self.registry).decode()
+        lines = generate_latest(self.registry).decode().splitlines(keepends=True)
+        return "".join(line for line in lines if self.shows_start_time or "process_start_time" not in line)

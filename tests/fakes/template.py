@@ -1,13 +1,47 @@
-"""The fake engine's chat template and tokenizer: ChatML with tools, over a real vocabulary."""
+"""The fake engine's tokenizer and chat templates: ChatML with tools, and the habits of real templates."""
 
 import json
+from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import pairwise
 
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GENERATION_PROMPT = "<|im_start|>assistant\n"
+_END = "<|im_end|>\n"
+_INSTRUCTIONS = ("system", "developer")
+
+
+class TemplateError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Habits:
+    # What becomes of a system or developer message after the first: kept, hoisted, dropped or rejected.
+    later_system: str = "kept"
+    # Where the template does not name the role, one developer message makes vLLM hoist them all.
+    names_developer: bool = True
+    rejects_two_users: bool = False
+    # Which assistant messages after the last user message get a think block: none, reasoned or all.
+    thinks: str = "none"
+    moves_head: bool = False
+    dated: bool = False
+
+
+KINDS = {
+    "chatml": Habits(),
+    "no_developer": Habits(names_developer=False),  # Qwen2.5
+    "hoists": Habits("hoisted"),  # DeepSeek V3.1
+    "drops": Habits("dropped"),  # SmolLM3
+    "rejects": Habits("rejected", rejects_two_users=True),  # Gemma 3
+    "strips_reasoning": Habits(thinks="reasoned"),  # Qwen3
+    "rewrites_tool_loop": Habits("rejected", thinks="all"),  # Qwen3.5
+    "moves_tools": Habits("rejected", rejects_two_users=True, moves_head=True),  # Mistral Nemo
+    "dated": Habits(dated=True),  # Llama 3.2
+}
 
 
 @cache
@@ -37,22 +71,67 @@ def _call_markup(call):
     return f"\n<tool_call>\n{body}\n</tool_call>"
 
 
-def _turn(message):
+def _turn(message, thinks="none", before=""):
     role, text = message["role"], text_of(message)
+    reasoning = message.get("reasoning") or message.get("reasoning_content") or ""
     if role == "tool":
         role, text = "user", f"<tool_response>\n{text}\n</tool_response>"
+    elif role == "assistant" and (thinks == "all" or (thinks == "reasoned" and reasoning)):
+        text = f"<think>\n{reasoning}\n</think>\n\n{text}"
     calls = "".join(_call_markup(call) for call in message.get("tool_calls") or [])
-    return f"<|im_start|>{role}\n{text}{calls}<|im_end|>\n"
+    return f"<|im_start|>{role}\n{before}{text}{calls}{_END}"
 
 
-def render(messages, tools=None):
+def _arranged(messages, habits):
+    instructions = [message for message in messages if message["role"] in _INSTRUCTIONS]
+    has_developer = any(message["role"] == "developer" for message in instructions)
+    if instructions and (habits.later_system == "hoisted" or (has_developer and not habits.names_developer)):
+        merged = {"role": "system", "content": "\n\n".join(filter(None, map(text_of, instructions)))}
+        messages = [merged, *(message for message in messages if message["role"] not in _INSTRUCTIONS)]
+    spoken = [*messages[:1], *(message for message in messages[1:] if message["role"] not in _INSTRUCTIONS)]
+    if habits.later_system == "rejected" and len(spoken) < len(messages):
+        raise TemplateError("System message must be at the beginning.")
+    if habits.rejects_two_users and any(a["role"] == b["role"] == "user" for a, b in pairwise(messages)):
+        raise TemplateError("Conversation roles must alternate user/assistant/user/assistant/...")
+    return spoken if habits.later_system == "dropped" else messages
+
+
+def _turns(messages, tools, habits, variables, today):
+    messages = _arranged(messages, habits)
+    front = [f"Today is {today}."] if habits.dated else []
+    front += [f"{name}: {value}" for name, value in sorted(variables.items())]
+    listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])
+    back = [f"Call these as needed.\n<tools>\n{listing}\n</tools>"] if tools else []
+    head = ""
+    if front or back or habits.moves_head:
+        system = [message for message in messages[:1] if message["role"] in _INSTRUCTIONS]
+        head, messages = "\n\n".join([*front, *map(text_of, system), *back]), messages[len(system) :]
+    if head and not habits.moves_head:
+        yield _turn({"role": "system", "content": head})
+    question = max((n for n, message in enumerate(messages) if message["role"] == "user"), default=0)
+    for n, message in enumerate(messages):
+        before = f"{head}\n\n" if head and habits.moves_head and n == question else ""
+        yield _turn(message, habits.thinks if n > question else "none", before)
+
+
+def render(
+    messages,
+    tools=None,
+    kind="chatml",
+    variables=None,
+    today=None,
+    add_generation_prompt=True,
+    continue_final_message=False,
+):
     """A prompt's token ids. Each turn opens with a special token, so turns encode one by one."""
-    if tools:
-        listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-        system = [message for message in messages[:1] if message["role"] == "system"]
-        text = "\n\n".join([*map(text_of, system), f"Call these as needed.\n<tools>\n{listing}\n</tools>"])
-        messages = [{"role": "system", "content": text}, *messages[len(system) :]]
+    turns = list(_turns(messages, tools, KINDS[kind], variables or {}, today))
+    if continue_final_message:
+        turns[-1] = turns[-1].removesuffix(_END)
     ids = []
-    for turn in [*map(_turn, messages), GENERATION_PROMPT]:
+    for turn in [*turns, GENERATION_PROMPT] if add_generation_prompt else turns:
         ids += encode(turn)
     return ids
+
+
+def decode(ids):
+    return tokenizer().decode(ids, skip_special_tokens=False)
