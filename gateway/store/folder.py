@@ -1,42 +1,84 @@
-"""The data folder: the secret, and the database at its newest schema."""
+"""The data folder, the secret, and the database at its newest schema."""
 
 import fcntl
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import alembic.command
-import alembic.config
-import alembic.util
 import sqlalchemy
 
-_MIGRATIONS = Path(__file__).with_name("migrations")
+from gateway.store import sqlite
+from gateway.store.errors import StoreError as StoreError
+from gateway.store.errors import reason
 
-
-class StoreError(Exception):
-    pass
+_FILE = "warmline.db"
+# A command has no client waiting on it.
+_COMMAND_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
 class Store:
     secret: bytes
     database: sqlalchemy.Engine
+    folder: Path
 
 
-def open_store(folder: Path, secret: str | None) -> Store:
-    """Without a `secret`, one is generated once and kept in the folder."""
+def open_store(folder: Path, secret: str | None, database_url: str | None = None) -> Store:
+    """Without a `secret`, one is generated once and kept in the folder. So is the database, without a URL."""
+    # Alembic takes longer to import than a report takes to run.
+    from gateway.store.migrate import migrate
+
+    database = _postgres(database_url) if database_url else sqlite.connect(folder / _FILE)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock:
-            # Gateways that start together must agree on one secret and migrate once.
+        with (folder / "lock").open("w") as lock, _explained(database):
+            # Gateways that start together must agree on one secret.
             fcntl.flock(lock, fcntl.LOCK_EX)
-            return Store(
-                secret.encode() if secret else _kept_secret(folder), _migrated(folder / "warmline.db")
-            )
-    except (OSError, sqlalchemy.exc.DatabaseError) as error:
-        raise StoreError(f"cannot use {folder}: {getattr(error, 'orig', error)}") from None
-    except alembic.util.CommandError as error:
-        raise StoreError(f"{folder} was written by a newer Warmline: {error}") from None
+            if not database_url:
+                sqlite.create(folder / _FILE)
+            migrate(database, _place(database))
+            return Store(secret.encode() if secret else _kept_secret(folder), database, folder)
+    except OSError as error:
+        raise StoreError(f"cannot use {folder}: {error}") from None
+
+
+@contextmanager
+def existing_database(folder: Path, database_url: str | None = None) -> Iterator[sqlalchemy.Engine]:
+    """The database that a gateway made. This creates and migrates nothing, and failures are `StoreError`."""
+    try:
+        if not database_url and not (folder / _FILE).is_file():
+            raise StoreError(f"{folder} holds no {_FILE}; give the gateway's --data-dir or --config")
+    except OSError as error:
+        raise StoreError(f"cannot use {folder}: {error}") from None
+    database = _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else sqlite.connect(folder / _FILE)
+    with _explained(database):
+        if not sqlalchemy.inspect(database).has_table("alembic_version"):
+            raise StoreError(f"no gateway has used {_place(database)}")
+        yield database
+
+
+@contextmanager
+def _explained(database: sqlalchemy.Engine) -> Iterator[None]:
+    try:
+        yield
+    except sqlalchemy.exc.SQLAlchemyError as error:
+        raise StoreError(f"cannot use {_place(database)}: {reason(error)}") from None
+    finally:
+        database.dispose()
+
+
+def _postgres(url: str, statement_timeout_s: float | None = None) -> sqlalchemy.Engine:
+    from gateway.store import postgres
+
+    return postgres.connect(url, statement_timeout_s)
+
+
+def _place(database: sqlalchemy.Engine) -> str:
+    url = database.url
+    # A password can be in the query too.
+    return str(url.database if url.drivername == "sqlite" else url.set("postgresql", query={}))
 
 
 def _kept_secret(folder: Path) -> bytes:
@@ -47,13 +89,3 @@ def _kept_secret(folder: Path) -> bytes:
         draft.write_text(secrets.token_hex(32))
         draft.rename(path)
     return path.read_bytes().strip()
-
-
-def _migrated(path: Path) -> sqlalchemy.Engine:
-    database = sqlalchemy.create_engine(sqlalchemy.URL.create("sqlite", database=str(path)))
-    config = alembic.config.Config()
-    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    with database.begin() as connection:
-        config.attributes["connection"] = connection
-        alembic.command.upgrade(config, "head")
-    return database

@@ -1,6 +1,15 @@
-"""The tables as they are today. A change here needs a migration."""
+"""The tables as they are today. A change to any needs a migration.
+
+Other modules add theirs to `metadata`. Rows are deleted with their tenant if the table has a `tenant` column,
+and once expired if it has an `expires_s` column, which should have an index. Both need a primary key.
+"""
+
+import importlib
+import pkgutil
 
 from sqlalchemy import Column, Float, Integer, LargeBinary, MetaData, Table
+
+import gateway
 
 metadata = MetaData()
 
@@ -13,3 +22,10 @@ forced_cuts = Table(
     Column("depth", Integer, primary_key=True),
     Column("created_s", Float, nullable=False, index=True),
 )
+
+
+def whole_metadata() -> MetaData:
+    """`metadata` with every module's tables, for a process that has not imported them all."""
+    for module in pkgutil.walk_packages(gateway.__path__, "gateway."):
+        importlib.import_module(module.name)
+    return metadata

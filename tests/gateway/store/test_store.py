@@ -2,12 +2,10 @@ import asyncio
 import time
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from gateway.store.cuts import ForcedCuts
 from gateway.store.folder import StoreError, open_store
-from gateway.store.tables import forced_cuts, metadata
+from gateway.store.tables import forced_cuts
 
 
 def test_the_secret_is_made_once_and_kept_private(tmp_path):
@@ -23,11 +21,6 @@ def test_the_secret_is_made_once_and_kept_private(tmp_path):
 def test_a_given_secret_is_not_written(tmp_path):
     assert open_store(tmp_path, "given").secret == b"given"
     assert not (tmp_path / "secret").exists()
-
-
-def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
-    with open_store(tmp_path, None).database.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
 
 
 def test_a_store_from_a_newer_version_or_a_damaged_one_is_refused(tmp_path):
