@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+Rewrites = Literal["question", "tool_loop", "reasoning"]
+
 
 @dataclass(frozen=True, slots=True)
 class Traits:
@@ -14,4 +16,4 @@ class Traits:
     developer_in_place: bool = True
     # What a new user message renders anew in the turn before it: that turn from its question on,
     # from its first tool call on, or from its first reasoning on.
-    rewrites: Literal["question", "tool_loop", "reasoning"] | None = None
+    rewrites: Rewrites | None = None

@@ -2,20 +2,24 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 
 import httpx
 
 from gateway.api.errors import ApiError, unavailable
 from gateway.config import Settings
 from gateway.prompt.tokens import TokenCounter
+from gateway.replicas.habits import probe_traits
 from gateway.replicas.health import Replica
 from gateway.replicas.model import ModelFacts, ServedModel, model_facts
+from gateway.replicas.rendering import Renderer
 from gateway.replicas.template import measure_overhead
 from gateway.replicas.tokenizer import tokenizer_or_estimate
 
 log = logging.getLogger(__name__)
 
 _PROBE_TIMEOUT_S = 3.0
+_RECHECK_TIMEOUT_S = 1.0
 _WAITING_INTERVAL_S = 0.25
 
 
@@ -24,6 +28,9 @@ class Fleet:
         self._settings = settings
         self.replicas = {url: Replica(url) for url in settings.replicas}
         self.models: dict[str, ServedModel] = {}
+        self._http: httpx.AsyncClient | None = None
+        # The replica, and its boot, from which each model's traits were read.
+        self._traits_source: dict[ModelFacts, tuple[str, int]] = {}
 
     def require_models(self) -> None:
         if not self.models:
@@ -39,6 +46,17 @@ class Fleet:
     def replicas_for(self, model: str) -> list[str]:
         return [url for url, replica in self.replicas.items() if replica.up and model in replica.cards]
 
+    async def recheck(self, url: str, since_s: float) -> None:
+        """Read a replica's `boot`, `rendering` and `busy_calls`, unless that was done after `since_s`.
+
+        The time is monotonic. A replica that does not answer within a second keeps its last values.
+        """
+        replica = self.replicas.get(url)
+        if replica and self._http and not self._http.is_closed:
+            # httpx raises RuntimeError if the gateway stops meanwhile.
+            with suppress(TimeoutError, RuntimeError):
+                await asyncio.wait_for(replica.recheck(self._http, since_s), _RECHECK_TIMEOUT_S)
+
     async def watch(self) -> None:
         """Probe the replicas until cancelled."""
         async with httpx.AsyncClient(
@@ -48,6 +66,7 @@ class Fleet:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             trust_env=False,
         ) as http:
+            self._http = http
             while True:
                 try:
                     await asyncio.gather(*(replica.probe(http) for replica in self.replicas.values()))
@@ -62,10 +81,12 @@ class Fleet:
         listings = [replica.cards for replica in self.replicas.values()]
         # A model and its adapters have the same facts, and share one tokenizer and memo.
         known = {model.facts: model for model in self.models.values()}
-        models = {}
+        models: dict[str, ServedModel] = {}
         for name in sorted({name for cards in listings for name in cards}):
             facts = model_facts(name, listings, self._settings)
             if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
+                if model not in models.values():
+                    await self._follow_template(http, name, model)
                 models[name] = known[model.facts] = model
         self.models = models
 
@@ -73,8 +94,9 @@ class Fleet:
         if not (urls := self.replicas_for(name)):
             return None
         tokenizer = await asyncio.to_thread(tokenizer_or_estimate, facts.tokenizer_source)
+        renderer, source = Renderer(http, urls[0], name), (urls[0], self.replicas[urls[0]].boot)
         try:
-            overhead = await measure_overhead(http, urls[0], name, tokenizer)
+            overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
         except httpx.RequestError:
             # Guessing now would place the cuts otherwise than the next start does.
             log.warning("%s/tokenize did not answer; trying again", urls[0])
@@ -82,4 +104,14 @@ class Fleet:
         log.info(
             "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
         )
-        return ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
+        model = ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
+        model.traits, self._traits_source[facts] = traits, source
+        return model
+
+    async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
+        """A restart may bring another template, which could refuse what the last one took."""
+        for url in self.replicas_for(name)[:1]:
+            if self._traits_source[model.facts] != (source := (url, self.replicas[url].boot)):
+                with suppress(httpx.RequestError):
+                    model.traits = await probe_traits(Renderer(http, url, name))
+                    self._traits_source[model.facts] = source

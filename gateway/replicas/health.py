@@ -1,15 +1,29 @@
-"""One replica: whether it is up, and what it serves."""
+"""One replica: whether it is up, what it serves, and the signs that its cache is gone."""
 
+import asyncio
 import logging
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
+from math import inf
 
 import httpx
 import msgspec
+from xxhash import xxh32_intdigest
+
+from gateway.replicas.metrics import Figures, read_figures
+from gateway.replicas.rendering import NotRendered, Renderer, said
 
 log = logging.getLogger(__name__)
 
 # A busy engine can be slow to answer. Giving up on it too soon would cool every conversation on it.
 _TIMEOUTS_UNTIL_DOWN = 3
+# How often to look for a new rendering, and for a /metrics that was not there.
+_SLOW_INTERVAL_S = 30.0
+# Writing /metrics holds up the engine's streams for some milliseconds, so a run of misses must not ask often.
+_RECHECK_GAP_S = 0.2
+# No system message, as some templates write the date only in their default one.
+_FIXED_PROMPT = [said("user"), said("assistant"), said("user")]
 
 
 class ModelCard(msgspec.Struct, frozen=True):
@@ -30,8 +44,30 @@ class Replica:
     up: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
     cards: dict[str, ModelCard] = field(default_factory=dict)
+    block_tokens: int | None = None
+    # Changes when the process has restarted: its start time in milliseconds, or for a server that does not
+    # give one, when the gateway noticed. 0 until either is known.
+    boot: int = 0
+    # A hash of what the template makes of a fixed prompt. 0 when unknown.
+    rendering: int = 0
+    # Running and waiting, whoever sent them.
+    busy_calls: int = 0
     _timeouts: int = 0
     _fault: str | None = None
+    _figures: Figures | None = None
+    _has_metrics: bool = True
+    _was_lost: bool = False
+    # One reading at a time: a late answer with older counters would pass for a restart.
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # When the latest full reading began, and the latest that also ended.
+    _tried_s: float = -inf
+    _read_s: float = -inf
+    # When a health check last made one.
+    _sought_s: float = -inf
+
+    @property
+    def base_model(self) -> str | None:
+        return next((card.id for card in self.cards.values() if not card.parent), None)
 
     async def probe(self, http: httpx.AsyncClient) -> None:
         try:
@@ -56,6 +92,7 @@ class Replica:
         except msgspec.DecodeError as error:
             self.mark_down(f"/v1/models is not a list of models: {error}")
         else:
+            await self._keep_current(http)
             if not self.up:
                 log.info("replica %s is up", self.url)
             self.up, self._timeouts, self._fault = True, 0, None
@@ -63,4 +100,49 @@ class Replica:
     def mark_down(self, fault: str) -> None:
         if fault != self._fault:
             log.warning("waiting for replica %s: %s", self.url, fault)
+        self._was_lost |= self.up
         self.up, self._fault = False, fault
+
+    async def recheck(self, http: httpx.AsyncClient, since_s: float) -> None:
+        async with self._reading:
+            if self._read_s <= since_s:
+                await asyncio.sleep(self._tried_s + _RECHECK_GAP_S - time.monotonic())
+                await self._read_all(http, self._has_metrics)
+
+    async def _keep_current(self, http: httpx.AsyncClient) -> None:
+        async with self._reading:
+            if not self.up or time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
+                self._sought_s = time.monotonic()
+                await self._read_all(http, metrics=True)
+            elif self._has_metrics:
+                boot = self.boot
+                await self._read_metrics(http)
+                if self.boot != boot:
+                    await self._read_rendering(http)
+
+    async def _read_all(self, http: httpx.AsyncClient, metrics: bool) -> None:
+        self._tried_s = time.monotonic()
+        await asyncio.gather(self._read_rendering(http), *([self._read_metrics(http)] if metrics else []))
+        self._read_s = self._tried_s
+
+    async def _read_metrics(self, http: httpx.AsyncClient) -> None:
+        before = self._figures
+        with suppress(httpx.RequestError):
+            page = await http.get(f"{self.url}/metrics")
+            self._has_metrics = page.is_success or page.is_server_error
+            if page.is_success:
+                self._figures = read_figures(page.text)
+        figures = self._figures
+        if figures:
+            self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
+        if figures and figures.started_ms:
+            self.boot = figures.started_ms
+        elif self._was_lost or (before and figures and figures.prompt_tokens < before.prompt_tokens):
+            self.boot = max(self.boot + 1, round(time.time() * 1000))
+        self._was_lost = False
+
+    async def _read_rendering(self, http: httpx.AsyncClient) -> None:
+        if model := self.base_model:
+            with suppress(NotRendered, httpx.RequestError):
+                ids = await Renderer(http, self.url, model).ids(_FIXED_PROMPT)
+                self.rendering = xxh32_intdigest(msgspec.json.encode(ids)) or 1

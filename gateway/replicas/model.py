@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gateway.config import Settings
 from gateway.prompt.shaper import Shaper
 from gateway.prompt.tokens import TokenCounter
+from gateway.prompt.traits import Traits
 from gateway.prompt.transcript import Reader
 from gateway.replicas.health import ModelCard
 
@@ -32,6 +33,7 @@ def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings
 class ServedModel:
     def __init__(self, facts: ModelFacts, counter: TokenCounter, settings: Settings) -> None:
         self.facts, self.counter = facts, counter
+        self.traits = Traits()
         self.created_s = int(time.time())
         self.reader = Reader(counter, settings.memo_bytes // 2)
         self.shaper = Shaper(counter, settings.output_reserve, settings.memo_bytes // 2)

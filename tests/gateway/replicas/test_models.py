@@ -13,6 +13,7 @@ from gateway.prompt.transcript import Reader
 from gateway.replicas import tokenizer as loading
 from gateway.replicas.health import ModelCard
 from gateway.replicas.model import model_facts
+from gateway.replicas.rendering import Renderer
 from gateway.replicas.template import measure_overhead
 from tests.fakes import template
 from tests.fakes.engine import FakeEngine
@@ -29,7 +30,7 @@ def measured(engine):
     async def measure():
         async with httpx.AsyncClient(trust_env=False) as http:
             return await measure_overhead(
-                http, engine.url, engine.model, loading.load_tokenizer(template.MODEL)
+                Renderer(http, engine.url, engine.model), loading.load_tokenizer(template.MODEL)
             )
 
     return asyncio.run(measure())

@@ -1,0 +1,78 @@
+"""Ask a replica what its model would read for a prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+import msgspec
+
+Messages = list[dict[str, Any]]
+
+# Mistral's templates take only ids of nine characters.
+_CALL_ID = "call00001"
+TOOL_NAME, TOOL_ARGUMENTS = "look_up", '{"query": "a"}'
+
+
+def said(role: str, text: str = "a") -> dict[str, Any]:
+    return {"role": role, "content": text}
+
+
+def tool(name: str = TOOL_NAME) -> dict[str, Any]:
+    query = {"type": "string", "description": "The words to search for, as the user wrote them."}
+    schema = {"type": "object", "properties": {"query": query, "limit": {"type": "integer"}}}
+    description = "Search the records and return those that match best, newest first."
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
+
+
+def tool_round(result: str = "a", arguments: str = TOOL_ARGUMENTS, **more: str) -> Messages:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
+    return [
+        {**said("assistant", ""), "tool_calls": [call], **more},
+        {**said("tool", result), "tool_call_id": _CALL_ID},
+    ]
+
+
+def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(one), len(other)))
+
+
+class NotRendered(Exception):
+    """The template refused the prompt, or the replica has no /tokenize."""
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Renderer:
+    """Its methods raise `NotRendered`, or `httpx.RequestError` if the replica is away."""
+
+    http: httpx.AsyncClient
+    url: str
+    model: str
+
+    async def ids(self, messages: Messages, **fields: Any) -> list[int]:
+        body = {"model": self.model, "messages": messages, **fields}
+        response = await self.http.post(f"{self.url}/tokenize", json=body)
+        try:
+            return msgspec.json.decode(response.raise_for_status().content, type=_Tokens).tokens
+        except (httpx.HTTPStatusError, msgspec.DecodeError) as error:
+            raise NotRendered(f"/tokenize answers {response.status_code}") from error
+
+    async def place(self, messages: Messages, index: int, **fields: Any) -> int | None:
+        """The token at which a message's text starts, found by changing the text. None if it is left out."""
+        changed = list(messages)
+        changed[index] = {**messages[index], "content": "z"}
+        one, other = await self.ids(messages, **fields), await self.ids(changed, **fields)
+        return None if one == other else shared_tokens(one, other)
+
+    async def keeps(self, messages: Messages, later: Messages, **fields: Any) -> bool:
+        """Whether appending `later` leaves the prompt as it was, up to its last message's text.
+
+        What follows that text is left out, as many templates open an answer otherwise than they repeat it.
+        """
+        before, after = await self.ids(messages, **fields), await self.ids(messages + later, **fields)
+        return shared_tokens(before, after) >= (await self.place(messages, -1, **fields) or 0)
