@@ -11,40 +11,41 @@ from typing import NamedTuple
 
 import regex
 
-from gateway.prompt.calendar_words import ATOM, atoms, vocabulary
+from gateway.prompt.calendar_words import ATOM, vocabulary
 
-_MAX_ATOMS = 48
+_MAX_ATOMS = 64
+_MAX_WORDS = 18
 _MAX_CHARS = 160
-_MAX_PHRASE_ATOMS = 20
 
 BIDI = "\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069"
 _COMMAS = ",，،、၊⹁፣፥፡|·"
 _GAP = rf"[\p{{Zs}}\p{{Cf}}{_COMMAS}.\-–—/()（）\[\]'’׳״@_་།॰]{{0,5}}"
 _NUMERIC_DATE = (
     rf"(?<!\d)(?:\d{{4}}|\d\d?)[{BIDI}]?(?:[-/]|\. ?)\d\d?[{BIDI}]?(?:[-/]|\. ?)(?:\d{{4}}|\d\d?)(?!\d)"
+    r"|(?<!\d)20\d\d[01]\d[0-3]\d(?!\d)"
 )
 _PLACE = (
     r"(?:Africa|America|Antarctica|Arctic|Asia|Atlantic|Australia|Europe|Indian|Pacific|Etc|US)"
     r"(?:/[A-Z][A-Za-z_\-]+){1,2}"
 )
-_OFFSET = r"[+−\-]\d\d?(?:[:.]?\d\d)?(?!\d|[:./\-]\d)"
+_OFFSET = r"[+−\-](?:1[0-4]|0?\d)(?:[:.]?\d\d)?(?!\d|[:./\-]\d)"
 _LONE_OFFSET = r"(?<![\p{L}\d])[+−\-](?:0\d|1[0-4]):?[034][05](?!\d|:\d)"
-_NAMED_OFFSET = rf"(?:GMT|UTC)[{BIDI}]*{_OFFSET}"
+_NAMED_OFFSET = rf"(?:GMT|UTC)[ {BIDI}]{{0,2}}{_OFFSET}"
 # Date.toString() ends on the zone's name, in the user's language.
 _SCRIPT_ZONE = r"GMT[+\-]\d{4} \([^()\d\n]{1,60}\)"
 _ITEM = (
     rf"(?P<item>(?P<Z>{_SCRIPT_ZONE}|{_NAMED_OFFSET}|{_LONE_OFFSET}|{_PLACE})|(?P<N>{_NUMERIC_DATE})|{ATOM})"
 )
-_BEFORE = regex.compile(rf"(?r){_ITEM}{_GAP}", regex.V1)
+_BEFORE = regex.compile(rf"(?r){_ITEM}(?:{_GAP}|(?<=\d{{4}}):)", regex.V1)
 _AFTER = regex.compile(rf"[\p{{Zs}}{BIDI}]{{0,2}}(?P<item>(?P<Z>{_OFFSET}))|{_GAP}?{_ITEM}", regex.V1)
 _SENTENCE_END = re.compile(r"\.\s")
 _COMMA = re.compile(f"[{_COMMAS}]")
-_RUNS_ON = regex.compile(r" ?[\p{L}\d]")
+_RUNS_ON = regex.compile(r" ?[\p{L}\d:：]")
 _RUNS_INTO = regex.compile(r"(?r)[\p{L}\p{M}\d] ?")
 _ENGLISH = frozenset(
     ["mon", "tue", "tues", "wed", "thu", "thur", "fri", "sat", "sun", "am", "pm", "a m", "p m"]
 )
-_BRACKETS = ("()", "[]", "（）")
+_BRACKETS = {"(": ")", "[": "]", "（": "）"}
 
 
 def _grammar(pattern: str) -> re.Pattern[str]:
@@ -84,6 +85,8 @@ class Extent(NamedTuple):
     end: int
     # The words that name the day.
     day: str
+    # It has a year, a zone or a sure "PM" or "o'clock", so even a number like 12.50 is a time here.
+    is_vouched_for: bool
 
 
 def extent_of(text: str, start: int, end: int, floor: int) -> Extent:
@@ -91,19 +94,25 @@ def extent_of(text: str, start: int, end: int, floor: int) -> Extent:
     before = _words(text, list(islice(_atoms_before(text, start, floor), _MAX_ATOMS))[::-1])
     after = _words(text, list(islice(_atoms_after(text, end), _MAX_ATOMS)))
     time = _Word(start, end, "", "")
-    left, date = _take_left(text, _punctuate(text, [*before, time])[:-1])
+    left, date = _take_left(text, _punctuate(text, [*before[-_MAX_WORDS:], time])[:-1])
     grammar = _RIGHT if not date else _RIGHT_OF_DATE if _HAS_YEAR.search(date) else _RIGHT_OF_YEARLESS
-    right = _take_right(text, _punctuate(text, [time, *after])[1:], grammar)
+    right = _take_right(text, _punctuate(text, [time, *after[:_MAX_WORDS]])[1:], grammar)
     words = [*left, time, *right]
     start, end = words[0].start, words[-1].end
     if text.startswith(".", end) and "." in text[words[-1].start : end] and "P" in words[-1].kinds:
         end += 1
-    for opening, closing in _BRACKETS:
+    for opening, closing in _BRACKETS.items():
         unclosed = text.count(opening, start, end) - text.count(closing, start, end)
         end += unclosed > 0 and text.startswith(closing, end)
         start -= unclosed < 0 and start > floor and text[start - 1] == opening
     day = [word.key for word in words if set(word.kinds) & set("NydMW") and not set(word.kinds) & set("PZ")]
-    return Extent(start, end, " ".join(day))
+    return Extent(start, end, " ".join(day), any(map(_vouches, words)))
+
+
+def _vouches(word: _Word) -> bool:
+    if set(word.kinds) & set("NyZ") or word.key in ("am", "pm"):
+        return True
+    return bool(set(word.kinds) & set("Pu")) and (len(word.key) > 2 or not word.key.isascii())
 
 
 def _atoms_before(text: str, position: int, floor: int) -> Iterator[_Word]:
@@ -135,12 +144,13 @@ def _atom(match: regex.Match[str]) -> _Word | None:
 
 def _words(text: str, run: Sequence[_Word]) -> list[_Word]:
     """Join atoms into the longest phrases that the vocabulary knows."""
-    known = vocabulary().kinds
+    known, reach = vocabulary().kinds, vocabulary().reach
     keys = [atom.key for atom in run]
     words, first = [], 0
     while first < len(run):
         word, step = run[first], 1
-        for length in range(min(_MAX_PHRASE_ATOMS, len(run) - first), 0, -1):
+        longest = reach.get(" ".join(keys[first : first + 2]), 1)
+        for length in range(min(longest, len(run) - first), 0, -1):
             key = " ".join(keys[first : first + length])
             if kinds := known.get(key):
                 word, step = _Word(word.start, run[first + length - 1].end, key, kinds), length
@@ -193,9 +203,8 @@ def _take_right(text: str, words: Sequence[_Word], grammar: re.Pattern[str]) -> 
     while words and (match := grammar.match(_spell(words))) and match[0]:
         words = words[: match[0].count("<")]
         last = words[-1]
-        # "08:15, Monday is a holiday" and "08:15, 1 May is the deadline" go on to other things.
-        new_subject = any(word.kinds == "," for word in words) and not _HAS_YEAR.fullmatch(_spell([last]))
-        new_subject &= not set(last.kinds) & set("Zu")
+        # "08:15, Monday is a holiday" and "08:15 (1 May is the deadline)" go on to other things.
+        new_subject = set(last.kinds) & set("WMd") and not set(last.kinds) & set("PZu")
         if not ((new_subject or _is_doubtful(text, words, last)) and _RUNS_ON.match(text, last.end)):
             return words
         words = words[:-1]
@@ -204,11 +213,15 @@ def _take_right(text: str, words: Sequence[_Word], grammar: re.Pattern[str]) -> 
 
 def _is_doubtful(text: str, words: Sequence[_Word], edge: _Word) -> bool:
     """Whether the outermost word may well be ordinary text: "do" is Thursday in Dutch, "to" in Finnish."""
-    if edge.kinds[:1] in "Nyd" or "Z" in edge.kinds or edge.key in _ENGLISH:
+    if "Z" in edge.kinds:
+        # "08:15 -10 points"
+        return edge.key[0] in "+-" and len(edge.key) <= 3 and text[edge.start - 1] == " "
+    if edge.kinds in ("N", "y", "d") or edge.key in _ENGLISH:
         return False
     if set(edge.kinds) & set("Mu") and any(word.kinds in "yd" for word in words):
         return False
     written = text[edge.start : edge.end]
-    if "P" in edge.kinds and len(written) > 1 and (written.isupper() or text.startswith(".", edge.end)):
+    is_marked = len(written) > 1 and (written.isupper() or text.startswith(".", edge.end))
+    if "P" in edge.kinds and (is_marked or not written.isascii()):
         return False
-    return len(atoms(written)) == 1 and len(written) < (5 if written.isascii() else 3)
+    return " " not in edge.key and len(written) < (5 if written.isascii() else 3)

@@ -8,6 +8,7 @@ from itertools import islice
 from msgspec import Struct
 from xxhash import xxh3_64_digest, xxh32_intdigest
 
+from gateway.prompt.calendar_words import vocabulary
 from gateway.prompt.stamp_extent import BIDI, extent_of
 
 # Of a prompt with more times than twice this, the first and last so many are read.
@@ -18,21 +19,21 @@ _MARKS = f"[{BIDI}]?"
 _COLON = f"{_MARKS}[:：∶]{_MARKS}"
 # Each form follows the first digit, which stands alone so that the scan can skip to digits.
 _TIME = re.compile(
-    rf"""\d(?<![\d.:]\d)(?<![a-su-z#$€£¥]\d)(?:
-        (?P<colon>\d?{_COLON}\d\d?(?:{_COLON}\d\d?(?:[.,٫]\d{{1,9}})?)?)(?!\d|[:.]\d)
+    rf"""\d (?<![\da-su-z#$€£¥]\d) (?:(?<!\d[.:]\d)|(?<=\d{{4}}:\d)) (?:
+        (?P<colon>\d?{_COLON}\d\d?(?:{_COLON}\d\d?(?:[.,٫]\d{{1,9}}|:\d{{3}})?)?)(?!\d|[:.]\d)
       | (?P<dotted>\d?\.\d\d(?:\.\d\d(?:[.,]\d{{3}})?)?)(?!\d|[.:]\d|\s?%)
       | (?P<units>\d?\s?(?:h|[時时点點시]|นาฬิกา|ໂມງ|Uhr)\s?\d\d?(?!\d)
             (?:\s?(?:min|m|[分분]|นาที|ນາທີ)(?![a-z])(?:\s?\d\d?\s?(?:s(?![a-z])|[秒초]|วินาที|ວິນາທີ))?)?)
-      | (?P<compact>\d{{7}}[T_-]\d{{4}}(?:\d\d(?:\.\d{{1,9}})?)?)(?!\d)
+      | (?P<compact>\d{{7}}T\d{{4}}(?:\d\d(?:\.\d{{1,9}})?)?)(?!\d)
       | (?P<epoch>(?<=[12])\d{{9}}(?:\d{{3}}){{0,3}}(?:\.\d{{1,9}})?)(?!\w)
     )""".replace("\\s?", "[ \u00a0\u202f]?"),
     re.VERBOSE,
 )
 _NUMBERS = re.compile(r"\d+")
-_ANOTHER_TIME = re.compile(r"\.?[ ,]{1,2}(?:[^\W\d]{1,5}\.? ){0,2}\d\d?[.:]\d\d(?!\.\d{4})")
+_ANOTHER_TIME = re.compile(r"\.?[^\S\n]?,? ?(?:[^\W\d]{1,5}\.?,? ){0,2}\d\d?[.:]\d\d(?!\.\d{4})")
 # 12.50 may be a price, and 1772439340 an account. Alone, such a number needs a label that makes it a time.
 _TIME_LABEL = re.compile(
-    r"time|clock|\bnow|unix|epoch|stamp|\bts\b|\bdate|zeit|uhr|heure|\bh?ora\b|tijd|\btid|klokk|klock|kello|"
+    r"time|clock|\bnow|unix|epoch|stamp|\bts\b|zeit|uhr|heure|\bh?ora\b|tijd|\btid|klokk|klock|kello|"
     r"\bklo?\b|aika|pukul|waktu|\bjam\b|время|时间|時間|時刻|시간|시각",
     re.IGNORECASE,
 )
@@ -102,7 +103,7 @@ def _stamp(match: re.Match[str], floor: int) -> Stamp | None:
         return None
     extent = extent_of(text, start, end, floor)
     is_doubtful = form == "dotted" or (form == "colon" and len(numbers) == 2 and len(minutes) == 1)
-    if is_doubtful and (extent.start, extent.end) == (start, end) and not _is_labelled(text, start):
+    if is_doubtful and not extent.is_vouched_for and not _is_labelled(text, start):
         return None
     time_s = int(hours) * 3600 + int(minutes) * 60 + float(f"{seconds}.{fraction}")
     return Stamp(extent.start, extent.end, time_s, xxh32_intdigest((date + extent.day).encode()))
@@ -116,8 +117,14 @@ def _is_labelled(text: str, start: int) -> bool:
 def _context(before: str, after: str) -> str:
     """The nearest words of a stamp's own sentence, or the line above it if it stands alone."""
     before = before[-_CONTEXT_CHARS:]
-    left = _LETTERS.findall(_SENTENCE_BREAK.split(before)[-1])
-    right = _LETTERS.findall(_SENTENCE_BREAK.split(after[:_CONTEXT_CHARS])[0])
+    left = _plain_words(_SENTENCE_BREAK.split(before)[-1])
+    right = _plain_words(_SENTENCE_BREAK.split(after[:_CONTEXT_CHARS])[0])
     if not left and not right:
-        left = _LETTERS.findall(before.rstrip().rpartition("\n")[2])
+        left = _plain_words(before.rstrip().rpartition("\n")[2])
     return f"{' '.join(left[-3:])}|{' '.join(right[:2])}"
+
+
+def _plain_words(text: str) -> list[str]:
+    """The words of a text, less those that change with the day or at noon."""
+    kinds = vocabulary().kinds
+    return [word for word in _LETTERS.findall(text.casefold()) if not set(kinds.get(word, "")) & set("WMP")]

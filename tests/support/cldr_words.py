@@ -4,15 +4,15 @@ Reading every locale takes seconds and hundreds of megabytes, which a gateway sh
 """
 
 import json
-import re
 from collections import defaultdict
 from itertools import pairwise
 
+import regex
 from babel import Locale, localedata
 from babel.core import get_cldr_version
 from babel.dates import tokenize_pattern
 
-from gateway.prompt.calendar_words import TABLE, atoms
+from gateway.prompt.calendar_words import TABLE, spell
 
 # Zones' full names in every language would take megabytes.
 ZONE_LANGUAGES = ["en", "de", "es", "fr", "it", "ja", "ko", "pt", "ru", "vi", "zh", "zh_Hant"]
@@ -36,7 +36,7 @@ def with_affixes(locale):
     """Months and weekdays with the letters that a pattern sets right against them, as Hebrew does "in"."""
     tables = {"MMM": ("month", locale.months), "EEE": ("weekday", locale.days)}
     for pattern in locale.date_formats.values():
-        for prefix, field, suffix in re.findall(r"(\w*)%\((MMM|EEE)\w*\)s(\w*)", pattern.format):
+        for prefix, field, suffix in regex.findall(r"(\w*)%\((MMM|EEE)\w*\)s(\w*)", pattern.format):
             kind, table = tables[field]
             yield from ((kind, prefix + name + suffix) for name in names(table))
 
@@ -52,7 +52,7 @@ def words_of(locale):
         yield from (("period", periods[key]) for key in periods if all_periods or key in ("am", "pm"))
     yield from (("glue", name) for name in [locale.eras["abbreviated"][1], locale.eras["wide"][1]])
     for pattern in locale.datetime_formats.values():
-        yield from (("glue", text) for text in re.split(r"\{\d\}", pattern.replace("'", "")))
+        yield from (("glue", text) for text in regex.split(r"\{\d\}", pattern.replace("'", "")))
     for pattern in locale.date_formats.values():
         for before, text, after in literals(pattern):
             yield "glue", text
@@ -61,6 +61,7 @@ def words_of(locale):
     for pattern in locale.time_formats.values():
         for before, text, _ in literals(pattern):
             yield ("unit" if before in "ms" else "glue"), text
+    yield "zone", locale.zone_formats["gmt"].replace("%s", "")
     widths = ["short", "long"] if str(locale) in ZONE_LANGUAGES else ["short"]
     for zone in [*locale.meta_zones.values(), *locale.time_zones.values()]:
         for width in widths:
@@ -71,7 +72,7 @@ def build():
     table = defaultdict(set)
     for identifier in localedata.locale_identifiers():
         for kind, text in words_of(Locale.parse(identifier)):
-            key = " ".join(atoms(text))
+            key = spell(text)
             # A phrase such as "1 ka" would take the day out of another language's date.
             is_spoiler = kind == "period" and key[:1].isdigit()
             if any(character.isalpha() for character in key) and not is_spoiler:
