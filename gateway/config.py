@@ -1,16 +1,15 @@
 """Settings: flags over `WARMLINE_*` variables over a YAML file."""
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 import pydantic_settings
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     HttpUrl,
     SecretStr,
@@ -26,6 +25,8 @@ from ruamel.yaml.error import YAMLError
 
 from gateway.api.request import ENGINE_FIELDS
 from gateway.prompt.policy import Policy, policy_fields
+from gateway.tenants.keys import parse_keys, tenant_name
+from gateway.tenants.tenant import Commas, Tenant
 
 _PREFIX = "WARMLINE_"
 # Read by the command line and the engine launcher.
@@ -50,7 +51,10 @@ def _engine_field(name: str) -> str:
     return name
 
 
-_Commas = BeforeValidator(lambda value: value.replace(",", " ").split() if isinstance(value, str) else value)
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("give a host name, without scheme or port")
+    return name.lower().removesuffix(".")
 
 
 class Settings(BaseSettings):
@@ -58,17 +62,23 @@ class Settings(BaseSettings):
         env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
     )
 
-    replicas: Annotated[list[Annotated[str, AfterValidator(_replica_url)]], NoDecode, _Commas] = []
+    replicas: Annotated[list[Annotated[str, AfterValidator(_replica_url)]], NoDecode, Commas] = []
     replica_api_key: SecretStr | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
-    no_auth: bool = False
     data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
     secret: Annotated[SecretStr, Field(min_length=16)] | None = None
     database_url: SecretStr | None = None
     ledger_days: Annotated[int, Field(ge=0)] = 90
     transcripts: bool = False
     transcript_days: Annotated[int, Field(ge=1)] = 30
+
+    keys: Annotated[list[SecretStr], NoDecode] = []
+    keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    no_auth: bool = False
+    allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
+    tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}
+    tenant_defaults: Tenant = Tenant()
 
     tokenizer: str | None = None
     context_tokens: Annotated[int, Field(ge=256)] | None = None
@@ -77,7 +87,7 @@ class Settings(BaseSettings):
     model_policies: dict[str, str] = {}
     policies: dict[Annotated[str, Field(pattern=r"^[a-z0-9_-]+$")], Policy] = Field(default_factory=dict)
 
-    allow_fields: Annotated[list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, _Commas] = []
+    allow_fields: Annotated[list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, Commas] = []
     max_body_mb: Annotated[int, Field(ge=1)] = 32
     tree_mb: Annotated[int, Field(ge=1)] = 64
     memo_mb: Annotated[int, Field(ge=1)] = 64
@@ -91,22 +101,43 @@ class Settings(BaseSettings):
             raise ValueError("give each policy's name and, under it, its settings")
         return policy_fields(defined)
 
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _key_entries(cls, given: Any) -> Any:
+        entries = re.split(r"[,\n]", given) if isinstance(given, str) else given
+        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+            raise ValueError("give a list of TENANT:KEY or TENANT:KEY:admin")
+        if not parse_keys(entries, "entry") and entries:
+            raise ValueError("it is set, but holds no key")
+        return entries
+
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _bare_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {str(name): {} if fields is None else fields for name, fields in given.items()}
+
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.replicas:
-            raise ValueError("replicas: none given; name each with --replica URL")
-        assigned = {"policy": self.policy} | {
-            f"model_policies.{m}": p for m, p in self.model_policies.items()
-        }
-        for setting, name in assigned.items():
+    def _policies_exist(self) -> Self:
+        named = [("policy", self.policy)]
+        named += [(f"model_policies.{model}", name) for model, name in self.model_policies.items()]
+        tenants = {f"tenants.{name}": tenant for name, tenant in self.tenants.items()}
+        for setting, tenant in {"tenant_defaults": self.tenant_defaults, **tenants}.items():
+            named += [(f"{setting}.policies", name) for name in tenant.policies or ()]
+            named += [(f"{setting}.policy", tenant.policy)] if tenant.policy else []
+        for setting, name in named:
             if name not in self.policies:
                 raise ValueError(f"{setting}: {name!r} is not one of {', '.join(self.policies)}")
-        if not self.no_auth and not _is_loopback(self.host):
-            raise ValueError(
-                f"host: anyone who can reach {self.host} could use the gateway, which asks for no key. "
-                "Put your own authentication in front of it and pass --no-auth"
-            )
         return self
+
+    def tenant(self, name: str) -> Tenant:
+        own = self.tenants.get(name)
+        return own.over(self.tenant_defaults) if own else self.tenant_defaults
+
+    def policy_for(self, tenant: str, model: str, asked: str | None = None) -> str:
+        fallback = self.model_policies.get(model, self.policy)
+        return self.tenant(tenant).choose_policy(asked, fallback, self.policies)
 
     @property
     def replica_headers(self) -> dict[str, str]:
@@ -126,7 +157,9 @@ class Settings(BaseSettings):
         return self.memo_mb * _MB
 
 
-def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Settings:
+def load_settings(
+    flags: Mapping[str, Any], config: Path | None = None, needs_replicas: bool = True
+) -> Settings:
     _check_variable_names(os.environ)
     from_file = _read_file(config) if config else {}
 
@@ -143,11 +176,14 @@ def load_settings(flags: Mapping[str, Any], config: Path | None = None) -> Setti
             return init_settings, env_settings, pydantic_settings.InitSettingsSource(settings_cls, from_file)
 
     try:
-        return Layered(**flags)
+        settings = Layered(**flags)
     except ValidationError as error:
         raise SettingsError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
     except pydantic_settings.SettingsError as error:
         raise SettingsError(f"{error}: its variable must hold JSON") from None
+    if needs_replicas and not settings.replicas:
+        raise SettingsError("replicas: none given; name each with --replica URL")
+    return settings
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -162,17 +198,18 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _check_variable_names(names: Collection[str]) -> None:
     known = [_PREFIX + name.upper() for name in (*Settings.model_fields, *_OTHER_VARIABLES)]
-    nested = (f"{_PREFIX}POLICIES__",)
+    nested = tuple(f"{_PREFIX}{name}__" for name in ("POLICIES", "TENANTS", "TENANT_DEFAULTS"))
     for name in names:
         if name.startswith(_PREFIX) and name not in known and not name.startswith(nested):
             raise SettingsError(f"{name}: {_no_such(name, known)}")
 
 
 def _describe(error: ErrorDetails) -> str:
-    path = [str(part) for part in error["loc"]]
+    path = [str(part) for part in error["loc"] if part != "[key]"]
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        message = _no_such(path[-1], Policy.model_fields if len(path) > 1 else Settings.model_fields)
+        owner = Settings if len(path) == 1 else Policy if path[0] == "policies" else Tenant
+        message = _no_such(path[-1], owner.model_fields)
     return f"{'.'.join(path)}: {message}" if path else message
 
 
@@ -180,10 +217,3 @@ def _no_such(name: str, known: Collection[str]) -> str:
     return "no such setting" + "".join(
         f"; did you mean {close}?" for close in get_close_matches(name, known, 1, 0.75)
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

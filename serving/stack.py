@@ -162,8 +162,7 @@ class Stack:
             return {}
 
     def _all_usable(self, readiness: dict[str, Any]) -> bool:
-        usable = sum(replica["up"] for replica in readiness.get("replicas", ()))
-        return bool(readiness.get("ready")) and usable == len(self.replicas)
+        return readiness.get("replicas_up") == len(self.replicas)
 
     def _raise_if_replica_ended(self) -> None:
         for replica in self.replicas:

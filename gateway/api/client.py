@@ -1,10 +1,11 @@
 """The client's end of one call, over raw ASGI."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.errors import ApiError
 from gateway.api.sse import encode_event
@@ -26,8 +27,9 @@ class Client:
         self.request_headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
+        self.request_id = secrets.token_hex(12)
         # They go out with whatever answer comes, and can be changed until then.
-        self.response_headers: dict[str, str] = {}
+        self.response_headers: dict[str, str] = {"x-request-id": self.request_id}
         self.streaming = self._ended = False
 
     async def read_body(self, max_bytes: int) -> bytes:
@@ -83,12 +85,20 @@ class Client:
             self.response_headers.update(error.headers)
             await self.send_json(error.status, error.body())
 
+    async def send_for_framework(self, message: Message) -> None:
+        """An ASGI `send` that adds the response headers."""
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message.get("headers", ()), *_encoded(self.response_headers)]
+        await self._send(message)
+
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        encoded = [
-            (name.encode(), value.encode()) for name, value in {**self.response_headers, **headers}.items()
-        ]
+        encoded = _encoded({**self.response_headers, **headers})
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def _write(self, body: bytes, last: bool) -> None:
         self._ended = last
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+def _encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]

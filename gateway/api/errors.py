@@ -7,6 +7,7 @@ import msgspec
 
 _OVERFLOW = re.compile(r"maximum (context|model) length|max_tokens must be at least 1, got 0")
 _REQUESTED_OUTPUT = re.compile(r"you requested [1-9]\d* output tokens")
+_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(Exception):
@@ -24,7 +25,7 @@ class ApiError(Exception):
         self.headers = headers or {}
 
     def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
         return msgspec.json.encode({"error": error})
 

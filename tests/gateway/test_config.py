@@ -47,6 +47,16 @@ def test_a_policy_takes_what_it_does_not_set_from_its_base(load):
     assert (policies["observe"].round_cap, policies["agent"].round_cap) == (0.3, 0.2)
 
 
+def test_a_tenant_takes_what_it_does_not_set_from_the_defaults(load):
+    settings = load(
+        variables={"TENANTS__A__MODELS": "x,y", "TENANT_DEFAULTS__REQUESTS_PER_MINUTE": "9"},
+        file="tenant_defaults: {concurrency: 4, models: [z]}\n"
+        "tenants:\n a: {concurrency: 0}\n b:\n c: {models: null}",
+    )
+    found = [(t.models, t.concurrency, t.requests_per_minute) for t in map(settings.tenant, "abcd")]
+    assert found == [(("x", "y"), 0, 9), (("z",), 4, 9), (None, 4, 9), (("z",), 4, 9)]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(load, encoding):
     assert load(file="# Größe\r\nport: 9\r\n\r\n".encode(encoding)).port == 9
@@ -58,7 +68,16 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"flags": {}}, "replicas: none given"),
         ({"flags": {"replicas": ["localhost:8100"]}}, "replicas.0: .*http"),
         ({"flags": {"replicas": ["http://me:hunter2@a"]}}, "replicas.0: .*replica_api_key"),
-        ({"flags": REPLICAS | {"host": "0.0.0.0"}}, "host: .*--no-auth"),
+        ({"variables": {"KEYS": "hunter2-hunter2-hunter2"}}, "keys: entry 1: write TENANT:KEY"),
+        ({"variables": {"KEYS": "a:0123456789abcdef,b:hunter2"}}, "keys: entry 2: a key is 16 to"),
+        ({"variables": {"KEYS": " , "}}, "keys: .*holds no key"),
+        ({"file": "keys: {a: hunter2}"}, "keys: give a list"),
+        ({"file": "allowed_hosts: ['http://a']"}, "allowed_hosts.0: .*without scheme"),
+        ({"file": "tenants: {Big Team: {}}"}, "tenants.Big Team: a tenant's name"),
+        ({"file": "tenants: {a: {concurency: 1}}"}, "tenants.a.concurency: .*did you mean concurrency"),
+        ({"file": "tenants: {a: {tokens_per_minute: -1}}"}, "tenants.a.tokens_per_minute: "),
+        ({"file": "tenants: {a: {policies: [fast]}}"}, "tenants.a.policies: 'fast'"),
+        ({"file": "tenant_defaults: {policy: fast}"}, "tenant_defaults.policy: 'fast'"),
         ({"variables": {"PROT": "1"}}, "WARMLINE_PROT: no such setting; did you mean WARMLINE_PORT"),
         ({"variables": {"PORT": "many"}}, "port: .*integer"),
         ({"variables": {"SECRET": "hunter2"}}, "secret: .*16"),

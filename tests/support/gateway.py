@@ -20,6 +20,7 @@ class RunningGateway:
             port=free_port(),
         )
         self.url = f"http://127.0.0.1:{settings.port}"
+        self._replicas = len(replica_urls)
         self.app = Gateway(settings)
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self._server = build_server(self.app, settings)
@@ -39,7 +40,7 @@ class RunningGateway:
         return [replica["up"] for replica in self.http.get("/ready").json()["replicas"]]
 
     def wait_for_replicas(self):
-        wait_until(lambda: all(self.replicas_up()), timeout_s=120)
+        wait_until(lambda: self.http.get("/ready").json()["replicas_up"] == self._replicas, timeout_s=120)
         return self
 
     def chat(self, messages, headers=None, **fields):

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import socket
+import subprocess
 
 import httpx
 import pytest
@@ -18,6 +19,24 @@ def post_the_suggested_request(up):
     [curl] = [part for part in up.stdout.split("\n\n") if "curl" in part]
     _, url, *_, body = shlex.split(curl.replace("\\\n", ""))
     return httpx.post(url, json=json.loads(body), trust_env=False)
+
+
+def test_with_keys_the_suggested_commands_work_as_printed(sandbox):
+    assert sandbox.warmline("keys", "create", "app", "--data-dir", sandbox.folder / "data").wait() == 0
+    up = sandbox.up("--replicas", 2)
+    up.wait_for(READY)
+    assert httpx.get(f"{sandbox.url}/v1/models", trust_env=False).status_code == 401
+    [commands] = [part for part in up.stdout.split("\n\n") if "curl" in part]
+    environment = sandbox.environment | {"no_proxy": "127.0.0.1"}
+    answer = subprocess.run(["sh", "-ec", commands], env=environment, capture_output=True, check=True)
+    assert json.loads(answer.stdout)["choices"][0]["message"]["content"]
+
+
+def test_an_open_address_is_refused_before_any_engine_starts(sandbox):
+    up = sandbox.up("--host", "0.0.0.0")
+    assert up.wait() == 2
+    assert "warmline keys create" in up.stderr
+    assert sandbox.journal("help", "start") == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

@@ -33,7 +33,7 @@ Config = Annotated[
 ]
 Policy = Annotated[str | None, typer.Option(help="Policy for calls that name none.", show_default="default")]
 NoAuth = Annotated[
-    bool, typer.Option("--no-auth", help="Allow a --host beyond loopback, open to all who can reach it.")
+    bool, typer.Option("--no-auth", help="Without keys, serve all who can reach a --host beyond loopback.")
 ]
 
 

@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import sys
 from contextlib import suppress
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,6 +21,9 @@ from warmline.commands.common import (
     interrupt_on_signals,
     reported,
 )
+
+if TYPE_CHECKING:
+    from gateway.config import Settings
 
 
 def up(
@@ -37,15 +42,16 @@ def up(
     from serving.errors import ServingError
     from serving.flags import as_words
     from serving.launch import plan_launches
-    from serving.ports import LOOPBACK, check_port, local_url
+    from serving.ports import check_port
     from serving.progress import Progress
     from serving.stack import GatewayPlan, Stack
 
     given = {"host": host, "port": port, "data_dir": data_dir, "policy": policy, "no_auth": no_auth or None}
     with reported("up", SettingsError, exit_code=2):
-        # The replicas have no ports yet, and any address will do to check the rest.
         chosen = {name: value for name, value in given.items() if value is not None}
-        settings = load_settings({"replicas": [local_url(LOOPBACK, 1)], **chosen}, config)
+        settings = load_settings(chosen, config, needs_replicas=False)
+        # Now, so that no model is loaded for a gateway that will refuse to start.
+        _needs_key(settings)
     passed_on = {"--data-dir": data_dir, "--config": config, "--policy": policy}
     flags = as_words({flag: str(value) for flag, value in passed_on.items() if value is not None})
     if no_auth:
@@ -60,22 +66,53 @@ def up(
         if caveat := launches[0].engine.caveat:
             progress.say(caveat)
         with (
+            reported("up", SettingsError),
             suppress(KeyboardInterrupt),
             Stack(launches, gateway, settings.data_dir / "logs", progress) as stack,
         ):
             try:
-                typer.echo(_welcome(stack.url, stack.served_model()))
+                new_key = _new_key_command(settings.data_dir, config) if _needs_key(settings) else None
+                typer.echo(_welcome(stack.url, stack.served_model(), new_key))
                 stack.watch()
             except KeyboardInterrupt:
                 progress.say("Stopping. Calls in progress may finish; Ctrl-C again to cut them off.")
 
 
-def _welcome(url: str, model: str) -> str:
+def _needs_key(settings: "Settings") -> bool:
+    from gateway.store.configured import open_configured_store
+    from gateway.tenants.keyring import Keyring
+
+    store = open_configured_store(settings)
+    try:
+        return Keyring(settings, store.database).required
+    finally:
+        store.database.dispose()
+
+
+def _new_key_command(data_dir: Path, config: Path | None) -> str:
+    """One that works in another shell, whatever its folder and PATH."""
+    words = [
+        sys.executable,
+        "-m",
+        "warmline",
+        "keys",
+        "create",
+        "demo",
+        "--data-dir",
+        str(data_dir.absolute()),
+    ]
+    return shlex.join(words + (["--config", str(config.absolute())] if config else []))
+
+
+def _welcome(url: str, model: str, new_key: str | None) -> str:
     body = {"model": model, "max_tokens": 64, "messages": [{"role": "user", "content": "Hello!"}]}
-    return (
-        f"\nWarmline is ready. Base URL: {url}/v1\n\n"
-        f"  curl {shlex.quote(f'{url}/v1/chat/completions')} \\\n"
-        "    -H 'content-type: application/json' \\\n"
-        f"    -d {shlex.quote(json.dumps(body))}\n\n"
-        "Ctrl-C stops it."
-    )
+    lines = [
+        f"  curl {shlex.quote(f'{url}/v1/chat/completions')} \\",
+        "    -H 'content-type: application/json' \\",
+        f"    -d {shlex.quote(json.dumps(body))}",
+    ]
+    ready = f"Warmline is ready. Base URL: {url}/v1"
+    if new_key:
+        ready += "\nIt asks for an API key. Set KEY to one of yours, or make one as shown."
+        lines[:1] = [f"  KEY=$({new_key})", lines[0], '    -H "authorization: Bearer $KEY" \\']
+    return "\n".join(["", ready, "", *lines, "", "Ctrl-C stops it."])

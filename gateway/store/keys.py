@@ -1,0 +1,54 @@
+"""API keys in the store. A revoked key keeps its row, so the gateway knows that it once had keys."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import sqlalchemy
+from sqlalchemy import Boolean, Column, Float, LargeBinary, String, Table
+
+from gateway.store.tables import metadata
+from gateway.tenants.keys import key_digest, key_id, new_key
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("id", String, primary_key=True),
+    Column("digest", LargeBinary, nullable=False),
+    # Not `tenant`: forgetting a tenant empties the tables that have that column.
+    Column("owner", String, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("created_s", Float, nullable=False),
+    Column("revoked_s", Float),
+)
+
+
+class StoredKey(NamedTuple):
+    id: str
+    digest: bytes
+    owner: str
+    admin: bool
+    created_s: float
+    revoked_s: float | None
+
+
+def create_key(database: sqlalchemy.Engine, tenant: str, admin: bool = False) -> str:
+    key = new_key()
+    row = StoredKey(key_id(key), key_digest(key), tenant, admin, time.time(), None)
+    with database.begin() as connection:
+        connection.execute(api_keys.insert().values(row._asdict()))
+    return key
+
+
+def stored_keys(database: sqlalchemy.Engine) -> Sequence[StoredKey]:
+    with database.connect() as connection:
+        rows = connection.execute(api_keys.select().order_by(api_keys.c.created_s))
+        return [StoredKey(*row) for row in rows]
+
+
+def revoke_key(database: sqlalchemy.Engine, key_or_id: str) -> bool:
+    """False if there is no such key. Revoking one twice changes nothing."""
+    revoked_s = sqlalchemy.func.coalesce(api_keys.c.revoked_s, time.time())
+    revoke = api_keys.update().where(api_keys.c.id == key_id(key_or_id)).values(revoked_s=revoked_s)
+    with database.begin() as connection:
+        return connection.execute(revoke).rowcount > 0

@@ -1,0 +1,77 @@
+"""Keep tenants apart in the engine's caches, so that they can neither share nor time each other's."""
+
+import hmac
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+from msgspec import Raw
+
+from gateway.api.errors import invalid
+from gateway.api.request import Request
+from gateway.tenants.keys import Caller
+
+# A length that no common hash or id has, so a keyless client's own values hardly ever look scoped.
+_SCOPED_CHARS = 44
+_LOOKS_SCOPED = re.compile(f"[0-9a-f]{{{_SCOPED_CHARS}}}")
+# The key in each of its JSON spellings. Inside a string its last quote would be escaped.
+_UUID_KEY = re.compile(rb'"(?:u|\\u0075)(?:u|\\u0075)(?:i|\\u0069)(?:d|\\u0064)"')
+_NULL = Raw(b"null")
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_decode_parts = msgspec.json.Decoder(list[dict[str, Raw]]).decode
+
+
+def cache_salt(secret: bytes, caller: Caller, own_salt: str | None = None) -> str | None:
+    """The salt to send. Without keys it is the client's own, unless that could be a tenant's."""
+    return _scoped(secret, caller, "salt", own_salt) if _needs_scope(caller, own_salt) else own_salt
+
+
+def scope_uuids(secret: bytes, caller: Caller, messages: Sequence[Raw]) -> list[Raw]:
+    """A content part's `uuid` keys vLLM's media cache, which no salt reaches."""
+    return [_scope_message(secret, caller, raw) if _UUID_KEY.search(raw) else raw for raw in messages]
+
+
+def isolate(request: Request, secret: bytes, caller: Caller) -> Request:
+    """The request with both applied. Every byte that needs no change stays as it was."""
+    try:
+        own_salt = msgspec.json.decode(request.fields.get("cache_salt", _NULL), type=str | None)
+    except msgspec.DecodeError:
+        raise invalid("cache_salt", "`cache_salt` must be a string.") from None
+    fields, messages = dict(request.fields), scope_uuids(secret, caller, request.messages)
+    if (salt := cache_salt(secret, caller, own_salt)) != own_salt:
+        fields["cache_salt"] = _raw(salt)
+    if any(new is not old for new, old in zip(messages, request.messages, strict=True)):
+        fields["messages"] = _raw(messages)
+    return replace(request, fields=fields, messages=messages)
+
+
+def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:
+    try:
+        message = _decode_fields(raw)
+        parts = _decode_parts(message.get("content", b"[]"))
+    except msgspec.ValidationError:
+        return raw  # It has no parts, or is refused when it is read.
+    changed = False
+    for part in parts:
+        if (spelled := part.get("uuid", _NULL)) != _NULL:
+            # vLLM takes a value of any type.
+            is_text = bytes(spelled).startswith(b'"')
+            uuid = msgspec.json.decode(spelled) if is_text else bytes(spelled).decode()
+            if _needs_scope(caller, uuid):
+                part["uuid"], changed = _raw(_scoped(secret, caller, "uuid", uuid)), True
+    return _raw({**message, "content": parts}) if changed else raw
+
+
+def _needs_scope(caller: Caller, value: str | None) -> bool:
+    return caller.keyed or bool(value and _LOOKS_SCOPED.fullmatch(value))
+
+
+def _scoped(secret: bytes, caller: Caller, purpose: str, value: str | None) -> str:
+    tenant = caller.tenant if caller.keyed else None
+    return hmac.digest(secret, msgspec.json.encode((purpose, tenant, value)), "sha256").hex()[:_SCOPED_CHARS]
+
+
+def _raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value))

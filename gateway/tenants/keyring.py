@@ -1,0 +1,103 @@
+"""The keys in force, in memory, and the threads that follow their sources."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import sqlalchemy
+
+from gateway.config import Settings, SettingsError
+from gateway.store.keys import stored_keys
+from gateway.tenants.keys import Caller, key_digest, parse_keys
+from gateway.tenants.origins import is_loopback
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.5
+
+
+class _Unreadable(Exception):
+    pass
+
+
+class Keyring:
+    """Raises `SettingsError` if a source cannot be read, or if the gateway would be open by accident."""
+
+    def __init__(self, settings: Settings, database: sqlalchemy.Engine) -> None:
+        self._database, self._path = database, settings.keys_file
+        self._given = parse_keys(key.get_secret_value() for key in settings.keys)
+        self._stored: Mapping[bytes, Caller] = {}
+        self._filed: Mapping[bytes, Caller] = {}
+        self._file_bytes: bytes | None = None
+        # Never unset: the loss of the last key must not open the gateway.
+        self.required = bool(self._given or self._path)
+        try:
+            self._read_store()
+            self._read_file()
+        except _Unreadable as error:
+            raise SettingsError(str(error)) from None
+        if not (self.required or settings.no_auth or is_loopback(settings.host)):
+            raise SettingsError(
+                f"host: anyone who can reach {settings.host} could use the gateway, which has no keys. "
+                "Make one with `warmline keys create TENANT`, or pass --no-auth"
+            )
+
+    def caller(self, key: str) -> Caller | None:
+        digest = key_digest(key)
+        return self._given.get(digest) or self._filed.get(digest) or self._stored.get(digest)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        stop = threading.Event()
+        # A daemon for each source, so that one that hangs holds up neither the other nor the exit.
+        threads = [
+            threading.Thread(target=_follow, args=(read, stop), name="keys", daemon=True)
+            for read in ([self._read_store, self._read_file] if self._path else [self._read_store])
+        ]
+        for thread in threads:
+            thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join(POLL_S)
+
+    def _read_store(self) -> None:
+        try:
+            keys = stored_keys(self._database)
+        except sqlalchemy.exc.SQLAlchemyError as error:
+            raise _Unreadable(f"cannot read keys from the store: {type(error).__name__}") from None
+        self._stored = {key.digest: Caller(key.owner, key.admin) for key in keys if key.revoked_s is None}
+        if keys:
+            self.required = True
+
+    def _read_file(self) -> None:
+        if self._path is None:
+            return
+        try:
+            previous, self._file_bytes = self._file_bytes, self._path.read_bytes()
+            # A file that is being rewritten can be caught empty, so a change counts once it is seen twice.
+            if previous in (None, self._file_bytes):
+                self._filed = parse_keys(self._file_bytes.decode("utf-8-sig").splitlines())
+        except (OSError, ValueError) as error:
+            raise _Unreadable(_file_fault(self._path, error)) from None
+
+
+def _file_fault(path: Path, error: Exception) -> str:
+    cause = "it is not UTF-8" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
+    return f"keys_file: cannot use {path}: {cause}"
+
+
+def _follow(read: Callable[[], None], stop: threading.Event) -> None:
+    fault = None
+    while not stop.wait(POLL_S):
+        try:
+            read()
+            fault = None
+        # Whatever went wrong, this thread must live, or no key could be revoked any more.
+        except Exception as error:
+            if fault != (fault := str(error)):
+                log.warning("%s; the keys last read stay in force", fault)

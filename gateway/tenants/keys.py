@@ -1,0 +1,69 @@
+"""API keys: what they look like, and whom they name."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+from typing import NamedTuple
+
+# Lower case, because a variable such as WARMLINE_TENANTS__SEARCH__CONCURRENCY can spell no other.
+_TENANT_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+_SUPPLIED_KEY = re.compile(r"[!-~]{16,256}")
+_GENERATED_KEY = re.compile(r"wl-([0-9a-f]{12})-[0-9a-f]+")
+
+
+class Caller(NamedTuple):
+    tenant: str
+    admin: bool = False
+    keyed: bool = True
+
+
+# Everyone, while the gateway has no keys.
+KEYLESS = Caller("default", admin=True, keyed=False)
+
+
+def tenant_name(name: str) -> str:
+    if not _TENANT_NAME.fullmatch(name):
+        raise ValueError(
+            "a tenant's name is 1 to 64 lower-case letters, digits and `_.-`, "
+            "and starts with a letter or digit"
+        )
+    return name
+
+
+def new_key() -> str:
+    return f"wl-{secrets.token_hex(6)}-{secrets.token_hex(24)}"
+
+
+def key_id(key_or_id: str) -> str:
+    """The public part of a generated key, by which it is listed and revoked."""
+    return match[1] if (match := _GENERATED_KEY.fullmatch(key_or_id)) else key_or_id
+
+
+def key_digest(key: str) -> bytes:
+    # A key is random, so a slow hash would add nothing but time to every call.
+    return hashlib.sha256(key.encode()).digest()
+
+
+def parse_keys(lines: Iterable[str], unit: str = "line") -> dict[bytes, Caller]:
+    """Callers by key digest, from `TENANT:KEY` and `TENANT:KEY:admin`. No error repeats a key."""
+    callers: dict[bytes, Caller] = {}
+    for number, line in enumerate(lines, 1):
+        if not (line := re.sub(r"(^|\s)#.*", "", line).strip()):
+            continue
+        try:
+            key, caller = _parse_key(line)
+            if callers.setdefault(key_digest(key), caller) != caller:
+                raise ValueError("this key is already given to another tenant or role")
+        except ValueError as error:
+            raise ValueError(f"{unit} {number}: {error}") from None
+    return callers
+
+
+def _parse_key(line: str) -> tuple[str, Caller]:
+    tenant, *rest = (part.strip() for part in line.split(":"))
+    if not rest or rest[1:] not in ([], ["admin"]):
+        raise ValueError("write TENANT:KEY or TENANT:KEY:admin")
+    if not _SUPPLIED_KEY.fullmatch(rest[0]) or set(rest[0]) & set("\"',"):
+        raise ValueError("a key is 16 to 256 ASCII characters, without spaces, quotes, commas or colons")
+    return rest[0], Caller(tenant_name(tenant), admin=len(rest) == 2)

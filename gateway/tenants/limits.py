@@ -1,0 +1,112 @@
+"""Limits on a tenant's calls and tokens. No I/O; the clock is an argument."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.api.errors import ApiError
+from gateway.ledger.entry import Entry
+from gateway.tenants.tenant import Tenant
+
+# Nobody knows when a running call will end.
+_SLOT_WAIT_S = 1.0
+
+
+def charged_tokens(entry: Entry) -> int:
+    """What the engine computed. Cached tokens cost it next to nothing, and are free."""
+    return max(0, entry.input_tokens - entry.cached_tokens) + entry.output_tokens
+
+
+class _Bucket:
+    """Holds a minute's allowance and refills evenly. It can be overdrawn."""
+
+    def __init__(self, per_minute: int, now_s: float) -> None:
+        self.per_minute = per_minute
+        self._level, self._at_s = float(per_minute), now_s
+
+    def wait_s(self, now_s: float) -> float:
+        """Until it holds one unit."""
+        self.take(0, now_s)
+        # The margin absorbs rounding, which would refuse a client that waited just as it was told.
+        missing = 1 - self._level
+        return missing * 60 / self.per_minute if self.per_minute and missing > 1e-6 else 0.0
+
+    def take(self, amount: int, now_s: float) -> None:
+        refilled = min(self.per_minute, self._level + (now_s - self._at_s) * self.per_minute / 60)
+        self._level, self._at_s = min(self.per_minute, refilled - amount), now_s
+
+
+@dataclass(slots=True)
+class _Account:
+    requests: _Bucket
+    tokens: _Bucket
+    concurrency: int
+    running_calls: int = 0
+
+    def check(self, now_s: float) -> None:
+        full = 0 < self.concurrency <= self.running_calls
+        _refuse_for_longest(
+            (self.requests.wait_s(now_s), "rate", self.requests.per_minute, "requests a minute"),
+            (_SLOT_WAIT_S if full else 0.0, "concurrency", self.concurrency, "calls at once"),
+            self.token_wait(now_s),
+        )
+
+    def token_wait(self, now_s: float) -> tuple[float, str, int, str]:
+        # Any balance admits any prompt. Waiting for room for all of a large one, small ones would starve it.
+        return self.tokens.wait_s(now_s), "token", self.tokens.per_minute, "tokens a minute"
+
+
+def _refuse_for_longest(*waits: tuple[float, str, int, str]) -> None:
+    wait_s, kind, limit, unit = max(waits)
+    if wait_s:
+        seconds = math.ceil(wait_s)
+        raise ApiError(
+            429,
+            f"This key's tenant is at its limit of {limit:,} {unit}. Try again in {seconds} s.",
+            code=f"{kind}_limit_exceeded",
+            headers={"retry-after": str(seconds), "retry-after-ms": str(math.ceil(wait_s * 1000))},
+        )
+
+
+class Ticket:
+    """One admitted call's slot, and the tokens set aside for it."""
+
+    def __init__(self, account: _Account) -> None:
+        self._account, self._reserved_tokens, self._open = account, 0, True
+
+    def reserve(self, tokens: int, now_s: float) -> None:
+        """Set aside what the call is expected to prefill. Raises 429 if others took the balance meanwhile."""
+        try:
+            _refuse_for_longest(self._account.token_wait(now_s))
+        except ApiError:
+            self._account.requests.take(-1, now_s)
+            raise
+        self._account.tokens.take(tokens, now_s)
+        self._reserved_tokens += tokens
+
+    def close(self, used_tokens: int, now_s: float) -> None:
+        """Free the slot, and charge what was used in place of what was reserved. Only the first counts."""
+        if self._open:
+            self._open = False
+            self._account.running_calls -= 1
+            self._account.tokens.take(used_tokens - self._reserved_tokens, now_s)
+
+
+class Limiter:
+    def __init__(self, tenants: Callable[[str], Tenant]) -> None:
+        self._tenants = tenants
+        self._accounts: dict[str, _Account] = {}
+
+    def admit(self, tenant: str, now_s: float) -> Ticket:
+        """Raises 429, which costs the tenant nothing. The ticket must be closed."""
+        if not (account := self._accounts.get(tenant)):
+            limits = self._tenants(tenant)
+            account = self._accounts[tenant] = _Account(
+                _Bucket(limits.requests_per_minute, now_s),
+                _Bucket(limits.tokens_per_minute, now_s),
+                limits.concurrency,
+            )
+        account.check(now_s)
+        account.requests.take(1, now_s)
+        account.running_calls += 1
+        return Ticket(account)

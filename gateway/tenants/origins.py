@@ -1,0 +1,38 @@
+"""Keep web pages out of a gateway that has no keys. A browser lets any page post to loopback."""
+
+import re
+from collections.abc import Collection, Mapping
+from ipaddress import ip_address
+
+_HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([^:]*?)\.?(?::\d+)?")
+# Like a name without a dot, one under these cannot be registered in public.
+_PRIVATE_SUFFIXES = (".localhost", ".internal")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_own_host(host_header: str, allowed_hosts: Collection[str]) -> bool:
+    """False for a name that a page's author may own, and have rebound to this machine's address."""
+    if not (match := _HOST.fullmatch(host_header.lower())):
+        return False
+    name = match[1] or match[2]
+    try:
+        ip_address(name)
+    except ValueError:
+        return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed_hosts
+    return True
+
+
+def is_cross_origin(headers: Mapping[str, str]) -> bool:
+    if site := headers.get("sec-fetch-site"):
+        # `none` is the user's own doing, such as an address typed in.
+        return site not in ("same-origin", "none")
+    # Browsers send that header only to HTTPS and localhost, but this one with every POST.
+    if (origin := headers.get("origin")) is not None:
+        return origin.lower().partition("://")[2] != headers.get("host", "").lower() or origin == "null"
+    return False

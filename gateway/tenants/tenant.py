@@ -1,0 +1,61 @@
+"""What a tenant may use. A refusal names nothing that it may not, nor tells whether that exists."""
+
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_settings import NoDecode
+
+from gateway.api.errors import ApiError, invalid
+
+_POLICY_HEADER = "x-warmline-policy"
+
+
+def _split(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+Commas = BeforeValidator(_split)
+_Names = Annotated[tuple[str, ...] | None, NoDecode, Commas]
+_Limit = Annotated[int, Field(ge=0, le=10**15)]
+
+
+class Tenant(BaseModel):
+    """A list that is not given allows everything, and a limit of 0 is off."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    models: _Names = None
+    policies: _Names = None
+    policy: str | None = None
+    requests_per_minute: _Limit = 0
+    concurrency: _Limit = 0
+    tokens_per_minute: _Limit = 0
+
+    def over(self, defaults: "Tenant") -> "Tenant":
+        return defaults.model_copy(update={name: getattr(self, name) for name in self.model_fields_set})
+
+    def visible_models(self, served: Iterable[str]) -> list[str]:
+        return [name for name in served if self.models is None or name in self.models]
+
+    def check_model(self, name: str, served: Collection[str]) -> None:
+        allowed = self.models is None or name in self.models
+        if allowed and name in served:
+            return
+        choice = ", ".join(self.visible_models(served)) or "none"
+        if not allowed:
+            message = f"This key may not use that model. It may use: {choice}."
+            raise ApiError(403, message, code="model_not_allowed", param="model")
+        message = f"The model `{name}` is not served here. Served: {choice}."
+        raise ApiError(404, message, code="model_not_found", param="model")
+
+    def choose_policy(self, asked: str | None, fallback: str, defined: Collection[str]) -> str:
+        """`fallback` is the model's policy, or else the gateway's."""
+        assigned = self.policy or fallback
+        choices = defined if self.policies is None else dict.fromkeys((*self.policies, assigned))
+        if not asked or asked in choices:
+            return asked or assigned
+        message = f"`{_POLICY_HEADER}` must be one of {', '.join(choices)}."
+        if self.policies is None:
+            raise invalid(_POLICY_HEADER, message)
+        raise ApiError(403, message, code="policy_not_allowed", param=_POLICY_HEADER)

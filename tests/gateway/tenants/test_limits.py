@@ -1,0 +1,80 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.api.errors import ApiError
+from gateway.ledger.entry import Entry
+from gateway.tenants.limits import Limiter, charged_tokens
+from gateway.tenants.tenant import Tenant
+
+
+def limited(**limits):
+    return Limiter(lambda _: Tenant(**limits))
+
+
+def refusal(act, *arguments):
+    with pytest.raises(ApiError) as raised:
+        act(*arguments)
+    assert raised.value.status == 429
+    return raised.value.code, int(raised.value.headers["retry-after"])
+
+
+def test_requests_refill_evenly_and_a_refusal_costs_nothing():
+    limiter = limited(requests_per_minute=6)
+    for _ in range(6):
+        limiter.admit("a", 0)
+    assert [refusal(limiter.admit, "a", now_s)[1] for now_s in (0, 4, 9.5)] == [10, 6, 1]
+    limiter.admit("b", 9.5)
+    limiter.admit("a", 10)
+    assert refusal(limiter.admit, "a", 10) == ("rate_limit_exceeded", 10)
+
+
+def test_a_slot_is_freed_once():
+    limiter = limited(concurrency=2)
+    first, _ = limiter.admit("a", 0), limiter.admit("a", 0)
+    first.close(0, 1)
+    first.close(0, 1)
+    limiter.admit("a", 1)
+    assert refusal(limiter.admit, "a", 1) == ("concurrency_limit_exceeded", 1)
+
+
+def test_a_reservation_holds_back_a_burst_until_it_is_settled():
+    limiter = limited(tokens_per_minute=600, requests_per_minute=2)
+    first, second = limiter.admit("a", 0), limiter.admit("a", 0)
+    first.reserve(699, 0)
+    assert refusal(second.reserve, 10, 0) == ("token_limit_exceeded", 10)
+    first.close(charged_tokens(Entry(input_tokens=699, cached_tokens=690, output_tokens=5)), 0)
+    limiter.admit("a", 0).reserve(595, 0)
+    assert refusal(limiter.admit, "a", 0) == ("rate_limit_exceeded", 30)
+
+
+def test_a_prompt_over_the_minutes_budget_is_admitted_and_paid_off():
+    limiter = limited(tokens_per_minute=600)
+    limiter.admit("a", 0).close(599, 0)
+    large = limiter.admit("a", 0)
+    large.reserve(6000, 0)
+    large.close(6000, 100)
+    assert refusal(limiter.admit, "a", 100) == ("token_limit_exceeded", 500)
+
+
+@given(
+    st.integers(0, 50),
+    st.integers(0, 5000),
+    st.lists(st.tuples(st.floats(0, 20), st.integers(0, 9000), st.integers(0, 9000)), max_size=60),
+)
+def test_retry_after_is_neither_early_nor_late_and_the_budget_holds(requests, tokens, calls):
+    limiter = limited(requests_per_minute=requests, tokens_per_minute=tokens)
+    now_s, spent = 0.0, 0
+    for number, (pause_s, reserved, used) in enumerate(calls, 1):
+        now_s += pause_s
+        try:
+            ticket = limiter.admit("a", now_s)
+        except ApiError as error:
+            wait_s = int(error.headers["retry-after"])
+            refusal(limiter.admit, "a", now_s + max(0, wait_s - 1.1))
+            ticket = limiter.admit("a", now_s := now_s + wait_s)
+        assert not requests or number <= requests * (1 + now_s / 60) + 1e-3
+        assert not tokens or spent <= tokens * (1 + now_s / 60)
+        ticket.reserve(reserved, now_s)
+        ticket.close(used, now_s)
+        spent += used

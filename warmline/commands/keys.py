@@ -1,0 +1,120 @@
+"""`warmline keys`."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from warmline.commands.common import Config, DataDir, reported
+
+if TYPE_CHECKING:
+    import sqlalchemy
+
+keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke API keys. No restart is needed.")
+
+
+@keys.command()
+def create(
+    tenant: Annotated[str, typer.Argument(help="The app or team that the key names.")],
+    admin: Annotated[bool, typer.Option("--admin", help="Also allow the console and admin routes.")] = False,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Print a new key, this once. From the first key on, every caller needs one."""
+    from gateway.store.keys import create_key
+    from gateway.tenants.keys import key_id, tenant_name
+
+    with reported("keys create", ValueError, exit_code=2):
+        tenant_name(tenant)
+    with _database("keys create", data_dir, config) as database:
+        key = create_key(database, tenant, admin)
+    _let_gateways_notice()
+    typer.echo(f"Key {key_id(key)} for {tenant}. Only its hash is kept, so copy it now.", err=True)
+    typer.echo(key)
+
+
+@keys.command("list")
+def list_keys(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """List the stored keys. Those from the environment or a file are not among them."""
+    from gateway.store.keys import stored_keys
+
+    with _database("keys list", data_dir, config) as database:
+        rows = [
+            {
+                "id": key.id,
+                "tenant": key.owner,
+                "role": "admin" if key.admin else "client",
+                "created": _time(key.created_s),
+                "revoked": _time(key.revoked_s),
+            }
+            for key in stored_keys(database)
+        ]
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+    elif not rows:
+        typer.echo("No keys are stored.", err=True)
+    else:
+        lines = [
+            [name.upper() for name in rows[0]],
+            *([cell or "-" for cell in row.values()] for row in rows),
+        ]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@keys.command()
+def revoke(
+    key: Annotated[str, typer.Argument(metavar="ID", help="The id that `list` shows, or the key itself.")],
+    data_dir: DataDir = None,
+    config: Config = None,
+) -> None:
+    """Refuse a key from now on. Calls in progress finish."""
+    from gateway.store.keys import revoke_key
+
+    with _database("keys revoke", data_dir, config) as database, reported("keys revoke", LookupError):
+        if not (key.isascii() and key.isprintable() and revoke_key(database, key)):
+            raise LookupError("no stored key has that id; see `warmline keys list`")
+    _let_gateways_notice()
+    typer.echo("Revoked.", err=True)
+
+
+@contextmanager
+def _database(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
+    from sqlalchemy.exc import DBAPIError
+
+    from gateway.config import SettingsError, load_settings
+    from gateway.store.configured import open_configured_store
+    from gateway.store.folder import StoreError
+
+    with reported(command, SettingsError, exit_code=2):
+        settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
+        store = open_configured_store(settings)
+    try:
+        with reported(command, StoreError):
+            try:
+                yield store.database
+            except DBAPIError as error:
+                raise StoreError(f"the store failed: {error.orig}") from None
+    finally:
+        store.database.dispose()
+
+
+def _let_gateways_notice() -> None:
+    """So that a script's next line finds the change in force."""
+    from gateway.tenants.keyring import POLL_S
+
+    time.sleep(1.5 * POLL_S)
+
+
+def _time(at_s: float | None) -> str | None:
+    return None if at_s is None else datetime.fromtimestamp(at_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
