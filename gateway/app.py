@@ -20,6 +20,9 @@ from gateway.replicas.upstream import Upstream
 from gateway.schedule.placement import Placer
 from gateway.store.cuts import ForcedCuts
 from gateway.store.folder import open_store
+from gateway.tenants.gate import Gate
+from gateway.tenants.keyring import Keyring
+from gateway.tenants.limits import Limiter
 
 _DIALECTS = {path: dialect for dialect, path in PATHS.items()}
 
@@ -30,18 +33,30 @@ class Gateway:
         self._store = open_store(
             settings.data_dir, settings.secret.get_secret_value() if settings.secret else None
         )
+        self._keyring = Keyring(settings, self._store.database)
+        self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
         self.placer = Placer()
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
-        add_routes(self._api, self._fleet)
+        add_routes(self._api, settings, self._fleet)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            with self._keyring.following():
+                await self._api(scope, receive, send)
+            return
+        client = Client(scope, receive, send)
+        caller, refusal = self._gate.judge(scope["method"], scope["path"], client.request_headers)
+        if refusal and caller:
+            await self._pipeline.refuse(client, caller, refusal)
+        elif refusal:
+            await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
-        if scope.get("method") == "POST" and (dialect := _DIALECTS.get(scope["path"])):
-            await self._pipeline.serve(dialect, Client(scope, receive, send))
+        elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):
+            await self._pipeline.serve(dialect, client, caller)
         else:
-            await self._api(scope, receive, send)
+            await self._api({**scope, "user": caller}, receive, client.send_for_framework)
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
@@ -53,6 +68,8 @@ class Gateway:
             Drafter(settings, store.secret, ForcedCuts(store.database)),
             ConversationTree(settings.tree_bytes * 7 // 8),
             Dispatcher(self._fleet, upstream, self.placer),
+            Limiter(settings.tenant),
+            store.secret,
         )
         watching = asyncio.create_task(self._fleet.watch())
         try:

@@ -20,7 +20,6 @@ from gateway.store.cuts import ForcedCuts
 
 T = TypeVar("T")
 
-_TENANT = "default"
 # Tokenizing more than this on the event loop would stall other streams.
 _INLINE_BYTES = 16_384
 
@@ -73,18 +72,11 @@ class _ChatDraft(Draft):
 class Drafter:
     def __init__(self, settings: Settings, secret: bytes, cuts: ForcedCuts) -> None:
         self._settings, self._cuts = settings, cuts
-        self._seed = cache(partial(seed_for, secret, _TENANT))
+        self._seed = cache(partial(seed_for, secret))
         self._text_trails = TextTrails(settings.tree_bytes // 8)
 
-    def policy_name(self, request: Request) -> str:
-        policies = self._settings.policies
-        name = request.policy or self._settings.model_policies.get(request.model, self._settings.policy)
-        if name not in policies:
-            raise invalid("x-warmline-policy", f"`x-warmline-policy` must be one of {', '.join(policies)}.")
-        return name
-
-    async def read(self, request: Request, model: ServedModel, policy_name: str) -> Draft:
-        seed = self._seed(request.model)
+    async def read(self, request: Request, tenant: str, model: ServedModel, policy_name: str) -> Draft:
+        seed = self._seed(tenant, request.model)
         if request.dialect == "completions":
             # The size only weighs on placement, so three bytes a token will do.
             return Draft(self._text_trails.trail(seed, request.prompt), Prompt(len(request.prompt) // 3))

@@ -14,6 +14,9 @@ from gateway.drafts import Drafter
 from gateway.ledger import entry as ledger
 from gateway.prompt.tokens import ESTIMATE
 from gateway.replicas.fleet import Fleet
+from gateway.tenants.isolation import isolate
+from gateway.tenants.keys import Caller
+from gateway.tenants.limits import Limiter, charged_tokens
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +28,20 @@ class Pipeline:
     drafter: Drafter
     tree: ConversationTree
     dispatcher: Dispatcher
+    limiter: Limiter
+    secret: bytes
 
-    async def serve(self, dialect: Dialect, client: Client) -> None:
-        started_s, entry, call = time.monotonic(), ledger.Entry(), None
+    async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
+        entry = ledger.Entry(client.request_id, tenant=caller.tenant)
+        started_s, call, ticket = time.monotonic(), None, None
         try:
+            ticket = self.limiter.admit(caller.tenant, started_s)
             body = await client.read_body(self.settings.max_body_bytes)
             async with client.watched():
                 request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
-                call = await self._identify(request, client)
+                call = await self._identify(isolate(request, self.secret, caller), client, caller)
                 await call.draft.shape()
+                ticket.reserve(max(0, call.draft.prompt.tokens - call.visit.prompt_tokens), time.monotonic())
                 await self.dispatcher.deliver(call)
             entry.outcome = "ok"
         except ClientLeft:
@@ -44,12 +52,22 @@ class Pipeline:
             await client.send_error(error)
         finally:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
-            self._record(entry, call)
+            try:
+                self._record(entry, call)
+            finally:
+                if ticket:
+                    ticket.close(charged_tokens(entry), time.monotonic())
 
-    async def _identify(self, request: Request, client: Client) -> Call:
-        model = self.fleet.model(request.model)
-        policy = self.drafter.policy_name(request)
-        draft = await self.drafter.read(request, model, policy)
+    async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
+        self._record(ledger.Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)), None)
+        await client.send_error(error)
+
+    async def _identify(self, request: Request, client: Client, caller: Caller) -> Call:
+        self.fleet.require_models()
+        self.settings.tenant(caller.tenant).check_model(request.model, self.fleet.models)
+        model = self.fleet.models[request.model]
+        policy = self.settings.policy_for(caller.tenant, request.model, request.policy)
+        draft = await self.drafter.read(request, caller.tenant, model, policy)
         holders = self.tree.holders(draft.trail)
         visit = self.tree.identify(draft.trail, request.session, time.monotonic())
         client.response_headers["x-warmline-conversation"] = request.name or visit.conversation

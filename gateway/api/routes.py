@@ -6,8 +6,10 @@ from starlette.exceptions import HTTPException
 
 from gateway.api.errors import ApiError
 from gateway.api.request import PATHS
+from gateway.config import Settings
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.model import ServedModel
+from gateway.tenants.keys import Caller
 
 
 def _card(name: str, model: ServedModel) -> dict[str, object]:
@@ -24,36 +26,39 @@ def _error_response(error: ApiError) -> Response:
     return Response(error.body(), error.status, error.headers, "application/json")
 
 
-def add_routes(app: FastAPI, fleet: Fleet) -> None:
+def add_routes(app: FastAPI, settings: Settings, fleet: Fleet) -> None:
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
     @app.get("/ready")
-    async def ready() -> Response:
+    async def ready(request: Request) -> Response:
         usable = {url for name in fleet.models for url in fleet.replicas_for(name)}
-        state = {
-            "ready": bool(usable),
-            "replicas": [{"url": url, "up": url in usable} for url in fleet.replicas],
-            "models": [
+        state: dict[str, object] = {"ready": bool(usable), "replicas_up": len(usable)}
+        caller: Caller | None = request.user
+        if caller and caller.admin:
+            state["replicas"] = [{"url": url, "up": url in usable} for url in fleet.replicas]
+            state["models"] = [
                 {
                     "id": name,
                     "context_tokens": m.counter.context_tokens,
                     "tokenizer": m.counter.tokenizer.name,
                 }
                 for name, m in fleet.models.items()
-            ],
-        }
+            ]
         return JSONResponse(state, 200 if usable else 503)
 
     @app.get("/v1/models")
-    async def models() -> dict[str, object]:
+    async def models(request: Request) -> dict[str, object]:
         fleet.require_models()
-        return {"object": "list", "data": [_card(name, model) for name, model in fleet.models.items()]}
+        names = settings.tenant(request.user.tenant).visible_models(fleet.models)
+        return {"object": "list", "data": [_card(name, fleet.models[name]) for name in names]}
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, object]:
-        return _card(name, fleet.model(name))
+    async def model(request: Request, name: str) -> dict[str, object]:
+        fleet.require_models()
+        settings.tenant(request.user.tenant).check_model(name, fleet.models)
+        return _card(name, fleet.models[name])
 
     @app.exception_handler(ApiError)
     async def refused(_: Request, error: ApiError) -> Response:
