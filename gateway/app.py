@@ -18,8 +18,8 @@ from gateway.pipeline import Pipeline
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Upstream
 from gateway.schedule.placement import Placer
+from gateway.store.configured import open_configured_store
 from gateway.store.cuts import ForcedCuts
-from gateway.store.folder import open_store
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
 from gateway.tenants.limits import Limiter
@@ -30,9 +30,7 @@ _DIALECTS = {path: dialect for dialect, path in PATHS.items()}
 class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._store = open_store(
-            settings.data_dir, settings.secret.get_secret_value() if settings.secret else None
-        )
+        self._store = open_configured_store(settings)
         self._keyring = Keyring(settings, self._store.database)
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)

@@ -8,7 +8,6 @@ import uvicorn
 from gateway.app import Gateway
 from gateway.config import Settings, SettingsError
 from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
-from gateway.store.folder import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +41,6 @@ def serve(settings: Settings) -> None:
         gateway = Gateway(settings)
     except NoTokenizer as error:
         raise SettingsError(f"tokenizer: {error}") from None
-    except StoreError as error:
-        raise SettingsError(f"data_dir: {error}") from None
     ipv6 = ":" in settings.host
     address = f"[{settings.host}]:{settings.port}" if ipv6 else f"{settings.host}:{settings.port}"
     try:

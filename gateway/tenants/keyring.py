@@ -9,6 +9,7 @@ from pathlib import Path
 import sqlalchemy
 
 from gateway.config import Settings, SettingsError
+from gateway.store.errors import reason
 from gateway.store.keys import stored_keys
 from gateway.tenants.keys import Caller, key_digest, parse_keys
 from gateway.tenants.origins import is_loopback
@@ -69,7 +70,7 @@ class Keyring:
         try:
             keys = stored_keys(self._database)
         except sqlalchemy.exc.SQLAlchemyError as error:
-            raise _Unreadable(f"cannot read keys from the store: {type(error).__name__}") from None
+            raise _Unreadable(f"cannot read keys from the store: {reason(error)}") from None
         self._stored = {key.digest: Caller(key.owner, key.admin) for key in keys if key.revoked_s is None}
         if keys:
             self.required = True

@@ -90,11 +90,11 @@ def revoke(
 
 @contextmanager
 def _database(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
-    from sqlalchemy.exc import DBAPIError
+    from sqlalchemy.exc import SQLAlchemyError
 
     from gateway.config import SettingsError, load_settings
     from gateway.store.configured import open_configured_store
-    from gateway.store.folder import StoreError
+    from gateway.store.errors import StoreError, reason
 
     with reported(command, SettingsError, exit_code=2):
         settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
@@ -103,8 +103,8 @@ def _database(command: str, data_dir: Path | None, config: Path | None) -> Itera
         with reported(command, StoreError):
             try:
                 yield store.database
-            except DBAPIError as error:
-                raise StoreError(f"the store failed: {error.orig}") from None
+            except SQLAlchemyError as error:
+                raise StoreError(f"the store failed: {reason(error)}") from None
     finally:
         store.database.dispose()
 
