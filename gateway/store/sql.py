@@ -1,11 +1,14 @@
 """Where SQLite and PostgreSQL differ."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, Table, func, select
 from sqlalchemy.dialects import postgresql, sqlite
+
+T = TypeVar("T")
 
 
 def is_sqlite(database: Engine | Connection) -> bool:
@@ -15,6 +18,35 @@ def is_sqlite(database: Engine | Connection) -> bool:
 def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
     """An insert that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
     return sqlite.insert(table) if is_sqlite(connection) else postgresql.insert(table)
+
+
+def put(
+    connection: Connection, table: Table, rows: Iterable[Sequence[Any]], adding: Collection[str] = ()
+) -> None:
+    """Insert rows of all the columns in order, less a generated id.
+
+    A row whose key is there replaces it, except that the columns in `adding` are summed. The rows go straight
+    to the driver, which takes a third of the time.
+    """
+    quote = connection.dialect.identifier_preparer.quote
+    names = [quote(column.name) for column in table.columns if column is not table.autoincrement_column]
+    marks = ["?" if is_sqlite(connection) else "%s"] * len(names)
+    statement = f"insert into {table.name} ({', '.join(names)}) values ({', '.join(marks)})"
+    if table.autoincrement_column is None:
+        key = [quote(column.name) for column in table.primary_key]
+        changes = (
+            f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if name.strip('"') in adding else "")
+            for name in names
+            if name not in key
+        )
+        statement += f" on conflict ({', '.join(key)}) do update set {', '.join(changes)}"
+    if values := [tuple(row) for row in rows]:
+        connection.exec_driver_sql(statement, values)
+
+
+def chunks(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:
+    """Both databases limit the parameters of a statement."""
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 @contextmanager

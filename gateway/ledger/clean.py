@@ -1,0 +1,45 @@
+"""Make an entry storable. Its names come from clients and its counts from engines: either can be absurd."""
+
+import hashlib
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from gateway.ledger.entry import Entry
+from gateway.ledger.tables import FIELDS
+
+# Four of these fit a PostgreSQL index entry.
+_MAX_TEXT_BYTES = 512
+# Far beyond any real count, and small enough that sums cannot overflow.
+_MAX_NUMBER = 2**32
+_MAX_TIME_S = 2**35
+
+
+def clean_text(text: str) -> str:
+    data = text.replace("\0", "\ufffd").encode(errors="replace")
+    if len(data) <= _MAX_TEXT_BYTES:
+        return data.decode()
+    # The hash keeps long names apart.
+    return f"{data[: _MAX_TEXT_BYTES - 20].decode(errors='ignore')}~{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def clean_entry(values: Mapping[str, Any]) -> Entry:
+    """A number that cannot be true is stored as 0, and its row as estimated."""
+    cleaned: dict[str, Any] = {}
+    doubtful = False
+    for name, (kind, _) in FIELDS.items():
+        if (value := values.get(name)) is None:
+            continue
+        if kind is str:
+            cleaned[name] = clean_text(str(value))
+        elif name == "at_s":
+            cleaned[name] = (
+                value if isinstance(value, int | float) and 0 <= value < _MAX_TIME_S else time.time()
+            )
+        elif isinstance(value, int | float) and abs(value) < _MAX_NUMBER:
+            cleaned[name] = kind(value)
+        else:
+            doubtful = True
+    entry = Entry(**cleaned)
+    entry.estimated |= doubtful
+    return entry

@@ -1,0 +1,135 @@
+"""The ledger's tables: a row for each call, the rollups that reports read, and transcripts.
+
+A `day` or an `hour` counts from the epoch, in UTC. In a key, an absent name is the empty string.
+"""
+
+from typing import Any, get_args, get_type_hints
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Table, Text
+
+from gateway.ledger.entry import Entry
+from gateway.store.tables import metadata
+
+HOUR_S = 3600
+DAY_S = 24 * HOUR_S
+
+
+def _kind(hint: Any) -> tuple[type, bool]:
+    options = get_args(hint) or (hint,)
+    return next((kind for kind in (bool, int, float) if kind in options), str), type(None) in options
+
+
+# For each field of an entry, its type and whether it may be None.
+FIELDS = {name: _kind(hint) for name, hint in get_type_hints(Entry).items()}
+_TYPES: dict[type, Any] = {bool: Boolean, int: BigInteger, float: Double, str: Text}
+
+# What is summed: `calls`, and then fields of an entry.
+MEASURES = (
+    "calls",
+    "input_tokens",
+    "cached_tokens",
+    "cache_write_tokens",
+    "output_tokens",
+    "distinct_tokens",
+    "head_tokens",
+    "capped_tokens",
+    "cut_tokens",
+    "lost_tokens",
+    "would_save_tokens",
+    "prefill_s",
+    "saved_s",
+    "lost_s",
+)
+BRIEF_MEASURES = (
+    "calls",
+    "input_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "distinct_tokens",
+    "prefill_s",
+    "saved_s",
+    "lost_s",
+)
+
+_TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id"}
+_BYTES = {"digest", "body", "latest", "change"}
+
+
+def _column(name: str, **options: Any) -> Column[Any]:
+    kind: Any = (
+        Text
+        if name in _TEXT
+        else LargeBinary
+        if name in _BYTES
+        else Double
+        if name.endswith("_s")
+        else BigInteger
+    )
+    return Column(name, kind, nullable=False, **options)
+
+
+def _table(
+    name: str, key: str, *columns: str, indexes: tuple[str, ...] = (), small_rows: bool = True
+) -> Table:
+    return Table(
+        name,
+        metadata,
+        *(_column(column, primary_key=True, autoincrement=False) for column in key.split()),
+        *map(_column, columns),
+        *(Index(f"ix_{name}_{index.split()[-1]}", *index.split()) for index in indexes),
+        sqlite_with_rowid=not small_rows,
+    )
+
+
+calls = Table(
+    "ledger_calls",
+    metadata,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    *(
+        Column(name, _TYPES[kind], nullable=optional, index=name in ("at_s", "tenant", "conversation"))
+        for name, (kind, optional) in FIELDS.items()
+    ),
+)
+
+# Each call is summed under the facet `all`, and under each other facet that it has a value for.
+days = _table("ledger_days", "facet day tenant model value", *MEASURES)
+hours = _table("ledger_hours", "hour tenant model", *BRIEF_MEASURES)
+# The conversation is the latest to have missed so.
+misses = _table(
+    "ledger_misses", "cause place day tenant model", "calls", "lost_tokens", "lost_s", "conversation"
+)
+heads = _table(
+    "ledger_heads", "head tenant model day", "calls", "head_tokens", indexes=("day tenant model head_tokens",)
+)
+# A turn or a conversation is filed under the day and model of its latest call.
+turns = _table(
+    "ledger_turns",
+    "conversation tenant turn",
+    *("day", "model", "last_s", "rounds", *BRIEF_MEASURES),
+    indexes=("day tenant model input_tokens",),
+)
+rounds = _table("ledger_rounds", "rounds day tenant model", "turns")
+conversations = _table(
+    "ledger_conversations",
+    "conversation tenant",
+    *("day", "model", "last_s", "first_s", "name", "turns", *BRIEF_MEASURES),
+    indexes=("day tenant model input_tokens", "day tenant model last_s"),
+)
+# A resumed session gives an old conversation a new name.
+names = _table("ledger_names", "name tenant conversation", "last_s", indexes=("last_s",))
+
+# Batches that are committed, and whose files may still be in a spill folder.
+batches = _table("ledger_batches", "id", "loaded_s")
+# By the hash of a tenant's name: its calls up to this time are not to be stored.
+forgotten = _table("ledger_forgotten", "digest", "until_s")
+
+# No call used a transcript's row later than its `used_s`.
+transcripts = _table(
+    "transcripts", "tenant conversation", "steps", "used_s", "latest", indexes=("used_s",), small_rows=False
+)
+transcript_steps = _table(
+    "transcript_steps", "tenant conversation step", "used_s", "change", indexes=("used_s",), small_rows=False
+)
+transcript_texts = _table(
+    "transcript_texts", "tenant digest", "used_s", "body", indexes=("used_s",), small_rows=False
+)
