@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "ledger"
-down_revision = "1"
+down_revision = "api_keys"
 
 
 def upgrade() -> None:
