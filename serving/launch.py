@@ -68,8 +68,9 @@ def _flags(
             model_files.chat_template(model, revision),
         )
     parsers = parsers_for(model, model_type, template)
+    on_gpu = bool(engine.gpus)
     return [
-        extra.over(vllm_flags.vllm_flags(offered, parsers, bool(engine.gpus), placement.memory_fraction))
+        extra.over(vllm_flags.vllm_flags(offered, parsers, on_gpu, placement.memory_fraction, template))
         for placement in placements
     ]
 

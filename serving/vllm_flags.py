@@ -2,6 +2,7 @@
 
 import re
 
+from serving import dates
 from serving.families import FALLBACK, Parsers
 from serving.flags import Flags
 
@@ -15,6 +16,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     # A redirect would lead from an allowed domain to any other.
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+    **dates.ENVIRONMENT,
 }
 
 _ON_CPU: Flags = {
@@ -42,13 +44,19 @@ def parse_help(text: str) -> Offered:
     return offered
 
 
-def vllm_flags(offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction: float | None) -> Flags:
+def vllm_flags(
+    offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction: float | None, template: str = ""
+) -> Flags:
     flags: Flags = {
         "--enable-prefix-caching": None,
         "--enable-prompt-tokens-details": None,
         "--shutdown-timeout": str(DRAIN_S),
         "--allowed-media-domains": NO_MEDIA_DOMAIN,
-        "--disable-access-log-for-endpoints": "/health,/metrics,/v1/models",
+        "--disable-access-log-for-endpoints": "/health,/metrics,/v1/models,/tokenize",
+        # By default a sliding-window or Mamba model can resume only where a prompt ended, and after a closing
+        # note or an edit that place is gone. Other models refuse a number here, and ignore this value.
+        "--prefix-cache-retention-interval": "None",
+        **dates.date_flags(template),
     }
     # Without it vLLM refuses to start when the model's whole context does not fit in the cache.
     if "'auto'" in offered.get("--max-model-len", ""):

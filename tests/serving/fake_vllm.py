@@ -26,6 +26,8 @@ OPTIONS = [
     "--dtype",
     "--block-size",
     "--max-num-seqs",
+    "--prefix-cache-retention-interval",
+    "--default-chat-template-kwargs",
 ]
 
 

@@ -1,6 +1,7 @@
 import json
 import os
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -119,6 +120,33 @@ def test_cpu_threads_are_divided(monkeypatch, model, replicas, given, threads):
     launches = plan_launches([model], Progress(), replicas)
     assert [each.environment["OMP_NUM_THREADS"] for each in launches] == [threads] * replicas
     assert "--enforce-eager" in launches[0].flags
+
+
+UNLESS_GIVEN = "{% if not date_string is defined %}{% set date_string = DATE %}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "given", "arguments"),
+    [
+        (UNLESS_GIVEN.replace("DATE", "strftime_now('%d %b %Y')"), [], '{"date_string": "unknown"}'),
+        (UNLESS_GIVEN.replace("DATE", "strftime_now('%F')"), ["--default-chat-template-kwargs={}"], "{}"),
+        (UNLESS_GIVEN.replace("DATE", "'26 Jul 2024'"), [], None),
+        ("{{ strftime_now('%d %B %Y') }}", [], None),
+    ],
+    ids=["takes a date", "the operator's choice", "never changes", "takes none"],
+)
+def test_a_date_is_pinned_where_the_template_takes_one(model, template, given, arguments):
+    Path(model, "chat_template.jinja").write_text(template)
+    [planned] = plan_launches([model, *given], Progress())
+    assert ExtraFlags(planned.flags).value("--default-chat-template-kwargs") == arguments
+
+
+@pytest.mark.parametrize(("given", "date"), [(None, "unknown"), ("", "")])
+def test_harmonys_date_is_pinned_unless_the_operator_says(monkeypatch, model, given, date):
+    monkeypatch.delenv("VLLM_SYSTEM_START_DATE", raising=False)
+    if given is not None:
+        monkeypatch.setenv("VLLM_SYSTEM_START_DATE", given)
+    assert plan_launches([model], Progress())[0].environment["VLLM_SYSTEM_START_DATE"] == date
 
 
 def test_vllm_is_asked_for_its_flags_once_until_it_changes(sandbox, model):
