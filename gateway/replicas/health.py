@@ -42,6 +42,8 @@ class _ModelList(msgspec.Struct):
 class Replica:
     url: str
     up: bool = False
+    # Why it is down.
+    fault: str | None = None
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
     cards: dict[str, ModelCard] = field(default_factory=dict)
     block_tokens: int | None = None
@@ -53,7 +55,6 @@ class Replica:
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
     _timeouts: int = 0
-    _fault: str | None = None
     _figures: Figures | None = None
     _has_metrics: bool = True
     _was_lost: bool = False
@@ -95,13 +96,13 @@ class Replica:
             await self._keep_current(http)
             if not self.up:
                 log.info("replica %s is up", self.url)
-            self.up, self._timeouts, self._fault = True, 0, None
+            self.up, self._timeouts, self.fault = True, 0, None
 
     def mark_down(self, fault: str) -> None:
-        if fault != self._fault:
+        if fault != self.fault:
             log.warning("waiting for replica %s: %s", self.url, fault)
         self._was_lost |= self.up
-        self.up, self._fault = False, fault
+        self.up, self.fault = False, fault
 
     async def recheck(self, http: httpx.AsyncClient, since_s: float) -> None:
         async with self._reading:

@@ -17,7 +17,7 @@ from serving.cpu.errors import ApiError, invalid_body, unknown_model
 from serving.cpu.metrics import Metrics
 from serving.cpu.model import Model
 from serving.cpu.replies import ChatReply, CompletionReply
-from serving.cpu.schema import Body, Chat, ChatRequest, CompletionRequest, Text
+from serving.cpu.schema import Body, Chat, ChatRequest, CompletionRequest, Text, Tokens
 from serving.cpu.settings import Settings
 
 AnyBody = TypeVar("AnyBody", bound=Body)
@@ -79,6 +79,12 @@ def create_app(settings: Settings, model: Model, engine: Engine, metrics: Metric
             text = body.prompt
         ids = await to_thread(prompts.encode, text, body.add_special_tokens)
         return JSONResponse({"count": len(ids), "tokens": ids, "max_model_len": prompts.context_tokens})
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = await read(request, Tokens)
+        text = await to_thread(prompts.codec.decode, body.tokens, skip_special_tokens=False)
+        return JSONResponse({"prompt": text})
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:

@@ -109,6 +109,10 @@ class Text(Body):
     add_special_tokens: bool = True
 
 
+class Tokens(Body):
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None

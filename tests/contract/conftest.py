@@ -34,6 +34,9 @@ def launched(kind, log):
     environment = dict(os.environ)
     if kind == "cpu":
         environment |= {"WARMLINE_VLLM": "", "CUDA_VISIBLE_DEVICES": ""}
+    else:
+        # One start then serves every template that the tests bring.
+        argv.append("--trust-request-chat-template")
     with (
         Process(argv, environment, log, grace_s=15) as process,
         EngineClient(f"http://127.0.0.1:{port}") as client,
@@ -52,6 +55,18 @@ def engine(request, tmp_path_factory):
         faked() if kind == "fake" else launched(kind, tmp_path_factory.mktemp(kind) / "engine.log") as client
     ):
         yield client
+
+
+@pytest.fixture
+def vllm(engine):
+    """For what only real vLLM does. Such a test is not collected for the other engines."""
+    return engine
+
+
+def pytest_collection_modifyitems(items):
+    items[:] = [
+        item for item in items if "vllm" not in item.fixturenames or item.callspec.params["engine"] == "vllm"
+    ]
 
 
 @pytest.fixture(params=[CHAT, COMPLETIONS], ids=["chat", "completions"])

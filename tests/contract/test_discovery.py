@@ -63,6 +63,11 @@ def test_tokenize_accepts_a_prompt_longer_than_the_context(engine):
     assert engine.tokenize(prompt=" word" * 3000)["count"] == 3000
 
 
+def test_detokenize_spells_a_prompt_with_its_special_tokens(engine):
+    body = {"model": MODEL, "tokens": engine.tokenize(messages=QUESTION)["tokens"]}
+    assert f"{QUESTION[0]['content']}<|im_end|>" in engine.post("/detokenize", json=body).json()["prompt"]
+
+
 def test_a_tool_result_reaches_the_prompt(engine):
     *before, result = tool_round("{}")
     short = engine.tokenize(messages=[*before, result], tools=TOOLS)

@@ -13,7 +13,7 @@ from tests.fakes.answers import Answer
 from tests.fakes.background import BackgroundServer
 from tests.fakes.blocks import BlockCache
 from tests.fakes.metrics import Metrics
-from tests.fakes.template import KINDS, MODEL, TemplateError, encode, render
+from tests.fakes.template import KINDS, MODEL, TemplateError, decode, encode, render
 
 # The prefill time that the fake reports. It does not wait for it.
 PREFILL_S_PER_TOKEN = 1e-4
@@ -96,6 +96,7 @@ class FakeEngine(BackgroundServer):
             web.get("/metrics", self._metrics),
             web.get("/v1/models", self._guarded(self._models)),
             web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
             web.post("/v1/chat/completions", self._guarded(self._call)),
             web.post("/v1/completions", self._guarded(self._call)),
         ]
@@ -134,6 +135,11 @@ class FakeEngine(BackgroundServer):
         except Refused as refusal:
             return web.json_response(refusal.body, status=refusal.status)
         return web.json_response({"count": len(ids), "tokens": ids, "max_model_len": self.context_tokens})
+
+    async def _detokenize(self, request):
+        if not self.tokenizes:
+            raise web.HTTPNotFound
+        return web.json_response({"prompt": decode((await request.json())["tokens"])})
 
     async def _call(self, request):
         try:

@@ -29,6 +29,7 @@ class Habits:
     thinks: str = "none"
     moves_head: bool = False
     dated: bool = False
+    renders_tools: bool = True
 
 
 KINDS = {
@@ -41,6 +42,7 @@ KINDS = {
     "rewrites_tool_loop": Habits("rejected", thinks="all"),  # Qwen3.5
     "moves_tools": Habits("rejected", rejects_two_users=True, moves_head=True),  # Mistral Nemo
     "dated": Habits(dated=True),  # Llama 3.2
+    "no_tools": Habits(names_developer=False, renders_tools=False),  # SmolLM2
 }
 
 
@@ -98,6 +100,8 @@ def _arranged(messages, habits):
 
 def _turns(messages, tools, habits, variables, today):
     messages = _arranged(messages, habits)
+    if not habits.renders_tools:
+        messages, tools = [message | {"tool_calls": None} for message in messages], None
     front = [f"Today is {today}."] if habits.dated else []
     front += [f"{name}: {value}" for name, value in sorted(variables.items())]
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])

@@ -1,0 +1,69 @@
+"""Run every check: of each replica, then of each model."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+
+import httpx
+
+from gateway.api.request import Request
+from gateway.prompt.tokens import TokenCounter
+from gateway.replicas.model import model_facts
+from gateway.replicas.rendering import Renderer
+from gateway.replicas.template import measure_overhead
+from gateway.replicas.tokenizer import tokenizer_or_estimate
+from serving.doctor.differences import judge_differences
+from serving.doctor.findings import Finding, about
+from serving.doctor.replica import Examined, examine, failed
+from serving.doctor.samples import common_requests, counted
+from serving.doctor.sizes import check_counts, judge_room
+from serving.doctor.target import Target
+from serving.doctor.template import check_template
+
+# A probe waits in the engine's queue like any other call.
+_TIMEOUT = httpx.Timeout(120, connect=5)
+
+
+async def check_up(target: Target, request: Request | None = None) -> list[Finding]:
+    settings = target.settings
+    async with httpx.AsyncClient(
+        headers=settings.replica_headers,
+        timeout=_TIMEOUT,
+        # Loading a tokenizer can outlast the engine's keep-alive.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=False,
+    ) as http:
+        replicas = await asyncio.gather(*(examine(http, url) for url in dict.fromkeys(settings.replicas)))
+        findings = [finding for replica in replicas for finding in about(replica.url, replica.findings)]
+        served = {name for replica in replicas for name in replica.cards}
+        for name in sorted({name for replica in replicas for name in replica.profiles}):
+            # A sample for a model that is not served here, such as a hosted one, is tried on each.
+            fits = request and (request.model == name or request.model not in served)
+            own = {"your request": request} if request and fits else {}
+            findings += about(name, await _check_model(http, name, replicas, target, own))
+    return findings
+
+
+async def _check_model(
+    http: httpx.AsyncClient,
+    name: str,
+    replicas: Sequence[Examined],
+    target: Target,
+    own: Mapping[str, Request],
+) -> list[Finding]:
+    profiles = {replica.url: replica.profiles[name] for replica in replicas if name in replica.profiles}
+    findings = judge_differences(profiles)
+    facts = target.facts.get(name) or model_facts(name, [each.cards for each in replicas], target.settings)
+    url = max(profiles, key=lambda url: profiles[url].rendering is not None)
+    renderer = Renderer(http, url, name)
+    tokenizer = await asyncio.to_thread(tokenizer_or_estimate, facts.tokenizer_source)
+    try:
+        counter = TokenCounter(tokenizer, await measure_overhead(renderer, tokenizer), facts.context_tokens)
+        if profiles[url].rendering:
+            findings += await check_template(renderer)
+        else:
+            findings.append(Finding("template", "skipped", "No replica of it has /tokenize."))
+        findings.append(await check_counts(renderer, counter, {**common_requests(), **own}))
+    except httpx.HTTPError as error:
+        return [*findings, failed(error)]
+    heads = {source: counted(request, counter).head_tokens for source, request in own.items()}
+    return [*findings, judge_room(heads, facts.context_tokens, target.settings.output_reserve)]

@@ -1,0 +1,249 @@
+"""Each finding with its cause present and absent, through the command."""
+
+import codecs
+import json
+from contextlib import ExitStack
+from datetime import date
+
+import pytest
+from aiohttp import web
+from tokenizers import Tokenizer, models, pre_tokenizers
+from typer.testing import CliRunner
+
+from serving.doctor import access
+from serving.doctor.cache import Reuse, judge_reuse
+from serving.doctor.template import holds_date
+from tests.fakes import template
+from tests.fakes.engine import FakeEngine
+from tests.support.gateway import RunningGateway
+from tests.support.messages import system, user
+from warmline.cli import app
+
+TODAY = date.today().strftime("%d %b %Y")
+
+
+@pytest.fixture
+def running():
+    with ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def doctor(tmp_path, caplog):
+    # The command quietens this logger. The fixture puts its level back.
+    caplog.set_level(0, "gateway")
+
+    def doctor(*words):
+        # Every call names its servers: the default address is not the test's to probe.
+        words = [f"--replica={word.url}" if isinstance(word, FakeEngine) else str(word) for word in words]
+        assert any(word.startswith(("--replica", "--url", "--config")) for word in words)
+        return CliRunner().invoke(app, ["doctor", "--data-dir", str(tmp_path / "data"), *words])
+
+    return doctor
+
+
+@pytest.fixture
+def troubles(doctor):
+    """The level of each check that found something."""
+
+    def troubles(*words):
+        result = doctor(*words, "--json")
+        report = json.loads(result.stdout)
+        found = [each for each in report["findings"] if each["level"] in ("warning", "fault")]
+        assert all(each["fix"] for each in found)
+        levels = {each["check"]: each["level"] for each in found}
+        assert (result.exit_code, report["ok"]) == ((1, False) if "fault" in levels.values() else (0, True))
+        return levels
+
+    return troubles
+
+
+def engine_with(attributes=None, **options):
+    engine = FakeEngine(**options)
+    vars(engine).update(attributes or {})
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("options", "attributes", "expected"),
+    [
+        ({}, {}, {}),
+        ({"block_tokens": 528}, {}, {}),
+        ({"context_tokens": 1024}, {}, {}),
+        ({"caching": False}, {}, {"caching": "fault"}),
+        ({}, {"caching": False}, {"caching": "fault"}),
+        ({"reports_cached": False}, {}, {"reporting": "fault"}),
+        ({"caching": False, "reports_cached": False}, {}, {"caching": "fault", "reporting": "fault"}),
+        ({}, {"checkpoints_only": True}, {"note": "fault"}),
+        ({"block_tokens": 528}, {"checkpoints_only": True}, {"note": "fault"}),
+        ({}, {"has_metrics": False, "tokenizes": False}, {"metrics": "warning"}),
+        ({}, {"healthy": False}, {"reach": "fault"}),
+        ({"api_key": "not given"}, {}, {"reach": "fault"}),
+        ({"template": "dated"}, {"today": TODAY}, {"date": "warning"}),
+        ({"template": "dated"}, {"today": "unknown"}, {}),
+        ({"template": "strips_reasoning"}, {}, {"append-only": "warning"}),
+        ({"template": "rewrites_tool_loop"}, {}, {"append-only": "warning"}),
+        ({"template": "moves_tools"}, {}, {"append-only": "warning"}),
+        ({"template": "drops"}, {}, {}),
+        ({"template": "no_tools"}, {}, {"messages": "warning"}),
+        ({"root": "/no/such/folder"}, {}, {"counts": "warning"}),
+    ],
+    ids=repr,
+)
+def test_one_replica(running, troubles, options, attributes, expected):
+    assert troubles(running(engine_with(attributes, **options))) == expected
+
+
+def test_a_template_that_drops_the_system_prompt(running, troubles):
+    engine = running(FakeEngine())
+    render = engine.prompt_ids
+    engine.prompt_ids = lambda body: render(
+        body | {"messages": [message for message in body["messages"] if message["role"] != "system"]}
+    )
+    assert troubles(engine) == {"messages": "fault"}
+
+
+def test_a_call_that_fails_is_a_fault_and_its_error_stays_text(running, doctor):
+    async def fails(_):
+        return web.Response(status=500, text="out of\x1b[2J\nmemory")
+
+    engine = running(FakeEngine())
+    engine.script.append(fails)
+    result = doctor(engine)
+    assert result.exit_code == 1
+    assert "answers 500: out of\ufffd[2J\ufffdmemory" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, {}),
+        ({"model": "another", "context_tokens": 4096}, {}),
+        ({"context_tokens": 4096}, {"replicas": "warning"}),
+        ({"block_tokens": 32}, {"replicas": "warning"}),
+        ({"template": "no_tools"}, {"replicas": "fault"}),
+    ],
+    ids=repr,
+)
+def test_two_replicas(running, troubles, options, expected):
+    assert troubles(running(FakeEngine()), running(FakeEngine(**options))) == expected
+
+
+def test_one_dead_replica_does_not_hide_the_others(running, troubles):
+    assert troubles(FakeEngine(), running(FakeEngine(caching=False))) == {
+        "reach": "fault",
+        "caching": "fault",
+    }
+
+
+def saved_tokenizer(folder, pieces):
+    tokenizer = Tokenizer(models.WordLevel({"?": 0}, "?"))
+    tokenizer.pre_tokenizer = pieces
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pieces", "level"),
+    [(pre_tokenizers.WhitespaceSplit(), "fault"), (pre_tokenizers.FixedLength(1), "warning")],
+)
+def test_another_models_tokenizer(running, troubles, tmp_path, pieces, level):
+    folder = saved_tokenizer(tmp_path, pieces)
+    assert troubles(running(FakeEngine()), "--tokenizer", folder) == {"counts": level}
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"), [(500, {}), (2500, {"room": "warning"}), (3700, {"room": "fault"})]
+)
+def test_room(running, troubles, tmp_path, words, expected):
+    body = {"model": "a-hosted-model", "messages": [system(" rule" * words), user("hi")]}
+    sample = tmp_path / "request.json"
+    sample.write_bytes(codecs.BOM_UTF8 + json.dumps(body, indent=1).replace("\n", "\r\n").encode())
+    assert troubles(running(FakeEngine(context_tokens=4096)), "--request", sample) == expected
+
+
+@pytest.mark.parametrize(("key", "expected"), [(None, {"key": "fault"}), ("secret", {})])
+def test_an_engine_beyond_loopback_needs_a_key(running, troubles, monkeypatch, tmp_path, key, expected):
+    engine = running(FakeEngine(api_key=key))
+    assert access.listeners(engine.port) == ["127.0.0.1"]
+    monkeypatch.setattr(access, "listeners", lambda port: ["0.0.0.0"])
+    (tmp_path / "w.yaml").write_text(f"replicas: [{engine.url}]\nreplica_api_key: secret\n")
+    assert troubles("--config", tmp_path / "w.yaml") == expected
+
+
+@pytest.mark.parametrize(("host", "level"), [("localhost", "ok"), ("::1", "ok"), ("engine.example", "fault")])
+def test_an_open_engine_is_judged_by_its_host(host, level):
+    assert access.judge_open(host, []).level == level
+
+
+def test_a_note_that_no_flag_can_help_is_only_a_warning():
+    *_, note = judge_reuse(Reuse(1200, 0, 1152), {"prefix_cache_retention_interval": "None"})
+    assert (note.check, note.level) == ("note", "warning")
+
+
+@pytest.mark.parametrize(
+    ("text", "holds"),
+    [
+        ("Today Date: 02 Mar 2026", True),
+        ("Current date: 2026-03-02", True),
+        ("March 1, 2026", True),
+        ("2026年3月3日", True),
+        ("Today Date: 26 Jul 2024", False),
+        ("Knowledge cutoff: January 2026", False),
+    ],
+)
+def test_dates(text, holds):
+    assert holds_date(text, date(2026, 3, 2)) == holds
+
+
+def test_probes_are_few_small_and_salted_anew(running, troubles):
+    engine = running(FakeEngine())
+    assert troubles(engine) == troubles(engine) == {}
+    assert len({call.body["cache_salt"] for call in engine.received}) == 2
+    assert sum(call.prompt_tokens - call.cached_tokens for call in engine.received) < 2 * 1400
+    assert {call.body["max_tokens"] for call in engine.received} == {1}
+
+
+def test_a_gateway_names_its_replicas_and_its_tokenizer(running, troubles, tmp_path):
+    urls = [running(FakeEngine(caching=caching)).url for caching in (True, False)]
+    folder = saved_tokenizer(tmp_path, pre_tokenizers.WhitespaceSplit())
+    gateway = running(RunningGateway(urls, tmp_path / "data", tokenizer=str(folder))).wait_for_replicas()
+    assert troubles("--url", f"{gateway.url}/v1") == {"caching": "fault", "counts": "fault"}
+
+
+def test_a_gateway_with_keys_names_its_replicas_to_an_admin(running, doctor, troubles, tmp_path):
+    key = "an-admins-long-key"
+    gateway = running(RunningGateway([running(FakeEngine()).url], tmp_path / "data", keys=f"ops:{key}:admin"))
+    assert "only to an admin" in doctor("--url", gateway.url).stderr
+    assert troubles("--url", gateway.url, "--key", key) == {}
+
+
+def test_the_text_report(running, doctor):
+    engine = running(FakeEngine(reports_cached=False))
+    lines = [" ".join(line.split()) for line in doctor(engine).stdout.splitlines()]
+    assert (lines[0], lines[-1]) == (engine.url, "Faults: 1. Warnings: 0. Skipped: 2.")
+    assert {template.MODEL, "Fix: Start the engine with --enable-prompt-tokens-details."} <= set(lines)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        ("[]", "must be a JSON object"),
+        ('{"model": "m"}', "`messages` is required"),
+        ('{"model": "m", "messages": [{"role": "chef"}]}', "`role` must be one of"),
+    ],
+)
+def test_a_bad_sample_is_named(running, doctor, tmp_path, content, message):
+    if content:
+        (tmp_path / "sample").write_text(content)
+    result = doctor(running(FakeEngine()), "--request", tmp_path / "sample")
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_an_address_that_is_no_gateway_is_named(running, doctor):
+    engine = running(FakeEngine())
+    result = doctor("--url", engine.url)
+    assert result.exit_code == 2
+    assert f"no gateway answers at {engine.url}" in result.stderr
