@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic_settings
 from pydantic import (
@@ -93,6 +93,9 @@ class Settings(BaseSettings):
     memo_mb: Annotated[int, Field(ge=1)] = 64
     health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
     drain_s: Annotated[int, Field(ge=0)] = 30
+
+    log_format: Literal["auto", "json", "text"] = "auto"
+    otlp_endpoint: HttpUrl | None = None
 
     @field_validator("policies", mode="before")
     @classmethod

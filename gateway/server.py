@@ -8,6 +8,7 @@ import uvicorn
 from gateway.app import Gateway
 from gateway.config import Settings, SettingsError
 from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+from gateway.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,7 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
 
 def serve(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM. Raises `SettingsError` for a setting that turns out not to work."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
-    logging.getLogger("gateway").setLevel(logging.INFO)
+    configure_logs(settings.log_format)
     try:
         if settings.tokenizer:
             load_tokenizer(settings.tokenizer)

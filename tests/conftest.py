@@ -15,5 +15,5 @@ settings.load_profile("seeded")
 def _no_gateway_variables(monkeypatch):
     """A developer's own settings must not reach the gateways under test."""
     for name in os.environ.copy():
-        if name.startswith("WARMLINE_") and name != "WARMLINE_VLLM":
+        if name.startswith(("WARMLINE_", "OTEL_")) and name != "WARMLINE_VLLM":
             monkeypatch.delenv(name)

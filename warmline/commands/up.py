@@ -56,7 +56,10 @@ def up(
     flags = as_words({flag: str(value) for flag, value in passed_on.items() if value is not None})
     if no_auth:
         flags.append("--no-auth")
-    gateway = GatewayPlan(settings.host, settings.port, os.environ, flags, drain_s=settings.drain_s)
+    environment = dict(os.environ)
+    if settings.log_format == "auto":
+        environment["WARMLINE_LOG_FORMAT"] = "text"
+    gateway = GatewayPlan(settings.host, settings.port, environment, flags, drain_s=settings.drain_s)
 
     progress = Progress()
     with reported("up", ServingError, OSError):

@@ -1,0 +1,1 @@
+"""Logs, metrics and traces. None holds message text or a key."""

@@ -1,0 +1,139 @@
+"""Prometheus metrics. No label takes a value that a client chose, or more than a fixed number of values."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from gateway.ledger.causes import CAUSES
+from gateway.ledger.entry import Entry
+from gateway.replicas.fleet import Fleet
+
+MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
+# No tenant can have these names.
+_NONE, _OTHER = "_none", "_other"
+
+_REFUSALS = frozenset(
+    {
+        "missing_api_key",
+        "invalid_api_key",
+        "admin_key_required",
+        "host_not_allowed",
+        "origin_not_allowed",
+        "model_not_allowed",
+        "policy_not_allowed",
+        "rate_limit_exceeded",
+        "concurrency_limit_exceeded",
+        "token_limit_exceeded",
+    }
+)
+_OUTCOMES = {
+    **{name: name for name in ("ok", "stopped", "retried", "context_length_exceeded")},
+    **{name: name for name in ("replica_failed", "no_replica_available", "internal_error")},
+    **dict.fromkeys(_REFUSALS, "refused"),
+    **dict.fromkeys(("invalid_json", "invalid_value", "missing_required_parameter"), "bad_request"),
+    **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),
+    **dict.fromkeys(("400", "413", "415"), "bad_request"),
+}
+_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+class _FirstSeen:
+    """Admits values to a label until it is full."""
+
+    def __init__(self, most: int, always: Iterable[str] = ()) -> None:
+        self._values = set(always)
+        self._most = most + len(self._values)
+
+    def label(self, value: str | None) -> str:
+        if value is not None and len(self._values) < self._most:
+            self._values.add(value)
+        return _NONE if value is None else value if value in self._values else _OTHER
+
+
+class _Replicas(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        up = GaugeMetricFamily("warmline_replica_up", "Whether a replica takes calls.", labels=["replica"])
+        for url, replica in list(self._fleet.replicas.items()):
+            up.add_metric([url], replica.up)
+        yield up
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet, configured_tenants: Iterable[str]) -> None:
+        self._fleet = fleet
+        self._tenants = _FirstSeen(MAX_TENANTS, configured_tenants)
+        self._models, self._guards = _FirstSeen(MAX_MODELS), _FirstSeen(_MAX_GUARDS)
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Replicas(fleet))
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"warmline_{name}", meaning, ("tenant", *labels), registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"warmline_{name}", meaning, ["model"], buckets=_BUCKETS_S, registry=registry)
+
+        self._calls = counter("calls", "Finished calls.", "model", "kind", "outcome")
+        self._tokens = counter("tokens", "Tokens. Input includes cached.", "model", "kind")
+        self._prefill = counter("prefill_seconds", "Modelled prefill time.", "model", "kind")
+        self._misses = counter("misses", "Calls that reused less than they could.", "model", "cause")
+        self._lost = counter("lost_tokens", "Tokens prefilled again after a miss.", "model", "cause")
+        self._tripped = counter("guards", "Calls on which a guard tripped.", "model", "guard")
+        self._refusals = counter("refusals", "Requests refused for a key, a right or a limit.", "reason")
+        self._duration = histogram("call_duration_seconds", "Time to the end of an answer.")
+        self._first_token = histogram("first_token_seconds", "Time to the first output.")
+        self._queue = histogram("queue_seconds", "Time that a call waited in the gateway.")
+        self.in_flight = Gauge("warmline_calls_in_flight", "Calls in progress.", registry=registry)
+
+    def count_refusal(self, tenant: str | None, code: str | None) -> None:
+        self._refusals.labels(self._tenants.label(tenant), code if code in _REFUSALS else _OTHER).inc()
+
+    def count(self, entry: Entry) -> None:
+        known = entry.model is None or entry.model in self._fleet.models
+        who = self._tenants.label(entry.tenant), self._models.label(entry.model) if known else _OTHER
+        self._calls.labels(*who, entry.kind, _OUTCOMES.get(entry.outcome, _OTHER)).inc()
+        if entry.outcome in _REFUSALS:
+            self.count_refusal(entry.tenant, entry.outcome)
+        for counter, kind, amount in (
+            (self._tokens, "input", entry.input_tokens),
+            (self._tokens, "cached", entry.cached_tokens),
+            (self._tokens, "cache_write", entry.cache_write_tokens),
+            (self._tokens, "output", entry.output_tokens),
+            (self._tokens, "distinct", entry.distinct_tokens),
+            (self._tokens, "capped", entry.capped_tokens),
+            (self._tokens, "cut", entry.cut_tokens),
+            (self._prefill, "spent", entry.prefill_s),
+            (self._prefill, "saved", entry.saved_s),
+            (self._prefill, "lost", entry.lost_s),
+        ):
+            # A call that reached an engine makes every series, so that a ratio of two is never missing.
+            if amount > 0 or entry.input_tokens:
+                counter.labels(*who, kind).inc(max(0, amount))
+        if entry.cause in CAUSES:
+            self._misses.labels(*who, entry.cause).inc()
+            self._lost.labels(*who, entry.cause).inc(max(0, entry.lost_tokens))
+        if entry.guard:
+            self._tripped.labels(*who, self._guards.label(entry.guard)).inc()
+        if entry.kind == "client":
+            self._time(entry, model=who[1])
+
+    def _time(self, entry: Entry, model: str) -> None:
+        if entry.first_token_ms is not None:
+            self._first_token.labels(model).observe(entry.first_token_ms / 1000)
+        # Quick refusals would flatter the latency.
+        if entry.outcome == "ok":
+            self._duration.labels(model).observe(entry.elapsed_ms / 1000)
+            self._queue.labels(model).observe(entry.queue_ms / 1000)
