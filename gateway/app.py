@@ -20,6 +20,8 @@ from gateway.replicas.upstream import Upstream
 from gateway.schedule.placement import Placer
 from gateway.store.configured import open_configured_store
 from gateway.store.cuts import ForcedCuts
+from gateway.telemetry.context import enter_request
+from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
 from gateway.tenants.limits import Limiter
@@ -34,10 +36,11 @@ class Gateway:
         self._keyring = Keyring(settings, self._store.database)
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
+        self._telemetry = Telemetry(settings, self._fleet)
         self.placer = Placer()
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
-        add_routes(self._api, settings, self._fleet)
+        add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -45,14 +48,17 @@ class Gateway:
                 await self._api(scope, receive, send)
             return
         client = Client(scope, receive, send)
+        enter_request(client.request_id, scope["path"], client.request_headers)
         caller, refusal = self._gate.judge(scope["method"], scope["path"], client.request_headers)
         if refusal and caller:
             await self._pipeline.refuse(client, caller, refusal)
         elif refusal:
+            self._telemetry.metrics.count_refusal(None, refusal.code)
             await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
         elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):
-            await self._pipeline.serve(dialect, client, caller)
+            with self._telemetry.metrics.in_flight.track_inprogress():
+                await self._pipeline.serve(dialect, client, caller)
         else:
             await self._api({**scope, "user": caller}, receive, client.send_for_framework)
 
@@ -68,6 +74,7 @@ class Gateway:
             Dispatcher(self._fleet, upstream, self.placer),
             Limiter(settings.tenant),
             store.secret,
+            self._telemetry,
         )
         watching = asyncio.create_task(self._fleet.watch())
         try:
@@ -76,4 +83,5 @@ class Gateway:
             watching.cancel()
             await asyncio.wait([watching])
             await upstream.close()
+            await self._telemetry.close()
             store.database.dispose()

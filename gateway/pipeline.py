@@ -14,6 +14,7 @@ from gateway.drafts import Drafter
 from gateway.ledger import entry as ledger
 from gateway.prompt.tokens import ESTIMATE
 from gateway.replicas.fleet import Fleet
+from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.isolation import isolate
 from gateway.tenants.keys import Caller
 from gateway.tenants.limits import Limiter, charged_tokens
@@ -30,6 +31,7 @@ class Pipeline:
     dispatcher: Dispatcher
     limiter: Limiter
     secret: bytes
+    telemetry: Telemetry
 
     async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
         entry = ledger.Entry(client.request_id, tenant=caller.tenant)
@@ -79,6 +81,7 @@ class Pipeline:
     def _record(self, entry: ledger.Entry, call: Call | None) -> None:
         if call:
             headers = call.client.response_headers
+            entry.model = call.request.model
             entry.conversation, entry.replica = headers["x-warmline-conversation"], call.replica
             entry.edits, entry.observed = headers.get("x-warmline-edits"), headers.get("x-warmline-observed")
             # A call that failed has no reply for a later one to continue.
@@ -88,7 +91,7 @@ class Pipeline:
             entry.output_tokens = reply.output_tokens or 0
             for digest in reply.digests() if reply.has_output else ():
                 self.tree.add_reply(call.draft.trail, call.visit, digest)
-        ledger.write(entry)
+        self.telemetry.record(entry)
 
 
 def _as_api_error(fault: Exception) -> ApiError:

@@ -1,7 +1,11 @@
 """The routes that carry no inference."""
 
+import asyncio
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gateway.api.errors import ApiError
@@ -26,7 +30,7 @@ def _error_response(error: ApiError) -> Response:
     return Response(error.body(), error.status, error.headers, "application/json")
 
 
-def add_routes(app: FastAPI, settings: Settings, fleet: Fleet) -> None:
+def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: CollectorRegistry) -> None:
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
@@ -47,6 +51,12 @@ def add_routes(app: FastAPI, settings: Settings, fleet: Fleet) -> None:
                 for name, m in fleet.models.items()
             ]
         return JSONResponse(state, 200 if usable else 503)
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        # Thousands of series take long enough to stall streams.
+        return Response(await asyncio.to_thread(encode, registry), headers={"content-type": content_type})
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:

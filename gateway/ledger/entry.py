@@ -1,14 +1,11 @@
 """The account of one call to an engine, or of one refusal. It holds no message text."""
 
-import logging
 import secrets
 import time
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gateway.ledger.causes import Cause
-
-log = logging.getLogger("gateway.calls")
 
 
 @dataclass(slots=True)
@@ -67,11 +64,3 @@ class Entry:
     # Under an observing policy: the edits that were not made, and the prefill that they would have saved.
     observed: str | None = None
     would_save_tokens: int | None = None
-
-    def __str__(self) -> str:
-        values = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return " ".join(f'{n}="{v}"' if "=" in str(v) else f"{n}={v}" for n, v in values if v is not None)
-
-
-def write(entry: Entry) -> None:
-    log.info("%s", entry)

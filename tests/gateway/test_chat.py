@@ -6,9 +6,9 @@ import logging
 import pytest
 from aiohttp import web
 
-from tests.fakes.background import wait_until
 from tests.fakes.engine import event
 from tests.fakes.template import MODEL
+from tests.support.logs import logged_calls
 from tests.support.messages import assistant, prose, system, user
 
 TOOLS = [
@@ -187,9 +187,9 @@ def test_no_text_of_a_users_reaches_a_header_or_the_log(start, caplog):
     gateway, _ = start(reply="private answer")
     response = gateway.chat([user("private question")], prompt_cache_key="private\r\nset-cookie: 名")
     assert response.headers["x-warmline-conversation"].isalnum()
-    line = wait_until(lambda: [r.message for r in caplog.records if r.name == "gateway.calls"])[0]
-    assert line.startswith("outcome=ok ") and " cached_tokens=0 output_tokens=2 " in line
-    assert "private" not in caplog.text
+    [call] = logged_calls(caplog)
+    assert (call["outcome"], call["cached_tokens"], call["output_tokens"]) == ("ok", 0, 2)
+    assert "private" not in caplog.text + str(call)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import MODEL
 from tests.support.gateway import RunningGateway
+from tests.support.logs import logged_calls
 from tests.support.messages import assistant, user
 
 ROLE = {"choices": [{"index": 0, "delta": {"role": "assistant", "content": ""}}]}
@@ -189,6 +190,6 @@ def test_a_client_that_leaves_aborts_the_call_and_frees_its_load(start, caplog, 
         assert when != "streaming" or client.recv(12) == b"HTTP/1.1 200"
         assert not gateway.is_idle()
     wait_until(lambda: engine.received[0].aborted and gateway.is_idle())
-    line = wait_until(lambda: [r.message for r in caplog.records if r.name == "gateway.calls"])[0]
-    assert line.startswith("outcome=stopped")
-    assert ("output_tokens=" in line) == (when == "streaming")
+    [call] = logged_calls(caplog)
+    assert call["outcome"] == "stopped"
+    assert (call["output_tokens"] > 0) == (when == "streaming")

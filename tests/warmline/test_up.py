@@ -30,6 +30,7 @@ def test_with_keys_the_suggested_commands_work_as_printed(sandbox):
     environment = sandbox.environment | {"no_proxy": "127.0.0.1"}
     answer = subprocess.run(["sh", "-ec", commands], env=environment, capture_output=True, check=True)
     assert json.loads(answer.stdout)["choices"][0]["message"]["content"]
+    up.wait_for(" INFO call ")
 
 
 def test_an_open_address_is_refused_before_any_engine_starts(sandbox):

@@ -12,6 +12,7 @@ from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
 from tests.support.gateway import RunningGateway
+from tests.support.logs import logged_calls
 from tests.support.messages import user
 from warmline.cli import app
 
@@ -95,8 +96,14 @@ def test_refusals_of_known_tenants_are_recorded_and_limit_nobody_else(start, cap
     responses.append(gateway.http.get("/metrics", headers=B))
     assert [response.status_code for response in responses] == [401, 200, 429, 200, 403]
     assert 1 <= int(responses[2].headers["retry-after"]) <= 60
-    wait_until(lambda: len([r for r in caplog.records if r.name == "gateway.calls"]) == 4)
-    assert "rate_limit_exceeded" in caplog.text and "admin_key_required" in caplog.text
+    recorded = {call["request_id"]: (call["tenant"], call["outcome"]) for call in logged_calls(caplog, 4)}
+    assert [recorded.get(response.headers["x-request-id"]) for response in responses] == [
+        None,
+        ("a", "ok"),
+        ("a", "rate_limit_exceeded"),
+        ("b", "ok"),
+        ("b", "admin_key_required"),
+    ]
 
 
 def test_tokens_are_charged_as_the_engine_counts_them_and_cached_ones_are_free(start):
