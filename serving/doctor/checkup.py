@@ -66,4 +66,11 @@ async def _check_model(
     except httpx.HTTPError as error:
         return [*findings, failed(error)]
     heads = {source: counted(request, counter).head_tokens for source, request in own.items()}
+    if name in target.heads:
+        heads["a recent call"] = target.heads[name]
+    if not heads:
+        cause = (
+            f"No ledger was read: {target.ledger_error}" if target.ledger_error else "No recent call is known"
+        )
+        return [*findings, Finding("room", "skipped", f"{cause}. A sample in --request FILE will do.")]
     return [*findings, judge_room(heads, facts.context_tokens, target.settings.output_reserve)]

@@ -54,8 +54,6 @@ async def check_counts(renderer: Renderer, counter: TokenCounter, requests: Mapp
 
 def judge_room(heads: Mapping[str, int], context_tokens: int, output_reserve: float) -> Finding:
     """`heads` gives the tokens of each head by where it was seen."""
-    if not heads:
-        return Finding("room", "skipped", "No head is known. Give a sample with --request FILE.")
     source, head_tokens = max(heads.items(), key=lambda head: head[1])
     input_limit = int(context_tokens * (1 - output_reserve))
     message = f"The head of {source} takes {head_tokens:,} of the {input_limit:,} input tokens."

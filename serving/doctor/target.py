@@ -10,6 +10,8 @@ import msgspec
 
 from gateway.config import Settings, load_settings
 from gateway.replicas.model import ModelFacts
+from gateway.store.errors import StoreError
+from serving.doctor.heads import largest_heads
 from serving.errors import ServingError
 
 DEFAULT_GATEWAY = "http://127.0.0.1:8000"
@@ -20,6 +22,9 @@ class Target:
     settings: Settings
     # What a running gateway holds of each model, which its own flags may have set.
     facts: Mapping[str, ModelFacts] = field(default_factory=dict)
+    # The tokens of each model's largest head in the ledger, or why the ledger could not be read.
+    heads: Mapping[str, int] = field(default_factory=dict)
+    ledger_error: str | None = None
 
 
 class _Replica(msgspec.Struct):
@@ -43,14 +48,22 @@ def find_target(flags: Mapping[str, Any], config: Path | None, url: str | None, 
         raise ServingError("give --url or --replica, not both")
     settings = load_settings(flags, config, needs_replicas=False)
     if settings.replicas and not url:
-        return Target(settings)
+        return _with_ledger(settings, {})
     ready = _ask(url or DEFAULT_GATEWAY, key)
     facts = {
         model.id: ModelFacts(model.tokenizer, model.context_tokens)
         for model in ready.models
         if not model.tokenizer.startswith("tiktoken:")
     }
-    return Target(load_settings({**flags, "replicas": [each.url for each in ready.replicas]}, config), facts)
+    replicas = [each.url for each in ready.replicas]
+    return _with_ledger(load_settings({**flags, "replicas": replicas}, config), facts)
+
+
+def _with_ledger(settings: Settings, facts: Mapping[str, ModelFacts]) -> Target:
+    try:
+        return Target(settings, facts, largest_heads(settings))
+    except StoreError as error:
+        return Target(settings, facts, ledger_error=str(error))
 
 
 def _ask(url: str, key: str | None) -> _Ready:

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import time
 from contextlib import ExitStack
 from datetime import date
 
@@ -10,6 +11,9 @@ from aiohttp import web
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
+from gateway.ledger.entry import Entry
+from gateway.ledger.rollups import add_calls
+from gateway.store.folder import open_store
 from serving.doctor import access
 from serving.doctor.cache import Reuse, judge_reuse
 from serving.doctor.template import holds_date
@@ -160,6 +164,18 @@ def test_room(running, troubles, tmp_path, words, expected):
     sample = tmp_path / "request.json"
     sample.write_bytes(codecs.BOM_UTF8 + json.dumps(body, indent=1).replace("\n", "\r\n").encode())
     assert troubles(running(FakeEngine(context_tokens=4096)), "--request", sample) == expected
+
+
+@pytest.mark.parametrize(
+    ("head_tokens", "age_days", "expected"), [(1000, 0, {}), (2500, 0, {"room": "warning"}), (2500, 3, {})]
+)
+def test_room_by_the_ledger(running, troubles, tmp_path, head_tokens, age_days, expected):
+    call = {"model": template.MODEL, "at_s": time.time() - age_days * 86_400, "input_tokens": 3000}
+    database = open_store(tmp_path / "data", None).database
+    with database.begin() as connection:
+        add_calls(connection, [Entry(**call, head="a", head_tokens=head_tokens) for _ in range(3)])
+    database.dispose()
+    assert troubles(running(FakeEngine(context_tokens=4096))) == expected
 
 
 @pytest.mark.parametrize(("key", "expected"), [(None, {"key": "fault"}), ("secret", {})])
