@@ -193,7 +193,9 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         values = YAML(typ="safe", pure=True).load(path) or {}
     except (OSError, YAMLError) as error:
-        raise SettingsError(f"cannot read {path}: {error}") from None
+        # The message for a repeated name quotes both values, which may be keys.
+        cause = re.sub(r' with value ".*"\)', "", str(error), flags=re.DOTALL)
+        raise SettingsError(f"cannot read {path}: {cause}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `name: value` lines")
     return {str(name): value for name, value in values.items() if value is not None}

@@ -74,6 +74,12 @@ def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: Collect
     async def refused(_: Request, error: ApiError) -> Response:
         return _error_response(error)
 
+    @app.exception_handler(Exception)
+    async def failed(_: Request, __: Exception) -> Response:
+        # The framework raises it again, and the server logs it.
+        message = "The gateway failed; its log has the cause."
+        return _error_response(ApiError(500, message, code="internal_error"))
+
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]

@@ -86,6 +86,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"file": "data-dir: x"}, "data-dir: no such setting; did you mean data_dir"),
         ({"file": "_env_file: x"}, "_env_file: no such setting"),
         ({"file": "port: 1\nport: 2"}, 'duplicate key "port"'),
+        ({"file": "keys: [hunter2]\nkeys: hunter2"}, '(?s)duplicate key "keys".*line 2'),
+        ({"file": "keys: [a:hunter2"}, "cannot read"),
         ({"file": "policy: fast"}, "policy: 'fast' is not one of default, chat"),
         ({"file": "model_policies: {m: fast}"}, "model_policies.m: 'fast'"),
         ({"file": "policies: {a: {cut_at: 0.5}}"}, r"policies.a: cut_to \(0.6\) must be below"),

@@ -33,9 +33,11 @@ def create(
         tenant_name(tenant)
     with _database("keys create", data_dir, config) as database:
         key = create_key(database, tenant, admin)
-    _let_gateways_notice()
-    typer.echo(f"Key {key_id(key)} for {tenant}. Only its hash is kept, so copy it now.", err=True)
+    typer.echo(
+        f"Key {key_id(key)} for {tenant}. {_place(database)} keeps only its hash: copy it now.", err=True
+    )
     typer.echo(key)
+    _let_gateways_notice()
 
 
 @keys.command("list")
@@ -61,7 +63,7 @@ def list_keys(
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
     elif not rows:
-        typer.echo("No keys are stored.", err=True)
+        typer.echo(f"{_place(database)} holds no keys.", err=True)
     else:
         lines = [
             [name.upper() for name in rows[0]],
@@ -83,7 +85,7 @@ def revoke(
 
     with _database("keys revoke", data_dir, config) as database, reported("keys revoke", LookupError):
         if not (key.isascii() and key.isprintable() and revoke_key(database, key)):
-            raise LookupError("no stored key has that id; see `warmline keys list`")
+            raise LookupError(f"{_place(database)} holds no key with that id; see `warmline keys list`")
     _let_gateways_notice()
     typer.echo("Revoked.", err=True)
 
@@ -107,6 +109,12 @@ def _database(command: str, data_dir: Path | None, config: Path | None) -> Itera
                 raise StoreError(f"the store failed: {reason(error)}") from None
     finally:
         store.database.dispose()
+
+
+def _place(database: "sqlalchemy.Engine") -> str:
+    """Named in messages, since a key in another store than the gateway's protects nothing."""
+    url = database.url
+    return str(url.database) if url.drivername == "sqlite" else f"The database {url.database}"
 
 
 def _let_gateways_notice() -> None:

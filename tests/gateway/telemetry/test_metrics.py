@@ -50,6 +50,14 @@ def test_labels_are_bounded_and_nothing_goes_uncounted():
     assert total(text, "calls_total", tenant="listed", model="m") == 1
 
 
+def test_a_route_that_fails_answers_in_the_usual_shape(start, monkeypatch):
+    gateway, _ = start()
+    monkeypatch.setattr("gateway.api.routes.choose_encoder", None)
+    response = gateway.http.get("/metrics")
+    assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
+    assert response.headers["x-request-id"]
+
+
 def test_a_gateways_metrics_agree_with_its_engine(start):
     gateway, engine = start(settings={"keys": f"ops:{KEY}:admin"}, token_s=0.02)
 

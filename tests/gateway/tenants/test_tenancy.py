@@ -26,11 +26,12 @@ def code(response):
     return response.status_code, response.json().get("error", {}).get("code")
 
 
-def test_keys_are_created_listed_and_revoked_under_a_running_gateway(start, running, tmp_path):
+def test_keys_are_created_listed_and_revoked_under_a_running_gateway(start, running, tmp_path, database_url):
     def keys(*words):
-        return CliRunner().invoke(app, ["keys", *words, "--data-dir", str(tmp_path / "data")])
+        words = ["keys", *words, "--data-dir", str(tmp_path / "data")]
+        return CliRunner().invoke(app, words, env={"WARMLINE_DATABASE_URL": database_url})
 
-    gateway, _ = start()
+    gateway, _ = start(settings={"database_url": database_url})
     assert gateway.chat(HI).status_code == 200
     [key] = keys("create", "search").stdout.splitlines()
     wait_until(lambda: code(gateway.chat(HI)) == (401, "missing_api_key"))
