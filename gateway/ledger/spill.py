@@ -64,6 +64,10 @@ class Spill:
     def files(self) -> list[str]:
         return [path.name for path in self._folder.glob("[0-9]*-*-[0-9]*.batch")]
 
+    def overdue(self) -> list[str]:
+        """The files that a running gateway would have loaded by now."""
+        return [name for name in self.files() if name < f"{time.time_ns() - 2 * 10**9:020}"]
+
     def names(self) -> list[str]:
         """Oldest first."""
         return sorted([*self.files(), *self.held.copy()])

@@ -1,11 +1,11 @@
-"""Store exchanges: each text once for a tenant, and each call as its change from the one before."""
+"""Transcripts in the store: each text once for a tenant, and each call as its change from the last."""
 
 from collections.abc import Iterable
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, select
 
-from gateway.ledger.exchanges import DIGEST_BYTES, Exchange, decode_step, step_between
+from gateway.ledger.exchanges import DIGEST_BYTES, Exchange, Step, decode_step, step_between
 from gateway.ledger.tables import HOUR_S, transcript_steps, transcript_texts, transcripts
 from gateway.store.sql import chunks, insert, put
 
@@ -37,6 +37,23 @@ def add_exchange(connection: Connection, exchange: Exchange) -> None:
     steps = old.steps if old else 0
     put(connection, transcript_steps, [(*key, steps, used_s, msgspec.msgpack.encode(step))])
     put(connection, transcripts, [(*key, steps + 1, used_s, b"".join(exchange.digests))])
+
+
+def read_transcript(
+    connection: Connection, tenant: str, conversation: str
+) -> tuple[list[Step], dict[bytes, bytes]]:
+    """Its steps, and their texts by digest."""
+    if not connection.scalar(select(transcripts.c.steps).where(of(transcripts, tenant, conversation))):
+        return [], {}
+    changes = select(transcript_steps.c.change).where(of(transcript_steps, tenant, conversation))
+    steps = [decode_step(change) for change in connection.scalars(changes.order_by(transcript_steps.c.step))]
+    texts = transcript_texts.c
+    bodies = select(texts.digest, texts.body).where(texts.tenant == tenant)
+    return steps, {
+        row.digest: row.body
+        for chunk in chunks(sorted({digest for step in steps for digest in step.new_digests}))
+        for row in connection.execute(bodies.where(texts.digest.in_(chunk)))
+    }
 
 
 def of(table: Table, tenant: str, conversation: str) -> ColumnElement[bool]:

@@ -1,0 +1,193 @@
+"""Reports as plain text and as CSV. Names come from clients, so they must stay text."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.cells import cell_len
+
+Report = Mapping[str, Any]
+
+_USAGE_COLUMNS = {
+    "Calls": "calls",
+    "Input": "input_tokens",
+    "Cached": "cached_tokens",
+    "Distinct": "distinct_tokens",
+    "Output": "output_tokens",
+    "Prefill s": "prefill_s",
+    "Saved s": "saved_s",
+    "Lost s": "lost_s",
+}
+_TURN_COLUMNS = {
+    "Conversation": "conversation",
+    "Tenant": "tenant",
+    "Turn": "turn",
+    "Rounds": "rounds",
+    "Input": "input_tokens",
+    "Distinct": "distinct_tokens",
+    "Prefill s": "prefill_s",
+}
+_CALL_COLUMNS = {
+    "Turn": "turn",
+    "Round": "round",
+    "Replica": "replica",
+    "Input": "input_tokens",
+    "Cached": "cached_tokens",
+    "Output": "output_tokens",
+    "Prefill s": "prefill_s",
+}
+_OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
+
+
+def printable(text: str) -> str:
+    """With control, format and line-breaking characters spelled out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def usage_text(report: Report) -> str:
+    by, total = report["by"], report["total"]
+    if not total["calls"]:
+        return "The ledger has no calls" + (" that match." if any(report["scope"].values()) else " yet.")
+    groups = [*report["groups"], total | {by: "Total"}]
+    last = (
+        {"Lost tokens": "lost_tokens"} if by == "cause" else {"Rounds": "rounds_median", "p95": "rounds_p95"}
+    )
+    sections = [_table({by.title(): by} | _USAGE_COLUMNS | last, groups), _lines(_findings(report))]
+    if turns := report["heaviest_turns"]:
+        sections.append("Heaviest turns\n" + _table(_TURN_COLUMNS, turns))
+    if heads := report["largest_heads"]:
+        columns = {
+            "Head": "head",
+            "Tenant": "tenant",
+            "Model": "model",
+            "Tokens": "size_tokens",
+            "Calls": "calls",
+        }
+        rows = [head | {"share": _Figure(f"{head['share']:.1%}")} for head in heads]
+        sections.append(
+            "Largest heads (system prompt and tools)\n" + _table(columns | {"Of input": "share"}, rows)
+        )
+    return "\n\n".join(sections)
+
+
+def _findings(report: Report) -> Iterable[str]:
+    total = report["total"]
+    read, distinct, cached = (total[f"{name}_tokens"] for name in ("input", "distinct", "cached"))
+    if read:
+        times = f", so each was read {read / distinct:,.1f} times" if distinct else ""
+        yield f"Tokens read: {read:,}, of which {distinct:,} were distinct{times}."
+        yield f"Tokens prefilled: {read - cached:,}. The cache served {cached / read:.1%}."
+        yield (
+            f"Prefill, as modelled: {_cell(total['prefill_s'])} s spent, {_cell(total['lost_s'])} s of it on "
+            f"misses; {_cell(total['saved_s'])} s saved."
+        )
+    if total["turns"]:
+        rounds = f"median {total['rounds_median']}, 95th percentile {total['rounds_p95']}"
+        yield f"Rounds a turn: {rounds}, over {_count(total['turns'], 'turn')}."
+    parts = {label: report["own_work"][kind] for kind, label in _OWN_WORK.items()}
+    for label, part in (parts | {"Estimated, not counted by an engine": report["estimated"]}).items():
+        if part["calls"]:
+            tokens = f"{part['input_tokens']:,} input and {part['output_tokens']:,} output tokens"
+            yield f"{label}: {_count(part['calls'], 'call')}, {tokens} of the total."
+    for label, counts in (
+        ("Calls that did not end well", report["outcomes"]),
+        ("Guards tripped", report["guards"]),
+    ):
+        if counts:
+            yield f"{label}: {', '.join(f'{name} ({calls:,})' for name, calls in counts.items())}."
+    if (observed := report["observed"])["calls"]:
+        tokens = observed["would_save_tokens"]
+        effect = f"saved {tokens:,}" if tokens >= 0 else f"cost {-tokens:,} more"
+        yield f"Observed in {_count(observed['calls'], 'call')}: edits would have {effect} prefill tokens."
+
+
+def usage_csv(report: Report) -> str:
+    """A row for each group, and none for the total, so that a column can be summed."""
+    columns = list(report["groups"][0]) if report["groups"] else [report["by"], *report["total"]]
+    output = io.StringIO()
+    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([columns, *([_inert(group[name]) for name in columns] for group in report["groups"])])
+    return output.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text
+
+
+def explain_text(report: Report) -> str:
+    sections = [_conversation(conversation) for conversation in report["conversations"]]
+    if report["matches"] > len(sections):
+        sections.append(f"These are the latest {len(sections)} of {report['matches']:,} with this name.")
+    return "\n\n".join(sections)
+
+
+def _conversation(conversation: Report) -> str:
+    total, calls = conversation["total"], conversation["calls"]
+    known = (f"{name} {conversation[name]}" for name in ("name", "tenant", "model") if conversation[name])
+    heading = [
+        ", ".join([f"Conversation {conversation['conversation']}", *known]),
+        f"{_count(total['calls'], 'call')} read {total['input_tokens']:,} tokens: "
+        f"{total['cached_tokens']:,} cached, {total['distinct_tokens']:,} distinct. "
+        f"Misses cost {_cell(total['lost_s'])} s of prefill.",
+    ]
+    rows = [call | {"time": _time(call["at_s"]), "notes": ", ".join(_notes(call))} for call in calls]
+    header, *lines = _table({"Time (UTC)": "time"} | _CALL_COLUMNS | {"Notes": "notes"}, rows).split("\n")
+    body = [text for line, call in zip(lines, calls, strict=True) for text in (line, *_miss(call))]
+    return _lines([*heading, "", header, *body])
+
+
+def _notes(call: Report) -> Iterable[str]:
+    yield from (call[name] for name in ("kind", "outcome") if call[name] not in ("client", "ok"))
+    yield from ["cold"] * (call["cause"] == "cold") + ["estimated"] * call["estimated"]
+    yield from (f"{name}: {call[name]}" for name in ("edits", "guard", "observed") if call[name])
+
+
+def _miss(call: Report) -> list[str]:
+    if call["cause"] in (None, "cold"):
+        return []
+    where = f" at {call['place']}" if call["place"] else ""
+    where += f", character {call['character']}" if call["character"] is not None else ""
+    cost = f"{call['lost_tokens']:,} tokens, {_cell(call['lost_s'])} s"
+    return [
+        f"    Miss ({call['party']}): {call['cause']}{where}. Lost {cost}.",
+        f"    Remedy: {call['remedy']}",
+    ]
+
+
+class _Figure(str):
+    """Text that is aligned as a number."""
+
+
+def _table(columns: Mapping[str, str], rows: Sequence[Report]) -> str:
+    cells = [list(columns), *([_cell(row[key]) for key in columns.values()] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(isinstance(row[key], int | float | _Figure) for row in rows) for key in columns.values()]
+
+    def padded(text: str, width: int, right: bool) -> str:
+        space = " " * (width - cell_len(text))
+        return space + text if right else text + space
+
+    return "\n".join("  ".join(map(padded, line, widths, numeric)).rstrip() for line in cells)
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}" if value < 100 else f"{value:,.0f}"
+    return "-" if value is None else printable(value) if isinstance(value, str) else f"{value:,}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _time(at_s: float) -> str:
+    return datetime.fromtimestamp(at_s, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))

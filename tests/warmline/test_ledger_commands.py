@@ -1,0 +1,180 @@
+"""`usage`, `explain` and `forget`, on a folder and through the admin routes on a real socket."""
+
+import csv
+import json
+import threading
+
+import httpx
+import pytest
+import uvicorn
+from fastapi import FastAPI, Response
+from msgspec import Raw
+from typer.testing import CliRunner
+
+from gateway.api.admin import add_admin_routes
+from gateway.ledger.causes import CAUSES
+from tests.fakes.background import free_port, wait_until
+from tests.support.ledger import call, new_ledger, run, store_all
+from tests.support.postgres import PASSWORD
+from warmline.cli import app
+
+ODD = '=1+1,"[bold]\x1b[2J\x9b\u202e\n表'
+MESSAGE = {"role": "user", "content": "Hello"}
+
+
+def warmline(*words, code=0, **environment):
+    result = CliRunner().invoke(app, [*map(str, words)], env=environment, catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout if code == 0 else result.stderr
+
+
+def filled(ledger):
+    turn = {"conversation": "c1", "name": "chat/1?", "turn": 1, "head": "h", "head_tokens": 600}
+    first = call(**turn, round=1, input_tokens=1000, distinct_tokens=1000, output_tokens=5, cause="cold")
+    ledger.transcribe(first, [], {}, [Raw(json.dumps(MESSAGE))], [])
+    miss = {
+        "cause": "system_changed",
+        "place": "messages[0]",
+        "character": 12,
+        "lost_tokens": 990,
+        "lost_s": 0.5,
+    }
+    second = call(**turn, **miss, round=2, input_tokens=1400, cached_tokens=10, distinct_tokens=400)
+    names = dict.fromkeys(
+        ("tenant", "model", "name", "conversation", "head", "place", "guard", "outcome"), ODD
+    )
+    odd = call(**names, turn=1, head_tokens=5, cause="cut", would_save_tokens=-30, estimated=True)
+    store_all(ledger, [first, second, odd, call(kind="summary", input_tokens=590)])
+    return ledger
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with run(new_ledger(tmp_path, transcripts=True)) as ledger:
+        filled(ledger)
+    return tmp_path
+
+
+@pytest.fixture
+def served(tmp_path, database_url):
+    with run(new_ledger(tmp_path, database_url, transcripts=True)) as ledger:
+        api, port = FastAPI(), free_port()
+        add_admin_routes(api, filled(ledger))
+
+        @api.middleware("http")
+        async def gate(request, proceed):
+            allowed = request.headers.get("authorization") == "Bearer admin"
+            return await proceed(request) if allowed else Response(status_code=401)
+
+        server = uvicorn.Server(uvicorn.Config(api, host="127.0.0.1", port=port, log_config=None))
+        thread = threading.Thread(target=server.run, daemon=True)
+        thread.start()
+        wait_until(lambda: server.started)
+        yield ledger, f"http://127.0.0.1:{port}"
+        server.should_exit = True
+        thread.join()
+
+
+def test_usage_states_its_findings(folder):
+    total = json.loads(warmline("usage", "--data-dir", folder, "--json"))["total"]
+    assert (
+        total.items() >= {"calls": 4, "input_tokens": 3000, "cached_tokens": 10, "output_tokens": 5}.items()
+    )
+    text = warmline("usage", "--data-dir", folder)
+    for finding in (
+        "3,000, of which 1,400 were distinct",
+        "median 1, 95th percentile 2, over 2 turns",
+        "Written summaries: 1 call, 590 input",
+        "not counted by an engine: 1 call, 10 input",
+        "would have cost 30 more",
+        "40.0%",
+    ):
+        assert finding in text
+    assert "no calls that match" in warmline("usage", "--data-dir", folder, "--until", "2d")
+
+
+def test_explain_gives_each_miss_its_cause_party_place_and_remedy(folder):
+    text = warmline("explain", "chat/1?", "--data-dir", folder)
+    assert "Miss (client): system_changed at messages[0], character 12. Lost 990 tokens, 0.50 s." in text
+    assert CAUSES["system_changed"].remedy in text
+    assert text.count("Miss (") == 1
+    line = warmline("explain", "c1", "--transcript", "--data-dir", folder)
+    assert json.loads(line) == {"tools": [], "messages": [MESSAGE]}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["usage"], ["usage", "--csv"], ["usage", "--json"], ["explain", ODD], ["explain", ODD, "--json"]],
+)
+def test_names_cannot_drive_the_terminal(folder, words):
+    text = warmline(*words, "--data-dir", folder)
+    assert "[bold]" in text
+    assert text.replace("\n", "").isprintable()
+    assert "\n表" not in text
+
+
+def test_csv_has_a_row_for_each_group_and_no_formula(folder):
+    rows = list(csv.DictReader(warmline("usage", "--data-dir", folder, "--csv").splitlines()))
+    assert [(row["tenant"][:5], row["calls"], row["would_save_tokens"]) for row in rows] == [
+        ("a", "3", "0"),
+        ("'=1+1", "1", "-30"),
+    ]
+
+
+def test_a_gateway_answers_as_its_database_does(served, tmp_path, database_url):
+    ledger, url = served
+    (tmp_path / "config.yaml").write_text(
+        json.dumps({"data_dir": str(tmp_path), "database_url": database_url})
+    )
+    ledger.record(call())
+    for words in (
+        ["usage", "--json", "--by", "cause"],
+        ["usage", "--tenant", ODD, "--since", "1d"],
+        ["explain", "chat/1?", "--json"],
+        ["explain", "c1", "--transcript"],
+    ):
+        remote = warmline(*words, "--url", f"{url}/v1/", WARMLINE_ADMIN_KEY="admin\n")
+        assert remote == warmline(*words, "--config", tmp_path / "config.yaml", WARMLINE_ADMIN_KEY="admin")
+    assert "wants an admin key" in warmline("usage", "--url", url, "--key", "wrong", code=1)
+    assert "no conversation" in warmline("explain", "absent", "--url", url, "--key", "admin", code=1)
+    assert "must be a day" in warmline("usage", "--since", "x", "--url", url, "--key", "admin", code=1)
+    assert "not as a Warmline" in warmline("usage", "--url", f"{url}/other", "--key", "admin", code=1)
+
+
+def test_the_consoles_routes_answer_and_an_outage_is_a_503(served, request, database_url):
+    with httpx.Client(base_url=served[1], headers={"authorization": "Bearer admin"}, trust_env=False) as http:
+        assert sum(point["calls"] for point in http.get("/admin/series?step=hour").json()["points"]) == 4
+        assert http.get("/admin/misses").json()["misses"][0]["examples"] == [
+            {"tenant": "a", "conversation": "c1"}
+        ]
+        assert len(http.get("/admin/conversations?order=heaviest&limit=1").json()["conversations"]) == 1
+        assert http.get("/admin/replica-usage").json()["replicas"] == []
+        assert [http.get(f"/admin/explain{query}").status_code for query in ("", "?conversation=%00")] == [
+            400,
+            404,
+        ]
+        if database_url:
+            request.getfixturevalue("postgres").stop()
+            refusal = http.get("/admin/usage")
+            assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "store_unavailable")
+            assert PASSWORD not in refusal.text
+
+
+def test_forget_deletes_one_tenant(folder):
+    assert "Deleted 3 from ledger_calls." in warmline("forget", "--tenant", "a", "--data-dir", folder)
+    assert "Nothing was stored" in warmline("forget", "--tenant", "a", "--data-dir", folder)
+    assert json.loads(warmline("usage", "--json", WARMLINE_DATA_DIR=str(folder)))["total"]["calls"] == 1
+
+
+@pytest.mark.parametrize("words", [["usage"], ["explain", "c1"], ["forget", "--tenant", "a"]])
+def test_a_wrong_folder_is_named_and_not_created(tmp_path, words):
+    assert f"{tmp_path}/typo holds no warmline.db" in warmline(
+        *words, "--data-dir", tmp_path / "typo", code=1
+    )
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_bad_options_are_refused(folder):
+    assert "not both" in warmline("usage", "--json", "--csv", "--data-dir", folder, code=2)
+    assert "must be a day" in warmline("usage", "--since", "soon", "--data-dir", folder, code=2)
+    assert "cannot ask the gateway" in warmline("usage", "--url", "no-scheme", code=1)

@@ -1,0 +1,119 @@
+"""How `usage`, `explain` and `forget` reach the ledger: in its database, or through a running gateway."""
+
+import json
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from warmline.commands.common import reported
+
+if TYPE_CHECKING:
+    import sqlalchemy
+
+Url = Annotated[str | None, typer.Option(help="Ask this running gateway instead of reading its database.")]
+Key = Annotated[str | None, typer.Option(help="An admin key for --url.", envvar="WARMLINE_ADMIN_KEY")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Failure(Exception):
+    pass
+
+
+@contextmanager
+def stored(
+    command: str, data_dir: Path | None, config: Path | None
+) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
+    """The database and the data folder that a gateway with these settings would use."""
+    from gateway.config import SettingsError, load_settings
+    from gateway.store.folder import StoreError, existing_database
+
+    os.environ.pop("WARMLINE_ADMIN_KEY", None)  # It is no setting of the gateway's.
+    with reported(command, SettingsError, exit_code=2):
+        settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
+    url = settings.database_url.get_secret_value() if settings.database_url else None
+    with reported(command, StoreError), existing_database(settings.data_dir, url) as database:
+        yield database, settings.data_dir
+
+
+@dataclass(frozen=True)
+class Source:
+    command: str
+    data_dir: Path | None
+    config: Path | None
+    url: str | None
+    key: str | None
+
+    def report(self, name: str, **parameters: Any) -> dict[str, Any]:
+        body = b"".join(self.read(name, **parameters))
+        with reported(self.command, Failure):
+            try:
+                return dict(json.loads(body))
+            except (ValueError, TypeError):
+                raise Failure("--url did not answer as a Warmline gateway does") from None
+
+    def read(self, name: str, **parameters: Any) -> Iterator[bytes]:
+        """What the admin route of this name answers."""
+        if self.url is not None and self.data_dir:
+            raise typer.BadParameter("give --url or --data-dir, not both")
+        given = {parameter: value for parameter, value in parameters.items() if value is not None}
+        with reported(self.command, Failure):
+            yield from self._stored(name, given) if self.url is None else self._served(self.url, name, given)
+
+    def _stored(self, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
+        from gateway.ledger import questions
+        from gateway.ledger.explain import BadQuestion, NotFound
+        from gateway.ledger.spill import Spill, rows_in
+
+        with (
+            stored(self.command, self.data_dir, self.config) as (database, folder),
+            reported(self.command, NotFound),
+            reported(self.command, BadQuestion, exit_code=2),
+        ):
+            if waiting := sum(map(rows_in, Spill(folder).overdue())):
+                typer.echo(
+                    f"{waiting:,} rows are left out until a gateway loads them from {folder}.", err=True
+                )
+            if name == "transcript":
+                yield from questions.transcript(database, parameters)
+            else:
+                yield json.dumps(questions.report(database, name, parameters)).encode()
+
+    def _served(self, url: str, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
+        import httpx
+
+        from gateway.ledger.text import printable
+
+        key = (self.key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise Failure("--key holds characters that no key has")
+        try:
+            with httpx.stream(
+                "GET",
+                f"{url.rstrip('/').removesuffix('/v1')}/admin/{name}",
+                params=parameters,
+                headers={"authorization": f"Bearer {key}"} if key else {},
+                timeout=httpx.Timeout(60, connect=5),
+                # The key goes to no proxy, and the system's certificates are trusted.
+                trust_env=False,
+                verify=url.lower().startswith("https") and ssl.create_default_context(),
+            ) as response:
+                if response.status_code != 200:
+                    raise Failure(printable(_refusal(response.status_code, response.read())))
+                yield from response.iter_bytes()
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise Failure(f"cannot ask the gateway at --url: {error}") from None
+
+
+def _refusal(status: int, body: bytes) -> str:
+    if status == 401 or b"admin_key_required" in body:
+        return "the gateway wants an admin key: give a valid one in --key or WARMLINE_ADMIN_KEY"
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, TypeError, KeyError):
+        return f"--url answered with status {status}, and not as a Warmline gateway does"
