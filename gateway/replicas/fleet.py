@@ -110,7 +110,8 @@ class Fleet:
 
     async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
         """A restart may bring another template, which could refuse what the last one took."""
-        for url in self.replicas_for(name)[:1]:
+        rendering = [url for url in self.replicas_for(name) if self.replicas[url].rendering]
+        for url in rendering[:1]:
             if self._traits_source[model.facts] != (source := (url, self.replicas[url].boot)):
                 with suppress(httpx.RequestError):
                     model.traits = await probe_traits(Renderer(http, url, name))

@@ -106,7 +106,7 @@ async def _drops(renderer: Renderer) -> Finding:
                 read.add(name)
     if not (lost := [name for name in (*texts, *tool_use) if name not in read]):
         return Finding("messages", "ok", "Every kind of message reaches the model.")
-    message = f"The template drops or refuses {', '.join(lost)}."
+    message = f"The template drops or refuses these: {', '.join(lost)}."
     if texts.keys() <= read:
         return Finding("messages", "warning", message, f"If clients use tools: {_OTHER_TEMPLATE.lower()}")
     return Finding("messages", "fault", message, _OTHER_TEMPLATE)
