@@ -18,7 +18,7 @@ _MAX_WORDS = 18
 _MAX_CHARS = 160
 
 BIDI = "\u200e\u200f\u061c\u202a-\u202e\u2066-\u2069"
-_COMMAS = ",，،、၊⹁፣፥፡|·"
+_COMMAS = ",，،、၊⹁፣፥፡·"
 _GAP = rf"[\p{{Zs}}\p{{Cf}}{_COMMAS}.\-–—/()（）\[\]'’׳״@_་།॰]{{0,5}}"
 _NUMERIC_DATE = (
     rf"(?<!\d)(?:\d{{4}}|\d\d?)[{BIDI}]?(?:[-/]|\. ?)\d\d?[{BIDI}]?(?:[-/]|\. ?)(?:\d{{4}}|\d\d?)(?!\d)"
@@ -192,8 +192,8 @@ def _take_left(text: str, words: Sequence[_Word]) -> tuple[Sequence[_Word], str]
     while words and (match := _LEFT.search(_spell(words))) and match[0]:
         words = words[-match[0].count("<") :]
         first = words[0]
-        set_off = bool(match[1]) and text[first.end] in ".,"
-        if not (_is_doubtful(text, words, first) and not set_off and _RUNS_INTO.match(text, 0, first.start)):
+        is_set_off = text[first.end] in ".," or not _RUNS_INTO.match(text, 0, first.start)
+        if not _is_doubtful(text, words, first) or (is_set_off and (match[1] or "P" in first.kinds)):
             return words, match[1] or ""
         words = words[1:]
     return [], ""
@@ -221,7 +221,6 @@ def _is_doubtful(text: str, words: Sequence[_Word], edge: _Word) -> bool:
     if set(edge.kinds) & set("Mu") and any(word.kinds in "yd" for word in words):
         return False
     written = text[edge.start : edge.end]
-    is_marked = len(written) > 1 and (written.isupper() or text.startswith(".", edge.end))
-    if "P" in edge.kinds and (is_marked or not written.isascii()):
+    if "P" in edge.kinds and (text.startswith(".", edge.end) or not written.isascii()):
         return False
     return " " not in edge.key and len(written) < (5 if written.isascii() else 3)

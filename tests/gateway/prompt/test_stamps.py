@@ -96,6 +96,7 @@ def test_other_numbers_are_no_stamps(text):
     [
         "Time: «08:15» Do not refund.",
         "Time: «08:15» NEVER refund.",
+        "Time: «08:15» TO BE SAFE, ask first.",
         "Time: «08:15» no refunds",
         "Time: «08:15» chat only",
         "Time: «08:15» Morning rules apply",
@@ -109,6 +110,8 @@ def test_other_numbers_are_no_stamps(text):
         "Time: «08:15» -10 points a hint",
         "Time: «08:15 UTC» (never refund)",
         "We close on Sunday. «08:15» is the time.",
+        "Refunds: on, «08:15»",
+        "Closed: Sunday | «08:15» | 2026-04-01: sale",
         "Count all up to «2026-03-02 08:15»",
         "Limit 5, «March 2, 2026 08:15», 500 a day",
         "Expires 2026-04-01, now «08:15»",
