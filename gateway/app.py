@@ -1,6 +1,5 @@
 """Wiring: the parts of the gateway as one ASGI application."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,20 +10,14 @@ from gateway.api.client import Client
 from gateway.api.request import PATHS
 from gateway.api.routes import add_routes
 from gateway.config import Settings
-from gateway.conversation.tree import ConversationTree
-from gateway.dispatch import Dispatcher
-from gateway.drafts import Drafter
-from gateway.pipeline import Pipeline
+from gateway.ledger.entry import write
+from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
-from gateway.replicas.upstream import Upstream
 from gateway.schedule.placement import Placer
 from gateway.store.configured import open_configured_store
-from gateway.store.cuts import ForcedCuts
-from gateway.telemetry.context import enter_request
-from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
-from gateway.tenants.limits import Limiter
+from gateway.wiring import running_pipeline
 
 _DIALECTS = {path: dialect for dialect, path in PATHS.items()}
 
@@ -38,6 +31,7 @@ class Gateway:
         self._fleet = Fleet(settings)
         self._telemetry = Telemetry(settings, self._fleet)
         self.placer = Placer()
+        self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
@@ -64,24 +58,9 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        settings, store = self._settings, self._store
-        upstream = Upstream(settings.replica_headers)
-        self._pipeline = Pipeline(
-            settings,
-            self._fleet,
-            Drafter(settings, store.secret, ForcedCuts(store.database)),
-            ConversationTree(settings.tree_bytes * 7 // 8),
-            Dispatcher(self._fleet, upstream, self.placer),
-            Limiter(settings.tenant),
-            store.secret,
-            self._telemetry,
-        )
-        watching = asyncio.create_task(self._fleet.watch())
+        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, write
         try:
-            yield
+            async with running_pipeline(*parts) as self._pipeline:
+                yield
         finally:
-            watching.cancel()
-            await asyncio.wait([watching])
-            await upstream.close()
-            await self._telemetry.close()
-            store.database.dispose()
+            self._store.database.dispose()

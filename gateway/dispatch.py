@@ -2,49 +2,81 @@
 
 import logging
 import time
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
 
-from gateway.api.client import Client
+import aiohttp
+
+from gateway.accounts import Accountant
 from gateway.api.errors import ApiError, ContextOverflow, ReplicaFailed, ReplicaUnreachable, unavailable
-from gateway.api.relay import relay
+from gateway.api.relay import read_whole, relay
 from gateway.api.reply import Reply
-from gateway.api.request import PATHS, Request
-from gateway.conversation.tree import Visit
-from gateway.drafts import Draft
+from gateway.api.request import PATHS
+from gateway.api.text_only import OPENING, TextAnswer
+from gateway.call import Attempt, Call
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Upstream
 from gateway.schedule.placement import Demand, Lease, Placer
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Take = Callable[[Call, Lease, aiohttp.ClientResponse], Awaitable[T]]
+
 # A request that crashes engines must not be offered to all of them.
 _MAX_FAILED_REPLICAS = 3
+_WHOLE = {"stream": None, "stream_options": None}
+_CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
-@dataclass(slots=True)
-class Call:
-    request: Request
-    client: Client
-    draft: Draft
-    visit: Visit
-    # Replicas that already hold this very prompt.
-    holders: set[str]
-    # Of the latest try.
-    replica: str | None = None
-    reply: Reply | None = None
-    output_to_fit: bool = False
-    failures: dict[str, ReplicaFailed] = field(default_factory=dict)
-
-
+@dataclass(frozen=True, slots=True)
 class Dispatcher:
-    def __init__(self, fleet: Fleet, upstream: Upstream, placer: Placer) -> None:
-        self._fleet, self._upstream, self._placer = fleet, upstream, placer
+    fleet: Fleet
+    upstream: Upstream
+    placer: Placer
+    accountant: Accountant
+    # Told of the replica that each call is about to use.
+    on_placed: Callable[[Call, str], None]
 
     async def deliver(self, call: Call) -> None:
+        trip = call.draft.prompt.trip
+        if trip and trip.enforced:
+            await self._deliver_text(call)
+        else:
+            await self._persist(call, self._relay, {})
+
+    async def _deliver_text(self, call: Call) -> None:
+        """The answer is read whole, because what has been streamed cannot be taken back."""
+        names = call.request.tool_names
+        answer = TextAnswer(await self._persist(call, _read, _WHOLE), names)
+        added = await self.accountant.announce(call)
+        if not answer.is_whole:
+            with suppress(ApiError):
+                body = await self._persist(call, _read, _WHOLE | _CONTINUED, OPENING)
+                answer = TextAnswer(body, names, OPENING)
+        call.answer = answer.messages()
+        await answer.send(call.request, call.client, added)
+
+    async def _relay(self, call: Call, lease: Lease, response: aiohttp.ClientResponse) -> None:
+        async def on_output() -> Mapping[str, Any]:
+            lease.prefilled()
+            call.attempts[-1].output_s = time.monotonic()
+            return await self.accountant.announce(call)
+
+        await relay(call.request, response, call.attempts[-1].reply, call.client, on_output)
+
+    async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
         while True:
             lease = self._place(call)
+            streamed = call.request.stream and "stream" not in changes
+            reply = Reply(call.request.prompt_field)
+            attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.load.running_calls - 1)
+            call.attempts.append(attempt)
             try:
-                return await self._try(call, lease)
+                return await self._try(call, _body(call, changes, opening), partial(take, call, lease))
             except ContextOverflow as overflow:
                 # One call's wish for a long answer must not cut the history of every later call.
                 call.output_to_fit = (
@@ -55,11 +87,12 @@ class Dispatcher:
             except ReplicaFailed as failure:
                 self._note_failure(call, lease.replica, failure)
             finally:
-                lease.release(time.monotonic())
+                attempt.ended_s = time.monotonic()
+                lease.release(attempt.ended_s)
 
     def _place(self, call: Call) -> Lease:
-        model, visit = call.request.model, call.visit
-        replicas = [url for url in self._fleet.replicas_for(model) if url not in call.failures]
+        model, visit, previous = call.request.model, call.identity.visit, call.identity.previous
+        replicas = [url for url in self.fleet.replicas_for(model) if url not in call.failures]
         reached = [
             failure for failure in call.failures.values() if not isinstance(failure, ReplicaUnreachable)
         ]
@@ -67,27 +100,56 @@ class Dispatcher:
             raise ApiError(502, f"The call failed: the engine {reached[-1]}.", code="replica_failed")
         if not replicas:
             raise unavailable(f"No replica of `{model}` is up.")
+        if previous and previous.sketch.model != model and not call.attempts:
+            visit.replica, visit.prompt_tokens = previous.homes.get(model), 0
         tokens = call.draft.prompt.tokens
-        demand = Demand(visit.conversation, tokens, visit.replica, visit.prompt_tokens, call.holders)
-        lease = self._placer.place(demand, replicas, time.monotonic())
-        call.replica = visit.replica = lease.replica
-        visit.prompt_tokens = tokens
+        demand = Demand(visit.conversation, tokens, visit.replica, visit.prompt_tokens, call.identity.holders)
+        lease = self.placer.place(demand, replicas, time.monotonic())
+        visit.replica, visit.prompt_tokens = lease.replica, tokens
+        self.on_placed(call, lease.replica)
         return lease
 
-    async def _try(self, call: Call, lease: Lease) -> None:
-        request, prompt, headers = call.request, call.draft.prompt, call.client.response_headers
-        headers |= {"x-warmline-replica": lease.replica, "x-warmline-edits": str(prompt.edits)}
-        if prompt.observed is not None:
-            headers["x-warmline-observed"] = str(prompt.observed)
-        call.reply = Reply(request.prompt_field)
-        body = request.upstream_body(prompt.messages, call.output_to_fit)
-        async with self._upstream.post(lease.replica + PATHS[request.dialect], body) as response:
-            await relay(request, response, call.reply, call.client, lease.prefilled)
+    async def _try(
+        self, call: Call, body: bytes, take: Callable[[aiohttp.ClientResponse], Awaitable[T]]
+    ) -> T:
+        attempt, shadow, headers = call.attempts[-1], call.draft.shadow, call.client.response_headers
+        headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
+        if shadow:
+            headers["x-warmline-observed"] = str(shadow.edits)
+        if attempt.prompt.trip:
+            headers["x-warmline-guard"] = str(attempt.prompt.trip)
+        try:
+            async with self.upstream.post(attempt.replica + PATHS[call.request.dialect], body) as response:
+                return await take(response)
+        except (ApiError, ReplicaFailed):
+            attempt.accepted = attempt.reply.has_output or attempt.reply.input_tokens is not None
+            raise
 
     def _note_failure(self, call: Call, replica: str, failure: ReplicaFailed) -> None:
         call.failures[replica], call.output_to_fit = failure, False
         # Any other failure may be this request's doing, so the health checks judge the replica.
         if isinstance(failure, ReplicaUnreachable):
-            self._fleet.replicas[replica].mark_down("it cannot be reached")
+            self.fleet.replicas[replica].mark_down("it cannot be reached")
         else:
             log.warning("replica %s %s", replica, failure)
+
+
+async def _read(call: Call, _: Lease, response: aiohttp.ClientResponse) -> bytes:
+    body = await read_whole(response, call.attempts[-1].reply)
+    call.attempts[-1].output_s = time.monotonic()
+    return body
+
+
+def _body(call: Call, changes: Mapping[str, Any], opening: str) -> bytes:
+    """`opening` is the start of the answer, for the model to go on from."""
+    request, prompt = call.request, call.draft.prompt
+    fields = {**prompt.changed_fields, **changes}
+    if opening:
+        fields["messages"] = [
+            *(prompt.messages or request.messages),
+            {"role": "assistant", "content": opening},
+        ]
+    if call.output_to_fit:
+        # The answer's limit is then what the context leaves.
+        fields |= {"max_tokens": None, "max_completion_tokens": None}
+    return request.upstream_body(fields)

@@ -1,8 +1,9 @@
 """The first half of the request path: from a request to a prompt, and to a shorter one if it overflows."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeVar
 
@@ -11,9 +12,16 @@ from gateway.api.request import Request
 from gateway.config import Settings
 from gateway.conversation.message import BadMessage
 from gateway.conversation.trail import TextTrails, Trail, link, seed_for
+from gateway.ledger.places import Texts
+from gateway.ledger.trace import Trace
+from gateway.lessons import Lessons
+from gateway.prompt.composer import Composer, Prompt
+from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
-from gateway.prompt.shaper import Prompt, Shaper
-from gateway.prompt.transcript import Transcript
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.stabilise import Stable, as_it_came, stabilise
+from gateway.prompt.summary import Written
+from gateway.prompt.transcript import Inputs, Transcript, parameter_marks
 from gateway.prompt.window import MAX_FORCED_DEPTH
 from gateway.replicas.model import ServedModel
 from gateway.store.cuts import ForcedCuts
@@ -28,11 +36,19 @@ _INLINE_BYTES = 16_384
 class Draft:
     """A request on its way to being a prompt. This kind is a raw prompt, which is never edited."""
 
+    request: Request
     trail: Trail
     prompt: Prompt
+    texts: Texts
+    # Under an observing policy, the prompt that is not sent.
+    shadow: Prompt | None = field(default=None, kw_only=True)
 
-    async def shape(self) -> None:
-        """Cap and window the prompt."""
+    @property
+    def sent_chars(self) -> int:
+        return len(self.request.prompt.decode(errors="ignore"))
+
+    async def shape(self, previous: Trace | None) -> None:
+        """Stabilise, cap, window and guard the prompt."""
 
     async def cut_deeper(self) -> bool:
         """Shorten the prompt after the engine refused it as too long. False when nothing more can go."""
@@ -40,65 +56,101 @@ class Draft:
 
 
 @dataclass(slots=True)
-class _ChatDraft(Draft):
-    request: Request
+class ChatDraft(Draft):
+    tenant: str
+    model: ServedModel
     transcript: Transcript
     policy: Policy
-    shaper: Shaper
+    lessons: Lessons
     cuts: ForcedCuts
-    # A hash of all else that a forced cut depends on: the head, the policy and the context length.
-    terms: bytes
+    # As `shape` left them.
+    stable: Stable = field(init=False)
+    written: Written = field(init=False)
 
-    async def shape(self) -> None:
-        self.prompt = await self._shaped({})
+    @property
+    def sent_chars(self) -> int:
+        return self.prompt.whole_chars
+
+    async def shape(self, previous: Trace | None) -> None:
+        policy = self.policy
+        if policy.observe:
+            await self._shape(policy.in_force(), previous.as_shadow().sketch if previous else None)
+            self.shadow, policy = self.prompt, policy.hands_off()
+        await self._shape(policy, previous.sketch if previous else None)
+        head = self.stable.transcript.head
+        self.texts = self.texts._replace(head=head.raw_messages, tools=head.raw_tools)
 
     async def cut_deeper(self) -> bool:
         chain = self.transcript.chain
         if not chain or not self.policy.windowed or self.policy.observe:
             return False
         for depth in range(1, MAX_FORCED_DEPTH + 1):
-            prompt = await self._shaped({len(chain) - 1: depth})
-            if prompt.tokens < self.prompt.tokens:
-                await self.cuts.remember(chain[-1], self.terms, depth)
+            prompt = await self._composed(self.policy, {len(chain) - 1: depth})
+            if prompt.window.tokens < self.prompt.window.tokens:
+                await self.cuts.remember(chain[-1], self._terms(self.policy), depth)
                 self.prompt = prompt
                 return True
         return False
 
-    async def _shaped(self, new_cuts: Mapping[int, int]) -> Prompt:
-        forced = {**self.cuts.along(self.transcript.chain, self.terms), **new_cuts}
-        return await _run(self.request, partial(self.shaper.shape, self.transcript, self.policy, forced))
+    async def _shape(self, policy: Policy, previous: Sketch | None) -> None:
+        transcript = self.transcript
+        if policy.stabilise:
+            shared = await self.lessons.shared(transcript, previous)
+            work = partial(stabilise, transcript, previous, shared, self.model.reader, time.time())
+            self.stable = await _run(self.request, work)
+            self.lessons.learn(self.tenant, transcript, shared, self.stable)
+        else:
+            self.stable = as_it_came(transcript)
+        self.written = await self.lessons.written(transcript, policy, previous)
+        self.prompt = await self._composed(policy, {})
+
+    async def _composed(self, policy: Policy, new_cuts: Mapping[int, int]) -> Prompt:
+        forced = {**self.cuts.along(self.transcript.chain, self._terms(policy)), **new_cuts}
+        trip = tripped(self.transcript.history, policy, self.request.tools_are_optional)
+        composer = Composer(self.model.shaper, self.model.counter, self.model.traits)
+        return await _run(
+            self.request, partial(composer.compose, self.stable, policy, forced, self.written, trip)
+        )
+
+    def _terms(self, policy: Policy) -> bytes:
+        """A hash of all else that a forced cut depends on: the head, the policy and the context length."""
+        return link(self.trail.family, b"%d %b" % (self.model.counter.context_tokens, policy.digest))
 
 
 class Drafter:
-    def __init__(self, settings: Settings, secret: bytes, cuts: ForcedCuts) -> None:
-        self._settings, self._cuts = settings, cuts
+    def __init__(self, settings: Settings, secret: bytes, lessons: Lessons, cuts: ForcedCuts) -> None:
+        self._lessons, self._cuts = lessons, cuts
         self._seed = cache(partial(seed_for, secret))
-        self._text_trails = TextTrails(settings.tree_bytes // 8)
+        self._text_trails = TextTrails(settings.tree_bytes // 16)
 
-    async def read(self, request: Request, tenant: str, model: ServedModel, policy_name: str) -> Draft:
-        seed = self._seed(tenant, request.model)
+    async def read(self, tenant: str, request: Request, model: ServedModel, policy: Policy) -> Draft:
+        seed, bare = self._seed(tenant), Sketch(request.model, parameter_marks(request.parameters))
         if request.dialect == "completions":
+            trail = self._text_trails.trail(seed, request.model, request.prompt)
             # The size only weighs on placement, so three bytes a token will do.
-            return Draft(self._text_trails.trail(seed, request.prompt), Prompt(len(request.prompt) // 3))
-        try:
-            read = partial(model.reader.read, seed, request.messages, request.template_inputs)
-            transcript = await _run(request, read)
-        except BadMessage as error:
-            raise invalid(f"messages[{error.index}]", str(error)) from None
-        policy = self._settings.policies[policy_name]
+            return Draft(request, trail, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ()))
         if not request.may_window:
             policy = policy.without_window()
-        terms = link(transcript.trail.head, _spelled(policy, model.counter.context_tokens))
-        unedited = Prompt(transcript.tokens)
-        return _ChatDraft(
-            transcript.trail, unedited, request, transcript, policy, model.shaper, self._cuts, terms
+        inputs = Inputs(request.model, request.messages, request.tools, request.parameters)
+        try:
+            transcript = await _run(request, partial(model.reader.read, seed, inputs, policy.volatile))
+        except BadMessage as error:
+            raise invalid(f"messages[{error.index}]", str(error)) from None
+        head = transcript.head.raw_messages
+        texts = Texts(head, head, request.tools, transcript.raw_history)
+        return ChatDraft(
+            request,
+            transcript.trail,
+            Prompt(0, bare),
+            texts,
+            tenant,
+            model,
+            transcript,
+            policy,
+            self._lessons,
+            self._cuts,
         )
 
 
-@cache
-def _spelled(policy: Policy, context_tokens: int) -> bytes:
-    return f"{context_tokens} {policy.model_dump_json()}".encode()
-
-
 async def _run(request: Request, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if sum(map(len, request.fields.values())) > _INLINE_BYTES else work()
+    return await asyncio.to_thread(work) if request.size_bytes > _INLINE_BYTES else work()

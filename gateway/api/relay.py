@@ -1,8 +1,9 @@
 """Carry one engine response to the client."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import aiohttp
 import msgspec
@@ -19,34 +20,35 @@ _END_OF_BODY_S = 0.05
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
+# Called once, before the client hears anything. It gives the fields to add to the response.
+OnOutput = Callable[[], Awaitable[Mapping[str, Any]]]
+
+
+async def read_whole(response: aiohttp.ClientResponse, reply: Reply) -> bytes:
+    body = await response.read()
+    if response.status != 200:
+        raise from_engine(response.status, error_in(body), reply.prompt_field)
+    if not reply.add(body).choices:
+        raise ReplicaFailed("sent a reply with no choices")
+    return body
+
 
 async def relay(
-    request: Request,
-    response: aiohttp.ClientResponse,
-    reply: Reply,
-    client: Client,
-    on_output: Callable[[], None],
+    request: Request, response: aiohttp.ClientResponse, reply: Reply, client: Client, on_output: OnOutput
 ) -> None:
     """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
-    if response.status != 200:
-        raise from_engine(response.status, error_in(await response.read()), request.prompt_field)
-    if request.stream:
+    if request.stream and response.status == 200:
         await _relay_stream(request, response.content, reply, client, on_output)
     else:
-        body = await response.read()
-        if not reply.add(body).choices:
-            raise ReplicaFailed("sent a reply with no choices")
-        await client.send_json(200, body)
+        body = await read_whole(response, reply)
+        await client.send_json(200, _with_fields(body, await on_output()))
 
 
 async def _relay_stream(
-    request: Request,
-    stream: aiohttp.StreamReader,
-    reply: Reply,
-    client: Client,
-    on_output: Callable[[], None],
+    request: Request, stream: aiohttp.StreamReader, reply: Reply, client: Client, on_output: OnOutput
 ) -> None:
     parser, unsent = EventParser(), bytearray()
+    added: Mapping[str, Any] | None = None
     async for chunk in stream.iter_any():
         try:
             for data in parser.feed(chunk):
@@ -57,17 +59,25 @@ async def _relay_stream(
                     return await client.send_events(bytes(unsent) + encode_event(DONE), last=True)
                 if data == DONE:
                     raise ReplicaFailed("ended a stream that had no answer")
-                unsent += _as_asked(request, reply.add(data), data)
+                event = reply.add(data)
+                if added is None and reply.has_output:
+                    added = await on_output()
+                unsent += _as_asked(
+                    request, event, _with_fields(data, added) if reply.finish_reason else data
+                )
         except (ApiError, ReplicaFailed):
             # What came before the failure is the client's, if it has seen the start.
             if client.streaming and unsent:
                 await client.send_events(bytes(unsent))
             raise
         if reply.has_output and unsent:
-            on_output()
             await client.send_events(bytes(unsent))
             unsent.clear()
     raise ReplicaFailed("closed a stream before its end")
+
+
+def _with_fields(data: bytes, added: Mapping[str, Any] | None) -> bytes:
+    return msgspec.json.encode({**_decode_fields(data), **added}) if added else data
 
 
 def _as_asked(request: Request, event: Event, data: bytes) -> bytes:

@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from gateway.api.errors import EngineError, ReplicaFailed, from_engine
-from gateway.conversation.message import Function, ToolCall, WireMessage
 
 
 class _PromptDetails(Struct):
     cached_tokens: int | None = None
+    created_cache_tokens: int | None = None
 
 
 class Usage(Struct):
@@ -27,6 +28,7 @@ class _FunctionDelta(Struct):
 
 class _CallDelta(Struct):
     index: int | None = None
+    id: str | None = None
     function: _FunctionDelta | None = None
 
 
@@ -46,6 +48,7 @@ class _Choice(Struct):
 
 
 class Event(Struct):
+    id: str | None = None
     choices: list[_Choice] | None = None
     usage: Usage | None = None
     error: EngineError | str | None = None
@@ -62,25 +65,37 @@ def error_in(body: bytes) -> EngineError | str | None:
 
 
 @dataclass(slots=True)
+class _Call:
+    id: str | None = None
+    name: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+
+    def joined(self) -> dict[str, Any]:
+        function = {"name": "".join(self.name), "arguments": "".join(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass(slots=True)
 class _Said:
     text: list[str] = field(default_factory=list)
-    # By call: the pieces of its name, and of its arguments.
-    calls: dict[int, tuple[list[str], list[str]]] = field(default_factory=dict)
+    reasoning: list[str] = field(default_factory=list)
+    calls: defaultdict[int, _Call] = field(default_factory=lambda: defaultdict(_Call))
 
-    def digest(self) -> bytes:
-        calls = [
-            ToolCall(Function("".join(name), "".join(arguments))) for name, arguments in self.calls.values()
-        ]
-        return WireMessage("assistant", "".join(self.text), tool_calls=calls).digest()
+    def message(self) -> dict[str, Any]:
+        more = {"reasoning": "".join(self.reasoning), "tool_calls": [c.joined() for c in self.calls.values()]}
+        return {"role": "assistant", "content": "".join(self.text)} | {k: v for k, v in more.items() if v}
 
 
 class Reply:
     def __init__(self, prompt_field: str) -> None:
-        self._prompt_field = prompt_field
+        self.prompt_field = prompt_field
         self._choices: defaultdict[int, _Said] = defaultdict(_Said)
         # True from the first text, reasoning, tool call or finish: what a retry could not take back.
         self.has_output = False
+        self.id: str | None = None
+        self.finish_reason: str | None = None
         self.input_tokens: int | None = None
+        self.cache_write_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.output_tokens: int | None = None
 
@@ -92,34 +107,38 @@ class Reply:
             raise ReplicaFailed("sent a malformed reply") from None
         if event.error is not None:
             code = event.error.code if isinstance(event.error, EngineError) else None
-            raise from_engine(code if isinstance(code, int) else 500, event.error, self._prompt_field)
+            raise from_engine(code if isinstance(code, int) else 500, event.error, self.prompt_field)
+        self.id = self.id or event.id
         if event.usage:
             self.input_tokens, self.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
             # Only some chunks carry the details.
-            if event.usage.prompt_tokens_details:
-                self.cached_tokens = event.usage.prompt_tokens_details.cached_tokens
+            if details := event.usage.prompt_tokens_details:
+                self.cached_tokens, self.cache_write_tokens = (
+                    details.cached_tokens,
+                    details.created_cache_tokens,
+                )
         for choice in event.choices or ():
             self._add_choice(choice)
         return event
 
-    def digests(self) -> set[bytes]:
-        """Of each choice, as it will be when a client sends it back."""
-        return {said.digest() for said in self._choices.values()}
+    def messages(self) -> list[bytes]:
+        """Each choice, as a client would send it back."""
+        return [msgspec.json.encode(said.message()) for _, said in sorted(self._choices.items())]
 
     def _add_choice(self, choice: _Choice) -> None:
         if choice.finish_reason in ("abort", "error"):
             raise ReplicaFailed(f"ended the call with {choice.finish_reason!r}")
-        self.has_output |= bool(choice.text or choice.finish_reason)
-        if delta := choice.delta or choice.message:
-            self.has_output |= bool(
-                delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls
-            )
-            said = self._choices[choice.index]
-            said.text.append(delta.content or "")
-            for position, call in enumerate(delta.tool_calls or ()):
-                name, arguments = said.calls.setdefault(
-                    position if call.index is None else call.index, ([], [])
-                )
-                if call.function:
-                    name.append(call.function.name or "")
-                    arguments.append(call.function.arguments or "")
+        delta, said = choice.delta or choice.message or _Delta(choice.text), self._choices[choice.index]
+        reasoning = delta.reasoning or delta.reasoning_content
+        self.has_output |= bool(choice.finish_reason or delta.content or reasoning or delta.tool_calls)
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        if delta.content:
+            said.text.append(delta.content)
+        if reasoning:
+            said.reasoning.append(reasoning)
+        for position, piece in enumerate(delta.tool_calls or ()):
+            call = said.calls[position if piece.index is None else piece.index]
+            call.id = call.id or piece.id
+            if piece.function:
+                call.name.append(piece.function.name or "")
+                call.arguments.append(piece.function.arguments or "")

@@ -11,7 +11,7 @@ from msgspec import Meta, Raw, Struct
 from xxhash import xxh3_64_hexdigest
 
 from gateway.api.errors import ApiError, invalid
-from gateway.jsontext import mend_surrogates
+from gateway.jsontext import mend_surrogates, respell
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -26,6 +26,17 @@ ENGINE_FIELDS = (
     "chat_template",
     "priority",
 )
+# Beside the messages and the tools, these decide what an engine can reuse.
+_PARAMETERS = (
+    "reasoning_effort",
+    "chat_template_kwargs",
+    "chat_template",
+    "documents",
+    "add_special_tokens",
+    "mm_processor_kwargs",
+    "cache_salt",
+    "prompt_logprobs",
+)
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PLAIN_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NULL = Raw(b"null")
@@ -38,6 +49,10 @@ class _StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
+class _CacheOptions(Struct):
+    comparison_response_id: str | None = None
+
+
 class _Options(Struct):
     model: Annotated[str, Meta(min_length=1, max_length=1024)]
     stream: bool | None = None
@@ -48,6 +63,7 @@ class _Options(Struct):
     temperature: Annotated[float, Meta(ge=0)] | None = None
     truncation: Literal["auto", "disabled"] | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
 
 class _ToolFunction(Struct):
@@ -72,8 +88,12 @@ class Request:
     # A session header can place a call. A cache key, often shared by a whole app, only names it.
     session: str | None
     name: str | None
+    # The response that the client wants this call's cache use explained against.
+    comparison_id: str | None
+    size_bytes: int
     messages: Sequence[Raw] = ()
-    template_inputs: Sequence[Raw] = ()
+    tools: Raw | None = None
+    tool_names: Sequence[str] = ()
     # A raw prompt's JSON without its last byte, so that a longer prompt starts with a shorter one.
     prompt: bytes = b""
 
@@ -81,13 +101,20 @@ class Request:
     def prompt_field(self) -> str:
         return "messages" if self.dialect == "chat" else "prompt"
 
-    def upstream_body(self, messages: Sequence[Raw] | None, output_to_fit: bool) -> bytes:
-        """With `output_to_fit`, the answer's limit is what the context leaves rather than the client's."""
-        withheld = ("truncation", "max_tokens", "max_completion_tokens") if output_to_fit else ("truncation",)
-        body: dict[str, Any] = {name: raw for name, raw in self.fields.items() if name not in withheld}
-        if messages is not None:
-            body["messages"] = messages
-        if self.stream:
+    @property
+    def parameters(self) -> dict[str, Raw]:
+        return {name: self.fields[name] for name in _PARAMETERS if self.fields.get(name, _NULL) != _NULL}
+
+    @property
+    def tools_are_optional(self) -> bool:
+        """Whether the model is offered tools and left to choose."""
+        return bool(self.tools) and respell(self.fields.get("tool_choice", _NULL)) in ("null", '"auto"')
+
+    def upstream_body(self, changes: Mapping[str, Any]) -> bytes:
+        """A field that `changes` sets to None is left out."""
+        fields = {**self.fields, "truncation": None, **changes}
+        body = {name: value for name, value in fields.items() if value is not None}
+        if self.stream and "stream" in body:
             # Running usage counts a call that is stopped halfway.
             options = msgspec.json.decode(
                 self.fields.get("stream_options", _NULL), type=dict[str, Raw] | None
@@ -116,6 +143,9 @@ def decode_request(
     chat = dialect == "chat"
     if chat and options.max_tokens == 0:
         raise invalid("max_tokens", "`max_tokens` must be at least 1.")
+    tools = _field(fields, "tools", list[_Tool] | None) if chat and "tools" in fields else None
+    if chat and "documents" in fields:
+        _field(fields, "documents", list[Raw] | None)
     return Request(
         dialect=dialect,
         fields=fields,
@@ -127,8 +157,11 @@ def decode_request(
         policy=headers.get("x-warmline-policy"),
         session=_safe_name(session),
         name=_safe_name(session or options.prompt_cache_key),
+        comparison_id=(options.prompt_cache_options or _CacheOptions()).comparison_response_id,
+        size_bytes=len(body),
         messages=_field(fields, "messages", _MESSAGES) if chat else (),
-        template_inputs=_template_inputs(fields) if chat else (),
+        tools=fields["tools"] if tools else None,
+        tool_names=[tool.function.name for tool in tools or ()],
         prompt=b"" if chat else _prompt(fields),
     )
 
@@ -158,11 +191,6 @@ def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
         return msgspec.json.decode(fields[name], type=kind)
     except msgspec.DecodeError as error:
         raise invalid(name, f"`{name}` is invalid: {error}") from None
-
-
-def _template_inputs(fields: Mapping[str, Raw]) -> list[Raw]:
-    kinds = {"tools": list[_Tool] | None, "documents": list[Raw] | None}
-    return [fields[name] for name, kind in kinds.items() if name in fields and _field(fields, name, kind)]
 
 
 def _prompt(fields: Mapping[str, Raw]) -> bytes:

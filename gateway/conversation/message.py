@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from xxhash import xxh3_64_digest
 
 from gateway.jsontext import canonical, respell
 
@@ -43,6 +44,13 @@ class Function(Struct):
     def spelled(self) -> str:
         arguments = self.arguments or "{}"
         return self.name + (respell(arguments) if isinstance(arguments, str) else canonical(arguments))
+
+    def parsed(self) -> Any:
+        """The arguments as an engine hands them to its template."""
+        try:
+            return msgspec.json.decode(self.arguments) if isinstance(self.arguments, str) else self.arguments
+        except (msgspec.DecodeError, RecursionError):
+            return None
 
 
 class ToolCall(Struct):
@@ -89,6 +97,10 @@ class WireMessage(Struct):
         return [part for part in self.parts if part["type"] not in _TEXT_FIELDS]
 
     @property
+    def thought(self) -> str:
+        return self.reasoning or self.reasoning_content or ""
+
+    @property
     def calls(self) -> list[ToolCall]:
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
@@ -97,6 +109,13 @@ class WireMessage(Struct):
         name = None if self.kind == "tool" else self.name or None
         meaning = (self.kind, name, self.text.strip(), self.media, [c.function.spelled() for c in self.calls])
         return blake2b(msgspec.json.encode(meaning, order="sorted"), digest_size=16).digest()
+
+    def spelling(self) -> bytes:
+        """A hash of all that a template may render of the message, but for the order of its arguments."""
+        name = None if self.kind == "tool" else self.name or None
+        calls = [(call.function.name, call.function.parsed() or {}) for call in self.calls]
+        rendered = (self.role, name, self.text, self.media, calls, self.thought)
+        return xxh3_64_digest(msgspec.json.encode(rendered, order="sorted"))
 
 
 class Message(Struct, frozen=True, gc=False):
@@ -110,12 +129,32 @@ class Message(Struct, frozen=True, gc=False):
     text_tokens: int
     call_ids: tuple[str | None, ...] = ()
     answers: str | None = None
+    spelling: bytes = b""
+    argument_order: bytes = b""
+    # The same for the same calls in any order.
+    calls_digest: bytes = b""
+    has_thought: bool = False
+    # Whether its text could pass for the gateway's closing note.
+    has_fence: bool = False
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)
 
 
+class _Speaker(Struct):
+    role: str
+
+
 parse_message = msgspec.json.Decoder(WireMessage).decode
+_parse_speaker = msgspec.json.Decoder(_Speaker).decode
+
+
+def role_of(message: Raw) -> Role | None:
+    """Without building the message. None if it is not one."""
+    try:
+        return _ROLES.get(_parse_speaker(message).role)
+    except msgspec.DecodeError:
+        return None
 
 
 def as_parts(content: Content) -> list[Part]:

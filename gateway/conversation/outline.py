@@ -46,6 +46,26 @@ def outline(history: Sequence[Message]) -> list[Step]:
     return steps
 
 
+def running_turn(history: Sequence[Message]) -> list[Step]:
+    """The steps of the latest turn, for the work of that turn alone."""
+    start = len(history)
+    while start and (history[start - 1].role != "assistant" or history[start - 1].call_ids):
+        start -= 1
+    return [
+        Step(step.kind, range(start + step.messages.start, start + step.messages.stop), step.opens_turn)
+        for step in outline(history[start:])
+    ]
+
+
+def round_number(history: Sequence[Message]) -> int:
+    """Of the call that is sent this history, in its turn and from 1."""
+    return 1 + sum(step.kind is Kind.ROUND for step in running_turn(history))
+
+
+def count_turns(history: Sequence[Message]) -> int:
+    return sum(step.opens_turn for step in outline(history))
+
+
 def _kind(first: Message, previous: Step | None) -> Kind:
     if first.role == "system":
         return Kind.SYSTEM

@@ -12,9 +12,12 @@ from xxhash import xxh3_128_digest
 from gateway.conversation.message import Message
 
 
-def seed_for(secret: bytes, tenant: str, model: str) -> bytes:
-    """The start of every hash chain, so that no key is shared between tenants or models."""
-    return hmac.digest(secret, msgspec.json.encode((tenant, model)), "sha256")[:16]
+def seed_for(secret: bytes, tenant: str) -> bytes:
+    """The start of every hash chain, so that no key is shared between tenants.
+
+    The model counts as part of the head, so that a conversation is still recognised when it changes.
+    """
+    return hmac.digest(secret, msgspec.json.encode(("chain", tenant)), "sha256")[:16]
 
 
 def link(key: bytes, more: bytes) -> bytes:
@@ -32,6 +35,8 @@ class Trail:
     # The whole history, and a hash of the head that it was sent with.
     request: bytes
     head: bytes = b""
+    # The same for heads that differ only in what the gateway repairs.
+    family: bytes = b""
     # The history through its latest reply.
     answered: bytes | None = None
     # Where the previous call may be if that reply is not one that the gateway saw, likeliest first.
@@ -41,9 +46,12 @@ class Trail:
     # The latest exchange in the history, and the message that this call answers.
     exchange: bytes | None = None
     question: bytes = b""
+    # For a second call, the first reply alone. It finds a first call whose question has since been edited.
+    first_reply: bytes | None = None
 
-    def reply_keys(self, reply: bytes) -> tuple[bytes, bytes]:
-        return link(self.request, reply), _generated(self.seed, self.question + reply)
+    def reply_keys(self, reply: bytes) -> list[bytes]:
+        keys = [link(self.request, reply), _generated(self.seed, self.question + reply)]
+        return keys if self.answered else [*keys, _generated(self.seed, reply)]
 
 
 def _generated(seed: bytes, exchange: bytes) -> bytes:
@@ -55,23 +63,27 @@ def _resent(seed: bytes, exchange: bytes) -> bytes:
     return link(seed, b"resent" + exchange)
 
 
-def chat_trail(seed: bytes, head: bytes, history: Sequence[Message], chain: Sequence[bytes]) -> Trail:
+def chat_trail(
+    seed: bytes, head: bytes, family: bytes, history: Sequence[Message], chain: Sequence[bytes]
+) -> Trail:
     if not history:
-        return Trail(seed, seed, head)
+        return Trail(seed, seed, head, family)
     replies = [index for index, message in enumerate(history) if index and message.role == "assistant"]
     if not replies:
-        return Trail(seed, chain[-1], head, question=history[-1].digest)
+        return Trail(seed, chain[-1], head, family, question=history[-1].digest)
     *earlier, latest = (history[index - 1].digest + history[index].digest for index in replies[-2:])
     return Trail(
         seed,
         chain[-1],
         head,
+        family,
         answered=chain[replies[-1]],
         # The exchanges find a conversation whose start was edited or trimmed.
         predecessors=[chain[replies[-1] - 1], _generated(seed, latest), *(_resent(seed, e) for e in earlier)],
         ancestors=chain[replies[0] :],
         exchange=_resent(seed, latest),
         question=history[-1].digest,
+        first_reply=None if earlier else _generated(seed, history[replies[0]].digest),
     )
 
 
@@ -85,8 +97,8 @@ class TextTrails:
         # By a prompt's last whole block, how far past it recent prompts ended.
         self._ends: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, lambda ends: 300 + 40 * len(ends))
 
-    def trail(self, seed: bytes, prompt: bytes) -> Trail:
-        key, predecessors = seed, []
+    def trail(self, seed: bytes, model: str, prompt: bytes) -> Trail:
+        key, predecessors = link(seed, model.encode()), []
         for start in range(0, len(prompt) + 1, self._BLOCK_BYTES):
             block = prompt[start : start + self._BLOCK_BYTES]
             ends = self._ends.get(key, ())

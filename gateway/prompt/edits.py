@@ -4,15 +4,30 @@ from typing import NamedTuple
 
 
 class Edits(NamedTuple):
+    # Repairs, which remove nothing that the model needs.
+    tools_reordered: int = 0
+    arguments_reordered: int = 0
+    clocks_moved: int = 0
+    volatile_moved: int = 0
+    billing_removed: int = 0
+    # Later system messages written into a neighbour, and messages whose text looked like the closing note.
+    inlined: int = 0
+    escaped: int = 0
+    guarded: int = 0
     # Tool results shortened by a cap, and replaced by a placeholder.
     capped: int = 0
     cleared: int = 0
     # Messages left out, and user messages shortened (the task, when it is over its budget).
     dropped: int = 0
     shortened: int = 0
-    # Cuts in the conversation so far. The call on which this rises prefills again.
+    # Messages that a written summary covers.
+    summarised: int = 0
+    # Cuts in the conversation so far. The call on which this rises prefills again, unless it was warmed.
     cuts: int = 0
     tokens_removed: int = 0
+
+    def plus(self, other: "Edits") -> "Edits":
+        return Edits(*map(sum, zip(self, other, strict=True)))
 
     def __str__(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self._asdict().items() if value) or "none"

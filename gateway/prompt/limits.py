@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
+from operator import gt
 from typing import NamedTuple
 
 from gateway.prompt.policy import Policy
@@ -13,9 +14,10 @@ class Size(NamedTuple):
     tokens: float = inf
     messages: float = inf
     chars: float = inf
+    turns: float = inf
 
     def exceeds(self, bound: "Size") -> bool:
-        return self.tokens > bound.tokens or self.messages > bound.messages or self.chars > bound.chars
+        return any(map(gt, self, bound))
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,8 @@ class Limits:
     # Crossing the ceiling causes a cut, which goes down to the mark.
     ceiling: Size
     mark: Size
+    # The ceiling once turns have been dropped.
+    later_ceiling: Size
     result_tokens: float
     round_tokens: float
     # What a cut spares for the task, and for each of old system messages and old steering.
@@ -44,12 +48,25 @@ def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_
     def cap(share: float) -> float:
         return max(MIN_CAP_TOKENS, int(room * share)) if share else inf
 
-    ceiling = Size(room * policy.cut_at or inf, policy.max_messages or inf, policy.max_chars or inf)
+    ceiling = Size(
+        room * policy.cut_at or inf,
+        policy.max_messages or inf,
+        policy.max_chars or inf,
+        policy.max_turns or inf,
+    )
+    kept_turns = (policy.keep_turns or int(policy.max_turns * policy.keep)) if policy.max_turns else inf
     return Limits(
         ceiling=ceiling,
         mark=Size(
-            mark_tokens if policy.cut_at else inf, ceiling.messages * policy.keep, ceiling.chars * policy.keep
+            mark_tokens if policy.cut_at else inf,
+            ceiling.messages * policy.keep,
+            ceiling.chars * policy.keep,
+            # And the turn that is opening.
+            kept_turns + 1,
         ),
+        later_ceiling=ceiling._replace(turns=kept_turns + policy.every_turns)
+        if policy.every_turns
+        else ceiling,
         result_tokens=cap(policy.result_cap),
         round_tokens=cap(policy.round_cap),
         task_tokens=max(128, mark_tokens * 2 // 3),

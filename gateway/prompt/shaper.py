@@ -1,73 +1,102 @@
-"""From a transcript to the messages that the engine gets: cap, window, write."""
+"""Cap and window a transcript, and write out what is left."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 from msgspec import Raw
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from gateway.conversation.message import Content, as_parts, parse_message, with_content
+from gateway.conversation.message import Content, Role, as_parts, parse_message, role_of, with_content
+from gateway.conversation.trail import link
 from gateway.prompt.caps import result_allowances
 from gateway.prompt.edits import Edits
-from gateway.prompt.limits import limits_for
+from gateway.prompt.limits import Limits, limits_for
 from gateway.prompt.memo import Memo
 from gateway.prompt.policy import Policy
 from gateway.prompt.shorten import Count, shorten_request, shorten_result
-from gateway.prompt.summary import extractive_summary, placeholder
+from gateway.prompt.summary import Written, placeholder, summary_block
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window import Window, fold_window
 
 
 @dataclass(frozen=True, slots=True)
-class Prompt:
+class Shaped:
+    # These two run in step, and include the head.
+    messages: Sequence[Raw]
+    roles: Sequence[Role]
     tokens: int
-    # None when the request goes on as it came.
-    messages: Sequence[Raw] | None = None
-    edits: Edits = field(default_factory=Edits)
-    # Under an observing policy, the edits that were not made.
-    observed: Edits | None = None
+    capped_tokens: int
+    edits: Edits
+    window: Window
+    # As in a sketch.
+    cut: bytes
+    summarised: bytes
+    drafted: int
 
 
 class Shaper:
     def __init__(self, counter: TokenCounter, output_reserve: float, max_bytes: int) -> None:
         self._counter, self._output_reserve = counter, output_reserve
         self._shortened: Memo[Raw] = Memo(max_bytes * 3 // 4, len)
-        self._summaries: Memo[str] = Memo(max_bytes // 4, sys.getsizeof)
+        self._summaries: Memo[tuple[str, int]] = Memo(max_bytes // 4, lambda kept: sys.getsizeof(kept[0]))
 
-    def shape(self, transcript: Transcript, policy: Policy, forced: Mapping[int, int]) -> Prompt:
-        history, whole_tokens = transcript.history, transcript.tokens
-        limits = limits_for(
-            policy, self._counter.context_tokens, self._output_reserve, transcript.head_tokens
-        )
+    def limits(self, transcript: Transcript, policy: Policy) -> Limits:
+        return limits_for(policy, self._counter.context_tokens, self._output_reserve, transcript.head.tokens)
+
+    def shape(
+        self, transcript: Transcript, policy: Policy, forced: Mapping[int, int], written: Written
+    ) -> Shaped:
+        history, limits = transcript.history, self.limits(transcript, policy)
         allowances = result_allowances(history, limits)
-        window = fold_window(history, allowances, limits, forced)
-        tokens = transcript.head_tokens + window.tokens
-        edits = Edits(
-            capped=sum(index >= window.start and index not in window.cleared for index in allowances),
-            cleared=len(window.cleared),
-            dropped=window.start - len(window.pinned),
-            shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
-            cuts=window.cuts,
-            tokens_removed=whole_tokens - tokens,
-        )
-        if policy.observe:
-            return Prompt(whole_tokens, observed=edits)
-        if not any(edits):
-            return Prompt(tokens)
-        front, tail_start = self._front(transcript, window, limits.summary_tokens)
+        window = fold_window(history, allowances, limits, forced, look_ahead=bool(policy.summary_model))
+        capped = {i: n for i, n in allowances.items() if i >= window.start and i not in window.cleared}
+        summarised, covered, summary, summary_tokens = b"", 0, None, 0
+        if window.start > len(window.pinned):
+            summarised = link(transcript.chain[window.start - 1], msgspec.json.encode(list(window.pinned)))
+            covered = written.choose(summarised, window.start)
+            summary, summary_tokens = self._summaries.get(
+                (summarised, written.texts.get(covered)),
+                partial(self._summary, transcript, window, written, covered, limits.summary_tokens),
+            )
+        front, tail_start = self._front(transcript, window, summary)
         tail = list(transcript.raw_history[tail_start:])
-        for index in range(tail_start, len(history)):
-            raw = transcript.raw_history[index]
-            if index in window.cleared:
-                tail[index - tail_start] = with_content(raw, placeholder(history[index].chars))
-            elif index in allowances:
-                tail[index - tail_start] = self._shorten(transcript, index, allowances[index], shorten_result)
-        return Prompt(tokens, [*transcript.raw_head, *front, *tail], edits)
+        for index in window.cleared:
+            tail[index - tail_start] = with_content(
+                tail[index - tail_start], placeholder(history[index].chars)
+            )
+        for index, allowance in capped.items():
+            tail[index - tail_start] = self._shorten(transcript, index, allowance, shorten_result)
 
-    def _front(self, transcript: Transcript, window: Window, summary_tokens: int) -> tuple[list[Raw], int]:
+        front = [*transcript.head.raw_messages, *front]
+        roles: list[Role] = ["system"] * len(transcript.head.raw_messages)
+        roles += [role_of(raw) or "user" for raw in front[len(roles) :]]
+        cut = [window.start, window.pinned, sorted(window.cleared), covered]
+        return Shaped(
+            messages=[*front, *tail],
+            roles=roles + [message.role for message in history[tail_start:]],
+            tokens=transcript.head.tokens + window.tokens + summary_tokens,
+            capped_tokens=sum(history[index].text_tokens - kept for index, kept in capped.items()),
+            edits=Edits(
+                capped=len(capped),
+                cleared=len(window.cleared),
+                dropped=window.start - len(window.pinned),
+                shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
+                summarised=covered,
+                cuts=window.cuts,
+                tokens_removed=sum(message.tokens for message in history) - window.tokens,
+            ),
+            window=window,
+            cut=xxh3_64_digest(msgspec.msgpack.encode(cut)) if window.cuts else b"",
+            summarised=summarised,
+            # One draft for each cut.
+            drafted=written.drafted if window.start < written.drafted < len(history) else window.next_start,
+        )
+
+    def _front(self, transcript: Transcript, window: Window, summary: str | None) -> tuple[list[Raw], int]:
         """What stands between the head and the unbroken tail, and where that tail then starts.
 
         The user messages become one, since many templates refuse two in a row.
@@ -84,25 +113,25 @@ class Shaper:
         systems = [raw for index, raw in kept.items() if history[index].role == "system"]
         users = [raw for index, raw in kept.items() if history[index].role == "user"]
         contents = [parse_message(raw).content or "" for raw in users]
-        if start > len(window.pinned):
+        if summary:
             # After the task, so that the cache still holds the task at the next cut.
             has_task = any(history[index].role == "user" for index in window.pinned)
-            contents.insert(int(has_task), self._summary(transcript, window, summary_tokens))
+            contents.insert(int(has_task), summary)
         if not contents:
             return systems, tail_start
         return [*systems, with_content(users[-1] if users else _USER, _joined(contents))], tail_start
 
-    def _summary(self, transcript: Transcript, window: Window, max_tokens: int) -> str:
-        def requests() -> Iterator[str]:
-            for index in reversed(range(window.start)):
-                if transcript.history[index].role == "user" and index not in window.pinned:
-                    yield parse_message(transcript.raw_history[index]).text
-
-        removed = window.start - len(window.pinned)
-        key = (transcript.chain[window.start - 1], xxh3_128_digest(msgspec.json.encode(list(window.pinned))))
-        return self._summaries.get(
-            key, lambda: extractive_summary(removed, requests(), max_tokens, self._counter.text)
+    def _summary(
+        self, transcript: Transcript, window: Window, written: Written, covered: int, max_tokens: int
+    ) -> tuple[str, int]:
+        requests = (
+            parse_message(transcript.raw_history[index]).text
+            for index in reversed(range(covered, window.start))
+            if transcript.history[index].role == "user" and index not in window.pinned
         )
+        removed, count = window.start - len(window.pinned), self._counter.text
+        summary = summary_block(removed, written.texts.get(covered), requests, max_tokens, count)
+        return summary, count(summary)
 
     def _shorten(
         self, transcript: Transcript, index: int, max_tokens: int, shorten: Callable[[str, int, Count], str]

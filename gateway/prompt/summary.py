@@ -1,18 +1,47 @@
 """What the model is told of the history that a cut removed."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import msgspec
 
+# What the block takes around a written summary.
+FRAME_TOKENS = 48
 _EXTRACT_CHARS = 120
 _LIST_HEADING = " The latest user requests among them began:"
 
 
-def extractive_summary(
-    removed_messages: int, requests_newest_first: Iterable[str], max_tokens: int, count: Callable[[str], int]
+@dataclass(frozen=True, slots=True)
+class Written:
+    """The summaries that a model has written for this history, by how many messages each covers."""
+
+    texts: Mapping[int, str] = field(default_factory=dict)
+    # Of the previous call: what its summary stood for, what a written one covered, and the latest draft.
+    summarised: bytes = b""
+    covered: int = 0
+    drafted: int = 0
+
+    def choose(self, summarised: bytes, start: int) -> int:
+        """Which to use, or 0. Between two cuts the choice stands, however late a better one arrives."""
+        if summarised == self.summarised:
+            return self.covered if self.covered in self.texts else 0
+        return max((covered for covered in self.texts if covered <= start), default=0)
+
+
+def summary_block(
+    removed_messages: int,
+    written: str | None,
+    requests_newest_first: Iterable[str],
+    max_tokens: int,
+    count: Callable[[str], int],
 ) -> str:
-    """The start of each removed request that fits. No assistant text: alone, it would pass for fact."""
+    """The written summary if there is one, and the start of each other removed request that fits.
+
+    It quotes no assistant text: alone, that would pass for fact.
+    """
     opening = f"<removed_history>\n{removed_messages:,} earlier messages were removed here to make room."
+    if written:
+        opening += f" A model summarised them, perhaps with mistakes: {_fenced_in(written)}"
     closing = "\n</removed_history>"
     lines: list[str] = []
     tokens = count(opening + _LIST_HEADING + closing)
@@ -28,8 +57,12 @@ def extractive_summary(
 def _quote(request: str) -> str:
     text = " ".join(request.strip()[: 8 * _EXTRACT_CHARS].split())
     extract = text if len(text) <= _EXTRACT_CHARS else text[:_EXTRACT_CHARS] + "..."
-    # Quoted and escaped, so that a user's text cannot close the block.
-    return msgspec.json.encode(extract).decode().replace("</", "<\\/")
+    return _fenced_in(extract)
+
+
+def _fenced_in(text: str) -> str:
+    # Quoted and escaped, so that the text cannot close the block.
+    return msgspec.json.encode(text).decode().replace("</", "<\\/")
 
 
 def placeholder(chars: int) -> str:

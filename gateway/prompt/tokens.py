@@ -4,7 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 
+from xxhash import xxh3_64_digest
+
+from gateway.conversation.arguments import argument_order
 from gateway.conversation.message import Message, WireMessage
+from gateway.prompt.note import looks_like_fence
 
 # An image's or a clip's true cost is known only to the engine. If this is too low, the overflow retry cuts.
 MEDIA_TOKENS = 1000
@@ -57,9 +61,8 @@ class TokenCounter:
 
     def message(self, wire: WireMessage) -> Message:
         text, calls = wire.text, wire.calls
-        others = [call.function.spelled() for call in calls] + [
-            wire.reasoning or wire.reasoning_content or ""
-        ]
+        spelled_calls = [call.function.spelled() for call in calls]
+        others = [*spelled_calls, wire.thought]
         text_tokens = self.text(text)
         other_tokens = sum(map(self.text, others)) + MEDIA_TOKENS * len(wire.media)
         frame_tokens = self.overhead.message_tokens + self.overhead.call_tokens * len(calls)
@@ -71,4 +74,9 @@ class TokenCounter:
             text_tokens=text_tokens,
             call_ids=tuple(call.id for call in calls),
             answers=wire.tool_call_id,
+            spelling=wire.spelling(),
+            argument_order=argument_order(calls),
+            calls_digest=xxh3_64_digest("\n".join(sorted(spelled_calls)).encode()) if calls else b"",
+            has_thought=bool(wire.thought),
+            has_fence=looks_like_fence(text),
         )

@@ -1,25 +1,66 @@
-"""A request's messages, read and counted. Only those not seen before are parsed."""
+"""A request's head and history, read and counted. Only what was not seen before is parsed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from hashlib import blake2b
+from itertools import takewhile
 
 import msgspec
 from msgspec import Raw
-from xxhash import xxh3_128_digest
+from msgspec.structs import replace
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from gateway.conversation.message import BadMessage, Message, parse_message
-from gateway.conversation.trail import Trail, chat_trail, hash_chain
+from gateway.conversation.arguments import with_argument_order
+from gateway.conversation.message import BadMessage, Message, parse_message, role_of
+from gateway.conversation.trail import Trail, chat_trail, hash_chain, link
 from gateway.jsontext import respell
+from gateway.prompt.instructions import Instructions, read_instructions
 from gateway.prompt.memo import Memo
 from gateway.prompt.tokens import TokenCounter
+from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """What of a request reaches the chat template."""
+
+    model: str
+    messages: Sequence[Raw]
+    tools: Raw | None
+    # The other fields that change what an engine can reuse, such as `reasoning_effort`.
+    parameters: Mapping[str, Raw]
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    raw_messages: Sequence[Raw]
+    raw_tools: Raw | None
+    tools: ToolSet | None
+    # A hash of each parameter.
+    parameters: Mapping[str, bytes]
+    other_tokens: int
+    # Counting waits until it is asked for, since a prompt with a clock in it is counted without the clock.
+    read: Callable[[Raw], Message]
+
+    @property
+    def messages(self) -> list[Message]:
+        return [self.read(raw) for raw in self.raw_messages]
+
+    @property
+    def tokens(self) -> int:
+        return self.other_tokens + sum(message.tokens for message in self.messages)
+
+    @property
+    def chars(self) -> int:
+        return sum(message.chars for message in self.messages) + (self.tools.chars if self.tools else 0)
 
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
-    raw_head: Sequence[Raw]
-    head_tokens: int
+    model: str
+    head: Head
+    instructions: Instructions
+    instructions_digest: bytes
     # These three run in step.
     raw_history: Sequence[Raw]
     history: Sequence[Message]
@@ -28,52 +69,86 @@ class Transcript:
 
     @property
     def tokens(self) -> int:
-        return self.head_tokens + sum(message.tokens for message in self.history)
+        return self.head.tokens + sum(message.tokens for message in self.history)
 
 
 class Reader:
+    """Every key holds the seed, so that no tenant can time what another has sent."""
+
     def __init__(self, counter: TokenCounter, max_bytes: int) -> None:
         self._counter = counter
-        self._seen: Memo[Message] = Memo(max_bytes, _message_bytes)
+        self._messages: Memo[Message] = Memo(max_bytes // 2, _message_bytes)
+        self._counts: Memo[int] = Memo(max_bytes // 32, lambda _: 0)
+        # These churn with every call of a client that needs repairs, so each has its own share.
+        self._instructions: Memo[Instructions] = Memo(max_bytes // 4, lambda read: read.size_bytes)
+        self._tools: Memo[ToolSet] = Memo(max_bytes // 16, lambda t: len(t.order) + 50 * len(t.marks))
+        self._reordered: Memo[Raw] = Memo(max_bytes // 8, len)
 
-    def read(
-        self, seed: bytes, raw_messages: Sequence[Raw], template_inputs: Sequence[Raw] = ()
-    ) -> Transcript:
-        """`template_inputs` are the other fields that go into the head, such as the tools."""
-        messages = [
-            self._seen.get(seed + xxh3_128_digest(raw), partial(self._message, index, raw))
-            for index, raw in enumerate(raw_messages)
-        ]
-        split = next(
-            (index for index, message in enumerate(messages) if message.role != "system"), len(messages)
+    def read(self, seed: bytes, inputs: Inputs, patterns: tuple[str, ...] = ()) -> Transcript:
+        """`patterns` are the policy's, for what is volatile in the instructions."""
+        raw_head = list(takewhile(lambda raw: role_of(raw) == "system", inputs.messages))
+        digest = xxh3_128_digest(b"".join(map(xxh3_128_digest, raw_head)))
+        instructions = self._instructions.get(
+            (seed, digest, patterns), partial(_read_instructions, raw_head, patterns)
         )
-        head = messages[:split] + [
-            self._seen.get((seed, xxh3_128_digest(raw)), partial(self._template_input, raw))
-            for raw in template_inputs
-        ]
-        history = messages[split:]
+        raw_history = inputs.messages[len(raw_head) :]
+        history = [self._message(seed, index, raw) for index, raw in enumerate(raw_history, len(raw_head))]
+        head = self._head(seed, raw_head, inputs)
         chain = hash_chain(seed, history)
-        head_digest = xxh3_128_digest(b"".join(message.digest for message in head))
-        return Transcript(
-            raw_head=raw_messages[:split],
-            head_tokens=self._counter.overhead.prompt_tokens + sum(message.tokens for message in head),
-            raw_history=raw_messages[split:],
-            history=history,
-            chain=chain,
-            trail=chat_trail(seed, head_digest, history, chain),
-        )
+        setting = [inputs.model, head.tools and head.tools.digest, head.parameters]
+        exactly = msgspec.msgpack.encode([digest, head.tools and head.tools.order, *setting])
+        family = msgspec.msgpack.encode([instructions.skeleton, *setting])
+        trail = chat_trail(seed, link(seed, exactly), link(seed, family), history, chain)
+        return Transcript(inputs.model, head, instructions, digest, raw_history, history, chain, trail)
 
-    def _message(self, index: int, raw: Raw) -> Message:
+    def tools(self, seed: bytes, raw: Raw) -> ToolSet:
+        def read() -> ToolSet:
+            tools, spelled = read_tools(raw)
+            return replace(tools, tokens=self._count(seed, tools.digest, spelled), chars=len(spelled))
+
+        return self._tools.get(seed + xxh3_128_digest(raw), read)
+
+    def tools_in_order(self, seed: bytes, raw: Raw, order: bytes) -> Raw:
+        key = (seed, self.tools(seed, raw).digest, xxh3_128_digest(order))
+        return self._reordered.get(key, partial(tools_in_order, raw, order))
+
+    def arguments_in_order(self, seed: bytes, raw: Raw, order: bytes) -> Raw:
+        key = (seed, xxh3_128_digest(raw), xxh3_128_digest(order))
+        return self._reordered.get(key, partial(with_argument_order, raw, order))
+
+    def _head(self, seed: bytes, raw_head: Sequence[Raw], inputs: Inputs) -> Head:
+        tools = self.tools(seed, inputs.tools) if inputs.tools else None
+        parameters = parameter_marks(inputs.parameters)
+        other_tokens = self._counter.overhead.prompt_tokens + (tools.tokens if tools else 0)
+        if documents := inputs.parameters.get("documents"):
+            other_tokens += self._count(seed, parameters["documents"], respell(documents))
+        return Head(raw_head, inputs.tools, tools, parameters, other_tokens, partial(self._message, seed, 0))
+
+    def _count(self, seed: bytes, digest: bytes, spelled: str) -> int:
+        return self._counts.get(seed + digest, partial(self._counter.tools, spelled))
+
+    def _message(self, seed: bytes, index: int, raw: Raw) -> Message:
         try:
-            return self._counter.message(parse_message(raw))
+            return self._messages.get(
+                seed + xxh3_128_digest(raw), lambda: self._counter.message(parse_message(raw))
+            )
         except msgspec.DecodeError as error:
             raise BadMessage(index, error) from None
 
-    def _template_input(self, raw: Raw) -> Message:
-        spelled = respell(raw)
-        digest = blake2b(spelled.encode(), digest_size=16).digest()
-        return Message("system", digest, len(spelled), self._counter.tools(spelled), text_tokens=0)
+
+def parameter_marks(parameters: Mapping[str, Raw]) -> dict[str, bytes]:
+    return {name: xxh3_64_digest(respell(raw).encode()) for name, raw in parameters.items()}
+
+
+def _read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instructions:
+    for index, raw in enumerate(raw_head):
+        try:
+            parse_message(raw)
+        except msgspec.DecodeError as error:
+            raise BadMessage(index, error) from None
+    return read_instructions(raw_head, patterns)
 
 
 def _message_bytes(message: Message) -> int:
-    return sum(64 + 4 * len(call_id) for call_id in (*message.call_ids, message.answers) if call_id)
+    call_ids = (call_id for call_id in (*message.call_ids, message.answers) if call_id)
+    return 150 + len(message.argument_order) + sum(64 + 4 * len(call_id) for call_id in call_ids)

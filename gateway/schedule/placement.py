@@ -58,11 +58,13 @@ class Lease:
         self.load.queued_tokens -= self.queued_tokens
         self.queued_tokens = 0
 
-    def release(self, now_s: float) -> None:
+    def release(self, now_s: float, returns: bool = True) -> None:
+        """`returns` is false for a call that no other will continue."""
         self.prefilled()
         self.load.running_calls -= 1
-        self.load.idle_since_s[self.conversation] = now_s
-        self.load.idle_since_s.move_to_end(self.conversation)
+        if returns:
+            self.load.idle_since_s[self.conversation] = now_s
+            self.load.idle_since_s.move_to_end(self.conversation)
 
 
 class Placer:

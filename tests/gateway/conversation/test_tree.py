@@ -98,12 +98,21 @@ def test_a_session_id_tells_identical_conversations_apart(traffic):
 def test_a_side_request_under_the_same_session_leaves_the_conversation_alone(traffic):
     conversation, _ = traffic.hold(2, "one", session="s")
     assert traffic.call([user("Write a title")], "A title", "s") != conversation
-    assert traffic.call([user("compacted"), assistant("noted"), user("next")], session="s") == conversation
+    examples = [system("You write tags."), user("Cats"), assistant("#pets"), user("Tag this")]
+    assert traffic.call(examples, "#chat", "s") != conversation
+    compacted = [system("shared"), user("compacted"), assistant("noted"), user("next")]
+    assert traffic.call(compacted, session="s") == conversation
 
 
-@pytest.mark.parametrize("other", [(b"key", "b", "m"), (b"key", "a", "n"), (b"other key", "a", "m")])
-def test_nothing_is_shared_across_tenants_models_or_secrets(traffic, other):
-    conversation, messages = traffic.hold(2, "one", seed=seed_for(b"key", "a", "m"))
+def test_identical_histories_under_other_heads_each_continue_their_own(traffic):
+    opened = {rules: traffic.call([system(rules), user("hi")], "Hello!") for rules in "abc"}
+    for rules in "cab":
+        assert traffic.call([system(rules), user("hi"), assistant("Hello!"), user("more")]) == opened[rules]
+
+
+@pytest.mark.parametrize("other", [(b"key", "b"), (b"other key", "a")])
+def test_nothing_is_shared_across_tenants_or_secrets(traffic, other):
+    conversation, messages = traffic.hold(2, "one", seed=seed_for(b"key", "a"))
     assert traffic.call([*messages, user("next")], seed=seed_for(*other)) != conversation
 
 
@@ -112,7 +121,7 @@ def test_a_raw_prompt_continues_the_one_that_it_starts_with(shared_bytes):
     tree, trails, shared = ConversationTree(2**20), TextTrails(2**20), prose(shared_bytes)
 
     def call(prompt):
-        return tree.identify(trails.trail(b"seed", prompt.encode()), None, 0).conversation
+        return tree.identify(trails.trail(b"seed", "model", prompt.encode()), None, 0).conversation
 
     one, other = call(shared + "1"), call(shared + "2")
     assert one != other
@@ -124,7 +133,12 @@ def test_the_tree_stays_within_its_bytes():
     tracemalloc.start()
     tree = ConversationTree(2**20)
     for number in range(20_000):
-        trail = Trail(b"seed", link(b"", b"%d" % (number % 7000)), link(b"head", b"%d" % number))
+        trail = Trail(
+            b"seed",
+            link(b"", b"%d" % (number % 7000)),
+            link(b"head", b"%d" % number),
+            link(b"family", b"%d" % number),
+        )
         tree.add_reply(trail, tree.identify(trail, f"{number:0128}", float(number)), b"%d" % number)
     used_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()

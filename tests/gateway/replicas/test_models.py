@@ -9,7 +9,7 @@ import tiktoken
 
 from gateway.config import Settings
 from gateway.prompt.tokens import Overhead, TokenCounter
-from gateway.prompt.transcript import Reader
+from gateway.prompt.transcript import Inputs, Reader
 from gateway.replicas import tokenizer as loading
 from gateway.replicas.health import ModelCard
 from gateway.replicas.model import model_facts
@@ -86,7 +86,9 @@ def test_a_model_with_one_of_tiktokens_encodings_is_counted_by_it(monkeypatch, t
 def test_local_counts_are_near_the_engines_and_not_under(running, messages, tools):
     counter = TokenCounter(loading.load_tokenizer(template.MODEL), measured(running(FakeEngine())), 100_000)
     *raw_messages, raw_tools = (msgspec.Raw(msgspec.json.encode(value)) for value in (*messages, tools))
-    counted = Reader(counter, 2**20).read(b"", raw_messages, [raw_tools] if tools else []).tokens
+    counted = (
+        Reader(counter, 2**20).read(b"", Inputs("m", raw_messages, raw_tools if tools else None, {})).tokens
+    )
     assert 1 <= counted / len(template.render(messages, tools)) <= 1.05
 
 

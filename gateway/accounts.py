@@ -1,0 +1,174 @@
+"""Account for a call: to the client at its first output, and to the ledger and the memory at its end."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from gateway.api.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
+from gateway.background.chores import Chores
+from gateway.call import Attempt, Call
+from gateway.conversation.message import parse_message
+from gateway.conversation.outline import round_number
+from gateway.ledger.entry import Entry
+from gateway.ledger.meter import Meter
+from gateway.ledger.observed import Observer
+from gateway.ledger.places import place_of
+from gateway.ledger.trace import Trace
+from gateway.ledger.turns import turn_number
+from gateway.memory import Memory
+from gateway.replicas.fleet import Fleet
+from gateway.verdicts import Verdict, compared, judge, seat_of
+
+# How long an answer waits to learn whether its replica has restarted. The ledger waits longer.
+_RECHECK_S = 0.05
+
+
+class Accountant:
+    def __init__(
+        self, fleet: Fleet, memory: Memory, meter: Meter, chores: Chores, write: Callable[[Entry], None]
+    ) -> None:
+        self._fleet, self._memory, self._meter, self._chores, self._write = (
+            fleet,
+            memory,
+            meter,
+            chores,
+            write,
+        )
+        self._observer = Observer()
+        self._rechecks: dict[str, asyncio.Task[None]] = {}
+
+    async def announce(self, call: Call) -> Mapping[str, Any]:
+        """Set the header that explains a miss, and give the fields to add to the response."""
+        attempt, identity = call.attempts[-1], call.identity
+        verdict = self._judge(call, attempt, identity.previous)
+        pending = self._rechecks.get(attempt.replica)
+        # In a run of evictions the replica is being looked at anyway, and no answer should wait.
+        if verdict.blames_eviction and (pending is None or pending.done()):
+            recheck = self._chores.start(self._fleet.recheck(attempt.replica, attempt.started_s))
+            self._rechecks[attempt.replica] = recheck
+            await asyncio.wait([recheck], timeout=_RECHECK_S)
+            verdict = self._judge(call, attempt, identity.previous)
+        if miss := verdict.miss:
+            place = place_of(miss.change, identity.previous_texts, call.draft.texts)
+            call.client.response_headers["x-warmline-miss"] = miss_header(miss, place)
+        self._remember(call, attempt, verdict.counts.input_tokens, set())
+        self._memory.keep_texts(identity.visit, call.draft.texts, call.request.size_bytes)
+        if not call.request.comparison_id:
+            return {}
+        return {"prompt_cache_diagnostics": await self._diagnostics(call, call.request.comparison_id)}
+
+    def close(self, call: Call) -> None:
+        """Write a row for each attempt. The call's own entry is the last, and has its counts on return."""
+        visit, entry = call.identity.visit, call.entry
+        # A call that failed has no reply for a later one to continue.
+        visit.open &= entry.outcome == "ok" or call.client.streaming
+        _describe(entry, call)
+        if not call.attempts:
+            return self._write(entry)
+        entry.queue_ms = _ms(call.attempts[0].started_s - call.started_s)
+        entries = [
+            replace(entry, outcome="retried", elapsed_ms=_ms((a.ended_s or a.started_s) - a.started_s))
+            for a in call.attempts[:-1]
+        ]
+        for attempt, row in zip(call.attempts, [*entries, entry], strict=True):
+            verdict = self._judge(call, attempt, call.identity.previous)
+            self._meter.learn(attempt, verdict.counts)
+            self._fill(row, call, attempt, verdict)
+            if attempt.output_s is not None:
+                replies = {parse_message(reply).digest() for reply in call.replies()}
+                self._remember(call, attempt, verdict.counts.input_tokens, replies)
+            if verdict.blames_eviction:
+                self._chores.start(self._write_after_recheck(row, call, attempt))
+            else:
+                self._write(row)
+        return None
+
+    async def _write_after_recheck(self, entry: Entry, call: Call, attempt: Attempt) -> None:
+        try:
+            await self._fleet.recheck(attempt.replica, attempt.started_s)
+            if miss := self._judge(call, attempt, call.identity.previous).miss:
+                entry.cause = miss.change.cause
+        finally:
+            self._write(entry)
+
+    def _judge(self, call: Call, attempt: Attempt, before: Trace | None) -> Verdict:
+        return judge(call, attempt, before, self._fleet.replicas[attempt.replica])
+
+    def _fill(self, entry: Entry, call: Call, attempt: Attempt, verdict: Verdict) -> None:
+        prompt, (counts, comparison, miss) = attempt.prompt, verdict
+        entry.edits, entry.guard = str(prompt.edits), str(prompt.trip) if prompt.trip else None
+        entry.capped_tokens = prompt.capped_tokens
+        entry.cut_tokens = max(0, prompt.edits.tokens_removed - prompt.capped_tokens)
+        if attempt.streamed and attempt.output_s is not None:
+            entry.first_token_ms = _ms(attempt.output_s - call.started_s)
+        if attempt.accepted:
+            entry.head_tokens = min(prompt.head_tokens, counts.input_tokens)
+        if attempt.accepted and entry is call.entry:
+            entry.distinct_tokens = comparison.distinct_tokens if comparison else counts.input_tokens
+            self._observe(entry, call, attempt, verdict)
+        if miss:
+            entry.cause, entry.lost_tokens = miss.change.cause, miss.lost_tokens
+            entry.place, entry.character = place_of(
+                miss.change, call.identity.previous_texts, call.draft.texts
+            )
+        elif attempt.accepted and comparison is None:
+            entry.cause = "cold"
+        self._meter.charge(entry, attempt, counts)
+
+    def _observe(self, entry: Entry, call: Call, attempt: Attempt, verdict: Verdict) -> None:
+        shadow, previous, comparison = call.draft.shadow, call.identity.previous, None
+        if shadow is None:
+            return
+        tokens = _shadow_tokens(call, attempt, verdict.counts.input_tokens)
+        if previous:
+            replica = self._fleet.replicas[attempt.replica]
+            comparison = compared(call, previous.as_shadow(), shadow, tokens, replica)
+        entry.observed = str(shadow.edits)
+        entry.would_save_tokens = self._observer.would_save_tokens(
+            attempt.replica, verdict.counts, verdict.miss, shadow, tokens, comparison
+        )
+
+    def _remember(self, call: Call, attempt: Attempt, input_tokens: int, replies: set[bytes]) -> None:
+        previous, shadow = call.identity.previous, call.draft.shadow
+        call.trace = Trace(
+            sketch=attempt.prompt.sketch,
+            seat=seat_of(self._fleet.replicas[attempt.replica]),
+            input_tokens=input_tokens,
+            turn=turn_number(attempt.prompt, previous),
+            homes=(previous.homes if previous else {}) | {call.request.model: attempt.replica},
+            shadow=shadow.sketch if shadow else None,
+            shadow_tokens=_shadow_tokens(call, attempt, input_tokens),
+        )
+        self._memory.keep(
+            call.tenant, call.draft.trail, call.identity.visit, call.trace, attempt.reply.id, replies
+        )
+
+    async def _diagnostics(self, call: Call, response_id: str) -> Mapping[str, Any]:
+        before = await self._memory.trace_of_response(call.draft.trail, response_id)
+        if before is None:
+            return NOT_FOUND
+        attempt = call.attempts[-1]
+        miss = self._judge(call, attempt, before).miss
+        if miss is None and attempt.reply.cached_tokens is None:
+            return UNAVAILABLE
+        return prompt_cache_diagnostics(miss, before.left_tokens)
+
+
+def _describe(entry: Entry, call: Call) -> None:
+    prompt = call.draft.prompt
+    entry.conversation, entry.name = call.identity.visit.conversation, call.request.name
+    entry.turn, entry.round = turn_number(prompt, call.identity.previous), round_number(prompt.history)
+    entry.sent_chars = call.draft.sent_chars
+    if prompt.sketch.systems or prompt.sketch.tools:
+        entry.head = call.draft.trail.family[:8].hex()
+
+
+def _shadow_tokens(call: Call, attempt: Attempt, input_tokens: int) -> int:
+    """The shadow's size in the engine's tokens."""
+    shadow = call.draft.shadow
+    return shadow.tokens * input_tokens // max(1, attempt.prompt.tokens) if shadow else 0
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

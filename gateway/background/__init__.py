@@ -1,0 +1,1 @@
+"""What the gateway does between calls: written summaries and warmed cuts."""

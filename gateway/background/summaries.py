@@ -1,0 +1,94 @@
+"""Have a model write the summary for a conversation's next cut, ahead of it and outside any request."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+import msgspec
+from cachetools import TTLCache
+
+from gateway.api.reply import Reply
+from gateway.background.chores import Chores
+from gateway.background.own_calls import OwnCalls, own_entry
+from gateway.call import Attempt, Call
+from gateway.conversation.message import parse_message
+from gateway.drafts import ChatDraft
+from gateway.lessons import Lessons, summary_key
+from gateway.prompt.composer import Prompt
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.summary import FRAME_TOKENS
+from gateway.prompt.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
+from gateway.replicas.fleet import Fleet
+from gateway.schedule.placement import Demand, Placer
+
+log = logging.getLogger(__name__)
+
+# Past this many at once, a cut makes do with the extractive summary.
+_MAX_WRITING = 16
+_TIMEOUT_S = 120.0
+_RETRY_S = 60.0
+
+
+class SummaryWriter:
+    def __init__(self, fleet: Fleet, placer: Placer, lessons: Lessons, own: OwnCalls, chores: Chores) -> None:
+        self._fleet, self._placer, self._lessons, self._own, self._chores = (
+            fleet,
+            placer,
+            lessons,
+            own,
+            chores,
+        )
+        self._writing: dict[bytes, asyncio.Task[None]] = {}
+        self._tried: TTLCache[bytes | str, bool] = TTLCache(10_000, _RETRY_S)
+
+    def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
+        """The work on the next cut's summary, if there is any."""
+        writer, covered = draft.policy.summary_model, draft.prompt.sketch.drafted
+        if not writer or covered <= draft.prompt.window.start or covered in draft.written.texts:
+            return None
+        key = summary_key(draft.transcript, draft.policy, covered)
+        if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
+            self._tried[key] = True
+            self._writing[key] = task = self._chores.start(self._write(call, draft, writer, key))
+            task.add_done_callback(lambda _: self._writing.pop(key))
+        return self._writing.get(key)
+
+    async def _write(self, call: Call, draft: ChatDraft, writer: str, key: bytes) -> None:
+        model, replicas = self._fleet.models.get(writer), self._fleet.replicas_for(writer)
+        if model is None or not replicas:
+            if writer not in self._tried:
+                log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
+                self._tried[writer] = True
+            return
+        sketch, count = draft.prompt.sketch, model.counter.text
+        room_tokens = draft.model.shaper.limits(draft.stable.transcript, draft.policy).summary_tokens
+        max_tokens = min(MAX_SUMMARY_TOKENS, room_tokens - FRAME_TOKENS)
+        source = draft.transcript.raw_history[sketch.written : sketch.drafted]
+        earlier = draft.written.texts.get(sketch.written)
+        messages = await asyncio.to_thread(
+            summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
+        )
+        body = {"model": writer, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
+        body["chat_template_kwargs"] = {"enable_thinking": False}
+        if salt := call.request.parameters.get("cache_salt"):
+            body["cache_salt"] = salt
+        prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
+
+        lease = self._placer.place(Demand("", prompt.tokens), replicas, time.monotonic())
+        attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.load.running_calls - 1)
+        entry, is_whole = own_entry("summary", writer, call), False
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    is_whole = await self._own.send(entry, attempt, msgspec.json.encode(body), model.counter)
+        finally:
+            lease.release(time.monotonic(), returns=False)
+        if is_whole:
+            answer, was_cut_off = (
+                parse_message(attempt.reply.messages()[0]).text,
+                attempt.reply.finish_reason == "length",
+            )
+            if text := usable_summary(answer, was_cut_off, max_tokens, draft.model.counter.text):
+                await self._lessons.keep_summary(call.tenant, key, text)

@@ -1,0 +1,106 @@
+"""Prefill a cut prompt while its conversation pauses, on a replica that has nothing else to do."""
+
+import asyncio
+import time
+from dataclasses import replace
+
+import msgspec
+
+from gateway.api.reply import Reply
+from gateway.background.chores import Chores
+from gateway.background.own_calls import OwnCalls, own_entry
+from gateway.call import Attempt, Call
+from gateway.conversation.message import parse_message
+from gateway.drafts import ChatDraft, Drafter
+from gateway.prompt.foresight import least_growth, least_next_messages
+from gateway.replicas.fleet import Fleet
+from gateway.schedule.placement import Placer
+
+# A tool that answers at once leaves no pause to use.
+_PAUSE_S = 0.05
+_POLL_S = 0.25
+_PATIENCE_S = 120.0
+# Each holds its request's body while it waits.
+_MAX_WAITING_BYTES = 32 * 2**20
+# Of the request, only what decides the prompt goes into the warming call.
+_RENDERED = ("model", "tools", "tool_choice")
+
+
+class Warmer:
+    def __init__(self, fleet: Fleet, placer: Placer, drafter: Drafter, own: OwnCalls, chores: Chores) -> None:
+        self._fleet, self._placer, self._drafter, self._own, self._chores = (
+            fleet,
+            placer,
+            drafter,
+            own,
+            chores,
+        )
+        # By the visit that each follows, and those that are prefilling by replica.
+        self._waiting: dict[str, tuple[asyncio.Task[None], int]] = {}
+        self._prefilling: dict[str, asyncio.Task[None]] = {}
+
+    def after(self, call: Call, draft: ChatDraft, summary: asyncio.Task[None] | None) -> None:
+        replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
+        if not draft.policy.warm_cuts or len(replies) != 1:
+            return
+        # No reply has more tokens than bytes, so most need not be counted.
+        if not window.is_cut_after(least_growth(replies[0], len(replies[0]))):
+            return
+        if sum(size for _, size in self._waiting.values()) + call.request.size_bytes <= _MAX_WAITING_BYTES:
+            task = self._chores.start(self._warm(call, draft, replies[0], summary))
+            self._waiting[visit_id] = task, call.request.size_bytes
+            task.add_done_callback(lambda _: self._waiting.pop(visit_id))
+
+    def give_way(self, call: Call, replica: str) -> None:
+        """A client's call stops the warming on its replica, and any that was meant for it."""
+        if task := self._prefilling.get(replica):
+            task.cancel()
+        if waiting := self._waiting.get(call.identity.visit.parent or ""):
+            waiting[0].cancel()
+
+    async def _warm(
+        self, call: Call, draft: ChatDraft, reply: bytes, summary: asyncio.Task[None] | None
+    ) -> None:
+        await asyncio.sleep(_PAUSE_S)
+        more = least_next_messages(draft.transcript.history, reply)
+        counted = await asyncio.to_thread(call.model.counter.message, parse_message(more[0]))
+        if not draft.prompt.window.is_cut_after(least_growth(reply, counted.tokens)):
+            return
+        # The cut will hold the summary if it is there by then.
+        if summary:
+            await asyncio.wait([summary])
+        request = replace(call.request, messages=[*call.request.messages, *more])
+        ahead = await self._drafter.read(call.tenant, request, call.model, draft.policy)
+        await ahead.shape(call.trace)
+        replica = call.attempts[-1].replica
+        if ahead.prompt.sketch.cut == draft.prompt.sketch.cut or not await self._becomes_idle(replica):
+            return
+        fields: dict[str, object] = {
+            name: request.fields[name] for name in _RENDERED if name in request.fields
+        }
+        fields |= (
+            request.parameters | {"messages": request.messages, "max_tokens": 1} | ahead.prompt.changed_fields
+        )
+        entry = own_entry("warm", request.model, call)
+        entry.edits = str(ahead.prompt.edits)
+        self._prefilling[replica] = self._waiting[call.identity.visit.id][0]
+        try:
+            attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
+            await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter)
+        finally:
+            del self._prefilling[replica]
+
+    async def _becomes_idle(self, url: str) -> bool:
+        deadline_s, replica = time.monotonic() + _PATIENCE_S, self._fleet.replicas[url]
+
+        def is_free() -> bool:
+            return replica.up and not self._placer.loads[url].running_calls and url not in self._prefilling
+
+        while time.monotonic() < deadline_s:
+            if is_free():
+                # Other gateways and clients may be using it.
+                await self._fleet.recheck(url, time.monotonic())
+                if is_free() and not replica.busy_calls:
+                    return True
+            await asyncio.sleep(_POLL_S)
+        return False

@@ -1,0 +1,60 @@
+"""One client call as it passes through the gateway."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gateway.api.client import Client
+from gateway.api.errors import ReplicaFailed
+from gateway.api.reply import Reply
+from gateway.api.request import Request
+from gateway.drafts import Draft
+from gateway.ledger.entry import Entry
+from gateway.ledger.trace import Trace
+from gateway.memory import Identity
+from gateway.prompt.composer import Prompt
+from gateway.replicas.model import ServedModel
+
+
+@dataclass(slots=True)
+class Attempt:
+    """One request to an engine. Times are monotonic."""
+
+    replica: str
+    prompt: Prompt
+    reply: Reply
+    streamed: bool
+    # The calls that the gateway already had running there.
+    other_calls: int = 0
+    started_s: float = field(default_factory=time.monotonic)
+    output_s: float | None = None
+    ended_s: float | None = None
+    # False once it is known that the engine did no work on it.
+    accepted: bool = True
+
+
+@dataclass(slots=True)
+class Call:
+    tenant: str
+    # Before and after it was scoped to its tenant.
+    as_sent: Request
+    request: Request
+    client: Client
+    entry: Entry
+    started_s: float
+    model: ServedModel
+    draft: Draft
+    identity: Identity
+    attempts: list[Attempt] = field(default_factory=list)
+    output_to_fit: bool = False
+    failures: dict[str, ReplicaFailed] = field(default_factory=dict)
+    # What the client was told, where that is not the engine's own reply.
+    answer: Sequence[bytes] | None = None
+    # What the call leaves for the next one, from its first output on.
+    trace: Trace | None = None
+
+    def replies(self) -> Sequence[bytes]:
+        if self.answer is not None:
+            return self.answer
+        reply = self.attempts[-1].reply if self.attempts else None
+        return reply.messages() if reply and reply.has_output else ()

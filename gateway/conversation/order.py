@@ -1,0 +1,44 @@
+"""The order of a JSON value's keys, apart from the value. It holds no text, so it can be remembered."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+# Numbers stay as they were spelled.
+decode_verbatim = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
+
+
+def order_of(value: Any) -> bytes:
+    """Empty when no object in the value has two keys."""
+    ranks = list(_ranks(value))
+    return msgspec.msgpack.encode(ranks) if ranks else b""
+
+
+def in_order(value: Any, order: bytes) -> Any:
+    """`value` with its keys in `order`, which must come from a value that is equal to it."""
+    return _arranged(value, iter(msgspec.msgpack.decode(order, type=list[int]))) if order else value
+
+
+def _ranks(value: Any) -> Iterator[int]:
+    """For each object, in the sorted value's order, where its keys stand when sorted."""
+    if isinstance(value, dict):
+        ranks = {key: rank for rank, key in enumerate(sorted(value))}
+        if len(value) > 1:
+            yield from (ranks[key] for key in value)
+        value = [value[key] for key in ranks]
+    if isinstance(value, list):
+        for item in value:
+            if isinstance(item, dict | list):
+                yield from _ranks(item)
+
+
+def _arranged(value: Any, ranks: Iterator[int]) -> Any:
+    if isinstance(value, list):
+        return [_arranged(item, ranks) for item in value]
+    if not isinstance(value, dict):
+        return value
+    keys = sorted(value)
+    wanted = [keys[next(ranks)] for _ in keys] if len(keys) > 1 else keys
+    children = {key: _arranged(value[key], ranks) for key in keys}
+    return type(value)({key: children[key] for key in wanted})

@@ -1,0 +1,35 @@
+"""Fill in a ledger entry's tokens and seconds from an engine's response."""
+
+from collections import defaultdict
+
+from gateway.call import Attempt
+from gateway.ledger.counts import Counts
+from gateway.ledger.entry import Entry
+from gateway.schedule.cost import CostModel
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._costs: defaultdict[str, CostModel] = defaultdict(CostModel)
+
+    def learn(self, attempt: Attempt, counts: Counts) -> None:
+        if attempt.output_s is not None and not counts.estimated:
+            self._costs[attempt.replica].observe(
+                counts.input_tokens - counts.cached_tokens,
+                counts.cached_tokens,
+                # A stream's time is that of its first token, which the prefill gives.
+                0 if attempt.streamed else max(0, counts.output_tokens - 1),
+                attempt.output_s - attempt.started_s,
+                attempt.other_calls,
+            )
+
+    def charge(self, entry: Entry, attempt: Attempt, counts: Counts) -> None:
+        """Set the entry's `lost_tokens` first."""
+        entry.replica, entry.response_id = attempt.replica, attempt.reply.id
+        entry.input_tokens, entry.cached_tokens, entry.cache_write_tokens, entry.output_tokens = counts[:4]
+        entry.estimated = counts.estimated
+        prefill_s, cached_tokens = self._costs[attempt.replica].prefill_s, counts.cached_tokens
+        new_tokens = counts.input_tokens - cached_tokens
+        entry.prefill_s = prefill_s(new_tokens, cached_tokens)
+        entry.saved_s = prefill_s(cached_tokens, 0)
+        entry.lost_s = prefill_s(min(entry.lost_tokens, new_tokens), cached_tokens)

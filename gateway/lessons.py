@@ -1,0 +1,69 @@
+"""What earlier calls have taught about a head or a history, and how it is filed."""
+
+import msgspec
+
+from gateway.background.chores import Chores
+from gateway.conversation.trail import link
+from gateway.prompt.policy import Policy
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.stabilise import Shared, Stable, has_new_stamps, has_new_tools
+from gateway.prompt.summary import Written
+from gateway.prompt.transcript import Transcript
+from gateway.store.facts import Facts
+
+
+class Lessons:
+    def __init__(self, facts: Facts, chores: Chores) -> None:
+        self._facts, self._chores = facts, chores
+
+    async def shared(self, transcript: Transcript, previous: Sketch | None) -> Shared:
+        """Only what this call may adopt is looked up."""
+        order = await self._facts.get(_tools_key(transcript)) if has_new_tools(transcript, previous) else None
+        if not has_new_stamps(transcript, previous):
+            return Shared(order)
+        clocks = await self._facts.get(_clocks_key(transcript))
+        return Shared(order, msgspec.msgpack.decode(clocks, type=frozenset[bytes]) if clocks else frozenset())
+
+    def learn(self, tenant: str, transcript: Transcript, shared: Shared, stable: Stable) -> None:
+        """Pass on what one conversation has shown to the new ones with its head."""
+        clocks = stable.watch.clocks if stable.watch else frozenset()
+        if shared.clocks is not None and not clocks <= shared.clocks:
+            self._share(tenant, _clocks_key(transcript), msgspec.msgpack.encode(sorted(clocks)))
+        tools = stable.transcript.head.tools
+        if tools and stable.edits.tools_reordered and not self._facts.holds(key := _tools_key(transcript)):
+            self._share(tenant, key, tools.order)
+
+    async def written(self, transcript: Transcript, policy: Policy, previous: Sketch | None) -> Written:
+        if previous is None or not policy.summary_model:
+            return Written()
+        texts = {}
+        for covered in {previous.written, previous.drafted}:
+            if 0 < covered <= len(transcript.chain) and (
+                text := await self.summary(transcript, policy, covered)
+            ):
+                texts[covered] = text
+        return Written(texts, previous.summarised, previous.written, previous.drafted)
+
+    async def summary(self, transcript: Transcript, policy: Policy, covered: int) -> str | None:
+        text = await self._facts.get(summary_key(transcript, policy, covered))
+        return text.decode() if text else None
+
+    async def keep_summary(self, tenant: str, key: bytes, text: str) -> None:
+        await self._facts.settle(tenant, key, text.encode())
+
+    def _share(self, tenant: str, key: bytes, value: bytes) -> None:
+        self._facts.hold(key, value)
+        self._chores.start(self._facts.put(tenant, key, value))
+
+
+def summary_key(transcript: Transcript, policy: Policy, covered: int) -> bytes:
+    return link(transcript.chain[covered - 1], b"summary" + policy.digest + transcript.model.encode())
+
+
+def _tools_key(transcript: Transcript) -> bytes:
+    tools = transcript.head.tools
+    return link(transcript.trail.seed, b"tools" + (tools.digest if tools else b""))
+
+
+def _clocks_key(transcript: Transcript) -> bytes:
+    return link(transcript.trail.seed, b"clocks" + transcript.instructions.skeleton)

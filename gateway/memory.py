@@ -1,0 +1,113 @@
+"""What the gateway remembers of conversations. It works from memory, and asks the store for the rest."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from cachetools import LRUCache
+
+from gateway.conversation.message import parse_message
+from gateway.conversation.trail import Trail, link
+from gateway.conversation.tree import ConversationTree, Visit
+from gateway.ledger.places import Texts
+from gateway.ledger.trace import Trace
+from gateway.store.visits import Row, StoredVisits
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    visit: Visit
+    # The call that this one continues, and that call's bytes if they are still at hand.
+    previous: Trace | None
+    previous_texts: Texts | None
+    # Replicas that already hold this very prompt.
+    holders: set[str]
+
+
+class Memory:
+    def __init__(self, stored: StoredVisits, max_bytes: int) -> None:
+        self._stored = stored
+        self._tree = ConversationTree(max_bytes * 3 // 8)
+        # By visit. Those that later calls have passed are kept apart, so that they crowd out no live one.
+        self._rows: LRUCache[str, Row] = LRUCache(max_bytes // 4, _row_bytes)
+        self._passed_rows: LRUCache[str, Row] = LRUCache(max_bytes // 16, _row_bytes)
+        self._texts: LRUCache[str, tuple[Texts, int]] = LRUCache(max_bytes // 4, lambda kept: kept[1])
+        # A visit's id by the hash of its response's id, and the latest by conversation.
+        self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16, lambda _: 400)
+
+    async def identify(self, trail: Trail, session: str | None, texts: Texts) -> Identity:
+        if trail.answered and not self._tree.can_continue(trail):
+            for visit, keys in await self._stored.find(trail):
+                self._tree.restore(visit, keys)
+        holders = self._tree.holders(trail)
+        visit = self._tree.identify(trail, session, time.time(), partial(self._asked_alike, texts))
+        if visit.parent is None:
+            return Identity(visit, None, None, holders)
+        # A parent that failed, or has had no output yet, left no trace of its own.
+        for visit_id in (visit.parent, self._ids.get(visit.conversation)):
+            if visit_id and (previous := await self._trace(visit_id)):
+                kept = self._texts.get(visit_id)
+                return Identity(visit, previous, kept[0] if kept else None, holders)
+        return Identity(visit, None, None, holders)
+
+    async def trace_of_response(self, trail: Trail, response_id: str) -> Trace | None:
+        key = _response_key(trail, response_id)
+        visit_id = self._ids.get(key)
+        return await (self._trace(visit_id) if visit_id else self._stored.trace_of_response(key))
+
+    def keep(
+        self,
+        tenant: str,
+        trail: Trail,
+        visit: Visit,
+        trace: Trace,
+        response_id: str | None,
+        replies: set[bytes],
+    ) -> None:
+        """`replies` are digests, and none while the answer is still coming."""
+        for digest in replies:
+            self._tree.add_reply(trail, visit, digest)
+        parent = self._rows.get(visit.parent or "")
+        replaces = parent.visit.parent if parent else None
+        if passed := self._rows.pop(replaces or "", None):
+            _put(self._passed_rows, passed.visit.id, passed)
+            self._texts.pop(passed.visit.id, None)
+        answered = trail.reply_keys(min(replies))[0] if replies else None
+        response = _response_key(trail, response_id) if response_id else None
+        row = Row(tenant, visit, trace, trail.request, answered, response, replaces)
+        _put(self._rows, visit.id, row)
+        self._ids[visit.conversation] = visit.id
+        if response:
+            self._ids[response] = visit.id
+        self._stored.save(row)
+
+    def keep_texts(self, visit: Visit, texts: Texts, body_bytes: int) -> None:
+        _put(self._texts, visit.id, (texts, 500 + body_bytes + 100 * len(texts.history)))
+
+    async def _trace(self, visit_id: str) -> Trace | None:
+        row = self._rows.get(visit_id) or self._passed_rows.get(visit_id)
+        return row.trace if row else await self._stored.trace(visit_id)
+
+    def _asked_alike(self, texts: Texts, opening: Visit) -> bool:
+        kept = self._texts.get(opening.id)
+        if kept is None or not kept[0].history:
+            return False
+        asked = "\n".join(parse_message(raw).text for raw in kept[0].history)
+        resent = parse_message(texts.history[0]).text.strip()
+        return bool(resent) and resent in asked
+
+
+def _response_key(trail: Trail, response_id: str) -> bytes:
+    return link(trail.seed, b"response" + response_id.encode())
+
+
+def _row_bytes(row: Row) -> int:
+    return 800 + row.trace.size_bytes
+
+
+def _put(cache: LRUCache[str, T], key: str, value: T) -> None:
+    if cache.getsizeof(value) <= cache.maxsize:
+        cache[key] = value

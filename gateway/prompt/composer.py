@@ -1,0 +1,141 @@
+"""From a stable transcript to the prompt that the engine gets, and the sketch that is kept of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Raw
+
+from gateway.conversation.message import Message, role_of
+from gateway.prompt.edits import Edits
+from gateway.prompt.guards import Trip
+from gateway.prompt.inline import place_instructions
+from gateway.prompt.note import closing_note, escape_fence, with_note
+from gateway.prompt.policy import Policy
+from gateway.prompt.shaper import Shaped, Shaper
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.stabilise import Stable
+from gateway.prompt.summary import Written
+from gateway.prompt.tokens import TokenCounter
+from gateway.prompt.traits import Traits
+from gateway.prompt.window import Window
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    # The gateway's own count.
+    tokens: int
+    sketch: Sketch
+    # None where the request goes on as it came.
+    messages: Sequence[Raw] | None = None
+    tools: Raw | None = None
+    edits: Edits = field(default_factory=Edits)
+    trip: Trip | None = None
+    head_tokens: int = 0
+    capped_tokens: int = 0
+    # Of the request, before caps and cuts.
+    whole_chars: int = 0
+    history: Sequence[Message] = ()
+    window: Window = field(default_factory=Window)
+
+    @property
+    def changed_fields(self) -> dict[str, Sequence[Raw] | Raw]:
+        fields: dict[str, Sequence[Raw] | Raw | None] = {"messages": self.messages, "tools": self.tools}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def tokens_from(self, position: int) -> int:
+        """What the history costs from this position on, with the note."""
+        return sum(self.window.sizes[max(position, self.window.start) :]) + self.sketch.passing_tokens
+
+    def tokens_before(self, position: int) -> int:
+        """At least what stands before the history's message at this position."""
+        if position <= self.window.start:
+            return self.head_tokens
+        return max(0, self.tokens - self.tokens_from(position))
+
+
+@dataclass(frozen=True, slots=True)
+class Composer:
+    shaper: Shaper
+    counter: TokenCounter
+    traits: Traits
+
+    def compose(
+        self, stable: Stable, policy: Policy, forced: Mapping[int, int], written: Written, trip: Trip | None
+    ) -> Prompt:
+        transcript = stable.transcript
+        shaped = self.shaper.shape(transcript, policy, forced, written)
+        messages, history = shaped.messages, transcript.history
+        head_messages = len(transcript.head.raw_messages)
+        note_lines = [*stable.note_lines, *([trip.note_line] if trip and trip.enforced else [])]
+        edits = stable.edits.plus(shaped.edits)._replace(guarded=len(note_lines) - len(stable.note_lines))
+
+        # From the first call of a policy that may write a note, or the first one would rewrite the history.
+        if (note_lines or policy.guards == "enforce") and any(message.has_fence for message in history):
+            escaped = [escape_fence(raw) for raw in messages[head_messages:]]
+            edits = edits._replace(escaped=sum(map(Raw.__ne__, escaped, messages[head_messages:])))
+            messages = [*messages[:head_messages], *escaped]
+        if policy.stabilise:
+            messages, inlined = place_instructions(messages, shaped.roles, self.traits)
+            edits = edits._replace(inlined=inlined)
+        note_tokens = passing_tokens = 0
+        if note_lines:
+            note = closing_note(note_lines)
+            messages, note_tokens = _noted(messages, note), self.counter.text(note)
+            passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
+        return Prompt(
+            tokens=shaped.tokens + note_tokens,
+            sketch=_sketch(stable, policy, shaped, passing_tokens, any(edits)),
+            messages=messages if any(edits._replace(tools_reordered=0)) else None,
+            tools=transcript.head.raw_tools if edits.tools_reordered else None,
+            edits=edits,
+            trip=trip,
+            head_tokens=transcript.head.tokens,
+            capped_tokens=shaped.capped_tokens,
+            whole_chars=transcript.head.chars
+            + sum(m.chars for m in history)
+            + sum(map(len, stable.note_lines)),
+            history=history,
+            window=shaped.window,
+        )
+
+
+def _noted(messages: Sequence[Raw], note: str) -> list[Raw]:
+    noted = list(messages)
+    for index in reversed(range(len(noted))):
+        if role_of(noted[index]) in ("user", "tool"):
+            noted[index] = with_note(noted[index], note)
+            break
+    return noted
+
+
+def _after_note(history: Sequence[Message]) -> int:
+    tokens = 0
+    for message in reversed(history):
+        if message.role in ("user", "tool"):
+            break
+        tokens += message.tokens
+    return tokens
+
+
+def _sketch(stable: Stable, policy: Policy, shaped: Shaped, passing_tokens: int, edited: bool) -> Sketch:
+    transcript, head = stable.transcript, stable.transcript.head
+    return Sketch(
+        model=transcript.model,
+        parameters=dict(head.parameters),
+        rules=policy.digest,
+        instructions=transcript.instructions_digest,
+        systems=tuple(message.spelling for message in head.messages),
+        watch=stable.watch,
+        tool_set=head.tools.digest if head.tools else b"",
+        tool_order=head.tools.order if head.tools else b"",
+        tools=head.tools.marks if head.tools else (),
+        meanings=stable.meanings,
+        spellings=b"".join([message.spelling for message in transcript.history]),
+        argument_orders=stable.argument_orders,
+        cut=shaped.cut,
+        summarised=shaped.summarised,
+        written=shaped.edits.summarised,
+        drafted=shaped.drafted,
+        passing_tokens=passing_tokens,
+        edited=edited,
+    )

@@ -1,0 +1,53 @@
+"""What is remembered of a prompt: the forms that it took, and enough to tell where another one differs."""
+
+from msgspec import Struct
+
+from gateway.prompt.clocks import ClockWatch
+
+MARK_BYTES = 8
+
+
+class Sketch(Struct, frozen=True, omit_defaults=True):
+    """It holds hashes, orders and counts, and no text."""
+
+    model: str
+    parameters: dict[str, bytes] = {}
+    # A hash of what the window and the caps were told: the policy, and whether the request turned it off.
+    rules: bytes = b""
+    # The leading system messages as the client wrote them, and each as it was sent.
+    instructions: bytes = b""
+    systems: tuple[bytes, ...] = ()
+    watch: ClockWatch | None = None
+    tool_set: bytes = b""
+    tool_order: bytes = b""
+    tools: tuple[bytes, ...] = ()
+    # For each message of the history: a mark of what it means, one of how it is written, and its key order.
+    meanings: bytes = b""
+    spellings: bytes = b""
+    argument_orders: list[bytes] = []
+    # Hashes of all that cuts have done, and of the messages that the summary stands for.
+    cut: bytes = b""
+    summarised: bytes = b""
+    # How many messages the written summary covers, and the one that is being drafted for the next cut.
+    written: int = 0
+    drafted: int = 0
+    # At the prompt's end, and for this call only: the closing note and what follows it.
+    passing_tokens: int = 0
+    edited: bool = False
+
+    @property
+    def messages(self) -> int:
+        return len(self.meanings) // MARK_BYTES
+
+    @property
+    def size_bytes(self) -> int:
+        orders_bytes = 8 * len(self.argument_orders) + len(self.tool_order)
+        return 1000 + 2 * len(self.meanings) + orders_bytes + 50 * (len(self.tools) + len(self.systems))
+
+
+def shared_marks(one: bytes, other: bytes) -> int:
+    """How many marks two runs of them have in common at their start."""
+    if other.startswith(one):
+        return len(one) // MARK_BYTES
+    starts = range(0, len(one), MARK_BYTES)
+    return next(n for n, at in enumerate(starts) if one[at : at + MARK_BYTES] != other[at : at + MARK_BYTES])

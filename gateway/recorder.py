@@ -1,0 +1,45 @@
+"""The one step in which every call ends."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gateway.accounts import Accountant
+from gateway.background.summaries import SummaryWriter
+from gateway.background.warming import Warmer
+from gateway.call import Call
+from gateway.drafts import ChatDraft
+from gateway.ledger.entry import Entry
+from gateway.ledger.ledger import Ledger
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    write: Callable[[Entry], None]
+    accountant: Accountant
+    summaries: SummaryWriter
+    warmer: Warmer
+    # None unless the operator has turned transcripts on.
+    transcriber: Ledger | None
+
+    def record(self, entry: Entry, call: Call | None) -> None:
+        """`call` is None for a request that was refused before it was understood. Never raises."""
+        try:
+            if call is None:
+                self.write(entry)
+                return
+            self.accountant.close(call)
+            if isinstance(call.draft, ChatDraft):
+                self._follow_up(call, call.draft)
+        except Exception:
+            log.exception("a call was not wholly recorded")
+
+    def _follow_up(self, call: Call, draft: ChatDraft) -> None:
+        if self.transcriber:
+            messages, head = call.as_sent.messages, len(draft.texts.written_head)
+            fields = {name: raw for name, raw in call.as_sent.fields.items() if name != "messages"}
+            self.transcriber.transcribe(call.entry, messages[:head], fields, messages[head:], call.replies())
+        if call.entry.outcome == "ok":
+            self.warmer.after(call, draft, self.summaries.after(call, draft))

@@ -1,0 +1,58 @@
+"""How long a replica takes to prefill, fitted to its own responses."""
+
+from operator import mul
+
+# The terms are scaled so that on a typical engine each costs about the same: a call's fixed work, a token
+# prefilled, that token's attention to those before it, and a token decoded.
+_CALL_TOKENS = 200
+_ATTENTION_TOKENS = 32_768
+_DECODE_TOKENS = 50
+# How much the fit leans on those typical ratios where its own samples say nothing.
+_PRIOR_WEIGHT = 1e-4
+_FORGETTING = 0.998
+_SWEEPS = 60
+_TERMS = range(4)
+
+
+def _terms(new_tokens: int, cached_tokens: int, decoded_tokens: int) -> tuple[float, ...]:
+    attended = new_tokens * (cached_tokens + new_tokens / 2) / _ATTENTION_TOKENS
+    return _CALL_TOKENS, new_tokens, attended, decoded_tokens * _DECODE_TOKENS
+
+
+class CostModel:
+    """Non-negative least squares on relative errors, in which old samples fade."""
+
+    def __init__(self) -> None:
+        self._products = [[0.0 for _ in _TERMS] for _ in _TERMS]
+        self._sums = [0.0 for _ in _TERMS]
+        self._seconds = [0.0 for _ in _TERMS]
+        self._samples = 0
+
+    def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
+        """Without the fixed work, which no cache saves. 0 before the first sample."""
+        return float(sum(map(mul, self._seconds[1:], _terms(new_tokens, cached_tokens, 0)[1:])))
+
+    def observe(
+        self, new_tokens: int, cached_tokens: int, decoded_tokens: int, took_s: float, other_calls: int
+    ) -> None:
+        """A call that shared the engine waited for the others too, so it says less."""
+        terms = [term / max(took_s, 1e-4) for term in _terms(new_tokens, cached_tokens, decoded_tokens)]
+        weight = 1 / (1 + other_calls) ** 3
+        for i in _TERMS:
+            self._sums[i] = _FORGETTING * self._sums[i] + weight * terms[i]
+            row = self._products[i]
+            row[:] = [_FORGETTING * row[j] + weight * terms[i] * terms[j] for j in _TERMS]
+        self._samples += 1
+        if self._samples <= 32 or self._samples % 16 == 0:
+            self._fit()
+
+    def _fit(self) -> None:
+        total = sum(map(sum, self._products))
+        typical_s = sum(self._sums) / total
+        prior = _PRIOR_WEIGHT * total / min(self._samples, 1 / (1 - _FORGETTING))
+        seconds = self._seconds if self._samples > 1 else [typical_s for _ in _TERMS]
+        for _ in range(_SWEEPS):
+            for i, row in enumerate(self._products):
+                others = sum(map(mul, row, seconds)) - row[i] * seconds[i]
+                seconds[i] = max(0.0, (self._sums[i] - others + prior * typical_s) / (row[i] + prior))
+        self._seconds = seconds

@@ -1,0 +1,150 @@
+"""Each conversation's latest calls, written behind, so that a restart changes neither prompts nor places."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import msgspec
+from sqlalchemy import (
+    Boolean,
+    Column,
+    ColumnElement,
+    Connection,
+    Float,
+    LargeBinary,
+    Table,
+    Text,
+    bindparam,
+    select,
+)
+
+from gateway.conversation.trail import Trail
+from gateway.conversation.tree import Visit
+from gateway.ledger.trace import Trace
+from gateway.store.errands import Errands
+from gateway.store.sql import insert
+from gateway.store.tables import metadata
+
+visits = Table(
+    "visits",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    # Keyed hashes: of the history that it was sent, of that with its reply, and of the response's id.
+    Column("request", LargeBinary, nullable=False, index=True),
+    Column("answered", LargeBinary, index=True),
+    Column("response", LargeBinary, index=True),
+    Column("open", Boolean, nullable=False),
+    Column("visit", LargeBinary, nullable=False),
+    Column("trace", LargeBinary, nullable=False),
+    Column("expires_s", Float, nullable=False, index=True),
+)
+
+# Longer than any engine keeps a cache that is in use.
+_KEEP_S = 24 * 3600
+_BATCH_GAP_S = 0.05
+_RETRY_S = 1.0
+_MAX_WAITING = 2000
+_MAX_FOUND = 64
+# How far back to look when the latest calls were lost with a gateway that was killed.
+_ANCESTORS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    tenant: str
+    visit: Visit
+    trace: Trace
+    request: bytes
+    answered: bytes | None = None
+    response: bytes | None = None
+    # The visit before its parent, which no retry or regenerated answer goes back to.
+    replaces: str | None = None
+
+
+class StoredVisits:
+    def __init__(self, errands: Errands) -> None:
+        self._errands = errands
+        self._waiting: dict[str, Row] = {}
+        self._has_work = asyncio.Event()
+
+    def save(self, row: Row) -> None:
+        self._waiting[row.visit.id] = row
+        if len(self._waiting) > _MAX_WAITING:
+            del self._waiting[next(iter(self._waiting))]
+        self._has_work.set()
+
+    async def keep_writing(self) -> None:
+        while True:
+            await self._has_work.wait()
+            await asyncio.sleep(_BATCH_GAP_S if await self.flush() else _RETRY_S)
+
+    async def flush(self) -> bool:
+        rows = list(self._waiting.values())
+        if rows and not await self._errands.write(partial(_write, rows)):
+            return False
+        for row in rows:
+            if self._waiting.get(row.visit.id) is row:
+                del self._waiting[row.visit.id]
+        if not self._waiting:
+            self._has_work.clear()
+        return True
+
+    async def find(self, trail: Trail) -> list[tuple[Visit, list[bytes]]]:
+        """Visits that this call may continue, oldest first, each with its keys in the tree."""
+
+        def read(connection: Connection) -> list[tuple[Visit, list[bytes]]]:
+            earlier = [*trail.predecessors[:1], *trail.ancestors[-_ANCESTORS:]]
+            answered = _found(connection, visits.c.answered == trail.answered)
+            return answered or _found(connection, visits.c.request.in_(earlier))
+
+        return await self._errands.read(read) or []
+
+    async def trace(self, visit_id: str) -> Trace | None:
+        return await self._trace(visits.c.id == visit_id)
+
+    async def trace_of_response(self, response: bytes) -> Trace | None:
+        return await self._trace(visits.c.response == response)
+
+    async def _trace(self, which: ColumnElement[bool]) -> Trace | None:
+        packed = await self._errands.read(
+            lambda connection: connection.scalar(select(visits.c.trace).where(which))
+        )
+        return msgspec.msgpack.decode(packed, type=Trace) if packed else None
+
+
+def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Visit, list[bytes]]]:
+    query = select(visits.c.visit, visits.c.open, visits.c.request, visits.c.answered).where(which)
+    found = []
+    for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_FOUND)):
+        visit = msgspec.msgpack.decode(row.visit, type=Visit)
+        visit.open = row.open
+        found.append((visit, [key for key in (row.request, row.answered) if key]))
+    return found[::-1]
+
+
+def _write(rows: Sequence[Row], connection: Connection) -> bool:
+    upsert = insert(connection, visits)
+    changing = {name: upsert.excluded[name] for name in ("answered", "response", "visit", "trace")}
+    connection.execute(upsert.on_conflict_do_update(index_elements=["id"], set_=changing), [_values(row) for row in rows])
+    named = visits.c.id == bindparam("named")
+    if parents := [{"named": row.visit.parent} for row in rows if row.visit.parent]:
+        connection.execute(visits.update().where(named).values(open=False), parents)
+    if replaced := [{"named": row.replaces} for row in rows if row.replaces]:
+        connection.execute(visits.delete().where(named), replaced)
+    return True
+
+
+def _values(row: Row) -> dict[str, object]:
+    return {
+        "id": row.visit.id,
+        "tenant": row.tenant,
+        "request": row.request,
+        "answered": row.answered,
+        "response": row.response,
+        "open": row.visit.open,
+        "visit": msgspec.msgpack.encode(row.visit),
+        "trace": msgspec.msgpack.encode(row.trace),
+        "expires_s": row.visit.at_s + _KEEP_S,
+    }

@@ -1,0 +1,80 @@
+"""Put the request path together, and take it apart so that nothing is lost."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from gateway.accounts import Accountant
+from gateway.background.chores import Chores
+from gateway.background.own_calls import OwnCalls
+from gateway.background.summaries import SummaryWriter
+from gateway.background.warming import Warmer
+from gateway.config import Settings
+from gateway.dispatch import Dispatcher
+from gateway.drafts import Drafter
+from gateway.ledger.entry import Entry
+from gateway.ledger.ledger import Ledger
+from gateway.ledger.meter import Meter
+from gateway.lessons import Lessons
+from gateway.memory import Memory
+from gateway.pipeline import Pipeline
+from gateway.recorder import Recorder
+from gateway.replicas.fleet import Fleet
+from gateway.replicas.upstream import Upstream
+from gateway.schedule.placement import Placer
+from gateway.store.cuts import ForcedCuts
+from gateway.store.errands import Errands
+from gateway.store.facts import Facts
+from gateway.store.folder import Store
+from gateway.store.visits import StoredVisits
+from gateway.tenants.limits import Limiter
+
+# For rows that wait on a look at their replica, and for lessons on their way to the store.
+_GRACE_S = 2.0
+
+
+@asynccontextmanager
+async def running_pipeline(
+    settings: Settings,
+    store: Store,
+    fleet: Fleet,
+    placer: Placer,
+    ledger: Ledger,
+    tell: Callable[[Entry], None],
+) -> AsyncIterator[Pipeline]:
+    """`tell` hears of each entry that the ledger gets."""
+
+    def write(entry: Entry) -> None:
+        ledger.record(entry)
+        tell(entry)
+
+    upstream, errands, meter = Upstream(settings.replica_headers), Errands(store.database), Meter()
+    loops, duties, extras = Chores(), Chores(), Chores()
+    visits = StoredVisits(errands)
+    memory = Memory(visits, settings.tree_bytes * 7 // 8)
+    lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
+    drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
+    own_calls = OwnCalls(upstream, meter, write)
+    warmer = Warmer(fleet, placer, drafter, own_calls, extras)
+    accountant = Accountant(fleet, memory, meter, duties, write)
+    summaries = SummaryWriter(fleet, placer, lessons, own_calls, extras)
+    async with AsyncExitStack() as stack:
+        # These run from the last to the first.
+        await stack.enter_async_context(ledger.running())
+        stack.callback(errands.close)
+        stack.push_async_callback(upstream.close)
+        stack.push_async_callback(visits.flush)
+        stack.push_async_callback(loops.close)
+        stack.push_async_callback(duties.close, _GRACE_S)
+        stack.push_async_callback(extras.close)
+        loops.start(fleet.watch())
+        loops.start(visits.keep_writing())
+        yield Pipeline(
+            settings,
+            store.secret,
+            fleet,
+            Limiter(settings.tenant),
+            drafter,
+            memory,
+            Dispatcher(fleet, upstream, placer, accountant, warmer.give_way),
+            Recorder(write, accountant, summaries, warmer, ledger if settings.transcripts else None),
+        )
