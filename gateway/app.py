@@ -6,15 +6,17 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.request import PATHS
 from gateway.api.routes import add_routes
 from gateway.config import Settings
-from gateway.ledger.entry import write
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.placement import Placer
 from gateway.store.configured import open_configured_store
+from gateway.telemetry.context import enter_request
+from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
 from gateway.wiring import running_pipeline
@@ -35,6 +37,7 @@ class Gateway:
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
+        add_admin_routes(self._api, self.ledger)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -58,9 +61,10 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, write
+        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, self._telemetry.record
         try:
             async with running_pipeline(*parts) as self._pipeline:
                 yield
         finally:
+            await self._telemetry.close()
             self._store.database.dispose()

@@ -16,7 +16,6 @@ from gateway.memory import Memory
 from gateway.prompt.tokens import ESTIMATE
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
-from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.isolation import isolate
 from gateway.tenants.keys import Caller
 from gateway.tenants.limits import Limiter, charged_tokens
