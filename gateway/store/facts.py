@@ -51,7 +51,9 @@ class Facts:
         def write(connection: Connection) -> None:
             row = {"tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
             connection.execute(
-                insert(connection, facts).values(key=key, **row).on_conflict_do_update(index_elements=["key"], set_=row)
+                insert(connection, facts)
+                .values(key=key, **row)
+                .on_conflict_do_update(index_elements=["key"], set_=row)
             )
 
         await self._errands.write(write)

@@ -127,7 +127,9 @@ def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Vis
 def _write(rows: Sequence[Row], connection: Connection) -> bool:
     upsert = insert(connection, visits)
     changing = {name: upsert.excluded[name] for name in ("answered", "response", "visit", "trace")}
-    connection.execute(upsert.on_conflict_do_update(index_elements=["id"], set_=changing), [_values(row) for row in rows])
+    connection.execute(
+        upsert.on_conflict_do_update(index_elements=["id"], set_=changing), [_values(row) for row in rows]
+    )
     named = visits.c.id == bindparam("named")
     if parents := [{"named": row.visit.parent} for row in rows if row.visit.parent]:
         connection.execute(visits.update().where(named).values(open=False), parents)
