@@ -30,7 +30,7 @@ from gateway.tenants.tenant import Commas, Tenant
 
 _PREFIX = "WARMLINE_"
 # Read by the command line and the engine launcher.
-_OTHER_VARIABLES = ("config", "vllm")
+_OTHER_VARIABLES = ("config", "vllm", "admin_key")
 _MB = 2**20
 
 

@@ -37,6 +37,10 @@ def test_flags_beat_variables_which_beat_the_file(load):
     assert (settings.policies["chat"].max_chars, settings.policies["chat"].max_messages) == (0, 60)
 
 
+def test_the_variable_that_holds_a_commands_key_is_no_unknown_setting(load):
+    assert load(variables={"ADMIN_KEY": "mine"}).keys == []
+
+
 def test_a_policy_takes_what_it_does_not_set_from_its_base(load):
     policies = load(file="policies:\n  default: {round_cap: 0.3}\n  mine: {base: chat, keep: 0.25}").policies
     assert (policies["mine"].keep, policies["mine"].max_messages, policies["mine"].round_cap) == (
