@@ -38,6 +38,7 @@ class Gateway:
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
         add_admin_routes(self._api, self.ledger)
+        self._telemetry.metrics.watch_ledger(self.ledger)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

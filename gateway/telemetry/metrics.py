@@ -10,11 +10,12 @@ from prometheus_client import (
     ProcessCollector,
     disable_created_metrics,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gateway.ledger.causes import CAUSES
 from gateway.ledger.entry import Entry
+from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
 
 MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
@@ -70,6 +71,18 @@ class _Replicas(Collector):
         yield up
 
 
+class _Backlog(Collector):
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def collect(self) -> Iterator[Metric]:
+        pending = GaugeMetricFamily("warmline_ledger_pending_rows", "Rows not yet stored.", labels=["place"])
+        pending.add_metric(["memory"], self._ledger.waiting_rows)
+        pending.add_metric(["disk"], self._ledger.spilled_rows)
+        yield pending
+        yield CounterMetricFamily("warmline_ledger_dropped_rows", "Rows lost.", self._ledger.dropped_rows)
+
+
 class Metrics:
     def __init__(self, fleet: Fleet, configured_tenants: Iterable[str]) -> None:
         self._fleet = fleet
@@ -97,6 +110,9 @@ class Metrics:
         self._first_token = histogram("first_token_seconds", "Time to the first output.")
         self._queue = histogram("queue_seconds", "Time that a call waited in the gateway.")
         self.in_flight = Gauge("warmline_calls_in_flight", "Calls in progress.", registry=registry)
+
+    def watch_ledger(self, ledger: Ledger) -> None:
+        self.registry.register(_Backlog(ledger))
 
     def count_refusal(self, tenant: str | None, code: str | None) -> None:
         self._refusals.labels(self._tenants.label(tenant), code if code in _REFUSALS else _OTHER).inc()

@@ -50,6 +50,14 @@ def test_labels_are_bounded_and_nothing_goes_uncounted():
     assert total(text, "calls_total", tenant="listed", model="m") == 1
 
 
+def test_the_ledgers_backlog_and_losses_are_shown():
+    metrics = Metrics(SimpleNamespace(replicas={}), [])
+    metrics.watch_ledger(SimpleNamespace(waiting_rows=1, spilled_rows=2, dropped_rows=3))
+    text = generate_latest(metrics.registry).decode()
+    assert [total(text, "ledger_pending_rows", place=place) for place in ("memory", "disk")] == [1, 2]
+    assert total(text, "ledger_dropped_rows_total") == 3
+
+
 def test_a_route_that_fails_answers_in_the_usual_shape(start, monkeypatch):
     gateway, _ = start()
     monkeypatch.setattr("gateway.api.routes.choose_encoder", None)
