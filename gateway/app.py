@@ -10,6 +10,7 @@ from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.request import PATHS
 from gateway.api.routes import add_routes
+from gateway.background.chores import Chores
 from gateway.config import Settings
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
@@ -32,7 +33,7 @@ class Gateway:
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
         self._telemetry = Telemetry(settings, self._fleet)
-        self.placer = Placer()
+        self.placer, self.background = Placer(), Chores()
         self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
@@ -62,9 +63,9 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, self._telemetry.record
+        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, self.background
         try:
-            async with running_pipeline(*parts) as self._pipeline:
+            async with running_pipeline(*parts, self._telemetry.record) as self._pipeline:
                 yield
         finally:
             await self._telemetry.close()

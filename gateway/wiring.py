@@ -39,24 +39,25 @@ async def running_pipeline(
     fleet: Fleet,
     placer: Placer,
     ledger: Ledger,
+    background: Chores,
     tell: Callable[[Entry], None],
 ) -> AsyncIterator[Pipeline]:
-    """`tell` hears of each entry that the ledger gets."""
+    """`background` is for work that a shutdown may drop. `tell` hears of each entry that the ledger gets."""
 
     def write(entry: Entry) -> None:
         ledger.record(entry)
         tell(entry)
 
     upstream, errands, meter = Upstream(settings.replica_headers), Errands(store.database), Meter()
-    loops, duties, extras = Chores(), Chores(), Chores()
+    loops, duties = Chores(), Chores()
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8)
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
     drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, placer, drafter, own_calls, extras)
+    warmer = Warmer(fleet, placer, drafter, own_calls, background)
     accountant = Accountant(fleet, memory, meter, duties, write)
-    summaries = SummaryWriter(fleet, placer, lessons, own_calls, extras)
+    summaries = SummaryWriter(fleet, placer, lessons, own_calls, background)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
@@ -65,7 +66,7 @@ async def running_pipeline(
         stack.push_async_callback(visits.flush)
         stack.push_async_callback(loops.close)
         stack.push_async_callback(duties.close, _GRACE_S)
-        stack.push_async_callback(extras.close)
+        stack.push_async_callback(background.close)
         loops.start(fleet.watch())
         loops.start(visits.keep_writing())
         yield Pipeline(

@@ -47,8 +47,9 @@ class Comparison:
     def miss(self, cached_tokens: int) -> Miss | None:
         lost_tokens = max(0, self._whole_blocks(self.reusable_tokens) - cached_tokens)
         wanted_tokens = self.reusable_tokens - self.margin_tokens
-        if self.change and self.goes_on:
-            wanted_tokens = min(self.left_tokens, self.input_tokens + self.block_tokens) - _OPENING_TOKENS
+        # Text that was taken back had been prefilled for nothing, however little follows it.
+        if self.change and self.change.cause == "history_edited" and self.goes_on:
+            wanted_tokens = self.left_tokens - _OPENING_TOKENS
         if cached_tokens >= self._whole_blocks(wanted_tokens):
             return None
         # A change and an empty cache can strike at once. The one that alone explains more is the cause.
@@ -71,9 +72,6 @@ def compare(
     extends = shared_messages == before.sketch.messages
     # The latest reply is not new to the engine, which wrote it.
     new_tokens = round(scale * prompt.tokens_from(max(reply + 1, shared_messages)))
-    goes_on = len(history) > before.sketch.messages or (
-        change is not None and change.cause == "client_window"
-    )
     if change is None and extends:
         reusable_tokens, margin_tokens = min(before.left_tokens, input_tokens - 1), _OPENING_TOKENS
         distinct_tokens = max(0, input_tokens - before.left_tokens)
@@ -93,7 +91,7 @@ def compare(
         else reusable_tokens,
         margin_tokens=margin_tokens,
         distinct_tokens=distinct_tokens,
-        goes_on=goes_on,
+        goes_on=len(history) > before.sketch.messages,
     )
 
 

@@ -64,17 +64,18 @@ def _in_head(index: int, before: Texts | None, after: Texts) -> Place:
     return Place(name, None if character is None else _in_written(character, sent, written))
 
 
-def _in_written(character: int, sent: str, written: str) -> int:
+def _in_written(character: int, sent: str, written: str) -> int | None:
     """A position in the text that was sent, as one in the client's, which has values for its pointers."""
     if sent[:character] == written[:character]:
         return character
-    for length in (256, 64, 16, 4):
-        lead = sent[max(0, character - length) : character]
-        # The same words may stand earlier too, and then equally often in both.
-        pieces = written.split(lead, sent.count(lead, 0, character))
-        if len(pieces) > sent.count(lead, 0, character):
-            return len(written) - len(pieces[-1])
-    return min(character, len(written))
+    if written.endswith(sent[character:]):
+        return len(written) - len(sent) + character
+    # Between two pointers it is found by the text on either side, where that stands only once.
+    for length in (64, 16, 4):
+        for start, end in ((max(0, character - length), character), (character, character + length)):
+            if written.count(sent[start:end]) == 1:
+                return written.index(sent[start:end]) + character - start
+    return None
 
 
 def _tool(texts: Texts, index: int) -> str:

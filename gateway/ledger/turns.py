@@ -3,7 +3,7 @@
 from gateway.conversation.outline import count_turns, round_number
 from gateway.ledger.trace import Trace
 from gateway.prompt.composer import Prompt
-from gateway.prompt.sketch import MARK_BYTES
+from gateway.prompt.sketch import shared_marks
 
 
 def turn_number(prompt: Prompt, previous: Trace | None) -> int:
@@ -19,8 +19,6 @@ def turn_number(prompt: Prompt, previous: Trace | None) -> int:
         # The message before them tells a new question from steering.
         start = max(0, before.messages - 1)
         return previous.turn + count_turns(history[start:]) - count_turns(history[start : before.messages])
-    is_branch = len(history) <= before.messages and meanings[:MARK_BYTES] == before.meanings[:MARK_BYTES]
-    counted = count_turns(history)
-    if is_branch and counted <= previous.turn and len(history) < before.messages:
-        return max(1, counted)
-    return max(counted, previous.turn + (round_number(history) == 1))
+    news = history[shared_marks(before.meanings, meanings) :]
+    is_branch = all(message.role != "assistant" for message in news)
+    return max(count_turns(history), 1 if is_branch else previous.turn + (round_number(history) == 1))

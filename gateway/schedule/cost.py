@@ -9,6 +9,8 @@ _ATTENTION_TOKENS = 32_768
 _DECODE_TOKENS = 50
 # How much the fit leans on those typical ratios where its own samples say nothing.
 _PRIOR_WEIGHT = 1e-4
+# Noise can hide the cost of a prefilled token, but it is never nothing.
+_LEAST_SHARES = (0.0, 0.002, 0.0, 0.0)
 _FORGETTING = 0.998
 _SWEEPS = 60
 _TERMS = range(4)
@@ -54,5 +56,6 @@ class CostModel:
         for _ in range(_SWEEPS):
             for i, row in enumerate(self._products):
                 others = sum(map(mul, row, seconds)) - row[i] * seconds[i]
-                seconds[i] = max(0.0, (self._sums[i] - others + prior * typical_s) / (row[i] + prior))
+                best_s = (self._sums[i] - others + prior * typical_s) / (row[i] + prior)
+                seconds[i] = max(_LEAST_SHARES[i] * typical_s, best_s)
         self._seconds = seconds

@@ -1,20 +1,24 @@
 """The three invariants, over generated conversations."""
 
 import json
+import random
 from itertools import pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.conversation.outline import count_turns
 from gateway.prompt.policy import Policy
 from tests.fakes.template import text_of
 from tests.support.generated import branches, conversations, marks_in
-from tests.support.messages import extends, holds, is_well_formed, requests_in
+from tests.support.messages import extends, holds, is_well_formed, requests_in, system
 from tests.support.shaping import Shaping
+from tests.support.talk import TOOLS, shuffled, shuffled_tools
 
+BY_TURNS = Policy(max_turns=3, keep_turns=1, every_turns=2, summary_model="writer")
 setups = st.tuples(
     st.sampled_from([4096, 8192, 32_768]),
-    st.sampled_from(["default", "chat", "agent", Policy(cut_at=0, max_messages=8)]),
+    st.sampled_from(["default", "chat", "agent", Policy(cut_at=0, max_messages=8), BY_TURNS]),
 )
 forced_cuts = st.dictionaries(st.integers(0, 40), st.integers(1, 3), max_size=3)
 
@@ -26,6 +30,25 @@ def at_calls(forced, conversation):
     return {ends[call]: depth for call, depth in forced.items() if call < len(ends)}
 
 
+def respelled(request, rng):
+    request = json.loads(json.dumps(request))
+    for call in (call for message in request for call in message.get("tool_calls", ())):
+        call["function"]["arguments"] = json.dumps(shuffled({"a": 1, "b": {"c": 2, "d": 3}}, rng))
+    return request
+
+
+def as_read(shaped):
+    """Each message as a template renders it, less the closing note."""
+    return [
+        (
+            message["role"],
+            text_of(message).partition("<live_note>")[0].rstrip(),
+            [call["function"]["arguments"].replace(" ", "") for call in message.get("tool_calls", ())],
+        )
+        for message in shaped.messages
+    ]
+
+
 class TestAppendOnly:
     @given(conversations(), setups, forced_cuts)
     def test_a_longer_request_gives_a_longer_prompt_except_at_a_cut(self, conversation, setup, forced):
@@ -33,6 +56,19 @@ class TestAppendOnly:
         prompts = [shape(request, forced) for request in requests_in(conversation)]
         for before, after in pairwise(prompts):
             assert after.edits.cuts > before.edits.cuts or extends(after.messages, before.messages)
+
+    @given(conversations(), setups, st.integers())
+    @settings(max_examples=60)
+    def test_so_it_does_but_for_the_note_when_the_client_shuffles_and_ticks(self, conversation, setup, seed):
+        shape, rng, prompts = Shaping(*setup), random.Random(seed), []
+        for second, request in enumerate(requests_in(conversation)):
+            request = [system(f"It is 08:{second // 60:02}:{second % 60:02}."), *respelled(request, rng)]
+            tools, previous = shuffled_tools(TOOLS[:1] + TOOLS[2:], rng), prompts[-1] if prompts else None
+            prompts.append(shape(request, tools=tools, after=previous, now_s=second))
+            assert json.dumps(prompts[-1].tools) == json.dumps(prompts[0].tools)
+            assert json.dumps(prompts[-1].messages).count(request[0]["content"][6:-1]) == 1
+        for before, after in pairwise(prompts[2:]):
+            assert after.edits.cuts > before.edits.cuts or extends(as_read(after), as_read(before))
 
     @given(conversations(), setups)
     def test_a_cut_comes_only_when_appending_would_cross_a_ceiling(self, conversation, setup):
@@ -64,6 +100,7 @@ class TestMeaningIsKept:
                 sum(message.tokens for message in history) <= limits.ceiling.tokens
                 and sum(message.chars for message in history) <= limits.ceiling.chars
                 and len(history) <= limits.ceiling.messages
+                and count_turns(history) <= limits.ceiling.turns
                 and result_tokens <= limits.result_tokens
             ):
                 assert shape(request).untouched

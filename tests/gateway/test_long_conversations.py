@@ -20,7 +20,7 @@ from tests.support.messages import (
     tool_round,
     user,
 )
-from tests.support.replay import BLOCK_TOKENS, figures, replay
+from tests.support.replay import BLOCK_TOKENS, engines_counts, figures, replay
 
 TOOLS = [{"type": "function", "function": {"name": "read", "description": prose(2000), "parameters": {}}}]
 
@@ -43,7 +43,7 @@ def prompts(engine):
 
 def test_agents_that_share_a_head_spread_and_prefill_only_that_head_twice(start):
     gateway, *engines = start(replicas=4, block_tokens=BLOCK_TOKENS)
-    result = figures(replay(gateway, [agent_run(n, 15) for n in range(24)]), engines[0].url, engines)
+    result = figures(gateway, replay(gateway, [agent_run(n, 15) for n in range(24)]), engines[0].url, engines)
     assert result["excess_prefill"] <= 1.05
     assert result["busiest_share"] <= 0.4
     assert [result[name] for name in ("failed", "moved", "edited", "changed_unannounced")] == [0] * 4
@@ -51,10 +51,22 @@ def test_agents_that_share_a_head_spread_and_prefill_only_that_head_twice(start)
 
 def test_agents_that_outgrow_the_context_never_fail_and_rarely_prefill_twice(start):
     gateway, *engines = start(replicas=4, context_tokens=16_384, block_tokens=BLOCK_TOKENS)
-    result = figures(replay(gateway, [agent_run(n, 80) for n in range(4)]), engines[0].url, engines)
+    result = figures(gateway, replay(gateway, [agent_run(n, 80) for n in range(4)]), engines[0].url, engines)
     assert result["edited"] > result["calls"] // 2
     assert result["excess_prefill"] <= 1.5
     assert [result[name] for name in ("failed", "engine_refusals", "malformed", "without_task")] == [0] * 4
+
+
+@pytest.mark.parametrize("fault", ["clock", "shuffle"])
+def test_agents_with_a_clock_or_shuffled_tools_cost_little_and_the_ledger_adds_up(start, fault):
+    gateway, *engines = start(replicas=4, block_tokens=BLOCK_TOKENS)
+    warm_up = replay(gateway, [agent_run(n, 5) for n in range(8)], fault=fault)
+    runs = replay(gateway, [agent_run(n, 10) for n in range(8, 20)], fault=fault, first=8)
+    result = figures(gateway, runs, engines[0].url, engines, warm_up)
+    assert result["excess_prefill"] <= 1.2
+    assert (result["causes"], result["without_the_time"]) == ({"cold": 12}, 0)
+    total = gateway.http.get("/admin/usage").json()["total"]
+    assert engines_counts([engine.url for engine in engines]).items() <= total.items()
 
 
 @pytest.mark.parametrize("context_tokens", [8192, 131_072])

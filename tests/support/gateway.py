@@ -1,11 +1,13 @@
 """A real gateway on a loopback socket, in a thread of the test's process."""
 
 import threading
+from functools import partial
 
 import httpx
 
 from gateway.app import Gateway
 from gateway.config import Settings
+from gateway.ledger.tables import calls
 from gateway.server import build_server
 from tests.fakes.background import free_port, wait_until
 from tests.fakes.template import MODEL
@@ -43,9 +45,36 @@ class RunningGateway:
         wait_until(lambda: self.http.get("/ready").json()["replicas_up"] == self._replicas, timeout_s=120)
         return self
 
+    def restart(self, engine):
+        """Restart a fake engine. As a real one does, it stays down for long enough to be missed."""
+        engine.healthy = False
+        wait_until(lambda: not all(self.replicas_up()))
+        engine.restart()
+        engine.healthy = True
+        self.wait_for_replicas()
+
     def chat(self, messages, headers=None, **fields):
         body = {"model": MODEL, "messages": messages, **fields}
         return self.http.post("/v1/chat/completions", json=body, headers=headers)
+
+    def rows(self, count=0, **having):
+        """The ledger's rows with these values, oldest first, once there are that many."""
+
+        def found():
+            assert self.app.ledger.flush()
+            with self.app.ledger.database.connect() as connection:
+                return connection.execute(calls.select().filter_by(**having).order_by(calls.c.at_s)).all()
+
+        wait_until(lambda: len(found()) >= count)
+        return found()
+
+    def row_of(self, response):
+        """The row of the try that gave this response."""
+        rows = partial(self.rows, request_id=response.headers["x-request-id"], kind="client")
+        return wait_until(lambda: [row for row in rows() if row.outcome != "retried"])[0]
+
+    def has_no_background_work(self):
+        return self.app.background.is_done
 
     def is_idle(self):
         return all(
