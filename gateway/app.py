@@ -1,5 +1,6 @@
 """Wiring: the parts of the gateway as one ASGI application."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -23,6 +24,7 @@ from gateway.tenants.keyring import Keyring
 from gateway.wiring import running_pipeline
 
 _DIALECTS = {path: dialect for dialect, path in PATHS.items()}
+_CANCELLED_S = 1.0
 
 
 class Gateway:
@@ -33,7 +35,7 @@ class Gateway:
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
         self._telemetry = Telemetry(settings, self._fleet)
-        self.placer, self.background = Placer(), Chores()
+        self.placer, self.background, self._calls = Placer(), Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
@@ -56,6 +58,7 @@ class Gateway:
             await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
         elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):
+            self._calls.adopt(asyncio.current_task())
             with self._telemetry.metrics.in_flight.track_inprogress():
                 await self._pipeline.serve(dialect, client, caller)
         else:
@@ -67,6 +70,8 @@ class Gateway:
         try:
             async with running_pipeline(*parts, self._telemetry.record) as self._pipeline:
                 yield
+                # The server cancels the calls that outlast the drain, and does not wait for their rows.
+                await self._calls.close(_CANCELLED_S)
         finally:
             await self._telemetry.close()
             self._store.database.dispose()

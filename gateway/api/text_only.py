@@ -63,7 +63,11 @@ class TextAnswer:
             delta = {name: value for name, value in choice["message"].items() if value}
             place = {"index": choice.get("index", 0), "finish_reason": None}
             yield frame | {"choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}]}
-            ending = {**place, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+            ending: dict[str, Any] = {
+                **place,
+                "delta": {},
+                "finish_reason": choice.get("finish_reason") or "stop",
+            }
             yield {**frame, "choices": [ending], **added}
         if with_usage:
             yield {**frame, "choices": [], "usage": self._fields.get("usage"), **added}

@@ -18,9 +18,13 @@ class Chores:
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._finished)
+        self.adopt(task)
         return task
+
+    def adopt(self, task: asyncio.Task[None] | None) -> None:
+        if task:
+            self._tasks.add(task)
+            task.add_done_callback(self._finished)
 
     async def close(self, grace_s: float = 0.0) -> None:
         """Stop what is not done by then, and wait for it to clean up."""

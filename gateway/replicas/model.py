@@ -18,6 +18,8 @@ ASSUMED_CONTEXT_TOKENS = 131_072
 class ModelFacts(NamedTuple):
     tokenizer_source: str
     context_tokens: int
+    # Its name, or for an adapter that of the model under it. Two names may differ in their template.
+    base: str
 
 
 def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings: Settings) -> ModelFacts:
@@ -27,7 +29,7 @@ def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings
         tokens for tokens in (*(card.max_model_len for card in cards), settings.context_tokens) if tokens
     ]
     source = settings.tokenizer or min(card.root or card.id for card in cards)
-    return ModelFacts(source, min(contexts, default=ASSUMED_CONTEXT_TOKENS))
+    return ModelFacts(source, min(contexts, default=ASSUMED_CONTEXT_TOKENS), min(card.id for card in cards))
 
 
 class ServedModel:

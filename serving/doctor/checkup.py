@@ -65,7 +65,7 @@ async def _check_model(
         findings.append(await check_counts(renderer, counter, {**common_requests(), **own}))
     except httpx.HTTPError as error:
         return [*findings, failed(error)]
-    heads = {source: counted(request, counter).head_tokens for source, request in own.items()}
+    heads = {source: counted(request, counter).head.tokens for source, request in own.items()}
     if name in target.heads:
         heads["a recent call"] = target.heads[name]
     if not heads:

@@ -10,7 +10,7 @@ from gateway.api.errors import ApiError
 from gateway.api.request import ENGINE_FIELDS, Request, decode_request
 from gateway.conversation.message import parse_message
 from gateway.prompt.tokens import TokenCounter
-from gateway.prompt.transcript import Reader, Transcript
+from gateway.prompt.transcript import Inputs, Reader, Transcript
 from gateway.replicas.rendering import said, tool, tool_round
 from serving.errors import ServingError
 
@@ -48,7 +48,8 @@ def read_request(path: Path) -> Request:
 
 
 def counted(request: Request, counter: TokenCounter) -> Transcript:
-    return Reader(counter, _MEMO_BYTES).read(b"", request.messages, request.template_inputs)
+    inputs = Inputs(request.model, request.messages, request.tools, request.parameters)
+    return Reader(counter, _MEMO_BYTES).read(b"", inputs)
 
 
 def template_fields(request: Request) -> Mapping[str, Any]:

@@ -51,7 +51,7 @@ def find_target(flags: Mapping[str, Any], config: Path | None, url: str | None, 
         return _with_ledger(settings, {})
     ready = _ask(url or DEFAULT_GATEWAY, key)
     facts = {
-        model.id: ModelFacts(model.tokenizer, model.context_tokens)
+        model.id: ModelFacts(model.tokenizer, model.context_tokens, model.id)
         for model in ready.models
         if not model.tokenizer.startswith("tiktoken:")
     }
