@@ -46,10 +46,12 @@ def connect(text: str, statement_timeout_s: float | None = None) -> sqlalchemy.E
         options.setdefault("connect_timeout", CONNECT_TIMEOUT_S)
         connection = _Connection.connect(*args, **options)
         connection.patience_s = timeout_s + _GRACE_S
-        # The second limit frees the locks of a gateway that froze inside a transaction.
+        # The second limit frees the locks of a gateway that froze inside a transaction. No query runs long
+        # enough to repay compiling it.
         connection.execute(
             "select set_config('statement_timeout', %s, false),"
-            " set_config('idle_in_transaction_session_timeout', '30s', false)",
+            " set_config('idle_in_transaction_session_timeout', '30s', false),"
+            " set_config('jit', 'off', false)",
             [str(round(timeout_s * 1000))],
         )
         connection.commit()

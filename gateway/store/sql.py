@@ -3,10 +3,12 @@
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection, Engine, Table, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+
+if TYPE_CHECKING:
+    from sqlalchemy.dialects import postgresql, sqlite
 
 T = TypeVar("T")
 
@@ -15,8 +17,11 @@ def is_sqlite(database: Engine | Connection) -> bool:
     return database.dialect.name == "sqlite"
 
 
-def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+def insert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.Insert":
     """An insert that has `on_conflict_do_update` and `on_conflict_do_nothing`."""
+    # A report needs no insert, and would spend a tenth of its time importing the other dialect.
+    from sqlalchemy.dialects import postgresql, sqlite
+
     return sqlite.insert(table) if is_sqlite(connection) else postgresql.insert(table)
 
 
