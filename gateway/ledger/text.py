@@ -144,7 +144,9 @@ def _conversation(conversation: Report) -> str:
 def _notes(call: Report) -> Iterable[str]:
     yield from (call[name] for name in ("kind", "outcome") if call[name] not in ("client", "ok"))
     yield from ["cold"] * (call["cause"] == "cold") + ["estimated"] * call["estimated"]
-    yield from (f"{name}: {call[name]}" for name in ("edits", "guard", "observed") if call[name])
+    for name in ("edits", "guard", "observed"):
+        if call[name] not in (None, "none"):
+            yield f"{name}: {call[name]}"
 
 
 def _miss(call: Report) -> list[str]:

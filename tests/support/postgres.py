@@ -32,6 +32,7 @@ class Postgres:
         self._programs, self._options = find_programs(), options
         self.port = free_port()
         self._names = (f"test_{number}" for number in itertools.count())
+        self._databases = []
         self._process = None
         # PostgreSQL refuses to run as root.
         self._user = {"user": "nobody", "extra_groups": []} if os.geteuid() == 0 else {}
@@ -58,7 +59,13 @@ class Postgres:
         name = next(self._names)
         with psycopg.connect(self.url(), autocommit=True) as connection:
             connection.execute(f"create database {name}")
+        self._databases.append(name)
         return self.url(name)
+
+    def drop_databases(self):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            while self._databases:
+                connection.execute(f"drop database {self._databases.pop()} with (force)")
 
     def start(self):
         if not self._process:
@@ -114,7 +121,9 @@ def postgres_server():
 @pytest.fixture
 def postgres(postgres_server):
     """The server, running, whatever an earlier test did to it."""
-    return postgres_server.start()
+    # Each is hundreds of files, which are slow to delete once they have reached the disk.
+    postgres_server.start().drop_databases()
+    return postgres_server
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
