@@ -68,6 +68,8 @@ def _flags(
             model_files.chat_template(model, revision),
         )
     parsers = parsers_for(model, model_type, template)
+    if own := extra.value("--chat-template"):
+        template = model_files.given_template(own)
     on_gpu = bool(engine.gpus)
     return [
         extra.over(vllm_flags.vllm_flags(offered, parsers, on_gpu, placement.memory_fraction, template))

@@ -29,6 +29,13 @@ def chat_template(model: str, revision: str | None) -> str:
     return str(_read_json(model, "tokenizer_config.json", revision).get("chat_template") or "")
 
 
+def given_template(value: str) -> str:
+    """vLLM's --chat-template names a file or is the template itself."""
+    with suppress(OSError, ValueError):
+        return Path(value).read_text(encoding="utf-8")
+    return value
+
+
 def downloading_bytes(model: str) -> int | None:
     """How much of the model is in the hub's cache, while a file of it is arriving."""
     from huggingface_hub.constants import HF_HUB_CACHE

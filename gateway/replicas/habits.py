@@ -5,7 +5,8 @@ from contextlib import suppress
 from gateway.prompt.traits import Rewrites, Traits
 from gateway.replicas.rendering import Messages, NotRendered, Renderer, said, tool, tool_round
 
-_SYSTEM, _USER, _ANSWER = said("system"), said("user"), said("assistant")
+# The system text is longer, or it could share one token with a text that it is moved next to.
+_SYSTEM, _USER, _ANSWER = said("system", "Answer in few words."), said("user"), said("assistant")
 _NEXT_TURN = [_ANSWER, _USER]
 # The fullest first. Some templates take no tool message, and some no system message at all.
 _OPENINGS = ([_SYSTEM, _USER, *tool_round()], [_SYSTEM, _USER], [_USER])

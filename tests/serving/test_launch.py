@@ -141,6 +141,12 @@ def test_a_date_is_pinned_where_the_template_takes_one(model, template, given, a
     assert ExtraFlags(planned.flags).value("--default-chat-template-kwargs") == arguments
 
 
+def test_a_date_is_pinned_in_the_operators_own_template(model, tmp_path):
+    (tmp_path / "own.jinja").write_text(UNLESS_GIVEN.replace("DATE", "strftime_now('%F')"))
+    [planned] = plan_launches([model, "--chat-template", str(tmp_path / "own.jinja")], Progress())
+    assert "date_string" in ExtraFlags(planned.flags).value("--default-chat-template-kwargs")
+
+
 @pytest.mark.parametrize(("given", "date"), [(None, "unknown"), ("", "")])
 def test_harmonys_date_is_pinned_unless_the_operator_says(monkeypatch, model, given, date):
     monkeypatch.delenv("VLLM_SYSTEM_START_DATE", raising=False)
