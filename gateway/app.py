@@ -13,6 +13,7 @@ from gateway.api.request import PATHS
 from gateway.api.routes import add_routes
 from gateway.background.chores import Chores
 from gateway.config import Settings
+from gateway.console.routes import add_console_routes
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.placement import Placer
@@ -42,6 +43,7 @@ class Gateway:
         add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
+        add_console_routes(self._api, self._fleet, self.placer)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -32,7 +32,7 @@ def test_a_conversation_whose_replica_is_gone_is_counted_only_where_it_goes():
     placer = Placer()
     finished(placer, Demand("one", 100), ["a"])
     assert finished(placer, Demand("one", 200, "a", 100), ["b"]) == "b"
-    assert [len(placer.loads[replica].idle_since_s) for replica in "ab"] == [0, 1]
+    assert [len(placer.loads[replica].idle) for replica in "ab"] == [0, 1]
 
 
 def test_a_new_conversation_avoids_a_long_prefill_until_it_is_done():
@@ -56,4 +56,21 @@ def test_idle_conversations_are_forgotten():
     placer = Placer()
     for n in range(1000):
         finished(placer, Demand(str(n), 100), ["a"], now_s=n * 10)
-    assert len(placer.loads["a"].idle_since_s) == 13
+    assert len(placer.loads["a"].idle) == 13
+
+
+def test_a_resident_conversation_counts_once_at_its_latest_size_until_it_moves_or_is_forgotten():
+    placer = Placer()
+    residents = placer.loads["a"].residents
+    finished(placer, Demand("idle", 700), ["a"])
+    finished(placer, Demand("busy", 100), ["a"])
+    branches = [placer.place(Demand("busy", tokens, "a", 100), ["a"], 1) for tokens in (200, 300)]
+    summary = placer.place(Demand("", 5000), ["a"], 1)
+    assert residents(1) == {"idle": 700, "busy": 300}
+    summary.release(2, returns=False)
+    branches[0].release(2)
+    assert residents(121) == {"busy": 300}
+    branches[1].release(121)
+    assert residents(240) == {"busy": 300}
+    finished(placer, Demand("busy", 400, "a", 300), ["b"], now_s=240)
+    assert (residents(240), placer.loads["b"].residents(240)) == ({}, {"busy": 400})

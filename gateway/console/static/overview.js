@@ -1,0 +1,42 @@
+// The first page.
+
+import { h } from "./dom.js";
+import { feed } from "./feeds.js";
+import { filters } from "./filters.js";
+import { fleet } from "./fleet.js";
+import { DAY_S, isoDay } from "./format.js";
+import { conversations, tenants } from "./lists.js";
+import { misses } from "./misses.js";
+import { answered, notice, panel } from "./parts.js";
+import { savings } from "./savings.js";
+import { totals } from "./totals.js";
+import { ALL_TIME, PAGE, address, scope } from "./view.js";
+
+function noCalls({ tenant, model, since, until }) {
+  const everything = address({ tenant: null, model: null, since: ALL_TIME, until: null });
+  const noneMatch = notice("No calls match these filters. ", h("a", { href: everything }, "Show all calls"));
+  const noneYet = notice("No calls yet. Point an OpenAI client at ", h("code", {}, new URL("v1", PAGE).href), ".");
+  if (tenant !== null || model !== null || until) return noneMatch;
+  if (!since) return noneYet;
+  const earlier = feed("earlier", "series", { until: isoDay(Date.parse(since) / 1000 - DAY_S) });
+  return answered(earlier, ({ points }) => (points.length ? noneMatch : noneYet));
+}
+
+export function overview(view) {
+  const usage = feed("usage", "usage", { ...scope(view), limit: 1 });
+  const total = usage.data?.total;
+  const controls = filters(view, usage);
+  const heading = h("h1", { class: "unseen" }, "Overview");
+  if (total?.calls === 0) return { controls, body: [heading, fleet(), panel("empty", "Calls", null, noCalls(usage.data.scope))] };
+  return {
+    controls,
+    body: [
+      heading,
+      totals(total, usage.outdated),
+      fleet(),
+      savings(view),
+      misses(view),
+      h("div", { id: "lists", class: "pair uneven" }, conversations(view), tenants(usage)),
+    ],
+  };
+}

@@ -1,0 +1,31 @@
+// The headline figures, of the filtered calls or of one conversation.
+
+import { h } from "./dom.js";
+import { NONE, brief, count, percent, seconds, whole } from "./format.js";
+import { tiles } from "./parts.js";
+
+const LABELS = ["Hit rate", "Tokens prefilled", "Prefill saved", "Prefill spent", "Lost to misses", "Calls"];
+
+const figures = (total) => [
+  [
+    percent(total.cached_tokens, total.input_tokens),
+    `${brief(total.cached_tokens)} of ${brief(total.input_tokens)} tokens`,
+  ],
+  [brief(total.input_tokens - total.cached_tokens), `${brief(total.distinct_tokens)} were distinct`],
+  [seconds(total.saved_s), `${percent(total.saved_s, total.saved_s + total.prefill_s)}, modelled`],
+  [seconds(total.prefill_s), "modelled"],
+  [seconds(total.lost_s), `${percent(total.lost_s, total.prefill_s)} of spent`],
+  [
+    whole(total.calls),
+    total.estimated_calls ? `${whole(total.estimated_calls)} estimated` : count(total.turns, "turn"),
+  ],
+];
+
+export function totals(total, outdated = false) {
+  const shown = total ? figures(total) : LABELS.map(() => [NONE, "\u00a0"]);
+  return h(
+    "section",
+    { id: "totals", class: outdated && "outdated", "aria-label": "Totals" },
+    tiles(LABELS.map((label, index) => [label, ...shown[index]])),
+  );
+}
