@@ -17,8 +17,8 @@ REPEATS = 5
 # From the start of the navigation to the frame after the one in which no panel waits any more.
 _STOPWATCH = """
 window.drawnMs = new Promise((resolve) => {
-  const look = () =>
-    requestAnimationFrame(document.querySelector("main[aria-busy=false]") ? () => resolve(performance.now()) : look);
+  const stop = () => resolve(performance.now());
+  const look = () => requestAnimationFrame(document.querySelector("main[aria-busy=false]") ? stop : look);
   look();
 });
 """
