@@ -51,7 +51,7 @@ function missesPanel(calls) {
 function one(found, view) {
   const calls = found.calls.map((call, index) => ({ ...call, number: index + 1 }));
   const facts = [
-    ["Id", h("code", {}, found.conversation)],
+    ["Id", h("code", {}, name(found.conversation))],
     ["Tenant", name(found.tenant)],
     ["Model", name(found.model)],
     ["First call", moment(found.first_s)],
