@@ -8,7 +8,7 @@ import { figure, name, panel, quiet, table, tag, text } from "./parts.js";
 import { address, go } from "./view.js";
 
 const PAGE_CALLS = 60;
-const MIN_SLOTS = 20;
+const MIN_SLOTS = 12;
 // In the order of the prompt.
 const KINDS = ["cached", "lost", "prefilled"];
 const MISS_MARK = "▼";
@@ -25,7 +25,6 @@ function bar(call) {
     values: [call.cached_tokens, lost, prefilled(call) - lost],
     kind: call.kind !== "client" && "own",
     mark: OWN[call.kind]?.mark ?? (isMiss(call) && MISS_MARK),
-    tick: (call.number === 1 || call.number % 10 === 0) && whole(call.number),
   };
 }
 
@@ -69,22 +68,19 @@ const stepTo = (label, call) =>
 function barsPanel(calls, chosen, start, page) {
   const slots = Math.max(MIN_SLOTS, Math.min(PAGE_CALLS, calls.length));
   const at = chosen.number - 1;
+  const isNumbered = ({ number }) => slots === MIN_SLOTS || number === 1 || number % 10 === 0;
   const sign = (mark) => h("i", { class: "sign" }, mark);
   return panel(
     "bars",
     "Input tokens by call",
     [stepTo("Previous miss", calls.slice(0, at).findLast(isMiss)), stepTo("Next miss", calls.slice(at + 1).find(isMiss))],
-    h(
-      "div",
-      { class: "readout" },
-      legend([
-        [swatch("cached"), "Cached"],
-        [swatch("lost"), "Prefilled again"],
-        [swatch("prefilled"), "Prefilled, new"],
-        [sign(MISS_MARK), "Miss"],
-        ...Object.values(OWN).map(({ mark, label }) => [sign(mark), label]),
-      ]),
-    ),
+    legend([
+      [swatch("cached"), "Cached"],
+      [swatch("lost"), "Prefilled again"],
+      [swatch("prefilled"), "Prefilled, new"],
+      [sign(MISS_MARK), "Miss"],
+      ...Object.values(OWN).map(({ mark, label }) => [sign(mark), label]),
+    ]),
     calls.length > PAGE_CALLS &&
       strip({
         bars: calls.map(bar),
@@ -94,7 +90,7 @@ function barsPanel(calls, chosen, start, page) {
         onclick: (event) => choose(slotAt(event, calls.length) + 1),
       }),
     chart({
-      bars: page.map(bar),
+      bars: page.map((call) => ({ ...bar(call), tick: isNumbered(call) && whole(call.number) })),
       kinds: KINDS,
       slots,
       cursor: at - start,

@@ -26,6 +26,8 @@ const TOKENS = [
 // The start of the period under the cursor.
 let cursorS = null;
 
+addEventListener("popstate", () => moveCursor(null));
+
 function moveCursor(atS) {
   if (atS !== cursorS) redraw();
   cursorS = atS;
@@ -50,6 +52,9 @@ function periods({ points, step_s, scope }) {
   });
 }
 
+const periodName = ({ step_s }) =>
+  cursorS === null ? `Total, and by ${step_s === HOUR_S ? "hour" : "day"}` : (step_s === HOUR_S ? moment : day)(cursorS);
+
 function plot(series, title, parts, format, axis) {
   const points = periods(series);
   const slots = Math.max(MIN_SLOTS, points.length);
@@ -58,18 +63,12 @@ function plot(series, title, parts, format, axis) {
   const tick = (atS) => (atS / series.step_s) % stride === 0 && (atS % DAY_S ? minute(atS) : day(atS));
   const cursor = points.findIndex((point) => point.at_s === cursorS);
   const read = cursor < 0 ? points : [points[cursor]];
-  const period = cursor < 0 ? "Total" : (hourly ? moment : day)(cursorS);
   const readings = parts.map((part) => format(read.reduce((total, point) => total + part.of(point), 0)));
   const move = (slot) => moveCursor(points[slot]?.at_s ?? null);
   const point = (event) => move(slotAt(event, slots));
-  const valueText = `${period}: ${parts.map((part, index) => `${part.label} ${readings[index]}`).join(", ")}`;
+  const valueText = `${periodName(series)}: ${parts.map((part, index) => `${part.label} ${readings[index]}`).join(", ")}`;
   return [
-    h(
-      "div",
-      { class: "readout" },
-      legend(parts.map((part, index) => [swatch(part.kind), part.label, readings[index]]).reverse()),
-      h("span", { class: "quiet" }, period),
-    ),
+    legend(parts.map((part, index) => [swatch(part.kind), part.label, readings[index]]).reverse()),
     chart({
       bars: points.map((point) => ({ values: parts.map((part) => part.of(point)), tick: tick(point.at_s) })),
       kinds: parts.map((part) => part.kind),
@@ -89,13 +88,13 @@ function plot(series, title, parts, format, axis) {
 }
 
 export function savings(view) {
-  const by = step(view);
-  const series = feed("series", "series", { ...scope(view), step: by });
-  const show = (id, title, aside, ...how) => panel(id, title, aside, answered(series, (data) => plot(data, title, ...how)));
+  const series = feed("series", "series", { ...scope(view), step: step(view) });
+  const show = (id, title, ...how) =>
+    panel(id, title, series.data && periodName(series.data), answered(series, (data) => plot(data, title, ...how)));
   return h(
     "div",
     { id: "savings", class: "pair" },
-    show("seconds", "Prefill seconds", `Modelled, by ${by}`, SECONDS, seconds, (value) => `${brief(value)} s`),
-    show("tokens", "Input tokens", `By ${by}`, TOKENS, whole, brief),
+    show("seconds", "Modelled prefill", SECONDS, seconds, (value) => `${brief(value)} s`),
+    show("tokens", "Input tokens", TOKENS, whole, brief),
   );
 }

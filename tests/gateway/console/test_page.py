@@ -114,9 +114,7 @@ def test_every_panel_has_the_sums_of_the_ledgers_rows(visit, filled):
     today = time.time() // DAY_S - max(by_day)
     tokens = [{"cached": c, "prefilled": r - c} for c, r in zip(cached, read, strict=True)]
     assert_to_scale(console.bars("#tokens"), tokens[int(today) :] + [{}] * int(today))
-    assert f"Cached {sum(cached):,} Prefilled {sum(read) - sum(cached):,} Total" == console.text(
-        "#tokens .readout"
-    )
+    assert f"Cached {sum(cached):,} Prefilled {sum(read) - sum(cached):,}" == console.text("#tokens .legend")
     saved, _, lost = map(number, console.page.locator("#seconds .legend b").all_text_contents())
     assert (saved, lost) == (seconds(total(entries, "saved_s")), seconds(total(entries, "lost_s")))
     console.page.locator("#tokens [role=slider]").press("ArrowLeft")
