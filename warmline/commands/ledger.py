@@ -1,7 +1,6 @@
 """How `usage`, `explain` and `forget` reach the ledger: in its database, or through a running gateway."""
 
 import json
-import os
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -33,7 +32,6 @@ def stored(
     from gateway.config import SettingsError, load_settings
     from gateway.store.folder import StoreError, existing_database
 
-    os.environ.pop("WARMLINE_ADMIN_KEY", None)  # It is no setting of the gateway's.
     with reported(command, SettingsError, exit_code=2):
         settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
     url = settings.database_url.get_secret_value() if settings.database_url else None
