@@ -41,7 +41,8 @@ def test_a_call_stopped_before_any_usage_is_estimated(start):
     engine.script.append(lambda _: asyncio.sleep(60))
     body = {"model": MODEL, "messages": [*talk.messages, user(prose(900))]}
     request = gateway.http.build_request("POST", "/v1/chat/completions", json=body)
-    head = f"POST {request.url.path} HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {len(request.content)}\r\n\r\n"
+    head = f"POST {request.url.path} HTTP/1.1\r\nhost: 127.0.0.1\r\n"
+    head += f"content-length: {len(request.content)}\r\n\r\n"
     with socket.create_connection((request.url.host, request.url.port)) as client:
         client.sendall(head.encode() + request.content)
         wait_until(lambda: len(engine.received) == 3)

@@ -102,7 +102,7 @@ class Scene:
 
 
 def _play(scene, messages, background):
-    """For each call: the response, what was injected, and the tokens lost. `background` is a standing cause."""
+    """For each call: the response, the fault, and the tokens lost. `background` is a standing cause."""
     headers, start = {"x-warmline-policy": "cutting"} if background == "cut" else {}, 0
     for end in (index for index, message in enumerate(messages) if message["role"] == "assistant"):
         cause = background
