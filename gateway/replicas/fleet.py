@@ -11,8 +11,10 @@ from gateway.config import Settings
 from gateway.prompt.tokens import TokenCounter
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.health import Replica
+from gateway.replicas.members import Members
 from gateway.replicas.model import ModelFacts, ServedModel, model_facts
 from gateway.replicas.rendering import Renderer
+from gateway.replicas.standing import Standing
 from gateway.replicas.template import measure_overhead
 from gateway.replicas.tokenizer import tokenizer_or_estimate
 
@@ -26,7 +28,9 @@ _WAITING_INTERVAL_S = 0.25
 class Fleet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.replicas = {url: Replica(url) for url in settings.replicas}
+        self.replicas = Members(
+            (url, Replica(url, Standing(settings.health_interval_s))) for url in settings.replicas
+        )
         self.models: dict[str, ServedModel] = {}
         self._http: httpx.AsyncClient | None = None
         # The replica, and its boot, from which each model's traits were read.

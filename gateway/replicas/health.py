@@ -13,6 +13,7 @@ from xxhash import xxh32_intdigest
 
 from gateway.replicas.metrics import Figures, read_figures
 from gateway.replicas.rendering import NotRendered, Renderer, said
+from gateway.replicas.standing import Standing
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +42,14 @@ class _ModelList(msgspec.Struct):
 @dataclass(slots=True)
 class Replica:
     url: str
-    up: bool = False
-    # Why it is down.
-    fault: str | None = None
+    standing: Standing = field(default_factory=Standing)
+    # A cordoned replica keeps its conversations, and drains as they end.
+    cordoned: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
     cards: dict[str, ModelCard] = field(default_factory=dict)
     block_tokens: int | None = None
+    # What its prefix cache can hold.
+    kv_tokens: int | None = None
     # Changes when the process has restarted: its start time in milliseconds, or for a server that does not
     # give one, when the gateway noticed. 0 until either is known.
     boot: int = 0
@@ -65,6 +68,22 @@ class Replica:
     _read_s: float = -inf
     # When a health check last made one.
     _sought_s: float = -inf
+
+    @property
+    def up(self) -> bool:
+        return self.standing.up
+
+    @property
+    def fault(self) -> str | None:
+        return self.standing.fault
+
+    @property
+    def accepts_new(self) -> bool:
+        return not self.cordoned
+
+    def weight(self, now_s: float) -> float:
+        """Its share of new conversations, from 0.1 when it has just come back to 1. The time is monotonic."""
+        return self.standing.weight(now_s)
 
     @property
     def base_model(self) -> str | None:
@@ -94,15 +113,16 @@ class Replica:
             self.mark_down(f"/v1/models is not a list of models: {error}")
         else:
             await self._keep_current(http)
-            if not self.up:
+            was_up, self._timeouts = self.up, 0
+            self.standing.check_passed(time.monotonic())
+            if self.up and not was_up:
                 log.info("replica %s is up", self.url)
-            self.up, self._timeouts, self.fault = True, 0, None
 
     def mark_down(self, fault: str) -> None:
         if fault != self.fault:
             log.warning("waiting for replica %s: %s", self.url, fault)
-        self._was_lost |= self.up
-        self.up, self.fault = False, fault
+        self._was_lost |= self.standing.answers
+        self.standing.check_failed(fault, time.monotonic())
 
     async def recheck(self, http: httpx.AsyncClient, since_s: float) -> None:
         async with self._reading:
@@ -112,7 +132,7 @@ class Replica:
 
     async def _keep_current(self, http: httpx.AsyncClient) -> None:
         async with self._reading:
-            if not self.up or time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
+            if not self.standing.answers or time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
                 self._sought_s = time.monotonic()
                 await self._read_all(http, metrics=True)
             elif self._has_metrics:
@@ -136,6 +156,7 @@ class Replica:
         figures = self._figures
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
+            self.kv_tokens = figures.kv_tokens
         if figures and figures.started_ms:
             self.boot = figures.started_ms
         elif self._was_lost or (before and figures and figures.prompt_tokens < before.prompt_tokens):

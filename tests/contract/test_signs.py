@@ -22,6 +22,7 @@ def test_the_gateway_learns_all_that_it_asks(engine):
     assert (replica.up, replica.block_tokens, replica.busy_calls) == (True, BLOCK_TOKENS, 0)
     assert replica.boot == round(engine.metrics().sample("process_start_time_seconds").value * 1000)
     assert replica.rendering
+    assert replica.kv_tokens >= replica.cards[MODEL].max_model_len
     assert (traits.system_in_place, traits.rewrites) == (True, None)
     # SmolLM2's template does not name the developer role. The fake's does.
     assert traits.developer_in_place == (engine.get("/version").json()["version"] == "fake")

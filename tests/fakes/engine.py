@@ -45,6 +45,7 @@ class FakeEngine(BackgroundServer):
 
     `template` is one of `KINDS`. `reply` is text, an assistant message, or a function from the request's
     body to either. The options are attributes too, and can be changed while the engine runs.
+    `kv_tokens` is only reported: the cache never evicts by itself.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class FakeEngine(BackgroundServer):
         template="chatml",
         api_key=None,
         reports_cached=True,
+        kv_tokens=2**28,
     ):
         super().__init__()
         assert template in KINDS, template
@@ -67,7 +69,7 @@ class FakeEngine(BackgroundServer):
         self.context_tokens, self.caching, self.model, self.root = context_tokens, caching, model, root
         self.reply, self.token_s = reply, token_s
         self.cache = BlockCache(block_tokens)
-        self.metrics = Metrics(model, block_tokens, caching)
+        self.metrics = Metrics(model, block_tokens, caching, kv_tokens)
         self.received = []
         self.script = deque()
         self.healthy = True

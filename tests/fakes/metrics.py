@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 
 
 class Metrics:
-    def __init__(self, model, block_tokens, caching, started_s=None):
+    def __init__(self, model, block_tokens, caching, kv_tokens, started_s=None):
         self.registry = CollectorRegistry()
-        self._shape = model, block_tokens, caching
+        self._shape = model, block_tokens, caching, kv_tokens
         self._started_s = started_s or round(time.time(), 2)
         Gauge("process_start_time_seconds", "", registry=self.registry).set(self._started_s)
         # vLLM leaves it out when it runs several API processes.
@@ -37,8 +37,8 @@ class Metrics:
             "block_size": block_tokens,
             "enable_prefix_caching": caching,
             "engine": 0,
-            "num_gpu_blocks": 2**24,
-            "kv_cache_size_tokens": 2**24 * block_tokens,
+            "num_gpu_blocks": kv_tokens // block_tokens,
+            "kv_cache_size_tokens": kv_tokens,
         }
         Gauge("vllm:cache_config_info", "", list(config), registry=self.registry).labels(**config).set(1)
 

@@ -184,3 +184,24 @@ vllm:cache_config_info{_block_size_resolved="True",block_size="128",hash_block_s
     figures = read_figures(page)
     assert (*figures[:3], figures.block_tokens) == (1798752162380, 5, 0, 128)
     assert read_figures("<html>") == Figures(0, 0, 0, {})
+
+
+@pytest.mark.parametrize(
+    ("labels", "engines", "tokens"),
+    [
+        ({"kv_cache_size_tokens": 900}, 1, 900),
+        ({"kv_cache_size_tokens": 900}, 2, 1800),
+        ({"kv_cache_size_tokens": None}, 2, 1600),
+        ({"num_gpu_blocks": None}, 1, None),
+        ({"kv_offloading_size": 4.0, "kv_cache_memory_bytes": 2**30}, 1, 6400),
+        ({"kv_offloading_size": 0.5, "kv_cache_memory_bytes": 2**30}, 1, 1600),
+        ({"kv_offloading_size": 4.0, "kv_cache_memory_bytes": None}, 1, 1600),
+        ({"kv_offloading_size": 4.0, "num_cpu_blocks": 300}, 1, 4800),
+        # Old versions count their swap space, which caches nothing.
+        ({"num_cpu_blocks": 300}, 1, 1600),
+    ],
+)
+def test_kv_capacity(labels, engines, tokens):
+    shape = ",".join(f'{k}="{v}"' for k, v in ({"block_size": 16, "num_gpu_blocks": 100} | labels).items())
+    page = "".join(f'vllm:cache_config_info{{engine="{n}",{shape}}} 1.0\n' for n in range(engines))
+    assert read_figures(page).kv_tokens == tokens
