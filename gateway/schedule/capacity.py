@@ -1,0 +1,59 @@
+"""How much a replica's cache holds and how fast it fills, corrected by its responses."""
+
+import math
+from dataclasses import dataclass
+
+# Counts are in whole blocks and a template may re-render a reply, so a small shortfall is no miss.
+_SLACK_TOKENS, _SLACK_SHARE = 512, 0.1
+_CORRECTION_GAIN, _CORRECTION_FADING = 0.25, 0.01
+_LEAST_CORRECTION, _MOST_CORRECTION = 0.25, 4.0
+
+
+def _blend(mean: float, sample: float) -> float:
+    return mean + 0.05 * (sample - mean)
+
+
+@dataclass(slots=True)
+class Capacity:
+    """In the gateway's tokens, which may be estimates."""
+
+    reported_tokens: int | None = None
+    tokens: float = math.inf
+    # What a call generates, and what a round of a tool loop adds in all.
+    output_tokens: float = 0.0
+    round_tokens: float = 0.0
+    # Below 1 where others use the replica too; above where conversations share more than their heads.
+    _correction: float = 1.0
+    _per_engine_token: float = 1.0
+
+    def report(self, tokens: int | None) -> None:
+        self.reported_tokens = tokens
+        self._update()
+
+    def saw_prompt(self, counted_tokens: int, engine_tokens: int) -> None:
+        # A long prompt says more than a short one, which is mostly template.
+        weight = 0.2 * min(1.0, engine_tokens / 4096)
+        ratio = min(2.0, max(0.5, counted_tokens / engine_tokens))
+        self._per_engine_token += weight * (ratio - self._per_engine_token)
+        self._update()
+
+    def saw_output(self, tokens: int) -> None:
+        self.output_tokens = _blend(self.output_tokens, tokens)
+
+    def saw_round(self, tokens: int) -> None:
+        self.round_tokens = _blend(self.round_tokens, tokens)
+
+    def saw_cached(self, expected_tokens: int, found_tokens: int, hit_before: bool) -> bool:
+        """Whether the cache held what was expected. A client that never hits says nothing of its size."""
+        surprise = found_tokens - expected_tokens
+        slack = _SLACK_TOKENS + _SLACK_SHARE * expected_tokens
+        if surprise > slack or (surprise < -slack and hit_before):
+            corrected = self._correction * (1 + _CORRECTION_GAIN * surprise / self.tokens)
+            self._correction = min(_MOST_CORRECTION, max(_LEAST_CORRECTION, corrected))
+        else:
+            self._correction += _CORRECTION_FADING * (1 - self._correction)
+        self._update()
+        return surprise >= -slack
+
+    def _update(self) -> None:
+        self.tokens = (self.reported_tokens or math.inf) * self._correction * self._per_engine_token

@@ -1,0 +1,42 @@
+"""What the scheduler is told of a call: before it, and after."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    # Empty for a call that belongs to none.
+    conversation: str
+    prompt_tokens: int
+    # Where the conversation's previous call went, and how much of that prompt this one starts with.
+    warm_on: str | None = None
+    warm_tokens: int = 0
+    # Replicas that were lately sent this very prompt.
+    holders: Collection[str] = ()
+    tenant: str = ""
+    batch: bool = False
+    # Conversations with the same head hold one copy of it on a replica.
+    head: Hashable = b""
+    head_tokens: int = 0
+
+
+class Sequel(Enum):
+    """What follows a call."""
+
+    # The conversation runs a tool and comes back. It keeps a claim.
+    ROUND = auto()
+    # The turn is over. The conversation stays warm for as long as nothing needs the room.
+    TURN = auto()
+    # The call failed, was stopped, or was the gateway's own.
+    NOTHING = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    sequel: Sequel = Sequel.NOTHING
+    # The engine's own counts, where it gave them.
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None

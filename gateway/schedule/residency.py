@@ -1,0 +1,184 @@
+"""A model of one replica's KV cache, by conversation.
+
+The engine knows nothing of claims: it evicts what has been idle longest. So a claim is safe only while all
+that went idle after it fits too, and the room for a newcomer is what lies before the oldest claim.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gateway.schedule.demand import Sequel
+
+# Past either, a conversation is taken at its caller's word again.
+_REMEMBERED_S = 1800.0
+_REMEMBERED_CONVERSATIONS = 8192
+
+
+class Head(NamedTuple):
+    key: Hashable
+    tokens: int
+
+
+class Zone(Enum):
+    RUNNING = auto()
+    # Idle, from the oldest claim on.
+    HELD = auto()
+    # Idle for longer than any claim.
+    SPARE = auto()
+    EVICTED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Resident:
+    conversation: Hashable
+    tenant: str
+    head: Head
+    # Beyond the head.
+    tokens: int = 0
+    zone: Zone = Zone.EVICTED
+    calls: int = 0
+    # When memory runs out, the highest rank yields.
+    rank: tuple[bool, float] = (False, 0.0)
+    sequel: Sequel = Sequel.NOTHING
+    idle_since_s: float = 0.0
+    claim_until_s: float | None = None
+    lapsed: bool = False
+    # Whether its last call found what was expected in the cache.
+    hit: bool = False
+
+    @property
+    def active(self) -> bool:
+        return self.zone is Zone.RUNNING or self.claim_until_s is not None
+
+
+class Tally:
+    """The tokens of some residents, each head once."""
+
+    def __init__(self) -> None:
+        self.tokens = self.conversations = 0
+        self.heads: dict[Head, int] = {}
+
+    def add(self, resident: Resident, sign: int = 1) -> None:
+        before = self.heads.pop(resident.head, 0)
+        if after := before + sign:
+            self.heads[resident.head] = after
+        self.tokens += sign * resident.tokens + resident.head.tokens * (bool(after) - bool(before))
+        self.conversations += sign
+
+    def head_to_add(self, head: Head) -> int:
+        return 0 if head in self.heads else head.tokens
+
+
+class Residency:
+    def __init__(self, tenant_tokens: Counter[str]) -> None:
+        """`tenant_tokens` counts each tenant's active tokens, and is shared between replicas."""
+        self._tenant_tokens = tenant_tokens
+        # All in the cache; what a newcomer must leave alone; what is running or claimed.
+        self.cached, self.pinned, self.active = Tally(), Tally(), Tally()
+        self.actives: dict[Resident, None] = {}
+        self.known: OrderedDict[Hashable, Resident] = OrderedDict()
+        self._held: OrderedDict[Resident, None] = OrderedDict()
+        self._spare: OrderedDict[Resident, None] = OrderedDict()
+
+    def start(self, conversation: Hashable, tenant: str, head: Head, tokens: int) -> Resident:
+        resident = self.known.setdefault(conversation, Resident(conversation, tenant, head))
+        with self._changing(resident):
+            # Calls of one conversation at the same time are branches, and share most of their prompts.
+            resident.tokens = max(tokens, resident.tokens) if resident.calls else tokens
+            resident.head, resident.claim_until_s, resident.lapsed = head, None, False
+            resident.calls += 1
+            self._move(resident, Zone.RUNNING)
+        self._settle()
+        return resident
+
+    def finish(self, resident: Resident, tokens: int, now_s: float, claim_s: float) -> None:
+        resident.calls -= 1
+        if resident.calls:
+            return
+        with self._changing(resident):
+            resident.tokens, resident.idle_since_s = tokens, now_s
+            resident.claim_until_s = now_s + claim_s if claim_s else None
+            self._move(resident, Zone.HELD)
+        self.known.move_to_end(resident.conversation)
+        self._settle()
+        self.forget_old(now_s)
+
+    def unclaim(self, resident: Resident) -> None:
+        if resident.claim_until_s is not None:
+            with self._changing(resident):
+                resident.claim_until_s = None
+            self._settle()
+
+    def evict_down_to(self, capacity_tokens: float) -> None:
+        while self.cached.tokens > capacity_tokens and (idle := self._spare or self._held):
+            oldest, excess = next(iter(idle)), self.cached.tokens - int(capacity_tokens)
+            if excess < oldest.tokens:
+                with self._changing(oldest):
+                    oldest.tokens -= excess
+            else:
+                self._evict(oldest)
+
+    def forget_old(self, now_s: float) -> None:
+        for _ in range(len(self.known)):
+            oldest = next(iter(self.known.values()))
+            if oldest.calls:
+                self.known.move_to_end(oldest.conversation)
+            elif len(self.known) > _REMEMBERED_CONVERSATIONS or oldest.idle_since_s < now_s - _REMEMBERED_S:
+                self._evict(self.known.pop(oldest.conversation))
+            else:
+                return
+
+    def expected_back(self, now_s: float) -> tuple[int, int]:
+        """The conversations that are running, or cached and may return, and their tokens."""
+        self.forget_old(now_s)
+        tally = Tally()
+        for each in self.known.values():
+            if each.calls or (each.zone is not Zone.EVICTED and each.sequel is not Sequel.NOTHING):
+                tally.add(each)
+        return tally.conversations, tally.tokens
+
+    def _evict(self, resident: Resident) -> None:
+        with self._changing(resident):
+            resident.tokens, resident.claim_until_s = 0, None
+            self._move(resident, Zone.EVICTED)
+        self._settle()
+
+    def _settle(self) -> None:
+        while self._held and (oldest := next(iter(self._held))).claim_until_s is None:
+            self.pinned.add(oldest, -1)
+            self._move(oldest, Zone.SPARE)
+
+    def _move(self, resident: Resident, zone: Zone) -> None:
+        self._held.pop(resident, None)
+        self._spare.pop(resident, None)
+        resident.zone = zone
+        if zone is Zone.HELD:
+            self._held[resident] = None
+        elif zone is Zone.SPARE:
+            self._spare[resident] = None
+
+    @contextmanager
+    def _changing(self, resident: Resident) -> Iterator[None]:
+        self._count(resident, -1)
+        yield
+        self._count(resident, 1)
+
+    def _count(self, resident: Resident, sign: int) -> None:
+        if resident.zone is Zone.EVICTED:
+            return
+        self.cached.add(resident, sign)
+        if resident.zone is not Zone.SPARE:
+            self.pinned.add(resident, sign)
+        if resident.active:
+            self.active.add(resident, sign)
+            if sign > 0:
+                self.actives[resident] = None
+            else:
+                del self.actives[resident]
+            self._tenant_tokens[resident.tenant] += sign * resident.tokens
+            if not self._tenant_tokens[resident.tenant]:
+                del self._tenant_tokens[resident.tenant]

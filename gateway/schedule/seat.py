@@ -1,0 +1,150 @@
+"""One replica as the scheduler sees it: whether a call fits there, and what it would cost."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from gateway.schedule.capacity import Capacity
+from gateway.schedule.cost import CostModel
+from gateway.schedule.demand import Demand, Outcome
+from gateway.schedule.residency import Residency, Resident, Tally, Zone
+from gateway.schedule.ticket import Backlog, Lease, Ticket
+
+# What a call costs even when all of it is cached. Without it, every "hi" would follow the first.
+_LEAST_CALL_TOKENS = 256
+# Until the cost model has a sample.
+_GUESSED_TOKEN_S = 1e-4
+# A cold prefill is wasted unless it can stay, so it needs room for this many rounds of everyone's growth.
+_HEADROOM_ROUNDS = 4
+
+
+class Seat:
+    def __init__(self, url: str, cost: CostModel, tenant_tokens: Counter[str]) -> None:
+        self.url, self.cost = url, cost
+        self.accepts_new, self.weight = True, 1.0
+        self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
+        self.running_calls = 0
+        self.last_call_s = self.last_release_s = -math.inf
+
+    def resident(self, demand: Demand) -> Resident | None:
+        return self.residency.known.get(demand.conversation)
+
+    def warm_tokens(self, ticket: Ticket) -> int:
+        """What the cache holds of the prompt. A head alone earns nothing: it is worth prefilling on each."""
+        demand = ticket.demand
+        if self.url in demand.holders:
+            return demand.prompt_tokens
+        if self.url != demand.warm_on or demand.warm_tokens > demand.prompt_tokens:
+            return 0
+        if (resident := self.resident(demand)) is None:
+            return demand.warm_tokens
+        return min(demand.warm_tokens, resident.head.tokens + resident.tokens) if resident.tokens else 0
+
+    def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
+        return self.cost.prefill_s(new_tokens, cached_tokens) or new_tokens * _GUESSED_TOKEN_S
+
+    def first_token_s(self, ticket: Ticket, now_s: float) -> float:
+        warm_tokens = self.warm_tokens(ticket)
+        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
+        return self.backlog.wait_s(now_s) + self.prefill_s(new_tokens, warm_tokens)
+
+    def price(self, ticket: Ticket) -> tuple[float, float]:
+        """An agent between two calls shows no load, so claims count like running calls."""
+        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - self.warm_tokens(ticket))
+        calls = max(self.running_calls, self.residency.active.conversations)
+        return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
+
+    def shortfall_tokens(self, ticket: Ticket) -> float:
+        """What the call lacks to start here and evict no work in progress. Not above 0 if it fits."""
+        pinned, capacity = self.residency.pinned, self.capacity
+        if not pinned.conversations:
+            return 0
+        wanted = pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_tokens
+        if (resident := self.resident(ticket.demand)) and resident.zone in (Zone.RUNNING, Zone.HELD):
+            if pinned.conversations == 1:
+                return 0
+            wanted -= resident.tokens
+        cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.demand.prompt_tokens)
+        return (
+            pinned.tokens
+            + wanted
+            + self._growth_tokens() * (1 + _HEADROOM_ROUNDS * cold_share)
+            - capacity.tokens
+        )
+
+    def keeps(self, ticket: Ticket, resident: Resident) -> bool:
+        """Whether work in progress may go on. If not all can, the highest ranks yield at their next call."""
+        capacity = self.capacity
+        room = capacity.tokens - self._growth_tokens() - capacity.output_tokens - ticket.own_tokens
+        active = self.residency.active
+        if active.tokens + active.head_to_add(ticket.head) - resident.tokens * resident.active <= room:
+            return True
+        seniors = Tally()
+        for other in self.residency.actives:
+            if other is not resident and other.rank <= ticket.rank:
+                seniors.add(other)
+        return not seniors.conversations or seniors.tokens + seniors.head_to_add(ticket.head) <= room
+
+    def gives_way_s(self, ticket: Ticket, shortfall_tokens: float) -> float:
+        """When claims will have kept the replica idle for as long as evicting them would cost."""
+        if self.running_calls:
+            return math.inf
+        active = self.residency.active
+        lost_tokens = max(shortfall_tokens, active.tokens / max(1, active.conversations))
+        return self.last_release_s + self.prefill_s(int(lost_tokens), 0)
+
+    def start(
+        self, ticket: Ticket, now_s: float, on_release: Callable[[Lease, float, Outcome], None]
+    ) -> Lease:
+        demand, backlog, before = ticket.demand, self.backlog, self.resident(ticket.demand)
+        warm_tokens = self.warm_tokens(ticket)
+        if ticket.head in self.residency.cached.heads:
+            warm_tokens = max(warm_tokens, ticket.head.tokens)
+        testable = before is not None and not before.calls and self.url == demand.warm_on
+        new_tokens = demand.prompt_tokens - warm_tokens
+        queued_s = self.prefill_s(new_tokens, warm_tokens)
+        backlog.until_s = now_s + backlog.wait_s(now_s) + queued_s
+        backlog.tokens += new_tokens
+        backlog.seconds += queued_s
+        tokens = self._unshared_tokens(ticket) + round(self.capacity.output_tokens)
+        resident = self.residency.start(demand.conversation or ticket, demand.tenant, ticket.head, tokens)
+        resident.rank = ticket.rank
+        self.residency.evict_down_to(self.capacity.tokens)
+        others, self.last_call_s = self.running_calls, now_s
+        self.running_calls += 1
+        return Lease(
+            self.url,
+            others,
+            demand,
+            resident,
+            warm_tokens,
+            testable,
+            backlog,
+            new_tokens,
+            queued_s,
+            on_release,
+        )
+
+    def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
+        demand, resident, capacity = lease.demand, lease.resident, self.capacity
+        self.running_calls -= 1
+        self.last_release_s, resident.sequel = now_s, outcome.sequel
+        if outcome.output_tokens is not None:
+            capacity.saw_output(outcome.output_tokens)
+        if outcome.prompt_tokens:
+            capacity.saw_prompt(demand.prompt_tokens, outcome.prompt_tokens)
+        if outcome.prompt_tokens and outcome.cached_tokens is not None and lease.testable:
+            found_tokens = outcome.cached_tokens * demand.prompt_tokens // outcome.prompt_tokens
+            found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
+            resident.hit = capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
+        tokens = demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0)
+        self.residency.finish(resident, max(0, tokens), now_s, claim_s)
+        self.residency.evict_down_to(capacity.tokens)
+
+    def _unshared_tokens(self, ticket: Ticket) -> int:
+        """Samples of one prompt hold one copy of it."""
+        shared = self.running_calls and self.url in ticket.demand.holders and not self.resident(ticket.demand)
+        return 0 if shared else ticket.own_tokens
+
+    def _growth_tokens(self) -> float:
+        return self.capacity.round_tokens * self.residency.active.conversations

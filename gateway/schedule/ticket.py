@@ -1,0 +1,68 @@
+"""A call's place with the scheduler: first in the line, then on a replica."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from gateway.schedule.demand import Demand, Outcome
+from gateway.schedule.residency import Head, Resident
+
+
+@dataclass(slots=True, eq=False)
+class Backlog:
+    """Prefill that a replica has been sent and has not finished."""
+
+    tokens: int = 0
+    seconds: float = 0.0
+    # When it should be done. An answer that is not streamed gives no sign of its first token.
+    until_s: float = 0.0
+
+    def wait_s(self, now_s: float) -> float:
+        return max(0.0, min(self.seconds, self.until_s - now_s)) if self.tokens else 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One call's share of a replica. Releasing it again does nothing."""
+
+    replica: str
+    # Those that were already running there.
+    other_calls: int
+    demand: Demand
+    resident: Resident
+    # What the cache was thought to hold of the prompt, and whether the response can put that to the test.
+    expected_tokens: int
+    testable: bool
+    backlog: Backlog
+    queued_tokens: int
+    queued_s: float
+    on_release: Callable[["Lease", float, Outcome], None] | None
+
+    def prefilled(self) -> None:
+        self.backlog.tokens -= self.queued_tokens
+        self.backlog.seconds -= self.queued_s
+        self.queued_tokens, self.queued_s = 0, 0.0
+
+    def release(self, now_s: float, outcome: Outcome) -> None:
+        self.prefilled()
+        on_release, self.on_release = self.on_release, None
+        if on_release:
+            on_release(self, now_s, outcome)
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """Waits until it has either a lease or, if it was refused, a time after which to try again."""
+
+    demand: Demand
+    submitted_s: float
+    # Whether it is batch work, and when its turn began. The lowest goes first.
+    rank: tuple[bool, float]
+    head: Head
+    # Where it may go, while it waits.
+    replicas: frozenset[str] = field(default_factory=frozenset)
+    lease: Lease | None = None
+    retry_after_s: float | None = None
+
+    @property
+    def own_tokens(self) -> int:
+        return self.demand.prompt_tokens - self.head.tokens
