@@ -1,6 +1,7 @@
 """`warmline bench`."""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
@@ -37,3 +38,70 @@ def run(arguments: EngineArguments = None) -> None:
         result = measure(arguments or [], progress)
     progress.say("")
     typer.echo(tables.render(result))
+
+
+@bench.command()
+def simulate(
+    file: Annotated[
+        Path, typer.Argument(help="A Mooncake or WEKA trace, or conversations in OpenAI's format.")
+    ],
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="round-robin, least-load, session-hashing or warmline. Repeatable.", show_default="all"
+        ),
+    ] = None,
+    replicas: Annotated[int, typer.Option(min=1, max=4096, help="Replicas in the fleet.")] = 4,
+    conversations: Annotated[
+        list[int] | None,
+        typer.Option(
+            min=1, max=1_000_000, help="The load. Repeatable.", show_default="as many as the file has"
+        ),
+    ] = None,
+    window: Annotated[
+        float, typer.Option(min=0, help="Seconds within which the conversations start.")
+    ] = 3600,
+    longest_pause: Annotated[float, typer.Option(min=0, help="Cut longer pauses to these seconds.")] = 300,
+    profile: Annotated[str, typer.Option(help="h100-8b, 4xh100-70b or a JSON file.")] = "h100-8b",
+    kv_tokens: Annotated[
+        int | None, typer.Option(min=1024, help="A replica's KV memory.", show_default="the profile's")
+    ] = None,
+    cpu_tokens: Annotated[
+        int | None, typer.Option(min=0, help="A replica's CPU tier.", show_default="the profile's")
+    ] = None,
+    pressure: Annotated[
+        float | None,
+        typer.Option(min=0.001, help="Size KV memory so that the conversations end at this multiple of it."),
+    ] = None,
+    context_tokens: Annotated[int, typer.Option(min=1024, help="The model's context length.")] = 262_144,
+    capacity: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001, help="Find the most conversations whose 95th-percentile turn takes these seconds."
+        ),
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Picks the conversations and their starts.")] = 0,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Compare routing policies on a simulated fleet. It needs no engine and no GPU."""
+    from bench.errors import BenchError
+    from bench.simulate import report, request
+
+    with reported("bench simulate", BenchError, OSError):
+        asked = request.Request(
+            file=file,
+            policies=policy or [],
+            replicas=replicas,
+            conversations=conversations or [],
+            window_s=window,
+            longest_pause_s=longest_pause,
+            profile=profile,
+            kv_tokens=kv_tokens,
+            cpu_tokens=cpu_tokens,
+            pressure=pressure,
+            context_tokens=context_tokens,
+            turn_limit_s=capacity,
+            seed=seed,
+        )
+        result = request.simulate(asked, lambda line: typer.echo(f"Simulating {line}", err=True))
+    typer.echo(report.as_json(result) if json else report.as_text(result))

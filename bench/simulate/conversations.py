@@ -1,0 +1,101 @@
+"""Conversations in OpenAI's format, made into calls by the gateway's own prompt code and tree."""
+
+import random
+from array import array
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cache
+from itertools import count
+
+from msgspec import Raw, Struct
+
+from bench.errors import BenchError
+from bench.simulate.records import Record
+from bench.simulate.script import Call, Script, shared_blocks
+from gateway.config import Settings
+from gateway.conversation.message import BadMessage, Message, parse_message
+from gateway.conversation.trail import link
+from gateway.conversation.tree import ConversationTree
+from gateway.prompt.composer import Composer, Prompt
+from gateway.prompt.policy import Policy
+from gateway.prompt.stabilise import Shared, stabilise
+from gateway.prompt.summary import Written
+from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
+from gateway.prompt.transcript import Inputs, Transcript
+from gateway.replicas.model import ModelFacts, ServedModel
+
+# A transcript has no times.
+_TOOL_PAUSES_S, _USER_PAUSES_S = (0.2, 0.8), (5.0, 30.0)
+_SEED = bytes(16)
+_NO_TOOLS = (b"", b"null", b"[]")
+
+
+class _Conversation(Struct):
+    messages: list[Raw]
+    tools: Raw = Raw()
+
+
+def read_conversations(records: Iterable[Record], context_tokens: int, block_tokens: int) -> list[Script]:
+    player, scripts = _Player(context_tokens, block_tokens), []
+    for record in records:
+        try:
+            scripts.append(player.script(record.read(_Conversation)))
+        except BadMessage as error:
+            raise BenchError(f"{record.place}: {error}") from None
+    return scripts
+
+
+class _Player:
+    def __init__(self, context_tokens: int, block_tokens: int) -> None:
+        self._settings, self._block_tokens = Settings.model_construct(), block_tokens
+        counter = TokenCounter(ESTIMATE, Overhead(), context_tokens)
+        self._model = ServedModel(ModelFacts("", context_tokens, ""), counter, self._settings)
+        self._composer = Composer(self._model.shaper, counter, self._model.traits)
+        self._message = cache(lambda raw: counter.message(parse_message(Raw(raw))))
+        self._numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
+        self._random = random.Random(0)
+
+    def script(self, conversation: _Conversation) -> Script:
+        """The request before each assistant message is one call."""
+        messages, script = conversation.messages, Script()
+        tools = None if bytes(conversation.tools) in _NO_TOOLS else conversation.tools
+        tree, indexes, sketch = ConversationTree(self._settings.tree_bytes), dict[str | None, int](), None
+        history = self._read(messages, tools).history
+        for end, reply in enumerate(history, len(messages) - len(history)):
+            if reply.role != "assistant" or not end:
+                continue
+            transcript = self._read(messages[:end], tools)
+            visit = tree.identify(transcript.trail, None, 0.0)
+            tree.add_reply(transcript.trail, visit, reply.digest)
+            stable = stabilise(transcript, sketch, Shared(), self._model.reader, 0.0)
+            prompt = self._composer.compose(stable, Policy(), {}, Written(), None)
+            call = self._call(prompt, transcript, prompt.messages or messages[:end], reply)
+            if script:
+                pauses_s = _TOOL_PAUSES_S if script[-1].calls_tool else _USER_PAUSES_S
+                call = call._replace(pause_s=self._random.uniform(*pauses_s))
+            if (parent := indexes.get(visit.parent)) is not None:
+                shared_tokens = shared_blocks(script[parent].blocks, call.blocks) * self._block_tokens
+                call = call._replace(
+                    parent=parent, warm_tokens=min(shared_tokens, script[parent].prompt_tokens)
+                )
+            indexes[visit.id], sketch = len(script), prompt.sketch
+            script.append(call)
+        return script
+
+    def _read(self, messages: Sequence[Raw], tools: Raw | None) -> Transcript:
+        return self._model.reader.read(_SEED, Inputs("", messages, tools, {}))
+
+    def _call(self, prompt: Prompt, transcript: Transcript, sent: Sequence[Raw], reply: Message) -> Call:
+        key, tokens, blocks = prompt.sketch.tool_set, transcript.head.other_tokens, array("q")
+        for message in [*(self._message(bytes(raw)) for raw in sent), reply]:
+            key, tokens = link(key, message.spelling), tokens + message.tokens
+            blocks.extend([self._numbers[key, n] for n in range(len(blocks), tokens // self._block_tokens)])
+        return Call(
+            blocks,
+            tokens - reply.tokens,
+            reply.tokens,
+            pause_s=0.0,
+            calls_tool=bool(reply.call_ids),
+            head=transcript.trail.family,
+            head_tokens=prompt.head_tokens,
+        )

@@ -1,0 +1,50 @@
+"""An engine on the simulation's clock."""
+
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple
+
+from simpy import Environment, Event
+
+from bench.simulate.engine import Engine
+from bench.simulate.profile import Profile
+
+Process = Generator[Event, Any, None]
+
+
+class Answer(NamedTuple):
+    # Its value is the cached tokens.
+    first_token: Event
+    finished: Event
+
+
+class Replica:
+    def __init__(self, clock: Environment, profile: Profile) -> None:
+        self._clock, self.engine = clock, Engine(profile)
+        self._arrival = clock.event()
+        clock.process(self._run())
+
+    def send(self, blocks: Sequence[int], prompt_tokens: int, output_tokens: int) -> Answer:
+        answer = Answer(self._clock.event(), self._clock.event())
+        self.engine.add(answer, blocks, prompt_tokens, output_tokens)
+        if not self._arrival.triggered:
+            self._arrival.succeed()
+        return answer
+
+    def _run(self) -> Process:
+        clock, engine = self._clock, self.engine
+        while True:
+            if not engine.busy:
+                self._arrival = clock.event()
+                yield self._arrival
+            step = engine.step()
+            yield clock.timeout(step.duration_s)
+            for token in step.tokens:
+                assert isinstance(token.request, Answer)
+                if token.first:
+                    token.request.first_token.succeed(token.cached_tokens)
+                if token.last:
+                    token.request.finished.succeed()
+            if coast_s := engine.coast_s():
+                started_s, self._arrival = clock.now, clock.event()
+                yield clock.timeout(coast_s) | self._arrival
+                yield clock.timeout(max(0.0, started_s + engine.coast(clock.now - started_s) - clock.now))

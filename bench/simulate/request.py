@@ -1,0 +1,87 @@
+"""From the command's options to its report."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from bench.errors import BenchError
+from bench.simulate.profile import Profile, load_profile
+from bench.simulate.report import Capacity, Report
+from bench.simulate.routers import ROUTERS
+from bench.simulate.study import Figures, Study, capacity
+from bench.simulate.workload import hurried, read_workload, within
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    file: Path
+    policies: Sequence[str]
+    replicas: int
+    conversations: Sequence[int]
+    window_s: float
+    longest_pause_s: float
+    profile: str
+    kv_tokens: int | None
+    cpu_tokens: int | None
+    pressure: float | None
+    context_tokens: int
+    turn_limit_s: float | None
+    seed: int
+
+    def __post_init__(self) -> None:
+        if unknown := [policy for policy in self.policies if policy not in ROUTERS]:
+            raise BenchError(f"policy {unknown[0]!r} is not one of {', '.join(ROUTERS)}")
+        if not math.isfinite(
+            self.window_s + self.longest_pause_s + (self.pressure or 0) + (self.turn_limit_s or 0)
+        ):
+            raise BenchError("--window, --longest-pause, --pressure and --capacity must be finite")
+        if self.pressure and (self.kv_tokens or self.turn_limit_s):
+            raise BenchError(
+                "--pressure sizes KV memory by itself, so it excludes --kv-tokens and --capacity"
+            )
+
+    def hardware(self) -> Profile:
+        sizes = {"kv_tokens": self.kv_tokens, "cpu_tokens": self.cpu_tokens}
+        return replace(load_profile(self.profile), **{k: v for k, v in sizes.items() if v is not None})
+
+
+def simulate(request: Request, say: Callable[[str], None]) -> Report:
+    profile, policies = request.hardware(), request.policies or list(ROUTERS)
+    context_tokens = min(request.context_tokens, math.inf if request.pressure else profile.kv_tokens)
+    whole = read_workload(request.file, int(context_tokens), profile.block_tokens)
+    profile = replace(profile, block_tokens=whole.block_tokens)
+    # A replica has only whole blocks.
+    scripts = within(whole.scripts, int(context_tokens) // whole.block_tokens * whole.block_tokens)
+    if not scripts:
+        raise BenchError(f"{request.file} has no call that fits {context_tokens:,} tokens")
+    scripts = hurried(scripts, request.longest_pause_s)
+    study = Study(scripts, profile, request.replicas, request.window_s, request.seed, request.pressure)
+    calls = sum(map(len, whole.scripts))
+    report = Report(
+        workload=f"{request.file.name} ({whole.kind})",
+        calls_in_file=calls,
+        calls_too_long=calls - sum(map(len, scripts)),
+        replicas=request.replicas,
+        window_s=request.window_s,
+        longest_pause_s=request.longest_pause_s,
+        seed=request.seed,
+        profile=profile,
+        turn_limit_s=request.turn_limit_s,
+    )
+
+    def run(policy: str, conversations: int) -> Figures:
+        say(f"{policy}, {conversations:,} conversations")
+        return study.run(policy, conversations)
+
+    loads = request.conversations or [len(scripts)]
+    if limit_s := request.turn_limit_s:
+        report.capacities = [
+            Capacity(name, capacity(partial(run, name), limit_s, loads[0])) for name in policies
+        ]
+    else:
+        report.runs = [run(policy, conversations) for conversations in loads for policy in policies]
+    return report

@@ -1,0 +1,79 @@
+"""One run: clients play their conversations through a router to a fleet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from simpy import Environment
+
+from bench.simulate.profile import Profile
+from bench.simulate.replica import Process, Replica
+from bench.simulate.routers import ROUTERS
+from bench.simulate.workload import Arrival
+from gateway.schedule.demand import Demand, Outcome, Sequel
+
+
+@dataclass(slots=True)
+class Timings:
+    # Without the pauses for tools, which no policy changes.
+    turns_s: list[float] = field(default_factory=list)
+    first_tokens_s: list[float] = field(default_factory=list)
+    # Of the calls that the router held back.
+    holds_s: list[float] = field(default_factory=list)
+    sent_tokens: int = 0
+    cached_tokens: int = 0
+    prefilled_tokens: int = 0
+    preemptions: int = 0
+    refusals: int = 0
+    done_s: float = 0.0
+
+
+class Run:
+    def __init__(self, policy: str, replicas: int, profile: Profile) -> None:
+        self._clock, self._block_tokens = Environment(), profile.block_tokens
+        self._fleet = {str(number): Replica(self._clock, profile) for number in range(replicas)}
+        self._router = ROUTERS[policy](self._clock, list(self._fleet), profile)
+        self._timings = Timings()
+
+    def play(self, arrivals: Sequence[Arrival]) -> Timings:
+        clock, timings = self._clock, self._timings
+        clock.run(clock.all_of([clock.process(self._client(arrival)) for arrival in arrivals]))
+        totals = [replica.engine.totals for replica in self._fleet.values()]
+        timings.prefilled_tokens = sum(each.prefilled_tokens for each in totals)
+        timings.preemptions = sum(each.preemptions for each in totals)
+        timings.refusals, timings.done_s = self._router.refusals, clock.now
+        return timings
+
+    def _client(self, arrival: Arrival) -> Process:
+        clock, timings, router = self._clock, self._timings, self._router
+        session, turn_s = arrival.session, 0.0
+        # For each call so far, its conversation and its replica.
+        visits: list[tuple[str, str | None]] = []
+        for index, call in enumerate(arrival.script):
+            yield clock.timeout(call.pause_s if index else arrival.start_s)
+            conversation, home = (f"{session}.{index}", None) if call.parent is None else visits[call.parent]
+            tokens, asked_s = call.prompt_tokens, clock.now
+            demand = Demand(
+                conversation, tokens, home, call.warm_tokens, head=call.head, head_tokens=call.head_tokens
+            )
+            passage = yield from router.route(session, demand)
+            visits.append((conversation, passage.replica))
+            if (sent_s := clock.now) > asked_s:
+                timings.holds_s.append(sent_s - asked_s)
+
+            router.running_calls[passage.replica] += 1
+            blocks = arrival.blocks(call, self._block_tokens)
+            answer = self._fleet[passage.replica].send(blocks, tokens, call.output_tokens)
+            cached_tokens = yield answer.first_token
+            passage.prefilled(tokens, cached_tokens, clock.now - sent_s)
+            timings.first_tokens_s.append(clock.now - asked_s)
+            yield answer.finished
+            router.running_calls[passage.replica] -= 1
+            sequel = Sequel.ROUND if call.calls_tool else Sequel.TURN
+            passage.release(Outcome(sequel, tokens, cached_tokens, call.output_tokens))
+
+            timings.sent_tokens += tokens
+            timings.cached_tokens += cached_tokens
+            turn_s += clock.now - asked_s
+            if not call.calls_tool or index == len(arrival.script) - 1:
+                timings.turns_s.append(turn_s)
+                turn_s = 0.0
