@@ -1,0 +1,45 @@
+"""A call, in the scheduler's terms."""
+
+import time
+
+from gateway.call import Attempt, Call
+from gateway.ledger.changes import first_change
+from gateway.schedule.demand import Demand, Outcome, Sequel
+
+# No person reads an answer and replies as soon as this.
+_MACHINE_PAUSE_S = 2.0
+
+
+def demand_of(call: Call) -> Demand:
+    visit, prompt = call.identity.visit, call.draft.prompt
+    return Demand(
+        visit.conversation,
+        prompt.tokens,
+        visit.replica,
+        # Even if it has changed its start: a conversation that stays put is one whose misses can be explained.
+        min(visit.prompt_tokens, prompt.tokens),
+        call.identity.holders,
+        call.tenant,
+        call.is_batch,
+        (call.tenant, prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools),
+        prompt.head_tokens,
+    )
+
+
+def outcome_of(call: Call, attempt: Attempt) -> Outcome:
+    reply, previous = attempt.reply, call.identity.previous
+    if reply.finish_reason is None:
+        return Outcome()
+    # A miss that the prompt itself explains says nothing about how much the replica holds.
+    changed = previous and first_change(previous.sketch, attempt.prompt, call.model.traits)
+    sequel = Sequel.ROUND if reply.has_calls or _loops_on_text(call) else Sequel.TURN
+    return Outcome(sequel, reply.input_tokens, None if changed else reply.cached_tokens, reply.output_tokens)
+
+
+def _loops_on_text(call: Call) -> bool:
+    """Many agents find their commands in the answer's text, and no tool call shows that they will be back."""
+    previous, history = call.identity.previous, call.draft.prompt.history
+    if previous is None or previous.called:
+        return False
+    pause_s = time.time() - (time.monotonic() - call.started_s) - previous.ended_s
+    return pause_s < _MACHINE_PAUSE_S or (bool(history) and history[-1].role == "tool")
