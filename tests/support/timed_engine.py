@@ -1,0 +1,213 @@
+"""The simulator's engine in real time, behind vLLM's HTTP API.
+
+    python -m tests.support.timed_engine FILE.jsonl.gz --port N [--kv-tokens N] [--speed X] [--plain-tokens N]
+
+A request's `seed` picks its recorded reply. `/figures` tells what was prefilled, and how late replies ended.
+"""
+
+import argparse
+import asyncio
+import gc
+import math
+import signal
+import time
+from collections import deque
+from dataclasses import asdict
+
+import msgspec
+from aiohttp import web
+
+from bench.simulate.engine import Engine
+from bench.simulate.profile import load_profile
+from tests.fakes.answers import Answer
+from tests.fakes.engine import FakeEngine, event
+from tests.fakes.template import decode
+from tests.support.recording import block_hashes, final_tokens, load_agents, plain_reply, reply_ids
+
+# As with vLLM's --stream-interval. A chunk for each token would make this machine's CPU the limit.
+CHUNK_TOKENS = 16
+_UNRECORDED_TOKENS = 8
+
+
+class Progress:
+    """How far one request has come."""
+
+    def __init__(self):
+        self.tokens = self.cached_tokens = 0
+        # When its latest token was due.
+        self.due_s = 0.0
+        self._wanted, self._reached = math.inf, asyncio.Event()
+
+    def gained(self, token, due_s):
+        self.tokens, self.cached_tokens, self.due_s = self.tokens + 1, token.cached_tokens, due_s
+        if self.tokens >= self._wanted:
+            self._reached.set()
+
+    async def reach(self, tokens):
+        if self.tokens < tokens:
+            self._wanted = tokens
+            self._reached.clear()
+            await self._reached.wait()
+
+
+class Pacer:
+    """Each step begins when the one before was due, so that a late wake-up delays no later step."""
+
+    def __init__(self, engine, speed):
+        self._engine, self._speed = engine, speed
+        self._step = self._timer = None
+        self._due_s = 0.0
+
+    def add(self, progress, hashes, prompt_tokens, output_tokens):
+        # Or the request would join steps that were over before it came.
+        self.catch_up()
+        self._engine.add(progress, hashes, prompt_tokens, output_tokens)
+        if not self._step:
+            self._due_s = time.monotonic()
+            self._begin_step()
+            self.catch_up()
+
+    def catch_up(self):
+        while self._step and self._due_s <= time.monotonic():
+            for token in self._step.tokens:
+                token.request.gained(token, self._due_s)
+            self._begin_step()
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._step and asyncio.get_running_loop().call_at(self._due_s, self.catch_up)
+
+    def _begin_step(self):
+        self._step = self._engine.step() if self._engine.busy else None
+        if self._step:
+            self._due_s += self._step.duration_s / self._speed
+
+
+class PacedAnswer(Answer):
+    """A reply in pieces of about `CHUNK_TOKENS`, counted in the tokenizer's tokens."""
+
+    def __init__(self, call, reply, tokens, cut_short):
+        super().__init__(call, "", 2, reports_cached=True)
+        calls = reply.get("tool_calls") or []
+        texts = [reply.get("content") or "", *(each["function"]["arguments"] for each in calls)]
+        size = max(1, math.ceil(sum(map(len, texts)) / (tokens // CHUNK_TOKENS + 2)))
+        content, *arguments = [[text[at : at + size] for at in range(0, len(text), size)] for text in texts]
+        pieces = [{"content": part} for part in content]
+        for index, (each, parts) in enumerate(zip(calls, arguments, strict=True)):
+            pieces.append(
+                {"tool_calls": [each | {"index": index, "function": {"name": each["function"]["name"]}}]}
+            )
+            pieces += [{"tool_calls": [{"index": index, "function": {"arguments": part}}]} for part in parts]
+        self.pieces, self.tokens = pieces or self.pieces, tokens
+        self.why = "length" if cut_short else "tool_calls" if calls else "stop"
+
+    def tokens_in(self, pieces):
+        """The first piece leaves with the first token, and the last with the last."""
+        if pieces >= len(self.pieces):
+            return self.tokens
+        return pieces and 1 + (self.tokens - 1) * (pieces - 1) // (len(self.pieces) - 1)
+
+    def _usage(self, output_tokens, details=True):
+        return super()._usage(self.tokens_in(output_tokens), details)
+
+
+class TimedEngine(FakeEngine):
+    """`replies` are by seed. With `plain_tokens`, every answer is that much plain text instead."""
+
+    def __init__(self, profile, replies=(), speed=1.0, plain_tokens=None):
+        # vLLM does not start with a context that its cache cannot hold.
+        context_tokens = min(131_072, profile.kv_tokens - profile.block_tokens)
+        super().__init__(context_tokens, profile.block_tokens, kv_tokens=profile.kv_tokens)
+        self.received = deque(maxlen=0)
+        self.engine = engine = Engine(profile)
+        self._pacer, self._late_s = Pacer(engine, speed), []
+        self._replies = {} if plain_tokens else dict(replies)
+        self._plain = plain_reply(plain_tokens or _UNRECORDED_TOKENS)
+        self.metrics.running.set_function(lambda: engine.running_calls)
+        self.metrics.waiting.set_function(lambda: engine.waiting_calls)
+        usage = self.metrics.registry._names_to_collectors["vllm:kv_cache_usage_perc"]
+        usage.labels(engine="0", model_name=self.model).set_function(lambda: engine.kv_usage)
+
+    def routes(self):
+        return [*super().routes(), web.get("/figures", self._figures)]
+
+    async def _figures(self, _):
+        metrics = self.metrics
+        counters = {"prompt": metrics.prompt[0], "cached": metrics.cached[0], "output": metrics.generated}
+        counts = {
+            f"{name}_tokens": int(each.collect()[0].samples[0].value) for name, each in counters.items()
+        }
+        return web.json_response(asdict(self.engine.totals) | counts | {"late_s": self._late_s})
+
+    async def _answer(self, request, call):
+        ids, max_tokens = self._admit(call.body)
+        reply = self._replies.get(call.body.get("seed"), self._plain)
+        output = reply_ids(reply)
+        if cut_short := len(output) > max_tokens:
+            output = output[:max_tokens]
+            reply = {"content": decode(output)}
+        call.prompt_tokens, progress = len(ids), Progress()
+        hashes = block_hashes(ids + output, self.engine.profile.block_tokens, call.body.get("cache_salt"))
+        self._pacer.add(progress, hashes, len(ids), len(output))
+        try:
+            answer = PacedAnswer(call, reply, len(output), cut_short)
+            response = await self._send(request, answer, progress)
+        finally:
+            self.engine.abort(progress)
+        self._late_s.append(time.monotonic() - progress.due_s)
+        self.metrics.finished["length" if cut_short else "stop"].inc()
+        return response
+
+    async def _send(self, request, answer, progress):
+        call, arrived_s = answer.call, time.monotonic()
+        if streams := call.body.get("stream"):
+            response = web.StreamResponse(headers={"content-type": "text/event-stream; charset=utf-8"})
+            await response.prepare(request)
+        await progress.reach(1)
+        call.cached_tokens = progress.cached_tokens
+        self.metrics.prefilled(call.prompt_tokens, call.cached_tokens, time.monotonic() - arrived_s)
+        # A chat's stream opens with a chunk that holds no piece.
+        for pieces, chunk in enumerate(answer.chunks(), not answer.chat):
+            await progress.reach(answer.tokens_in(pieces))
+            self.metrics.generated.inc(answer.tokens_in(pieces) - answer.tokens_in(max(0, pieces - 1)))
+            if streams:
+                await response.write(event(chunk))
+        if not streams:
+            return web.json_response(answer.whole())
+        await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+
+def add_workload_options(parser):
+    parser.add_argument("file", help='a line is {"tools": [...], "messages": [...]}')
+    parser.add_argument("--agents", type=int, default=20, help="the first so many of the file")
+    parser.add_argument("--rounds", type=int, default=34, help="the most calls of an agent")
+    parser.add_argument("--profile", default="h100-8b", help="a name or a file, as for the simulator")
+    parser.add_argument("--speed", type=float, default=4, help="run engines and tools this many times faster")
+    parser.add_argument(
+        "--plain-tokens", type=int, help="answer plain text of this length, not the recording"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    add_workload_options(parser)
+    parser.add_argument("--port", type=int, required=True)
+    parser.add_argument("--kv-tokens", type=int, help="in place of the profile's")
+    options = parser.parse_args()
+    profile = load_profile(options.profile)
+    profile = msgspec.structs.replace(profile, kv_tokens=options.kv_tokens or profile.kv_tokens)
+    agents = load_agents(options.file, options.agents, options.rounds)
+    # Tokenizes every message now, so that no call waits for it.
+    for agent in agents:
+        final_tokens(agent)
+    replies = {call.number: call.reply for agent in agents for call in agent}
+    engine = TimedEngine(profile, replies, options.speed, options.plain_tokens)
+    engine.port = options.port
+    # A full collection would walk all those tokens.
+    gc.freeze()
+    with engine:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    main()
