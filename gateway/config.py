@@ -32,13 +32,14 @@ _PREFIX = "WARMLINE_"
 # Read by the command line and the engine launcher.
 _OTHER_VARIABLES = ("config", "vllm", "admin_key")
 _MB = 2**20
+_ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class SettingsError(Exception):
     pass
 
 
-def _replica_url(text: str) -> str:
+def replica_url(text: str) -> str:
     url = TypeAdapter(HttpUrl).validate_python(text)
     if url.username or url.password or url.query or url.fragment:
         raise ValueError("give only scheme, host, port and path; a key goes in `replica_api_key`")
@@ -49,6 +50,10 @@ def _engine_field(name: str) -> str:
     if name not in ENGINE_FIELDS:
         raise ValueError(f"{name!r} is not one of {', '.join(ENGINE_FIELDS)}")
     return name
+
+
+def _tenant_or_all(name: str) -> str:
+    return name if name == "*" else tenant_name(name)
 
 
 def _host_name(name: str) -> str:
@@ -62,7 +67,7 @@ class Settings(BaseSettings):
         env_prefix=_PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
     )
 
-    replicas: Annotated[list[Annotated[str, AfterValidator(_replica_url)]], NoDecode, Commas] = []
+    replicas: Annotated[list[Annotated[str, AfterValidator(replica_url)]], NoDecode, Commas] = []
     replica_api_key: SecretStr | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
@@ -79,7 +84,11 @@ class Settings(BaseSettings):
     allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
     tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}
     tenant_defaults: Tenant = Tenant()
+    shared_cache_tenants: Annotated[
+        list[Annotated[str, AfterValidator(_tenant_or_all)]], NoDecode, Commas
+    ] = []
 
+    aliases: dict[_ModelName, _ModelName] = {}
     tokenizer: str | None = None
     context_tokens: Annotated[int, Field(ge=256)] | None = None
     output_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.125
@@ -121,6 +130,14 @@ class Settings(BaseSettings):
             return given
         return {str(name): {} if fields is None else fields for name, fields in given.items()}
 
+    @field_validator("aliases")
+    @classmethod
+    def _no_chains(cls, aliases: dict[str, str]) -> dict[str, str]:
+        for alias, target in aliases.items():
+            if target in aliases:
+                raise ValueError(f"{alias!r} must name a served model, and {target!r} is itself an alias")
+        return aliases
+
     @model_validator(mode="after")
     def _policies_exist(self) -> Self:
         named = [("policy", self.policy)]
@@ -139,8 +156,13 @@ class Settings(BaseSettings):
         return own.over(self.tenant_defaults) if own else self.tenant_defaults
 
     def policy_for(self, tenant: str, model: str, asked: str | None = None) -> str:
-        fallback = self.model_policies.get(model, self.policy)
+        """An alias with no policy of its own has that of its model."""
+        policies = self.model_policies
+        fallback = policies.get(model) or policies.get(self.aliases.get(model, model), self.policy)
         return self.tenant(tenant).choose_policy(asked, fallback, self.policies)
+
+    def shares_cache(self, tenant: str) -> bool:
+        return tenant in self.shared_cache_tenants or "*" in self.shared_cache_tenants
 
     @property
     def replica_headers(self) -> dict[str, str]:

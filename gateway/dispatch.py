@@ -8,26 +8,32 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-import aiohttp
-
 from gateway.accounts import Accountant
-from gateway.api.errors import ApiError, ContextOverflow, ReplicaFailed, ReplicaUnreachable, unavailable
+from gateway.api.errors import (
+    ApiError,
+    ContextOverflow,
+    ReplicaDeclined,
+    ReplicaFailed,
+    ReplicaUnreachable,
+    unavailable,
+)
 from gateway.api.relay import read_whole, relay
 from gateway.api.reply import Reply
 from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
 from gateway.call import Attempt, Call
 from gateway.replicas.fleet import Fleet
-from gateway.replicas.upstream import Upstream
+from gateway.replicas.upstream import Response, Upstream
 from gateway.schedule.placement import Demand, Lease, Placer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Take = Callable[[Call, Lease, aiohttp.ClientResponse], Awaitable[T]]
+Take = Callable[[Call, Lease, Response], Awaitable[T]]
 
 # A request that crashes engines must not be offered to all of them.
 _MAX_FAILED_REPLICAS = 3
+_NOT_VLLM = ReplicaUnreachable("is not vLLM")
 _WHOLE = {"stream": None, "stream_options": None}
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
@@ -53,14 +59,14 @@ class Dispatcher:
         names = call.request.tool_names
         answer = TextAnswer(await self._persist(call, _read, _WHOLE), names)
         added = await self.accountant.announce(call)
-        if not answer.is_whole:
+        if not answer.is_whole and self.fleet.replicas[call.attempts[-1].replica].is_vllm:
             with suppress(ApiError):
                 body = await self._persist(call, _read, _WHOLE | _CONTINUED, OPENING)
                 answer = TextAnswer(body, names, OPENING)
         call.answer = answer.messages()
         await answer.send(call.request, call.client, added)
 
-    async def _relay(self, call: Call, lease: Lease, response: aiohttp.ClientResponse) -> None:
+    async def _relay(self, call: Call, lease: Lease, response: Response) -> None:
         async def on_output() -> Mapping[str, Any]:
             lease.prefilled()
             call.attempts[-1].output_s = time.monotonic()
@@ -69,14 +75,27 @@ class Dispatcher:
         await relay(call.request, response, call.attempts[-1].reply, call.client, on_output)
 
     async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
+        needs_vllm = call.request.salted or bool(opening)
         while True:
+            if needs_vllm:
+                call.failures |= {
+                    url: _NOT_VLLM for url, r in self.fleet.replicas.items() if r.cards and not r.is_vllm
+                }
             lease = self._place(call)
+            is_vllm = self.fleet.replicas[lease.replica].is_vllm
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
             attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.load.running_calls - 1)
             call.attempts.append(attempt)
             try:
-                return await self._try(call, _body(call, changes, opening), partial(take, call, lease))
+                # Such a server can have joined while the call waited for its place.
+                if needs_vllm and not is_vllm:
+                    attempt.accepted = False
+                    raise ReplicaUnreachable("is not vLLM")
+                body = _body(call, changes, opening, is_vllm)
+                result = await self._try(call, body, partial(take, call, lease))
+                self._blame(call)
+                return result
             except ContextOverflow as overflow:
                 # One call's wish for a long answer must not cut the history of every later call.
                 call.output_to_fit = (
@@ -109,9 +128,7 @@ class Dispatcher:
         self.on_placed(call, lease.replica)
         return lease
 
-    async def _try(
-        self, call: Call, body: bytes, take: Callable[[aiohttp.ClientResponse], Awaitable[T]]
-    ) -> T:
+    async def _try(self, call: Call, body: bytes, take: Callable[[Response], Awaitable[T]]) -> T:
         attempt, shadow, headers = call.attempts[-1], call.draft.shadow, call.client.response_headers
         headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
         if shadow:
@@ -119,7 +136,7 @@ class Dispatcher:
         if attempt.prompt.trip:
             headers["x-warmline-guard"] = str(attempt.prompt.trip)
         try:
-            async with self.upstream.post(attempt.replica + PATHS[call.request.dialect], body) as response:
+            async with self.upstream.post(attempt, PATHS[call.request.dialect], body) as response:
                 return await take(response)
         except (ApiError, ReplicaFailed):
             attempt.accepted = attempt.reply.has_output or attempt.reply.input_tokens is not None
@@ -127,20 +144,25 @@ class Dispatcher:
 
     def _note_failure(self, call: Call, replica: str, failure: ReplicaFailed) -> None:
         call.failures[replica], call.output_to_fit = failure, False
-        # Any other failure may be this request's doing, so the health checks judge the replica.
-        if isinstance(failure, ReplicaUnreachable):
-            self.fleet.replicas[replica].mark_down("it cannot be reached")
-        else:
+        if not isinstance(failure, ReplicaUnreachable):
             log.warning("replica %s %s", replica, failure)
 
+    def _blame(self, call: Call) -> None:
+        """A failure may be the request's doing. Once another replica has served it, it was not."""
+        for attempt in call.attempts[:-1]:
+            failure = call.failures.get(attempt.replica)
+            if failure and attempt.ended_s and not isinstance(failure, ReplicaUnreachable | ReplicaDeclined):
+                standing = self.fleet.replicas[attempt.replica].standing
+                standing.blamed(f"its calls fail: it {failure}", attempt.ended_s, time.monotonic())
 
-async def _read(call: Call, _: Lease, response: aiohttp.ClientResponse) -> bytes:
+
+async def _read(call: Call, _: Lease, response: Response) -> bytes:
     body = await read_whole(response, call.attempts[-1].reply)
     call.attempts[-1].output_s = time.monotonic()
     return body
 
 
-def _body(call: Call, changes: Mapping[str, Any], opening: str) -> bytes:
+def _body(call: Call, changes: Mapping[str, Any], opening: str, for_vllm: bool) -> bytes:
     """`opening` is the start of the answer, for the model to go on from."""
     request, prompt = call.request, call.draft.prompt
     fields = {**prompt.changed_fields, **changes}
@@ -152,4 +174,6 @@ def _body(call: Call, changes: Mapping[str, Any], opening: str) -> bytes:
     if call.output_to_fit:
         # The answer's limit is then what the context leaves.
         fields |= {"max_tokens": None, "max_completion_tokens": None}
-    return request.upstream_body(fields)
+    if not for_vllm and "cache_salt" not in call.as_sent.parameters:
+        fields["cache_salt"] = None
+    return request.upstream_body(fields, for_vllm)

@@ -45,6 +45,10 @@ class ReplicaUnreachable(ReplicaFailed):
     """The call never reached the replica."""
 
 
+class ReplicaDeclined(ReplicaFailed):
+    """The replica is sound, but full, or no longer has the adapter."""
+
+
 def invalid(param: str, message: str) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
 

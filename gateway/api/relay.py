@@ -1,11 +1,8 @@
 """Carry one engine response to the client."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
-import aiohttp
 import msgspec
 from msgspec import Raw
 
@@ -13,10 +10,8 @@ from gateway.api.client import Client
 from gateway.api.errors import ApiError, ReplicaFailed, from_engine
 from gateway.api.reply import Event, Reply, error_in
 from gateway.api.request import Request
-from gateway.api.sse import DONE, EventParser, encode_event
-
-# The end of the response follows [DONE] at once. Reading it lets the connection be used again.
-_END_OF_BODY_S = 0.05
+from gateway.api.sse import DONE, encode_event
+from gateway.replicas.upstream import Response
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -24,7 +19,7 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 OnOutput = Callable[[], Awaitable[Mapping[str, Any]]]
 
 
-async def read_whole(response: aiohttp.ClientResponse, reply: Reply) -> bytes:
+async def read_whole(response: Response, reply: Reply) -> bytes:
     body = await response.read()
     if response.status != 200:
         raise from_engine(response.status, error_in(body), reply.prompt_field)
@@ -34,32 +29,31 @@ async def read_whole(response: aiohttp.ClientResponse, reply: Reply) -> bytes:
 
 
 async def relay(
-    request: Request, response: aiohttp.ClientResponse, reply: Reply, client: Client, on_output: OnOutput
+    request: Request, response: Response, reply: Reply, client: Client, on_output: OnOutput
 ) -> None:
     """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
     if request.stream and response.status == 200:
-        await _relay_stream(request, response.content, reply, client, on_output)
+        await _relay_stream(request, response, reply, client, on_output)
     else:
         body = await read_whole(response, reply)
-        await client.send_json(200, _with_fields(body, await on_output()))
+        await client.send_json(200, _with_fields(body, {**request.renaming, **await on_output()}))
 
 
 async def _relay_stream(
-    request: Request, stream: aiohttp.StreamReader, reply: Reply, client: Client, on_output: OnOutput
+    request: Request, response: Response, reply: Reply, client: Client, on_output: OnOutput
 ) -> None:
-    parser, unsent = EventParser(), bytearray()
+    unsent, renaming = bytearray(), request.renaming
     added: Mapping[str, Any] | None = None
-    async for chunk in stream.iter_any():
+    while events := await response.events():
         try:
-            for data in parser.feed(chunk):
+            for data in events:
                 if data == DONE and reply.has_output:
-                    with suppress(TimeoutError, aiohttp.ClientError):
-                        async with asyncio.timeout(_END_OF_BODY_S):
-                            await stream.read()
+                    await response.finish()
                     return await client.send_events(bytes(unsent) + encode_event(DONE), last=True)
                 if data == DONE:
                     raise ReplicaFailed("ended a stream that had no answer")
                 event = reply.add(data)
+                data = _with_fields(data, renaming)
                 if added is None and reply.has_output:
                     added = await on_output()
                 unsent += _as_asked(

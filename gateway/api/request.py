@@ -3,7 +3,7 @@
 import codecs
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -96,6 +96,22 @@ class Request:
     tool_names: Sequence[str] = ()
     # A raw prompt's JSON without its last byte, so that a longer prompt starts with a shorter one.
     prompt: bytes = b""
+    # The client's name for `model`, if that is another.
+    alias: str | None = None
+    # Whether it may only go where a `cache_salt` keeps its tenant apart.
+    salted: bool = False
+
+    @property
+    def renaming(self) -> dict[str, str]:
+        """The fields to set in a response."""
+        return {"model": self.alias} if self.alias else {}
+
+    def aimed_at(self, model: str) -> "Request":
+        """The request for the served model that its own name stands for."""
+        if model == self.model:
+            return self
+        fields = {**self.fields, "model": Raw(msgspec.json.encode(model))}
+        return replace(self, fields=fields, model=model, alias=self.model)
 
     @property
     def prompt_field(self) -> str:
@@ -110,11 +126,11 @@ class Request:
         """Whether the model is offered tools and left to choose."""
         return bool(self.tools) and respell(self.fields.get("tool_choice", _NULL)) in ("null", '"auto"')
 
-    def upstream_body(self, changes: Mapping[str, Any]) -> bytes:
+    def upstream_body(self, changes: Mapping[str, Any], for_vllm: bool = True) -> bytes:
         """A field that `changes` sets to None is left out."""
         fields = {**self.fields, "truncation": None, **changes}
         body = {name: value for name, value in fields.items() if value is not None}
-        if self.stream and "stream" in body:
+        if for_vllm and self.stream and "stream" in body:
             # Running usage counts a call that is stopped halfway.
             options = msgspec.json.decode(
                 self.fields.get("stream_options", _NULL), type=dict[str, Raw] | None

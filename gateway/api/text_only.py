@@ -49,6 +49,7 @@ class TextAnswer:
         return [msgspec.json.encode(choice["message"]) for choice in self._choices]
 
     async def send(self, request: Request, client: Client, added: Mapping[str, Any]) -> None:
+        self._fields |= request.renaming
         if request.stream:
             chunks = self._chunks(request.final_usage, added)
             events = [encode_event(msgspec.json.encode(chunk)) for chunk in chunks]

@@ -2,18 +2,22 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 import httpx
 
 from gateway.api.errors import ApiError, unavailable
 from gateway.config import Settings
-from gateway.prompt.tokens import TokenCounter
+from gateway.prompt.tokens import Overhead, TokenCounter
+from gateway.prompt.traits import Traits
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.health import Replica
 from gateway.replicas.members import Members
 from gateway.replicas.model import ModelFacts, ServedModel, model_facts
 from gateway.replicas.rendering import Renderer
+from gateway.replicas.rounds import Rounds
 from gateway.replicas.standing import Standing
 from gateway.replicas.template import measure_overhead
 from gateway.replicas.tokenizer import tokenizer_or_estimate
@@ -22,15 +26,13 @@ log = logging.getLogger(__name__)
 
 _PROBE_TIMEOUT_S = 3.0
 _RECHECK_TIMEOUT_S = 1.0
-_WAITING_INTERVAL_S = 0.25
 
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.replicas = Members(
-            (url, Replica(url, Standing(settings.health_interval_s))) for url in settings.replicas
-        )
+        self.replicas = Members()
+        self.set_members(dict.fromkeys(settings.replicas, False), gently=False)
         self.models: dict[str, ServedModel] = {}
         self._http: httpx.AsyncClient | None = None
         # The replica, and its boot, from which each model's traits were read.
@@ -47,8 +49,39 @@ class Fleet:
             raise ApiError(404, message, code="model_not_found", param="model")
         return self.models[name]
 
-    def replicas_for(self, model: str) -> list[str]:
-        return [url for url, replica in self.replicas.items() if replica.up and model in replica.cards]
+    def replicas_for(self, model: str, salted: bool = False) -> list[str]:
+        """Those that are up, cordoned or not. If none is, an ejected one is still better than no answer.
+
+        `salted` leaves out the servers that take no `cache_salt`.
+        """
+        listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
+        return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
+
+    def check_salted(self, model: str) -> None:
+        """Refuse a tenant a model on which it could not be kept apart from the others."""
+        if not any(replica.is_vllm and model in replica.cards for replica in self.replicas.values()):
+            message = (
+                "No server of this model keeps one tenant's cache from another's. "
+                "The operator can accept that for this tenant with `shared_cache_tenants`."
+            )
+            raise ApiError(403, message, code="model_not_allowed", param="model")
+
+    def names(self) -> dict[str, str]:
+        """Each name that a client may use, and the served model that it means."""
+        names = {name: name for name in self.models} | self._settings.aliases
+        return {name: served for name, served in names.items() if served in self.models}
+
+    def set_members(self, cordoned_by_url: Mapping[str, bool], gently: bool = True) -> None:
+        replicas = self.replicas
+        for url in replicas.keys() - cordoned_by_url.keys():
+            replicas.former[url] = replicas.pop(url)
+            replicas[url].cordoned = True
+        for url, cordoned in cordoned_by_url.items():
+            if url not in replicas:
+                # Its calls in flight stay watched, but it must be found up anew.
+                replicas[url] = replicas.former.pop(url) if url in replicas.former else Replica(url)
+                replicas[url].standing = Standing(self._settings.health_interval_s, ramps=gently)
+            replicas[url].cordoned = cordoned
 
     async def recheck(self, url: str, since_s: float) -> None:
         """Read a replica's `boot`, `rendering` and `busy_calls`, unless that was done after `since_s`.
@@ -71,36 +104,34 @@ class Fleet:
             trust_env=False,
         ) as http:
             self._http = http
-            while True:
-                try:
-                    await asyncio.gather(*(replica.probe(http) for replica in self.replicas.values()))
-                    await self._learn_models(http)
-                except Exception:
-                    log.exception("a round of health checks failed")
-                settled = self.models and all(replica.up for replica in self.replicas.values())
-                interval_s = self._settings.health_interval_s
-                await asyncio.sleep(interval_s if settled else min(interval_s, _WAITING_INTERVAL_S))
+            await Rounds(
+                self.replicas, http, self._settings.health_interval_s, partial(self._learn, http)
+            ).run()
 
-    async def _learn_models(self, http: httpx.AsyncClient) -> None:
+    async def _learn(self, http: httpx.AsyncClient) -> bool:
         listings = [replica.cards for replica in self.replicas.values()]
         # A model and its adapters have the same facts, and share one tokenizer and memo.
         known = {model.facts: model for model in self.models.values()}
         models: dict[str, ServedModel] = {}
-        for name in sorted({name for cards in listings for name in cards}):
+        names = sorted({name for cards in listings for name in cards})
+        for name in names:
             facts = model_facts(name, listings, self._settings)
             if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
                 if model not in models.values():
                     await self._follow_template(http, name, model)
                 models[name] = known[model.facts] = model
         self.models = models
+        return len(models) == len(names)
 
     async def _load(self, http: httpx.AsyncClient, name: str, facts: ModelFacts) -> ServedModel | None:
-        if not (urls := self.replicas_for(name)):
+        if not (urls := self.replicas_for(name, salted=True) or self.replicas_for(name)):
             return None
         tokenizer = await asyncio.to_thread(tokenizer_or_estimate, facts.tokenizer_source)
         renderer, source = Renderer(http, urls[0], name), (urls[0], self.replicas[urls[0]].boot)
+        overhead, traits = Overhead(), Traits()
         try:
-            overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
+            if self.replicas[urls[0]].is_vllm:
+                overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
         except httpx.RequestError:
             # Guessing now would place the cuts otherwise than the next start does.
             log.warning("%s/tokenize did not answer; trying again", urls[0])

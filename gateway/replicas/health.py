@@ -11,7 +11,9 @@ import httpx
 import msgspec
 from xxhash import xxh32_intdigest
 
+from gateway.api.request import PATHS
 from gateway.replicas.metrics import Figures, read_figures
+from gateway.replicas.pulse import Pulse
 from gateway.replicas.rendering import NotRendered, Renderer, said
 from gateway.replicas.standing import Standing
 
@@ -33,6 +35,12 @@ class ModelCard(msgspec.Struct, frozen=True):
     # An adapter names the model that it is laid over.
     parent: str | None = None
     max_model_len: int | None = None
+    owned_by: str | None = None
+
+    @property
+    def is_vllms(self) -> bool:
+        """The CPU engine counts. Another gateway, which names no root, does not."""
+        return self.owned_by == "vllm" or (self.owned_by == "warmline" and bool(self.root))
 
 
 class _ModelList(msgspec.Struct):
@@ -43,6 +51,7 @@ class _ModelList(msgspec.Struct):
 class Replica:
     url: str
     standing: Standing = field(default_factory=Standing)
+    pulse: Pulse = field(default_factory=Pulse)
     # A cordoned replica keeps its conversations, and drains as they end.
     cordoned: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
@@ -57,7 +66,14 @@ class Replica:
     rendering: int = 0
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
+    # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
+    is_vllm: bool = False
+    # Of the latest call, which a trial call imitates.
+    last_model: str | None = None
+    last_path: str = PATHS["chat"]
+    _logged: tuple[bool, str | None] = (False, None)
     _timeouts: int = 0
+    _has_health: bool = True
     _figures: Figures | None = None
     _has_metrics: bool = True
     _was_lost: bool = False
@@ -89,19 +105,25 @@ class Replica:
     def base_model(self) -> str | None:
         return next((card.id for card in self.cards.values() if not card.parent), None)
 
+    def called_model(self) -> str | None:
+        """For a trial call. A server that loads models on demand must not be made to load another."""
+        return self.last_model if self.last_model in self.cards and not self.is_vllm else self.base_model
+
     async def probe(self, http: httpx.AsyncClient) -> None:
         try:
-            health = await http.get(f"{self.url}/health")
-            # Not every OpenAI-compatible server has the route.
-            if health.status_code != 404:
-                health.raise_for_status()
+            if self._has_health or not self.standing.answers:
+                health = await http.get(f"{self.url}/health")
+                if health.is_server_error:
+                    health.raise_for_status()
+                # Not every OpenAI-compatible server has the route.
+                self._has_health = health.is_success
             listing = (await http.get(f"{self.url}/v1/models")).raise_for_status()
             self.cards = {
                 card.id: card for card in msgspec.json.decode(listing.content, type=_ModelList).data
             }
         except httpx.TimeoutException:
             self._timeouts += 1
-            if self._timeouts >= _TIMEOUTS_UNTIL_DOWN:
+            if self._timeouts >= _TIMEOUTS_UNTIL_DOWN and not self.pulse.is_working(time.monotonic()):
                 self.mark_down("it does not answer")
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
@@ -113,26 +135,44 @@ class Replica:
             self.mark_down(f"/v1/models is not a list of models: {error}")
         else:
             await self._keep_current(http)
-            was_up, self._timeouts = self.up, 0
+            self._timeouts = 0
             self.standing.check_passed(time.monotonic())
-            if self.up and not was_up:
-                log.info("replica %s is up", self.url)
+            self.log_change()
 
     def mark_down(self, fault: str) -> None:
-        if fault != self.fault:
-            log.warning("waiting for replica %s: %s", self.url, fault)
         self._was_lost |= self.standing.answers
         self.standing.check_failed(fault, time.monotonic())
+        self.log_change()
+
+    def log_change(self) -> None:
+        if (self.up, self.fault) != self._logged:
+            self._logged = self.up, self.fault
+            if self.up:
+                log.info("replica %s is up%s", self.url, "" if self.is_vllm else "; it is not vLLM")
+            else:
+                log.warning("waiting for replica %s: %s", self.url, self.fault)
+
+    async def read_counters(self, http: httpx.AsyncClient) -> None:
+        if self._has_metrics and self.standing.answers:
+            async with self._reading:
+                await self._read_metrics(http)
 
     async def recheck(self, http: httpx.AsyncClient, since_s: float) -> None:
         async with self._reading:
-            if self._read_s <= since_s:
+            if self.is_vllm and self._read_s <= since_s:
                 await asyncio.sleep(self._tried_s + _RECHECK_GAP_S - time.monotonic())
                 await self._read_all(http, self._has_metrics)
 
     async def _keep_current(self, http: httpx.AsyncClient) -> None:
         async with self._reading:
-            if not self.standing.answers or time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
+            if not self.standing.answers:
+                self._sought_s = self._tried_s = time.monotonic()
+                await self._read_metrics(http)
+                self._identify()
+                await self._read_rendering(http)
+            elif not self._identify():
+                return
+            elif time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
                 self._sought_s = time.monotonic()
                 await self._read_all(http, metrics=True)
             elif self._has_metrics:
@@ -141,19 +181,28 @@ class Replica:
                 if self.boot != boot:
                     await self._read_rendering(http)
 
+    def _identify(self) -> bool:
+        has_its_metrics = bool(self._figures and self._figures.cache_config)
+        self.is_vllm = has_its_metrics or any(card.is_vllms for card in self.cards.values())
+        self._has_metrics &= self.is_vllm
+        return self.is_vllm
+
     async def _read_all(self, http: httpx.AsyncClient, metrics: bool) -> None:
         self._tried_s = time.monotonic()
         await asyncio.gather(self._read_rendering(http), *([self._read_metrics(http)] if metrics else []))
         self._read_s = self._tried_s
 
     async def _read_metrics(self, http: httpx.AsyncClient) -> None:
-        before = self._figures
+        before, boot = self._figures, self.boot
         with suppress(httpx.RequestError):
             page = await http.get(f"{self.url}/metrics")
             self._has_metrics = page.is_success or page.is_server_error
             if page.is_success:
                 self._figures = read_figures(page.text)
+            elif not self._has_metrics:
+                self._figures = None
         figures = self._figures
+        self.pulse.counted(figures.work if figures else (), time.monotonic())
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
             self.kv_tokens = figures.kv_tokens
@@ -162,9 +211,12 @@ class Replica:
         elif self._was_lost or (before and figures and figures.prompt_tokens < before.prompt_tokens):
             self.boot = max(self.boot + 1, round(time.time() * 1000))
         self._was_lost = False
+        if self.boot != boot and (boot or before):
+            self.pulse.restarted()
+            self.standing.restarted(time.monotonic())
 
     async def _read_rendering(self, http: httpx.AsyncClient) -> None:
-        if model := self.base_model:
+        if self.is_vllm and (model := self.base_model):
             with suppress(NotRendered, httpx.RequestError):
                 ids = await Renderer(http, self.url, model).ids(_FIXED_PROMPT)
                 self.rendering = xxh32_intdigest(msgspec.json.encode(ids)) or 1

@@ -1,15 +1,13 @@
 """The replicas that belong to the fleet."""
 
-from collections.abc import Iterable
-
 from gateway.replicas.health import Replica
 
 
 class Members(dict[str, Replica]):
     """By URL. A removed one is no longer listed, but work that is still in flight can index it."""
 
-    def __init__(self, replicas: Iterable[tuple[str, Replica]]) -> None:
-        super().__init__(replicas)
+    def __init__(self) -> None:
+        super().__init__()
         self.former: dict[str, Replica] = {}
 
     def __missing__(self, url: str) -> Replica:

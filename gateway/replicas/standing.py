@@ -28,6 +28,7 @@ class Standing:
     _owes_trial: bool = False
     _rests_until_s: float = -inf
     _up_since_s: float = -inf
+    _served_s: float = -inf
     _ramp_from_s: float = -inf
     # Since its last good answer: calls that failed, and those among them that another replica then served.
     _failures: int = 0
@@ -58,7 +59,7 @@ class Standing:
         self._rests_until_s = -inf
 
     def served(self, now_s: float) -> None:
-        self._failures = self._blamed = 0
+        self._failures, self._blamed, self._served_s = 0, 0, now_s
         # What was already running when it was ejected proves nothing.
         if now_s >= self._rests_until_s:
             self._owes_trial = False
@@ -68,9 +69,9 @@ class Standing:
         """The request may be at fault, so this alone never ejects."""
         self._failures += 1
 
-    def blamed(self, fault: str, now_s: float) -> None:
-        """Another replica served a call that failed here."""
-        self._blamed += 1
+    def blamed(self, fault: str, failed_s: float, now_s: float) -> None:
+        """Another replica served a call that had failed here."""
+        self._blamed += self.up and failed_s >= max(self._up_since_s, self._served_s)
         if self._blamed >= _FAILURES_IN_A_ROW:
             self.eject(fault, now_s)
 

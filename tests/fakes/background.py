@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+from contextlib import contextmanager
 
 from aiohttp import web
 
@@ -43,6 +44,17 @@ class BackgroundServer:
             self._loop.call_soon_threadsafe(self._stopping.set)
             self._thread.join()
             self._thread = None
+
+    @contextmanager
+    def frozen(self):
+        """As a stopped process: connections are accepted and stay open, and nothing is answered."""
+        froze, thaw = threading.Event(), threading.Event()
+        self._loop.call_soon_threadsafe(lambda: (froze.set(), thaw.wait()))
+        froze.wait()
+        try:
+            yield
+        finally:
+            thaw.set()
 
     async def _serve(self, started):
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from aiohttp import web
 
+from gateway.replicas.watchdog import TRIAL_AGENT
 from tests.fakes.answers import Answer
 from tests.fakes.background import BackgroundServer
 from tests.fakes.blocks import BlockCache
@@ -71,6 +72,12 @@ class FakeEngine(BackgroundServer):
         self.cache = BlockCache(block_tokens)
         self.metrics = Metrics(model, block_tokens, caching, kv_tokens)
         self.received = []
+        # The gateway's trial calls. They take nothing from `script`.
+        self.trials = []
+        # A handler that answers every call in the engine's place, trial calls too.
+        self.fault = None
+        # The names of LoRA adapters.
+        self.adapters = []
         self.script = deque()
         self.healthy = True
         self.tokenizes = True
@@ -127,7 +134,11 @@ class FakeEngine(BackgroundServer):
     async def _models(self, _):
         card = {"id": self.model, "object": "model", "created": 0, "owned_by": "vllm", "root": self.root}
         card |= {"parent": None, "max_model_len": self.context_tokens}
-        return web.json_response({"object": "list", "data": [card]})
+        adapters = [
+            card | {"id": name, "root": f"/{name}", "parent": self.model, "max_model_len": None}
+            for name in self.adapters
+        ]
+        return web.json_response({"object": "list", "data": [card, *adapters]})
 
     async def _tokenize(self, request):
         if not self.tokenizes:
@@ -150,10 +161,12 @@ class FakeEngine(BackgroundServer):
             return web.json_response(
                 Refused("1 validation error: bad JSON", kind="Bad Request").body, status=400
             )
-        self.received.append(call)
+        is_trial = request.headers.get("user-agent") == TRIAL_AGENT
+        (self.trials if is_trial else self.received).append(call)
+        handler = self.fault or (self.script.popleft() if self.script and not is_trial else None)
         try:
             with self.metrics.running.track_inprogress():
-                return await (self.script.popleft()(request) if self.script else self._answer(request, call))
+                return await (handler(request) if handler else self._answer(request, call))
         except Refused as refusal:
             return web.json_response(refusal.body, status=refusal.status)
         except (asyncio.CancelledError, ConnectionResetError):
@@ -181,7 +194,7 @@ class FakeEngine(BackgroundServer):
     def _admit(self, body):
         """The prompt's ids and the most tokens to generate, or vLLM's refusal."""
         limit = self.context_tokens
-        if body.get("model", self.model) != self.model:
+        if body.get("model", self.model) not in (self.model, *self.adapters):
             raise Refused(f"The model `{body['model']}` does not exist.", "model", 404, "NotFoundError")
         if body.get("stream_options") and not body.get("stream"):
             raise Refused("Stream options can only be defined when `stream=True`.", "stream_options")
@@ -233,9 +246,12 @@ class FakeEngine(BackgroundServer):
                 await response.write(event(chunk))
                 await asyncio.sleep(self.token_s)
             await response.write(b"data: [DONE]\n\n")
+            self.metrics.generated.inc(len(answer.pieces) * answer.n)
         else:
-            await asyncio.sleep(self.token_s * len(answer.pieces))
+            for _ in answer.pieces:
+                if self.token_s:
+                    await asyncio.sleep(self.token_s)
+                self.metrics.generated.inc(answer.n)
             response = web.json_response(answer.whole())
-        self.metrics.generated.inc(len(answer.pieces) * answer.n)
         self.metrics.finished["length" if answer.why == "length" else "stop"].inc(answer.n)
         return response

@@ -22,7 +22,7 @@ class Metrics:
 
         self.running = metric(Gauge, "num_requests_running")
         self.waiting = metric(Gauge, "num_requests_waiting")
-        metric(Gauge, "kv_cache_usage_perc")
+        self.cache_usage = metric(Gauge, "kv_cache_usage_perc")
         self.prompt = [metric(Counter, "prompt_tokens"), metric(Counter, "prefix_cache_queries")]
         self.cached = [metric(Counter, "prompt_tokens_cached"), metric(Counter, "prefix_cache_hits")]
         self.generated = metric(Counter, "generation_tokens")
