@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gateway.api.client import Client, ClientLeft
 from gateway.api.errors import ApiError
@@ -69,9 +69,13 @@ class Pipeline:
     ) -> Call:
         request, tenant = isolate(as_sent, self.secret, caller), caller.tenant
         self.fleet.require_models()
-        self.settings.tenant(tenant).check_model(request.model, self.fleet.models)
+        self.settings.tenant(tenant).check_model(as_sent.model, names := self.fleet.names())
+        request = request.aimed_at(names[as_sent.model])
+        if caller.keyed and not self.settings.shares_cache(tenant):
+            self.fleet.check_salted(request.model)
+            request = replace(request, salted=True)
         model, entry.model = self.fleet.models[request.model], request.model
-        entry.policy = self.settings.policy_for(tenant, request.model, request.policy)
+        entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)
         draft = await self.drafter.read(tenant, request, model, self.settings.policies[entry.policy])
         identity = await self.memory.identify(draft.trail, request.session, draft.texts)
         client.response_headers["x-warmline-conversation"] = request.name or identity.visit.conversation

@@ -48,7 +48,8 @@ async def running_pipeline(
         ledger.record(entry)
         tell(entry)
 
-    upstream, errands, meter = Upstream(settings.replica_headers), Errands(store.database), Meter()
+    upstream = Upstream(settings.replica_headers, fleet.replicas)
+    errands, meter = Errands(store.database), Meter()
     loops, duties = Chores(), Chores()
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8)

@@ -39,7 +39,7 @@ class OwnCalls:
     async def send(self, entry: Entry, attempt: Attempt, body: bytes, counter: TokenCounter) -> bool:
         """Whether the attempt's reply is whole."""
         try:
-            async with self.upstream.post(attempt.replica + PATHS["chat"], body) as response:
+            async with self.upstream.post(attempt, PATHS["chat"], body) as response:
                 await read_whole(response, attempt.reply)
             entry.outcome, attempt.output_s = "ok", time.monotonic()
         except ApiError as error:

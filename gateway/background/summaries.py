@@ -55,7 +55,11 @@ class SummaryWriter:
         return self._writing.get(key)
 
     async def _write(self, call: Call, draft: ChatDraft, writer: str, key: bytes) -> None:
-        model, replicas = self._fleet.models.get(writer), self._fleet.replicas_for(writer)
+        writer = self._fleet.names().get(writer, writer)
+        model, replicas = (
+            self._fleet.models.get(writer),
+            self._fleet.replicas_for(writer, call.request.salted),
+        )
         if model is None or not replicas:
             if writer not in self._tried:
                 log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
@@ -70,13 +74,14 @@ class SummaryWriter:
             summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
         )
         body = {"model": writer, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
-        # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
-        body["chat_template_kwargs"] = {"enable_thinking": False}
-        if salt := call.request.parameters.get("cache_salt"):
-            body["cache_salt"] = salt
         prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
 
         lease = self._placer.place(Demand("", prompt.tokens), replicas, time.monotonic())
+        if self._fleet.replicas[lease.replica].is_vllm:
+            # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
+            body["chat_template_kwargs"] = {"enable_thinking": False}
+            if salt := call.request.parameters.get("cache_salt"):
+                body["cache_salt"] = salt
         attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.load.running_calls - 1)
         entry, is_whole = own_entry("summary", writer, call), False
         try:

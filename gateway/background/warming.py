@@ -43,6 +43,9 @@ class Warmer:
         replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
         if not draft.policy.warm_cuts or len(replies) != 1:
             return
+        # Another server does not tell when it is idle, and may charge for the call.
+        if not self._fleet.replicas[call.attempts[-1].replica].is_vllm:
+            return
         # No reply has more tokens than bytes, so most need not be counted.
         if not window.is_cut_after(least_growth(replies[0], len(replies[0]))):
             return
@@ -94,7 +97,12 @@ class Warmer:
         deadline_s, replica = time.monotonic() + _PATIENCE_S, self._fleet.replicas[url]
 
         def is_free() -> bool:
-            return replica.up and not self._placer.loads[url].running_calls and url not in self._prefilling
+            return (
+                url in self._fleet.replicas
+                and replica.up
+                and not self._placer.loads[url].running_calls
+                and url not in self._prefilling
+            )
 
         while time.monotonic() < deadline_s:
             if is_free():
