@@ -2,30 +2,40 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from fastapi import FastAPI
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
-from gateway.api.request import PATHS
+from gateway.api.errors import ApiError
+from gateway.api.replicas import add_replica_routes
+from gateway.api.request import PATHS, Dialect
 from gateway.api.routes import add_routes
 from gateway.background.chores import Chores
 from gateway.config import Settings
 from gateway.console.routes import add_console_routes
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.roster import Roster
 from gateway.schedule.placement import Placer
 from gateway.store.configured import open_configured_store
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
+from gateway.tenants.keys import Caller
 from gateway.wiring import running_pipeline
 
 _DIALECTS = {path: dialect for dialect, path in PATHS.items()}
-_CANCELLED_S = 1.0
+_LAST_WORD_S = 1.0
+_STOPPING = ApiError(
+    503,
+    "The gateway is shutting down.",
+    code="shutting_down",
+    headers={"retry-after": "1", "connection": "close"},
+)
 
 
 class Gateway:
@@ -35,12 +45,15 @@ class Gateway:
         self._keyring = Keyring(settings, self._store.database)
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
+        self._roster = Roster(settings, self._fleet, self._store.database)
+        self._stopping = asyncio.Event()
         self._telemetry = Telemetry(settings, self._fleet)
         self.placer, self.background, self._calls = Placer(), Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
-        add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry)
+        add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry, self._stopping)
+        add_replica_routes(self._api, settings, self._fleet, self._roster)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
         add_console_routes(self._api, self._fleet, self.placer)
@@ -60,20 +73,38 @@ class Gateway:
             await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
         elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):
-            self._calls.adopt(asyncio.current_task())
-            with self._telemetry.metrics.in_flight.track_inprogress():
-                await self._pipeline.serve(dialect, client, caller)
+            await self._serve(dialect, client, caller)
         else:
             await self._api({**scope, "user": caller}, receive, client.send_for_framework)
+
+    async def drain(self) -> None:
+        """Take no new call, and give those in progress `drain_s` to finish."""
+        self._stopping.set()
+        await self._calls.close(self._settings.drain_s)
+
+    async def _serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
+        if self._stopping.is_set():
+            return await self._pipeline.refuse(client, caller, _STOPPING)
+        self._calls.adopt(asyncio.current_task())
+        try:
+            with self._telemetry.metrics.in_flight.track_inprogress():
+                await self._pipeline.serve(dialect, client, caller)
+        except asyncio.CancelledError:
+            if not self._stopping.is_set():
+                raise
+            # It has outlasted the drain. RuntimeError is for a response that had already begun or ended.
+            with suppress(TimeoutError, RuntimeError):
+                await asyncio.wait_for(client.send_error(_STOPPING), _LAST_WORD_S)
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         parts = self._settings, self._store, self._fleet, self.placer, self.ledger, self.background
         try:
-            async with running_pipeline(*parts, self._telemetry.record) as self._pipeline:
+            async with (
+                running_pipeline(*parts, self._telemetry.record) as self._pipeline,
+                self._roster.following(),
+            ):
                 yield
-                # The server cancels the calls that outlast the drain, and does not wait for their rows.
-                await self._calls.close(_CANCELLED_S)
         finally:
             await self._telemetry.close()
             self._store.database.dispose()

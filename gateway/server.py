@@ -1,5 +1,6 @@
 """Run the gateway as a process."""
 
+import asyncio
 import logging
 import socket
 
@@ -14,6 +15,21 @@ log = logging.getLogger(__name__)
 
 # Longer than clients and balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_S = 75
+# For the requests that are left after the drain, which carry no inference.
+_CLOSE_S = 1
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
+        super().__init__(config)
+        self._gateway = gateway
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open during the drain, so that /ready and /health can be asked."""
+        drain = asyncio.create_task(self._gateway.drain())
+        while not (drain.done() or self.force_exit):
+            await asyncio.wait([drain], timeout=0.1)
+        await super().shutdown(sockets)
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
@@ -27,9 +43,9 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         access_log=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=settings.drain_s,
+        timeout_graceful_shutdown=_CLOSE_S,
     )
-    return uvicorn.Server(config)
+    return _Server(config, gateway)
 
 
 def serve(settings: Settings) -> None:

@@ -30,7 +30,9 @@ def _error_response(error: ApiError) -> Response:
     return Response(error.body(), error.status, error.headers, "application/json")
 
 
-def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: CollectorRegistry) -> None:
+def add_routes(
+    app: FastAPI, settings: Settings, fleet: Fleet, registry: CollectorRegistry, stopping: asyncio.Event
+) -> None:
     @app.get("/health")
     async def health() -> dict[str, str]:
         return {"status": "ok"}
@@ -38,7 +40,8 @@ def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: Collect
     @app.get("/ready")
     async def ready(request: Request) -> Response:
         usable = {url for name in fleet.models for url in fleet.replicas_for(name)}
-        state: dict[str, object] = {"ready": bool(usable), "replicas_up": len(usable)}
+        is_ready = bool(usable) and not stopping.is_set()
+        state: dict[str, object] = {"ready": is_ready, "replicas_up": len(usable)}
         caller: Caller | None = request.user
         if caller and caller.admin:
             state["replicas"] = [{"url": url, "up": url in usable} for url in fleet.replicas]
@@ -50,7 +53,7 @@ def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: Collect
                 }
                 for name, m in fleet.models.items()
             ]
-        return JSONResponse(state, 200 if usable else 503)
+        return JSONResponse(state, 200 if is_ready else 503)
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
@@ -61,14 +64,15 @@ def add_routes(app: FastAPI, settings: Settings, fleet: Fleet, registry: Collect
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:
         fleet.require_models()
-        names = settings.tenant(request.user.tenant).visible_models(fleet.models)
-        return {"object": "list", "data": [_card(name, fleet.models[name]) for name in names]}
+        names = fleet.names()
+        visible = settings.tenant(request.user.tenant).visible_models(names)
+        return {"object": "list", "data": [_card(name, fleet.models[names[name]]) for name in visible]}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, object]:
         fleet.require_models()
-        settings.tenant(request.user.tenant).check_model(name, fleet.models)
-        return _card(name, fleet.models[name])
+        settings.tenant(request.user.tenant).check_model(name, names := fleet.names())
+        return _card(name, fleet.models[names[name]])
 
     @app.exception_handler(ApiError)
     async def refused(_: Request, error: ApiError) -> Response:
