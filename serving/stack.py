@@ -162,7 +162,8 @@ class Stack:
             return {}
 
     def _all_usable(self, readiness: dict[str, Any]) -> bool:
-        return readiness.get("replicas_up") == len(self.replicas)
+        # An admin may have added others.
+        return int(readiness.get("replicas_up", 0)) >= len(self.replicas)
 
     def _raise_if_replica_ended(self) -> None:
         for replica in self.replicas:

@@ -10,6 +10,7 @@ from warmline.commands.explain import explain
 from warmline.commands.forget import forget
 from warmline.commands.gateway import gateway
 from warmline.commands.keys import keys
+from warmline.commands.replicas import replicas
 from warmline.commands.up import up
 from warmline.commands.usage import usage
 
@@ -22,6 +23,7 @@ app.command()(doctor)
 app.command()(usage)
 app.command()(explain)
 app.add_typer(keys, name="keys")
+app.add_typer(replicas, name="replicas")
 app.command()(forget)
 
 

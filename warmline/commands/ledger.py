@@ -61,7 +61,11 @@ class Source:
             raise typer.BadParameter("give --url or --data-dir, not both")
         given = {parameter: value for parameter, value in parameters.items() if value is not None}
         with reported(self.command, Failure):
-            yield from self._stored(name, given) if self.url is None else self._served(self.url, name, given)
+            yield from (
+                self._stored(name, given)
+                if self.url is None
+                else ask_gateway(self.url, self.key, name, given)
+            )
 
     def _stored(self, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
         from gateway.ledger import questions
@@ -82,30 +86,35 @@ class Source:
             else:
                 yield json.dumps(questions.report(database, name, parameters)).encode()
 
-    def _served(self, url: str, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
-        import httpx
 
-        from gateway.ledger.text import printable
+def ask_gateway(
+    url: str, key: str | None, name: str, parameters: Mapping[str, Any] | None = None, body: object = None
+) -> Iterator[bytes]:
+    """What an admin route answers. A body is posted."""
+    import httpx
 
-        key = (self.key or "").strip()
-        if not (key.isascii() and key.isprintable()):
-            raise Failure("--key holds characters that no key has")
-        try:
-            with httpx.stream(
-                "GET",
-                f"{url.rstrip('/').removesuffix('/v1')}/admin/{name}",
-                params=parameters,
-                headers={"authorization": f"Bearer {key}"} if key else {},
-                timeout=httpx.Timeout(60, connect=5),
-                # The key goes to no proxy, and the system's certificates are trusted.
-                trust_env=False,
-                verify=url.lower().startswith("https") and ssl.create_default_context(),
-            ) as response:
-                if response.status_code != 200:
-                    raise Failure(printable(_refusal(response.status_code, response.read())))
-                yield from response.iter_bytes()
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-            raise Failure(f"cannot ask the gateway at --url: {error}") from None
+    from gateway.ledger.text import printable
+
+    key = (key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise Failure("--key holds characters that no key has")
+    try:
+        with httpx.stream(
+            "GET" if body is None else "POST",
+            f"{url.rstrip('/').removesuffix('/v1')}/admin/{name}",
+            params=parameters,
+            json=body,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(60, connect=5),
+            # The key goes to no proxy, and the system's certificates are trusted.
+            trust_env=False,
+            verify=url.lower().startswith("https") and ssl.create_default_context(),
+        ) as response:
+            if response.status_code != 200:
+                raise Failure(printable(_refusal(response.status_code, response.read())))
+            yield from response.iter_bytes()
+    except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        raise Failure(f"cannot ask the gateway at --url: {error}") from None
 
 
 def _refusal(status: int, body: bytes) -> str:

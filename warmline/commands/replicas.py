@@ -1,0 +1,81 @@
+"""`warmline replicas`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from warmline.commands.common import reported
+from warmline.commands.ledger import AsJson, Failure, Key, ask_gateway
+
+replicas = typer.Typer(no_args_is_help=True, help="List and change a running gateway's replicas.")
+
+_LOCAL = "http://127.0.0.1:8000"
+_COLUMNS = ("url", "state", "running_calls", "kv_tokens", "weight", "models", "fault")
+
+Gateway = Annotated[str, typer.Option(help="The gateway.")]
+Replica = Annotated[str, typer.Argument(help="The engine's URL.")]
+
+
+@replicas.command("list")
+def list_replicas(url: Gateway = _LOCAL, key: Key = None, as_json: AsJson = False) -> None:
+    """Show each replica's state."""
+    rows = _ask("list", url, key)
+    typer.echo(json.dumps(rows, indent=2) if as_json else _table(rows))
+
+
+@replicas.command()
+def add(
+    replica: Replica,
+    url: Gateway = _LOCAL,
+    key: Key = None,
+    replica_api_key: Annotated[
+        str,
+        typer.Option(
+            help="The gateway's key for its replicas, if it has one.", envvar="WARMLINE_REPLICA_API_KEY"
+        ),
+    ] = "",
+) -> None:
+    """Add a replica. It gets calls once it is healthy."""
+    typer.echo(_table(_ask("add", url, key, {"url": replica, "replica_api_key": replica_api_key})))
+
+
+@replicas.command()
+def cordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+    """Give a replica no new conversation. It keeps those that it has."""
+    typer.echo(_table(_ask("cordon", url, key, {"url": replica})))
+
+
+@replicas.command()
+def uncordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+    """Give a replica new conversations again."""
+    typer.echo(_table(_ask("uncordon", url, key, {"url": replica})))
+
+
+@replicas.command()
+def remove(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+    """Give a replica no further call. Those in progress finish, and its conversations move."""
+    typer.echo(_table(_ask("remove", url, key, {"url": replica})))
+
+
+def _ask(
+    action: str, url: str, key: str | None, change: dict[str, str] | None = None
+) -> list[dict[str, Any]]:
+    with reported(f"replicas {action}", Failure):
+        body = b"".join(ask_gateway(url, key, f"replicas/{action}" if change else "replicas", body=change))
+        try:
+            return [dict.fromkeys(_COLUMNS) | row for row in json.loads(body)["replicas"]]
+        except (ValueError, TypeError, KeyError):
+            raise Failure("--url did not answer as a Warmline gateway does") from None
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    from gateway.ledger.text import printable
+
+    def cell(value: object) -> str:
+        text = ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+        return printable(text) or "-"
+
+    lines = [[name.upper() for name in _COLUMNS], *([cell(row[name]) for name in _COLUMNS] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
