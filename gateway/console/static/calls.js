@@ -12,7 +12,10 @@ const MIN_SLOTS = 12;
 // In the order of the prompt.
 const KINDS = ["cached", "lost", "prefilled"];
 const MISS_MARK = "▼";
-const OWN = { summary: { mark: "S", label: "Gateway's summary" }, warm: { mark: "W", label: "Gateway's warming" } };
+const OWN = {
+  summary: { mark: "S", label: "Gateway's summary" },
+  warm: { mark: "W", label: "Gateway's warming" },
+};
 
 export const isMiss = (call) => call.cause !== null && call.cause !== "cold";
 
@@ -34,7 +37,9 @@ const notes = (call) => [
   call.cause === "cold" && tag("First call"),
   call.estimated && tag("Estimated"),
   call.guard && tag(`Guard: ${call.guard}`, "bad"),
-  ["edits", "observed"].map((field) => call[field] && call[field] !== "none" && quiet(`${field}: ${call[field]} `)),
+  ["edits", "observed"].map(
+    (field) => call[field] && call[field] !== "none" && quiet(`${field}: ${call[field]} `),
+  ),
 ];
 
 const explanation = (call) =>
@@ -51,13 +56,21 @@ const explanation = (call) =>
     quiet(remedy(call)),
   );
 
-const sizes = (call) => `${whole(call.cached_tokens)} cached, ${whole(prefilled(call))} prefilled in ${seconds(call.prefill_s)}`;
+const sizes = (call) =>
+  `${whole(call.cached_tokens)} cached, ${whole(prefilled(call))} prefilled in ${seconds(call.prefill_s)}`;
 
 const detail = (call) =>
   h(
     "div",
     { id: "chosen" },
-    h("p", {}, h("b", {}, `Call ${whole(call.number)} `), quiet(`${day(call.at_s)}, ${clock(call.at_s)} `), `${sizes(call)} `, notes(call)),
+    h(
+      "p",
+      {},
+      h("b", {}, `Call ${whole(call.number)} `),
+      quiet(`${day(call.at_s)}, ${clock(call.at_s)} `),
+      `${sizes(call)} `,
+      notes(call),
+    ),
     explanation(call) || h("p", { class: "quiet" }, "No miss."),
   );
 
@@ -73,7 +86,10 @@ function barsPanel(calls, chosen, start, page) {
   return panel(
     "bars",
     "Input tokens by call",
-    [stepTo("Previous miss", calls.slice(0, at).findLast(isMiss)), stepTo("Next miss", calls.slice(at + 1).find(isMiss))],
+    [
+      stepTo("Previous miss", calls.slice(0, at).findLast(isMiss)),
+      stepTo("Next miss", calls.slice(at + 1).find(isMiss)),
+    ],
     legend([
       [swatch("cached"), "Cached"],
       [swatch("lost"), "Prefilled again"],
@@ -122,14 +138,19 @@ function listPanel(calls, chosen, start, page) {
     figure("Prefilled", (call) => whole(prefilled(call))),
     figure("Output", (call) => whole(call.output_tokens)),
     figure("Prefill", (call) => seconds(call.prefill_s)),
-    figure("First token", (call) => (call.first_token_ms === null ? NONE : `${whole(call.first_token_ms)} ms`)),
+    figure("First token", (call) =>
+      call.first_token_ms === null ? NONE : `${whole(call.first_token_ms)} ms`,
+    ),
     text("Replica", (call) => name(call.replica)),
     text("Notes", notes, "prose"),
   ];
   return panel(
     "calls",
     ["Calls", quiet(` ${whole(start + 1)} to ${whole(start + page.length)} of ${whole(calls.length)}`)],
-    calls.length > PAGE_CALLS && [stepTo("Earlier", calls[start - PAGE_CALLS]), stepTo("Later", calls[start + PAGE_CALLS])],
+    calls.length > PAGE_CALLS && [
+      stepTo("Earlier", calls[start - PAGE_CALLS]),
+      stepTo("Later", calls[start + PAGE_CALLS]),
+    ],
     table("Calls", columns, page, (call) => ({
       key: call.number,
       kind: call === chosen && "chosen",

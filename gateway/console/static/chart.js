@@ -37,10 +37,18 @@ export function slider({ label, count, at, valueText, stride, move }) {
 }
 
 export const swatch = (kind) =>
-  svg("svg", { class: "swatch", "aria-hidden": "true" }, svg("rect", { class: kind, width: "100%", height: "100%" }));
+  svg(
+    "svg",
+    { class: "swatch", "aria-hidden": "true" },
+    svg("rect", { class: kind, width: "100%", height: "100%" }),
+  );
 
 export const legend = (items) =>
-  h("ul", { class: "legend" }, items.map(([sign, label, value]) => h("li", {}, sign, label, value && h("b", {}, value))));
+  h(
+    "ul",
+    { class: "legend" },
+    items.map(([sign, label, value]) => h("li", {}, sign, label, value && h("b", {}, value))),
+  );
 
 // A bar has `values` for the `kinds` from the bottom up, and may have a `kind`, a `mark` above and a `tick` below.
 export function chart({ bars, kinds, slots = bars.length, cursor, axis, controls }) {
@@ -92,11 +100,19 @@ export function chart({ bars, kinds, slots = bars.length, cursor, axis, controls
 export function strip({ bars, kinds, start, end, onclick }) {
   const top = bars.reduce((most, bar) => Math.max(most, sum(bar.values)), 1);
   const path = (index) =>
-    bars.map(({ values }, x) => `M${x} ${top - sum(values.slice(0, index))}v${-values[index]}h1v${values[index]}z`);
+    bars.map(
+      ({ values }, x) => `M${x} ${top - sum(values.slice(0, index))}v${-values[index]}h1v${values[index]}z`,
+    );
   const marks = bars.map((bar, x) => (bar.values[kinds.indexOf("lost")] ? `M${x + 0.5} ${top}V0` : ""));
   return svg(
     "svg",
-    { class: "strip", viewBox: `0 0 ${bars.length} ${top}`, preserveAspectRatio: "none", "aria-hidden": "true", onclick },
+    {
+      class: "strip",
+      viewBox: `0 0 ${bars.length} ${top}`,
+      preserveAspectRatio: "none",
+      "aria-hidden": "true",
+      onclick,
+    },
     svg("path", { class: "marks", d: marks.join("") }),
     kinds.map((kind, index) => svg("path", { class: kind, d: path(index).join("") })),
     svg("rect", { class: "frame", x: start, width: end - start, height: top }),

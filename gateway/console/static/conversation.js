@@ -41,7 +41,9 @@ function missesPanel(calls) {
   return panel(
     "misses",
     "Misses",
-    kinds.length > MAX_KINDS ? `The costliest ${MAX_KINDS} of ${count(kinds.length, "kind")}` : "By modelled prefill lost",
+    kinds.length > MAX_KINDS
+      ? `The costliest ${MAX_KINDS} of ${count(kinds.length, "kind")}`
+      : "By modelled prefill lost",
     kinds.length
       ? missTable(kinds.slice(0, MAX_KINDS), "In calls", links)
       : notice("No misses: every call reused all that it could."),
@@ -58,7 +60,8 @@ function one(found, view) {
     ["Latest call", moment(found.last_s)],
   ];
   const heading = [title(found.name ?? found.conversation, facts), totals(found.total)];
-  if (!calls.length) return [heading, panel("empty", "Calls", null, notice("Its calls are past the ledger's retention."))];
+  if (!calls.length)
+    return [heading, panel("empty", "Calls", null, notice("Its calls are past the ledger's retention."))];
   const [bars, list] = callPanels(calls, view);
   return [heading, bars, missesPanel(calls), list];
 }
@@ -86,7 +89,8 @@ function absence({ error, outdated }) {
 function body(view) {
   const explained = feed("explain", "explain", { conversation: view.conversation, tenant: view.of });
   const { data, outdated } = explained;
-  if (outdated || !data) return [title(view.conversation), panel("empty", "Conversation", null, notice(absence(explained)))];
+  if (outdated || !data)
+    return [title(view.conversation), panel("empty", "Conversation", null, notice(absence(explained)))];
   return data.matches > 1 ? [title(view.conversation), several(data)] : one(data.conversations[0], view);
 }
 

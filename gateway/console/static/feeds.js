@@ -41,7 +41,10 @@ export function refreshAll() {
 
 async function load(found) {
   const request = (found.request = new AbortController());
-  const { data, error } = await ask(found.url, AbortSignal.any([request.signal, AbortSignal.timeout(TIMEOUT_MS)]));
+  const { data, error } = await ask(
+    found.url,
+    AbortSignal.any([request.signal, AbortSignal.timeout(TIMEOUT_MS)]),
+  );
   if (request.signal.aborted) return;
   if (data) found.loadedAtS = Date.now() / 1000;
   // The last answer outlasts an outage, but not the news that its subject is gone.
@@ -60,6 +63,8 @@ async function ask(url, signal) {
     return response.ok ? { data: body } : { error: { status, message: body.error.message } };
   } catch {
     // A proxy's error page is not JSON.
-    return { error: { status, message: status ? `The server answers ${status}.` : "The gateway does not answer." } };
+    return {
+      error: { status, message: status ? `The server answers ${status}.` : "The gateway does not answer." },
+    };
   }
 }

@@ -50,11 +50,15 @@ function rangeFilter(view) {
       min: "1970-01-01",
       max: "9999-12-31",
       // A year that is being typed passes through dates that are not meant.
-      onchange: ({ target }) => target.value && target.validity.valid && go(address({ [field]: target.value })),
+      onchange: ({ target }) =>
+        target.value && target.validity.valid && go(address({ [field]: target.value })),
     });
   return [
-    select("Time range", [...RANGES, [CHOSEN_DAYS, "Choose days…"]], preset ? view.since : CHOSEN_DAYS, (since) =>
-      since === CHOSEN_DAYS ? days : { since, until: null },
+    select(
+      "Time range",
+      [...RANGES, [CHOSEN_DAYS, "Choose days…"]],
+      preset ? view.since : CHOSEN_DAYS,
+      (since) => (since === CHOSEN_DAYS ? days : { since, until: null }),
     ),
     !preset && [dayInput("since", "First day"), dayInput("until", "Last day")],
   ];

@@ -8,7 +8,12 @@ import { answered, figure, gauge, name, panel, quiet, table, text } from "./part
 const SIGNS = { up: "●", starting: "◌", down: "✕" };
 
 const state = (replica) => [
-  h("span", { class: `state ${replica.state}` }, h("i", { "aria-hidden": "true" }, SIGNS[replica.state]), words(replica.state)),
+  h(
+    "span",
+    { class: `state ${replica.state}` },
+    h("i", { "aria-hidden": "true" }, SIGNS[replica.state]),
+    words(replica.state),
+  ),
   replica.fault && quiet(`: ${replica.fault}`),
 ];
 

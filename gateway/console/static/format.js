@@ -7,7 +7,9 @@ export const DAY_S = 24 * HOUR_S;
 const numbers = (options) => new Intl.NumberFormat("en-US", options).format;
 const dates = (options) => new Intl.DateTimeFormat("en-US", { timeZone: "UTC", ...options }).format;
 const monthAndDay = dates({ month: "short", day: "numeric" });
-const decimals = [0, 1, 2].map((digits) => numbers({ minimumFractionDigits: digits, maximumFractionDigits: digits }));
+const decimals = [0, 1, 2].map((digits) =>
+  numbers({ minimumFractionDigits: digits, maximumFractionDigits: digits }),
+);
 
 export const whole = decimals[0];
 export const brief = numbers({ notation: "compact", maximumSignificantDigits: 3 });

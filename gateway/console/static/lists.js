@@ -11,7 +11,10 @@ const INPUT = figure("Input", (row) => brief(row.input_tokens));
 const HIT_RATE = figure("Hit rate", (row) => percent(row.cached_tokens, row.input_tokens));
 const LOST = figure("Lost", (row) => seconds(row.lost_s));
 
-export function conversationTable(rows, label = (row) => (row.name ? name(row.name) : h("code", {}, row.conversation))) {
+export function conversationTable(
+  rows,
+  label = (row) => (row.name ? name(row.name) : h("code", {}, row.conversation)),
+) {
   const columns = [
     text("Conversation", (row) => conversationLink(row, label(row))),
     text("Tenant", (row) => name(row.tenant)),
@@ -27,20 +30,33 @@ export function conversationTable(rows, label = (row) => (row.name ? name(row.na
 export function conversations(view) {
   const order = view.order === "heaviest" ? "heaviest" : "recent";
   const tab = (label, value) =>
-    h("a", { href: address({ order: value }), "aria-current": order === label.toLowerCase() && "true" }, label);
+    h(
+      "a",
+      { href: address({ order: value }), "aria-current": order === label.toLowerCase() && "true" },
+      label,
+    );
   return panel(
     "conversations",
     "Conversations",
-    h("nav", { class: "tabs", "aria-label": "Order of conversations" }, tab("Recent", null), tab("Heaviest", "heaviest")),
+    h(
+      "nav",
+      { class: "tabs", "aria-label": "Order of conversations" },
+      tab("Recent", null),
+      tab("Heaviest", "heaviest"),
+    ),
     answered(feed("conversations", "conversations", { ...scope(view), order }), ({ conversations }) =>
-      conversations.length ? conversationTable(conversations) : notice("No conversation had its latest call in this range."),
+      conversations.length
+        ? conversationTable(conversations)
+        : notice("No conversation had its latest call in this range."),
     ),
   );
 }
 
 export function tenants(usage) {
   const columns = [
-    text("Tenant", (row) => h("a", { href: address({ tenant: row.tenant ?? "" }) }, row.tenant ? name(row.tenant) : "(none)")),
+    text("Tenant", (row) =>
+      h("a", { href: address({ tenant: row.tenant ?? "" }) }, row.tenant ? name(row.tenant) : "(none)"),
+    ),
     CALLS,
     INPUT,
     HIT_RATE,

@@ -7,8 +7,8 @@ import { clock } from "./format.js";
 import { overview } from "./overview.js";
 import { PAGE, address, currentView, go, redraw } from "./view.js";
 
-const [main, controls, live, trouble, search] = ["main", "#controls", "#live", "#trouble", "#search"].map((selector) =>
-  document.querySelector(selector),
+const [main, controls, live, trouble, search] = ["main", "#controls", "#live", "#trouble", "#search"].map(
+  (selector) => document.querySelector(selector),
 );
 
 let paused = false;
@@ -27,19 +27,33 @@ function draw() {
     patch(main, page.body);
   });
   document.title = view.conversation ? `${view.conversation} · Warmline` : "Warmline";
-  main.setAttribute("aria-busy", feeds.some((feed) => feed.outdated));
+  main.setAttribute(
+    "aria-busy",
+    feeds.some((feed) => feed.outdated),
+  );
   drawStatus(feeds);
 }
 
 function drawStatus(feeds) {
   // An unknown conversation is its page's to explain.
-  const failed = feeds.filter(({ error, url }) => error && !(error.status === 404 && url.includes("/explain?")));
+  const failed = feeds.filter(
+    ({ error, url }) => error && !(error.status === 404 && url.includes("/explain?")),
+  );
   refused = failed.some(({ error }) => [401, 403].includes(error.status));
-  patch(trouble, failed.length > 0 && h("p", {}, h("b", {}, failed[0].error.message), " ", advice(failed)));
+  patch(
+    trouble,
+    failed.length > 0 &&
+      h("p", {}, h("b", {}, failed[0].error.message.replace(/\.?$/, ".")), " ", advice(failed)),
+  );
   const state = failed.length ? "Not live" : paused ? "Paused" : "Live";
   patch(
     live,
-    h("span", { class: `state ${state === "Live" ? "up" : ""}` }, h("i", { "aria-hidden": "true" }, state === "Live" ? "●" : "◌"), state),
+    h(
+      "span",
+      { class: `state ${state === "Live" ? "up" : ""}` },
+      h("i", { "aria-hidden": "true" }, state === "Live" ? "●" : "◌"),
+      state,
+    ),
     h("button", { onclick: togglePause }, paused ? "Resume" : "Pause"),
   );
 }
@@ -48,7 +62,10 @@ function advice(failed) {
   if (refused) return "Reload the page to give an admin key.";
   if (failed[0].error.status === 400) return h("a", { href: PAGE }, "Clear the filters");
   const keptS = failed.filter((feed) => feed.data).map((feed) => feed.loadedAtS);
-  return [keptS.length > 0 && `Figures date from ${clock(Math.min(...keptS))} UTC. `, !paused && "Trying again."];
+  return [
+    keptS.length > 0 && `Figures date from ${clock(Math.min(...keptS))} UTC. `,
+    !paused && "Trying again.",
+  ];
 }
 
 function togglePause() {

@@ -3,12 +3,27 @@
 import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { NONE, seconds, whole, words } from "./format.js";
-import { answered, conversationLink, figure, gauge, name, notice, panel, quiet, table, tag, text } from "./parts.js";
+import {
+  answered,
+  conversationLink,
+  figure,
+  gauge,
+  name,
+  notice,
+  panel,
+  quiet,
+  table,
+  tag,
+  text,
+} from "./parts.js";
 import { scope } from "./view.js";
 
 const LIMIT = 10;
 
-export const cause = (miss) => [h("b", {}, words(miss.cause)), miss.place && [quiet(" at "), h("code", {}, name(miss.place))]];
+export const cause = (miss) => [
+  h("b", {}, words(miss.cause)),
+  miss.place && [quiet(" at "), h("code", {}, name(miss.place))],
+];
 
 export const party = (miss) => (miss.party ? tag(miss.party) : NONE);
 
@@ -40,9 +55,13 @@ export function misses(view) {
   return panel(
     "misses",
     "Misses",
-    ranked.data?.misses.length === LIMIT ? `The ${LIMIT} that lost most modelled prefill` : "By modelled prefill lost",
+    ranked.data?.misses.length === LIMIT
+      ? `The ${LIMIT} that lost most modelled prefill`
+      : "By modelled prefill lost",
     answered(ranked, ({ misses }) =>
-      misses.length ? missTable(misses, "Examples", examples) : notice("No misses: every call reused all that it could."),
+      misses.length
+        ? missTable(misses, "Examples", examples)
+        : notice("No misses: every call reused all that it could."),
     ),
   );
 }

@@ -15,7 +15,11 @@ import { ALL_TIME, PAGE, address, scope } from "./view.js";
 function noCalls({ tenant, model, since, until }) {
   const everything = address({ tenant: null, model: null, since: ALL_TIME, until: null });
   const noneMatch = notice("No calls match these filters. ", h("a", { href: everything }, "Show all calls"));
-  const noneYet = notice("No calls yet. Point an OpenAI client at ", h("code", {}, new URL("v1", PAGE).href), ".");
+  const noneYet = notice(
+    "No calls yet. Point an OpenAI client at ",
+    h("code", {}, new URL("v1", PAGE).href),
+    ".",
+  );
   if (tenant !== null || model !== null || until) return noneMatch;
   if (!since) return noneYet;
   const earlier = feed("earlier", "series", { until: isoDay(Date.parse(since) / 1000 - DAY_S) });
@@ -27,7 +31,8 @@ export function overview(view) {
   const total = usage.data?.total;
   const controls = filters(view, usage);
   const heading = h("h1", { class: "unseen" }, "Overview");
-  if (total?.calls === 0) return { controls, body: [heading, fleet(), panel("empty", "Calls", null, noCalls(usage.data.scope))] };
+  if (total?.calls === 0)
+    return { controls, body: [heading, fleet(), panel("empty", "Calls", null, noCalls(usage.data.scope))] };
   return {
     controls,
     body: [

@@ -18,7 +18,12 @@ export const panel = (id, title, aside, ...body) =>
   h(
     "section",
     { id, class: "panel", "aria-labelledby": `${id}-title` },
-    h("div", { class: "heading" }, h("h2", { id: `${id}-title` }, title), h("div", { class: "aside" }, aside)),
+    h(
+      "div",
+      { class: "heading" },
+      h("h2", { id: `${id}-title` }, title),
+      h("div", { class: "aside" }, aside),
+    ),
     body,
   );
 
@@ -33,7 +38,13 @@ export const tiles = (figures) =>
     "dl",
     { class: "tiles" },
     figures.map(([label, value, detail]) =>
-      h("div", {}, h("dt", {}, label), h("dd", { class: "value" }, value), h("dd", { class: "quiet" }, detail)),
+      h(
+        "div",
+        {},
+        h("dt", {}, label),
+        h("dd", { class: "value" }, value),
+        h("dd", { class: "quiet" }, detail),
+      ),
     ),
   );
 
@@ -62,7 +73,13 @@ export function table(label, columns, rows, rowOptions) {
     return h(
       "tbody",
       { "data-key": key, class: kind },
-      h("tr", {}, columns.map((column) => h("td", { class: column.kind, "data-title": column.title }, column.cell(row)))),
+      h(
+        "tr",
+        {},
+        columns.map((column) =>
+          h("td", { class: column.kind, "data-title": column.title }, column.cell(row)),
+        ),
+      ),
       below && h("tr", { class: "below" }, h("td", { colspan: columns.length }, h("div", {}, below))),
     );
   });

@@ -34,7 +34,8 @@ function moveCursor(atS) {
 }
 
 function step({ since, until }) {
-  const daysAgo = (text) => (/^\d+d$/.test(text) ? parseInt(text) : Math.floor((Date.now() - Date.parse(text)) / 1000 / DAY_S));
+  const daysAgo = (text) =>
+    /^\d+d$/.test(text) ? parseInt(text) : Math.floor((Date.now() - Date.parse(text)) / 1000 / DAY_S);
   return daysAgo(since) - daysAgo(until ?? "0d") < MAX_HOURLY_DAYS ? "hour" : "day";
 }
 
@@ -53,13 +54,17 @@ function periods({ points, step_s, scope }) {
 }
 
 const periodName = ({ step_s }) =>
-  cursorS === null ? `Total, and by ${step_s === HOUR_S ? "hour" : "day"}` : (step_s === HOUR_S ? moment : day)(cursorS);
+  cursorS === null
+    ? `Total, and by ${step_s === HOUR_S ? "hour" : "day"}`
+    : (step_s === HOUR_S ? moment : day)(cursorS);
 
 function plot(series, title, parts, format, axis) {
   const points = periods(series);
   const slots = Math.max(MIN_SLOTS, points.length);
   const hourly = series.step_s === HOUR_S;
-  const stride = (hourly ? [6, 12, 24, 48] : [7, 14, 28]).find((n) => n * MAX_TICKS >= slots) ?? Math.ceil(slots / MAX_TICKS);
+  const stride =
+    (hourly ? [6, 12, 24, 48] : [7, 14, 28]).find((n) => n * MAX_TICKS >= slots) ??
+    Math.ceil(slots / MAX_TICKS);
   const tick = (atS) => (atS / series.step_s) % stride === 0 && (atS % DAY_S ? minute(atS) : day(atS));
   const cursor = points.findIndex((point) => point.at_s === cursorS);
   const read = cursor < 0 ? points : [points[cursor]];
@@ -76,7 +81,14 @@ function plot(series, title, parts, format, axis) {
       cursor,
       axis,
       controls: {
-        ...slider({ label: title, count: points.length, at: cursor < 0 ? points.length : cursor, valueText, stride, move }),
+        ...slider({
+          label: title,
+          count: points.length,
+          at: cursor < 0 ? points.length : cursor,
+          valueText,
+          stride,
+          move,
+        }),
         "aria-valuenow": cursor < 0 ? points.length : cursor + 1,
         onpointermove: point,
         onclick: point,
@@ -90,7 +102,12 @@ function plot(series, title, parts, format, axis) {
 export function savings(view) {
   const series = feed("series", "series", { ...scope(view), step: step(view) });
   const show = (id, title, ...how) =>
-    panel(id, title, series.data && periodName(series.data), answered(series, (data) => plot(data, title, ...how)));
+    panel(
+      id,
+      title,
+      series.data && periodName(series.data),
+      answered(series, (data) => plot(data, title, ...how)),
+    );
   return h(
     "div",
     { id: "savings", class: "pair" },
