@@ -53,19 +53,20 @@ class Accountant:
             place = place_of(miss.change, identity.previous_texts, call.draft.texts)
             call.client.response_headers["x-warmline-miss"] = miss_header(miss, place)
         self._remember(call, attempt, verdict.counts.input_tokens, set())
-        self._memory.keep_texts(identity.visit, call.draft.texts, call.request.size_bytes)
+        self._memory.keep_texts(call.draft.trail, identity.visit, call.draft.texts, call.request.size_bytes)
         if not call.request.comparison_id:
             return {}
         return {"prompt_cache_diagnostics": await self._diagnostics(call, call.request.comparison_id)}
 
-    def close(self, call: Call) -> None:
-        """Write a row for each attempt. The call's own entry is the last, and has its counts on return."""
+    def close(self, call: Call) -> list[Entry]:
+        """Write a row for each attempt, and give them. The call's own entry is the last."""
         visit, entry = call.identity.visit, call.entry
         # A call that failed has no reply for a later one to continue.
         visit.open &= entry.outcome == "ok" or call.client.streaming
         _describe(entry, call)
         if not call.attempts:
-            return self._write(entry)
+            self._write(entry)
+            return [entry]
         entry.queue_ms = _ms(call.attempts[0].started_s - call.started_s)
         entries = [
             replace(entry, outcome="retried", elapsed_ms=_ms((a.ended_s or a.started_s) - a.started_s))
@@ -82,7 +83,7 @@ class Accountant:
                 self._chores.start(self._write_after_recheck(row, call, attempt))
             else:
                 self._write(row)
-        return None
+        return [*entries, entry]
 
     async def _write_after_recheck(self, entry: Entry, call: Call, attempt: Attempt) -> None:
         try:

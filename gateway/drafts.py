@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeVar
 
+import msgspec
+
 from gateway.api.errors import invalid
 from gateway.api.request import Request
 from gateway.config import Settings
@@ -45,7 +47,8 @@ class Draft:
 
     @property
     def sent_chars(self) -> int:
-        return len(self.request.prompt.decode(errors="ignore"))
+        prompt = msgspec.json.decode(self.request.fields["prompt"], type=str | list[msgspec.Raw])
+        return len(prompt) if isinstance(prompt, str) else 0
 
     async def shape(self, previous: Trace | None) -> None:
         """Stabilise, cap, window and guard the prompt."""

@@ -1,5 +1,6 @@
 """What the gateway remembers of conversations. It works from memory, and asks the store for the rest."""
 
+import sys
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -30,11 +31,13 @@ class Identity:
 class Memory:
     def __init__(self, stored: StoredVisits, max_bytes: int) -> None:
         self._stored = stored
-        self._tree = ConversationTree(max_bytes * 3 // 8)
+        self._tree = ConversationTree(max_bytes * 5 // 16)
         # By visit. Those that later calls have passed are kept apart, so that they crowd out no live one.
         self._rows: LRUCache[str, Row] = LRUCache(max_bytes // 4, _row_bytes)
         self._passed_rows: LRUCache[str, Row] = LRUCache(max_bytes // 16, _row_bytes)
         self._texts: LRUCache[str, tuple[Texts, int]] = LRUCache(max_bytes // 4, lambda kept: kept[1])
+        # What first calls asked. It must outlast a user's reading of the answer, so it has its own share.
+        self._openings: LRUCache[str, str] = LRUCache(max_bytes // 16, lambda text: 200 + sys.getsizeof(text))
         # A visit's id by the hash of its response's id, and the latest by conversation.
         self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16, lambda _: 400)
 
@@ -74,7 +77,6 @@ class Memory:
         replaces = parent.visit.parent if parent else None
         if passed := self._rows.pop(replaces or "", None):
             _put(self._passed_rows, passed.visit.id, passed)
-            self._texts.pop(passed.visit.id, None)
         answered = trail.reply_keys(min(replies))[0] if replies else None
         response = _response_key(trail, response_id) if response_id else None
         row = Row(tenant, visit, trace, trail.request, answered, response, replaces)
@@ -84,7 +86,10 @@ class Memory:
             self._ids[response] = visit.id
         self._stored.save(row)
 
-    def keep_texts(self, visit: Visit, texts: Texts, body_bytes: int) -> None:
+    def keep_texts(self, trail: Trail, visit: Visit, texts: Texts, body_bytes: int) -> None:
+        if texts.history and not trail.answered:
+            _put(self._openings, visit.id, "\n".join(parse_message(raw).text for raw in texts.history))
+        self._texts.pop(visit.parent or "", None)
         _put(self._texts, visit.id, (texts, 500 + body_bytes + 100 * len(texts.history)))
 
     async def _trace(self, visit_id: str) -> Trace | None:
@@ -92,12 +97,8 @@ class Memory:
         return row.trace if row else await self._stored.trace(visit_id)
 
     def _asked_alike(self, texts: Texts, opening: Visit) -> bool:
-        kept = self._texts.get(opening.id)
-        if kept is None or not kept[0].history:
-            return False
-        asked = "\n".join(parse_message(raw).text for raw in kept[0].history)
         resent = parse_message(texts.history[0]).text.strip()
-        return bool(resent) and resent in asked
+        return bool(resent) and resent in self._openings.get(opening.id, "")
 
 
 def _response_key(trail: Trail, response_id: str) -> bytes:

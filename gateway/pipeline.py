@@ -56,9 +56,9 @@ class Pipeline:
             await client.send_error(error)
         finally:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
-            self.recorder.record(entry, call)
+            rows = self.recorder.record(entry, call)
             if ticket:
-                ticket.close(charged_tokens(entry), time.monotonic())
+                ticket.close(sum(map(charged_tokens, rows)), time.monotonic())
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
         self.recorder.record(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)), None)

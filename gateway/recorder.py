@@ -24,17 +24,18 @@ class Recorder:
     # None unless the operator has turned transcripts on.
     transcriber: Ledger | None
 
-    def record(self, entry: Entry, call: Call | None) -> None:
-        """`call` is None for a request that was refused before it was understood. Never raises."""
+    def record(self, entry: Entry, call: Call | None) -> list[Entry]:
+        """Gives the rows, and never raises. `call` is None for a request that was refused unread."""
+        rows = None
         try:
-            if call is None:
-                self.write(entry)
-                return
-            self.accountant.close(call)
-            if isinstance(call.draft, ChatDraft):
+            rows = self.accountant.close(call) if call else None
+            if call and isinstance(call.draft, ChatDraft):
                 self._follow_up(call, call.draft)
         except Exception:
             log.exception("a call was not wholly recorded")
+        if not rows:
+            self.write(entry)
+        return rows or [entry]
 
     def _follow_up(self, call: Call, draft: ChatDraft) -> None:
         if self.transcriber:
