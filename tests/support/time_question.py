@@ -161,7 +161,7 @@ class Model:
         for _ in range(ANSWER_TOKENS):
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
             output = self.model(
-                tokens, attention_mask=mask, position_ids=positions, past_key_values=cache, logits_to_keep=1
+                tokens, attention_mask=mask, position_ids=positions, cache=cache, logits_to_keep=1
             )
             tokens = output.logits.argmax(-1)
             for answer, (token,) in zip(running, tokens.tolist(), strict=True):
