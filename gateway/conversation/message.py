@@ -22,7 +22,7 @@ _ROLES: dict[str, Role] = {
     "function": "tool",
 }
 # The kinds of part that vLLM renders as text, and the field that holds it. Any other kind counts as media.
-_TEXT_FIELDS = {
+TEXT_FIELDS = {
     "text": "text",
     "input_text": "text",
     "output_text": "text",
@@ -76,7 +76,7 @@ class WireMessage(Struct):
         for index, part in enumerate(self.parts):
             if not isinstance(part.get("type"), str):
                 raise ValueError(f"`content[{index}]` needs a `type`")
-            if (name := _TEXT_FIELDS.get(part["type"])) and not isinstance(part.get(name), str):
+            if (name := TEXT_FIELDS.get(part["type"])) and not isinstance(part.get(name), str):
                 raise ValueError(f"`content[{index}].{name}` must be a string")
 
     @property
@@ -90,11 +90,11 @@ class WireMessage(Struct):
     @property
     def text(self) -> str:
         # Joined as vLLM joins them.
-        return "\n".join(part[name] for part in self.parts if (name := _TEXT_FIELDS.get(part["type"])))
+        return "\n".join(part[name] for part in self.parts if (name := TEXT_FIELDS.get(part["type"])))
 
     @property
     def media(self) -> list[Part]:
-        return [part for part in self.parts if part["type"] not in _TEXT_FIELDS]
+        return [part for part in self.parts if part["type"] not in TEXT_FIELDS]
 
     @property
     def thought(self) -> str:

@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import _TEXT_FIELDS, Content, parse_message, with_content
+from gateway.conversation.message import TEXT_FIELDS, Content, parse_message, with_content
 from gateway.prompt.note import TAG
 from gateway.prompt.stamps import Stamp, find_stamps
 
@@ -70,7 +70,7 @@ def read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instr
     texts = []
     for message, raw in enumerate(raw_head):
         for index, part in enumerate(parse_message(raw).parts):
-            if name := _TEXT_FIELDS.get(part["type"]):
+            if name := TEXT_FIELDS.get(part["type"]):
                 text = part[name]
                 text, billing = _BILLING.subn("", text) if _BILLING_NAME in text else (text, 0)
                 texts.append(_Text(message, index, list(_split_declared(text, patterns)), billing))
@@ -177,7 +177,7 @@ def _content_with(raw: Raw, texts: dict[int, str]) -> Content:
     if isinstance(wire.content, str):
         return texts[0] if texts[0].strip() else ""
     return [
-        {**part, _TEXT_FIELDS[part["type"]]: texts[index]} if index in texts else part
+        {**part, TEXT_FIELDS[part["type"]]: texts[index]} if index in texts else part
         for index, part in enumerate(wire.parts)
         if index not in texts or texts[index].strip()
     ]

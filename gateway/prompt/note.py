@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from gateway.conversation.message import _TEXT_FIELDS, parse_message, with_content
+from gateway.conversation.message import TEXT_FIELDS, parse_message, with_content
 
 TAG = "live_note"
 
@@ -26,7 +26,7 @@ def with_note(message: Raw, note: str) -> Raw:
     if isinstance(content, str):
         return with_content(message, f"{content}\n\n{note}")
     last = content[-1]
-    if _TEXT_FIELDS.get(last["type"]) == "text":
+    if TEXT_FIELDS.get(last["type"]) == "text":
         return with_content(message, [*content[:-1], {**last, "text": f"{last['text']}\n\n{note}"}])
     return with_content(message, [*content, {"type": "text", "text": note}])
 
@@ -47,7 +47,7 @@ def escape_fence(message: Raw) -> Raw:
         return with_content(message, escaped)
     start = 0
     for part in wire.parts:
-        if name := _TEXT_FIELDS.get(part["type"]):
+        if name := TEXT_FIELDS.get(part["type"]):
             end = start + len(part[name])
             part[name], start = escaped[start:end], end + 1
     return with_content(message, wire.parts)
