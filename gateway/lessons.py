@@ -26,8 +26,9 @@ class Lessons:
 
     def learn(self, tenant: str, transcript: Transcript, shared: Shared, stable: Stable) -> None:
         """Pass on what one conversation has shown to the new ones with its head."""
-        clocks = stable.watch.clocks if stable.watch else frozenset()
-        if shared.clocks is not None and not clocks <= shared.clocks:
+        watch = stable.watch
+        if watch and shared.clocks is not None and (watch.proven or watch.withdrawn):
+            clocks = (shared.clocks | watch.proven) - watch.withdrawn
             self._share(tenant, _clocks_key(transcript), msgspec.msgpack.encode(sorted(clocks)))
         tools = stable.transcript.head.tools
         if tools and stable.edits.tools_reordered and not self._facts.holds(key := _tools_key(transcript)):

@@ -90,7 +90,6 @@ def read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instr
 
 def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool) -> Steadied:
     """Put a fixed pointer in place of `clocks` and each declared value, and drop the billing header."""
-    clock_count = sum(stamp.anchor in clocks for stamp in instructions.stamps)
     moved: Counter[str] = Counter()
     note_lines: list[str] = []
     rewritten: dict[int, dict[int, str]] = {}
@@ -102,7 +101,8 @@ def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool
                 written.append(piece)
             elif can_note and (piece.anchor is None or piece.anchor in clocks):
                 moved[piece.kind] += 1
-                label = _label(piece, moved[piece.kind], clock_count)
+                # The label says nothing of what the value means: only the client's own words do.
+                label = f"{piece.kind} {moved[piece.kind]}"
                 written.append(f"[{label} in {TAG}]")
                 note_lines.append(f"{label}: {piece.value}")
             else:
@@ -116,13 +116,6 @@ def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool
         volatile=moved["value"],
         billing=sum(text.billing for text in instructions.texts),
     )
-
-
-def _label(slot: _Slot, ordinal: int, clock_count: int) -> str:
-    if slot.kind == "value":
-        return f"value {ordinal}"
-    # A small model reads "Current time" better than a number. `tests.support.time_question` measures it.
-    return "Current time" if clock_count == 1 else f"time {ordinal}"
 
 
 def _split_declared(text: str, patterns: Sequence[str]) -> Iterator[_Piece]:

@@ -84,10 +84,7 @@ def _watch(
     if not transcript.instructions.has_stamps:
         return None
     watch = previous.watch if previous else None
-    known = watch.clocks if watch else frozenset()
-    if shared.clocks and not shared.clocks <= known:
-        watch = ClockWatch(clocks=known | shared.clocks)
-    return watch_clocks(watch, transcript.instructions, now_s)
+    return watch_clocks(watch, transcript.instructions, now_s, shared.clocks or ())
 
 
 def _with_tool_order(transcript: Transcript, previous: Sketch | None, shared: Shared, reader: Reader) -> Head:

@@ -96,6 +96,29 @@ class TestClocks:
             n for n, (a, b) in enumerate(zip(before, value, strict=False)) if a != b
         )
 
+    def test_a_clock_that_goes_back_is_withdrawn_until_it_advances_twice_again(self, one):
+        gateway, engine = one
+        names = count()
+
+        def moves(talk, time):
+            talk.messages[0] = system(f"Slot: {time}\n{RULES}")
+            talk.ask()
+            assert time in read(engine.received[-1])
+            return time not in engine.received[-1].body["messages"][0]["content"]
+
+        def is_adopted():
+            return moves(Talk(gateway, name=f"new {next(names)}"), "09:00")
+
+        first, other = Talk(gateway, name="first"), Talk(gateway, name="other")
+        assert [moves(first, time) for time in ("14:30", "14:42", "14:55")] == [False, False, True]
+        assert all(moves(other, time) for time in ("10:00", "10:02", "10:04", "10:06"))
+        assert is_adopted()
+        assert not moves(first, "13:05")
+        assert not is_adopted()
+        assert moves(other, "10:08") and not is_adopted()
+        assert moves(other, "10:10") and is_adopted()
+        assert not moves(first, "13:20")
+
     def test_a_conversation_whose_time_holds_still_is_not_changed_by_others(self, one):
         gateway, engine = one
         still = Talk(gateway, f"Now: {CLOCKS['iso'](START)}\n{RULES}", "still").after(2)

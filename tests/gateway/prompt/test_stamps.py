@@ -1,15 +1,25 @@
-from datetime import datetime
+import json
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
 import pytest
 from babel import Locale, dates, localedata
+from msgspec import Raw
 
+from gateway.prompt.clocks import watch_clocks
+from gateway.prompt.instructions import read_instructions
 from gateway.prompt.stamps import MAX_TIMES_AT_EACH_END, find_stamps
 
 STAMPS = [
     "2026-03-02T08:15:40.112Z",
     "2026-03-02T08:15:40,5+01:00[Europe/Berlin]",
     "20260302T081540Z",
+    "2026-03-02_08-15-40",
+    "2026-03-02 08-15-40",
+    "2026-03-02T08-15-40-112Z",
+    "datetime.datetime(2026, 3, 2, 8, 15)",
+    "datetime.datetime(2026, 3, 2, 8, 15, 40, 112, tzinfo=datetime.timezone.utc)",
+    "datetime.datetime(2026, 3, 2, 8, 15, 40, tzinfo=datetime.timezone(datetime.timedelta(seconds=3600)))",
     "20260302 08:15:40:112",
     "2026-03-02 08:15",
     "2026-03-02 08:15:40.123456789 +0100 CET",
@@ -66,7 +76,16 @@ def test_a_stamp_is_found_whole(stamp, prompt):
 
 
 @pytest.mark.parametrize(
-    "stamp", ["1772439340", "1772439340.5", "1772439340112", "1772439340112233", "08.15.40"]
+    "stamp",
+    [
+        "1772439340",
+        "1772439340.5",
+        "1772439340112",
+        "1772439340112233",
+        "08.15.40",
+        "20260302081540",
+        "20260302_081540",
+    ],
 )
 def test_a_bare_number_is_a_time_only_under_a_label(stamp):
     (labelled,) = find_stamps(f"Current timestamp: {stamp}")
@@ -83,6 +102,11 @@ def test_a_bare_number_is_a_time_only_under_a_label(stamp):
         "At any time pay $12.50, or 10.25%.",
         "Keep it under 12.10 m",
         "Order 20260302-0015",
+        "Time: 20261302081540",
+        "Now read backup_2026-03-02_08-15-40, logs/2026-03-02_08-15-40 and 2026-03-02_08-15-40.tar",
+        "Flight time: 1200 hours",
+        "The total is now 1200 hours",
+        "datetime.datetime(2026, 3, 2)",
         "Connect to 10.12.14.16:8080 or 00:11:22:33:44:55.",
         "Use 16:9, or 25:61.",
     ],
@@ -96,6 +120,8 @@ def test_other_numbers_are_no_stamps(text):
     [
         "Time: «08:15» Do not refund.",
         "Time: «08:15» NEVER refund.",
+        "Be brief. Now: «0002 hours»",
+        "The current time is «1430 hrs». Log 1200 hours.",
         "Time: «08:15» TO BE SAFE, ask first.",
         "Time: «08:15» no refunds",
         "Time: «08:15» chat only",
@@ -174,3 +200,19 @@ def test_in_every_language_a_prompt_is_the_same_without_its_stamp():
             if len(rests) > 1:
                 unread.add(language)
     assert sorted(unread) == UNREAD_LANGUAGES
+
+
+def test_in_every_language_a_replayed_clock_is_learned_and_kept_past_noon_and_midnight():
+    unlearned = set()
+    for language in {name.partition("_")[0] for name in localedata.locale_identifiers()}:
+        locale = Locale.parse(language)
+        for styles, hour in [(("full", "long"), 23), (("short", "short"), 11)]:
+            watch, known = None, []
+            for minutes in (0, 1, 4, 11):
+                moment = MOMENTS[2].replace(hour=hour, minute=54) + timedelta(minutes=minutes)
+                message = {"role": "system", "content": f"Time: {written(locale, *styles, moment)}"}
+                watch = watch_clocks(watch, read_instructions([Raw(json.dumps(message).encode())], []), 0)
+                known.append(len(watch.clocks))
+            if known != [0, 0, 1, 1]:
+                unlearned.add(language)
+    assert unlearned <= set(UNREAD_LANGUAGES)
