@@ -38,8 +38,8 @@ class Accountant:
         self._observer = Observer()
         self._rechecks: dict[str, asyncio.Task[None]] = {}
 
-    async def announce(self, call: Call) -> Mapping[str, Any]:
-        """Set the header that explains a miss, and give the fields to add to the response."""
+    async def announce(self, call: Call) -> None:
+        """At the first output: set the header that explains a miss."""
         attempt, identity = call.attempts[-1], call.identity
         verdict = self._judge(call, attempt, identity.previous)
         pending = self._rechecks.get(attempt.replica)
@@ -51,9 +51,13 @@ class Accountant:
             verdict = self._judge(call, attempt, identity.previous)
         if miss := verdict.miss:
             place = place_of(miss.change, identity.previous_texts, call.draft.texts)
-            call.client.response_headers["x-warmline-miss"] = miss_header(miss, place)
+            is_counted = attempt.reply.cached_tokens is not None
+            call.client.response_headers["x-warmline-miss"] = miss_header(miss, place, is_counted)
         self._remember(call, attempt, verdict.counts.input_tokens, set())
         self._memory.keep_texts(call.draft.trail, identity.visit, call.draft.texts, call.request.size_bytes)
+
+    async def closing_fields(self, call: Call) -> Mapping[str, Any]:
+        """What to add to the response's end, by when every engine has given its usage."""
         if not call.request.comparison_id:
             return {}
         return {"prompt_cache_diagnostics": await self._diagnostics(call, call.request.comparison_id)}
@@ -149,7 +153,8 @@ class Accountant:
         before = await self._memory.trace_of_response(call.draft.trail, response_id)
         if before is None:
             return NOT_FOUND
-        attempt = call.attempts[-1]
+        # Of a guarded call's two answers, the first is the one that could miss.
+        attempt = next(attempt for attempt in call.attempts if attempt.output_s is not None)
         miss = self._judge(call, attempt, before).miss
         if miss is None and attempt.reply.cached_tokens is None:
             return UNAVAILABLE

@@ -39,6 +39,8 @@ class SettingsError(Exception):
 
 
 def _replica_url(text: str) -> str:
+    if "://" not in text:
+        raise ValueError("start it with http:// or https://")
     url = TypeAdapter(HttpUrl).validate_python(text)
     if url.username or url.password or url.query or url.fragment:
         raise ValueError("give only scheme, host, port and path; a key goes in `replica_api_key`")

@@ -12,7 +12,7 @@ import aiohttp
 
 from gateway.accounts import Accountant
 from gateway.api.errors import ApiError, ContextOverflow, ReplicaFailed, ReplicaUnreachable, unavailable
-from gateway.api.relay import read_whole, relay
+from gateway.api.relay import Hooks, read_whole, relay
 from gateway.api.reply import Reply
 from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
@@ -52,21 +52,22 @@ class Dispatcher:
         """The answer is read whole, because what has been streamed cannot be taken back."""
         names = call.request.tool_names
         answer = TextAnswer(await self._persist(call, _read, _WHOLE), names)
-        added = await self.accountant.announce(call)
+        await self.accountant.announce(call)
         if not answer.is_whole:
             with suppress(ApiError):
                 body = await self._persist(call, _read, _WHOLE | _CONTINUED, OPENING)
                 answer = TextAnswer(body, names, OPENING)
         call.answer = answer.messages()
-        await answer.send(call.request, call.client, added)
+        await answer.send(call.request, call.client, await self.accountant.closing_fields(call))
 
     async def _relay(self, call: Call, lease: Lease, response: aiohttp.ClientResponse) -> None:
-        async def on_output() -> Mapping[str, Any]:
+        async def on_output() -> None:
             lease.prefilled()
             call.attempts[-1].output_s = time.monotonic()
-            return await self.accountant.announce(call)
+            await self.accountant.announce(call)
 
-        await relay(call.request, response, call.attempts[-1].reply, call.client, on_output)
+        hooks = Hooks(on_output, partial(self.accountant.closing_fields, call))
+        await relay(call.request, response, call.attempts[-1].reply, call.client, hooks)
 
     async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
         while True:

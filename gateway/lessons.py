@@ -38,16 +38,12 @@ class Lessons:
         if previous is None or not policy.summary_model:
             return Written()
         texts = {}
-        for covered in {previous.written, previous.drafted}:
-            if 0 < covered <= len(transcript.chain) and (
-                text := await self.summary(transcript, policy, covered)
-            ):
-                texts[covered] = text
-        return Written(texts, previous.summarised, previous.written, previous.drafted)
-
-    async def summary(self, transcript: Transcript, policy: Policy, covered: int) -> str | None:
-        text = await self._facts.get(summary_key(transcript, policy, covered))
-        return text.decode() if text else None
+        drafts = tuple(draft for draft in previous.drafts if draft <= len(transcript.chain))
+        for covered in (previous.written, *drafts):
+            is_there = 0 < covered <= len(transcript.chain)
+            if is_there and (text := await self._facts.get(summary_key(transcript, policy, covered))):
+                texts[covered] = text.decode()
+        return Written(texts, previous.summarised, previous.written, drafts)
 
     async def keep_summary(self, tenant: str, key: bytes, text: str) -> None:
         await self._facts.settle(tenant, key, text.encode())

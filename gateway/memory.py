@@ -2,11 +2,12 @@
 
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from cachetools import LRUCache
+from msgspec import structs
 
 from gateway.conversation.message import parse_message
 from gateway.conversation.trail import Trail, link
@@ -85,6 +86,11 @@ class Memory:
         if response:
             self._ids[response] = visit.id
         self._stored.save(row)
+
+    def keep_warmed(self, visit: Visit, cut: bytes) -> None:
+        if row := self._rows.get(visit.id):
+            self._rows[visit.id] = row = replace(row, trace=structs.replace(row.trace, warmed_cut=cut))
+            self._stored.save(row)
 
     def keep_texts(self, trail: Trail, visit: Visit, texts: Texts, body_bytes: int) -> None:
         if texts.history and not trail.answered:

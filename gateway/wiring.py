@@ -55,7 +55,7 @@ async def running_pipeline(
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
     drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, placer, drafter, own_calls, background)
+    warmer = Warmer(fleet, placer, drafter, memory, own_calls, background)
     accountant = Accountant(fleet, memory, meter, duties, write)
     summaries = SummaryWriter(fleet, placer, lessons, own_calls, background)
     async with AsyncExitStack() as stack:

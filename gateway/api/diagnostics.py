@@ -25,10 +25,11 @@ NOT_FOUND = {"type": "comparison_response_not_found"}
 UNAVAILABLE = {"type": "unavailable"}
 
 
-def miss_header(miss: Miss, place: Place) -> str:
+def miss_header(miss: Miss, place: Place, is_counted: bool) -> str:
+    """`is_counted` is false until the engine has said what it had cached."""
     fields = {
         "cause": miss.change.cause,
-        "tokens_lost": miss.lost_tokens,
+        "tokens_lost": miss.lost_tokens if is_counted else None,
         "place": place.name,
         "character": place.character,
     }

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -20,8 +20,12 @@ _END_OF_BODY_S = 0.05
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
-# Called once, before the client hears anything. It gives the fields to add to the response.
-OnOutput = Callable[[], Awaitable[Mapping[str, Any]]]
+
+class Hooks(NamedTuple):
+    """Each is called once: before the client hears anything, and before it hears the end."""
+
+    on_output: Callable[[], Awaitable[None]]
+    closing_fields: Callable[[], Awaitable[Mapping[str, Any]]]
 
 
 async def read_whole(response: aiohttp.ClientResponse, reply: Reply) -> bytes:
@@ -34,21 +38,23 @@ async def read_whole(response: aiohttp.ClientResponse, reply: Reply) -> bytes:
 
 
 async def relay(
-    request: Request, response: aiohttp.ClientResponse, reply: Reply, client: Client, on_output: OnOutput
+    request: Request, response: aiohttp.ClientResponse, reply: Reply, client: Client, hooks: Hooks
 ) -> None:
     """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
     if request.stream and response.status == 200:
-        await _relay_stream(request, response.content, reply, client, on_output)
+        await _relay_stream(request, response.content, reply, client, hooks)
     else:
         body = await read_whole(response, reply)
-        await client.send_json(200, _with_fields(body, await on_output()))
+        await hooks.on_output()
+        await client.send_json(200, _with_fields(body, await hooks.closing_fields()))
 
 
 async def _relay_stream(
-    request: Request, stream: aiohttp.StreamReader, reply: Reply, client: Client, on_output: OnOutput
+    request: Request, stream: aiohttp.StreamReader, reply: Reply, client: Client, hooks: Hooks
 ) -> None:
     parser, unsent = EventParser(), bytearray()
-    added: Mapping[str, Any] | None = None
+    # The latest finish and the usage after it. They wait for [DONE] if there are fields to add to them.
+    ending: list[tuple[Event, bytes]] = []
     async for chunk in stream.iter_any():
         try:
             for data in parser.feed(chunk):
@@ -56,15 +62,20 @@ async def _relay_stream(
                     with suppress(TimeoutError, aiohttp.ClientError):
                         async with asyncio.timeout(_END_OF_BODY_S):
                             await stream.read()
+                    unsent += _released(request, ending, await hooks.closing_fields())
                     return await client.send_events(bytes(unsent) + encode_event(DONE), last=True)
                 if data == DONE:
                     raise ReplicaFailed("ended a stream that had no answer")
+                had_output = reply.has_output
                 event = reply.add(data)
-                if added is None and reply.has_output:
-                    added = await on_output()
-                unsent += _as_asked(
-                    request, event, _with_fields(data, added) if reply.finish_reason else data
-                )
+                if reply.has_output and not had_output:
+                    await hooks.on_output()
+                if event.choices and ending:
+                    unsent += _released(request, ending, {})
+                if request.comparison_id and (ending or any(c.finish_reason for c in event.choices or ())):
+                    ending.append((event, data))
+                else:
+                    unsent += _as_asked(request, event, data)
         except (ApiError, ReplicaFailed):
             # What came before the failure is the client's, if it has seen the start.
             if client.streaming and unsent:
@@ -76,7 +87,13 @@ async def _relay_stream(
     raise ReplicaFailed("closed a stream before its end")
 
 
-def _with_fields(data: bytes, added: Mapping[str, Any] | None) -> bytes:
+def _released(request: Request, held: list[tuple[Event, bytes]], added: Mapping[str, Any]) -> bytes:
+    events = b"".join(_as_asked(request, event, _with_fields(data, added)) for event, data in held)
+    held.clear()
+    return events
+
+
+def _with_fields(data: bytes, added: Mapping[str, Any]) -> bytes:
     return msgspec.json.encode({**_decode_fields(data), **added}) if added else data
 
 

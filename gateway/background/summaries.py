@@ -44,7 +44,7 @@ class SummaryWriter:
 
     def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
-        writer, covered = draft.policy.summary_model, draft.prompt.sketch.drafted
+        writer, covered = draft.policy.summary_model, max(draft.prompt.sketch.drafts, default=0)
         if not writer or covered <= draft.prompt.window.start or covered in draft.written.texts:
             return None
         key = summary_key(draft.transcript, draft.policy, covered)
@@ -64,8 +64,11 @@ class SummaryWriter:
         sketch, count = draft.prompt.sketch, model.counter.text
         room_tokens = draft.model.shaper.limits(draft.stable.transcript, draft.policy).summary_tokens
         max_tokens = min(MAX_SUMMARY_TOKENS, room_tokens - FRAME_TOKENS)
-        source = draft.transcript.raw_history[sketch.written : sketch.drafted]
-        earlier = draft.written.texts.get(sketch.written)
+        base = max((covered for covered in draft.written.texts if covered < sketch.drafts[-1]), default=0)
+        source, earlier = (
+            draft.transcript.raw_history[base : sketch.drafts[-1]],
+            draft.written.texts.get(base),
+        )
         messages = await asyncio.to_thread(
             summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
@@ -12,6 +12,7 @@ from gateway.background.own_calls import OwnCalls, own_entry
 from gateway.call import Attempt, Call
 from gateway.conversation.message import parse_message
 from gateway.drafts import ChatDraft, Drafter
+from gateway.memory import Memory
 from gateway.prompt.foresight import least_growth, least_next_messages
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.placement import Placer
@@ -26,18 +27,17 @@ _MAX_WAITING_BYTES = 32 * 2**20
 _RENDERED = ("model", "tools", "tool_choice")
 
 
+@dataclass(frozen=True, slots=True)
 class Warmer:
-    def __init__(self, fleet: Fleet, placer: Placer, drafter: Drafter, own: OwnCalls, chores: Chores) -> None:
-        self._fleet, self._placer, self._drafter, self._own, self._chores = (
-            fleet,
-            placer,
-            drafter,
-            own,
-            chores,
-        )
-        # By the visit that each follows, and those that are prefilling by replica.
-        self._waiting: dict[str, tuple[asyncio.Task[None], int]] = {}
-        self._prefilling: dict[str, asyncio.Task[None]] = {}
+    _fleet: Fleet
+    _placer: Placer
+    _drafter: Drafter
+    _memory: Memory
+    _own: OwnCalls
+    _chores: Chores
+    # By the visit that each follows, and those that are prefilling by replica.
+    _waiting: dict[str, tuple[asyncio.Task[None], int]] = field(default_factory=dict)
+    _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
     def after(self, call: Call, draft: ChatDraft, summary: asyncio.Task[None] | None) -> None:
         replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
@@ -86,7 +86,8 @@ class Warmer:
         self._prefilling[replica] = self._waiting[call.identity.visit.id][0]
         try:
             attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
-            await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter)
+            if await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter):
+                self._memory.keep_warmed(call.identity.visit, ahead.prompt.sketch.cut)
         finally:
             del self._prefilling[replica]
 

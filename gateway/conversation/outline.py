@@ -57,6 +57,11 @@ def running_turn(history: Sequence[Message]) -> list[Step]:
     ]
 
 
+def latest_reply(history: Sequence[Message]) -> int:
+    """The position of the last assistant message, or -1."""
+    return next((index for index in reversed(range(len(history))) if history[index].role == "assistant"), -1)
+
+
 def round_number(history: Sequence[Message]) -> int:
     """Of the call that is sent this history, in its turn and from 1."""
     return 1 + sum(step.kind is Kind.ROUND for step in running_turn(history))

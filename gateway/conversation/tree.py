@@ -9,6 +9,7 @@ from cachetools import LRUCache
 from gateway.conversation.trail import Trail, link
 
 _VISITS_PER_NODE = 64
+_MAX_ASIDES = 1000
 # Above what CPython spends on a node and a visit, so that the bound holds.
 _NODE_BYTES, _VISIT_BYTES = 350, 650
 # Of identical calls, one this much older than the newest was probably abandoned.
@@ -32,6 +33,8 @@ class Visit:
     prompt_tokens: int = 0
     # Many conversations can share a node, as all that open with "hi" do. Each continues one visit.
     open: bool = True
+    # The family of the call that continued it, if that was not its own.
+    detour: bytes | None = None
 
 
 class ConversationTree:
@@ -39,6 +42,8 @@ class ConversationTree:
         self._nodes: LRUCache[bytes, tuple[Visit, ...]] = LRUCache(
             max_bytes, lambda visits: _NODE_BYTES + _VISIT_BYTES * len(visits)
         )
+        # Families whose calls borrow a conversation's history and lead nowhere, as requests for a title do.
+        self._asides: LRUCache[bytes, bool] = LRUCache(_MAX_ASIDES)
 
     def identify(
         self,
@@ -53,10 +58,8 @@ class ConversationTree:
         """
         # Side requests and sub-agents share the id, but have heads of their own.
         session_key = link(trail.seed, b"session" + trail.family + session.encode()) if session else None
-        previous = _claim(self._continuable(trail), trail, session) or self._latest(reversed(trail.ancestors))
-        if previous is None and trail.first_reply:
-            previous = _claim(list(filter(asked_alike, self._open_at(trail.first_reply))), trail, session)
-        if previous is None and session_key and trail.answered:
+        previous = self._by_content(trail, session, asked_alike)
+        if previous is None and session_key and trail.answered and trail.family not in self._asides:
             previous = self._latest([session_key])
         conversation = previous.conversation if previous else secrets.token_hex(8)
         visit = Visit(conversation, session, trail.head, trail.family, now_s)
@@ -89,6 +92,27 @@ class ConversationTree:
         """The replicas that were lately sent this very prompt."""
         visits = self._nodes.get(trail.request, ())
         return {visit.replica for visit in visits if visit.replica and visit.head == trail.head}
+
+    def _by_content(
+        self, trail: Trail, session: str | None, asked_alike: Callable[[Visit], bool]
+    ) -> Visit | None:
+        continuable = self._continuable(trail)
+        if self._asides.get(trail.family):
+            if all(visit.family != trail.family for visit in continuable):
+                return None
+            # One was continued after all.
+            del self._asides[trail.family]
+        if previous := _claim(continuable, trail, session):
+            previous.detour = None if previous.family == trail.family else trail.family
+            return previous
+        if previous := self._latest(reversed(trail.ancestors)):
+            if previous.detour and previous.family == trail.family:
+                self._asides[previous.detour] = True
+            elif previous.family != trail.family:
+                previous.detour = trail.family
+            return previous
+        openings = self._open_at(trail.first_reply) if trail.first_reply else []
+        return _claim(list(filter(asked_alike, openings)), trail, session)
 
     def _continuable(self, trail: Trail) -> list[Visit]:
         keys = [trail.answered] if trail.answered and trail.answered in self._nodes else trail.predecessors

@@ -27,13 +27,18 @@ CAUSES: dict[Cause, Explanation] = {
     "cold": Explanation("none", "None: this is a conversation's first call."),
     "model_changed": Explanation("client", "Keep a conversation on one model."),
     "system_changed": Explanation(
-        "client", "Wrap what changes in <volatile>...</volatile>, or send it in the latest message."
+        "client",
+        "Wrap what changes in <volatile>...</volatile>, or send it in the latest message. "
+        "A clock needs neither: it is moved after two such misses.",
     ),
     "tools_changed": Explanation("client", "Send the same tools on every call; limit them with tool_choice."),
     "parameters_changed": Explanation("client", "Keep this parameter the same throughout a conversation."),
     "history_edited": Explanation("client", "Send earlier messages exactly as they were first sent."),
     "client_window": Explanation("client", "Send the whole history, and let the gateway's policy cut it."),
-    "cut": Explanation("gateway", "Cut less often: lower the policy's cut_to, or serve a longer context."),
+    "cut": Explanation(
+        "gateway",
+        "Cut less often: raise the policy's ceilings, have a cut keep less, or serve a longer context.",
+    ),
     "moved": Explanation("gateway", "The conversation's replica was down or failed; see that replica's log."),
     "template_rewrote": Explanation(
         "engine", "Run `warmline doctor`, and serve an append-only chat template."

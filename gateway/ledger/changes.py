@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gateway.conversation.message import Message
 from gateway.ledger.causes import Cause
+from gateway.ledger.trace import Trace
 from gateway.prompt.composer import Prompt
 from gateway.prompt.sketch import MARK_BYTES, Sketch, shared_marks
 from gateway.prompt.traits import Traits
@@ -20,13 +21,13 @@ class Change(NamedTuple):
     item: int | None = None
 
 
-def first_change(before: Sketch, prompt: Prompt, traits: Traits) -> Change | None:
+def first_change(before: Trace, prompt: Prompt, traits: Traits) -> Change | None:
     """Of changes at one place, the client's counts: the others may only follow from it."""
     return min(_changes(before, prompt, traits), key=lambda change: change.shared_tokens, default=None)
 
 
-def _changes(before: Sketch, prompt: Prompt, traits: Traits) -> Iterator[Change]:
-    after = prompt.sketch
+def _changes(trace: Trace, prompt: Prompt, traits: Traits) -> Iterator[Change]:
+    before, after = trace.sketch, prompt.sketch
     if before.model != after.model:
         yield Change("model_changed", part="model")
     for name in sorted(before.parameters.keys() | after.parameters.keys()):
@@ -42,12 +43,12 @@ def _changes(before: Sketch, prompt: Prompt, traits: Traits) -> Iterator[Change]
     if before.systems != after.systems:
         yield Change("system_changed", 0, "head", _first_difference(before.systems, after.systems))
     if before.tools != after.tools:
-        yield Change("tools_changed", 0, "tools", _first_difference(before.tools, after.tools))
+        yield Change("tools_changed", 0, "tools", _changed_tool(before, after))
     position = _first_edit(before, after)
     if position < min(before.messages, after.messages):
         cause: Cause = "client_window" if _is_trimmed(before, after, position) else "history_edited"
         yield Change(cause, prompt.tokens_before(position), "history", position)
-    if before.cut != after.cut:
+    if after.cut not in (before.cut, trace.warmed_cut):
         yield Change("cut", prompt.head_tokens)
     if (rewritten := _rewritten_from(prompt.history, before.messages, traits)) is not None:
         # These templates keep the tools and the system prompt beside the latest question.
@@ -59,6 +60,14 @@ def _first_difference(one: Sequence[bytes], other: Sequence[bytes]) -> int:
     return next(index for index, (a, b) in enumerate(zip_longest(one, other)) if a != b)
 
 
+def _changed_tool(before: Sketch, after: Sketch) -> int:
+    """The first that is new or gone. That the others were shuffled is beside the point."""
+    others = set(before.tool_meanings) ^ set(after.tool_meanings)
+    pairs = enumerate(zip_longest(before.tool_meanings, after.tool_meanings))
+    first = next((index for index, pair in pairs if others.intersection(pair)), None)
+    return _first_difference(before.tools, after.tools) if first is None else first
+
+
 def _first_edit(before: Sketch, after: Sketch) -> int:
     position = shared_marks(before.spellings, after.spellings)
     orders = before.argument_orders[:position], after.argument_orders[:position]
@@ -67,6 +76,9 @@ def _first_edit(before: Sketch, after: Sketch) -> int:
 
 def _is_trimmed(before: Sketch, after: Sketch, position: int) -> bool:
     """Whether messages were taken out at `position`, and all that came after them is still there."""
+    # What goes from beside the newest question was attached to it.
+    if position >= before.answered:
+        return False
     rest = after.meanings[position * MARK_BYTES :]
     starts = range((position + 1) * MARK_BYTES, len(before.meanings), MARK_BYTES)
     earlier = memoryview(before.meanings)

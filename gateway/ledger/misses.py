@@ -65,11 +65,11 @@ class Comparison:
 def compare(
     before: Trace, prompt: Prompt, input_tokens: int, seat: Seat, block_tokens: int, traits: Traits
 ) -> Comparison:
-    change, history = first_change(before.sketch, prompt, traits), prompt.history
+    change, history = first_change(before, prompt, traits), prompt.history
     scale = input_tokens / max(1, prompt.tokens)
-    reply = next((index for index in reversed(range(len(history))) if history[index].role == "assistant"), -1)
+    reply = prompt.sketch.answered - 1
     shared_messages = shared_marks(before.sketch.meanings, prompt.sketch.meanings)
-    extends = shared_messages == before.sketch.messages
+    extends = shared_messages == before.sketch.messages and prompt.sketch.cut == before.sketch.cut
     # The latest reply is not new to the engine, which wrote it.
     new_tokens = round(scale * prompt.tokens_from(max(reply + 1, shared_messages)))
     if change is None and extends:

@@ -22,6 +22,8 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     turn: int = 1
     # By model, the replica that last served the conversation.
     homes: dict[str, str] = {}
+    # The cut that was prefilled after it, as in a sketch.
+    warmed_cut: bytes | None = None
     # Under an observing policy: the prompt that would have been sent, and its size.
     shadow: Sketch | None = None
     shadow_tokens: int = 0

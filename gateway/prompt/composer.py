@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec import Raw
 
 from gateway.conversation.message import Message, role_of
+from gateway.conversation.outline import latest_reply
 from gateway.prompt.edits import Edits
 from gateway.prompt.guards import Trip
 from gateway.prompt.inline import place_instructions
@@ -129,13 +130,15 @@ def _sketch(stable: Stable, policy: Policy, shaped: Shaped, passing_tokens: int,
         tool_set=head.tools.digest if head.tools else b"",
         tool_order=head.tools.order if head.tools else b"",
         tools=head.tools.marks if head.tools else (),
+        tool_meanings=head.tools.meanings if head.tools else (),
+        answered=latest_reply(transcript.history) + 1,
         meanings=stable.meanings,
         spellings=b"".join([message.spelling for message in transcript.history]),
         argument_orders=stable.argument_orders,
         cut=shaped.cut,
         summarised=shaped.summarised,
-        written=shaped.edits.summarised,
-        drafted=shaped.drafted,
+        written=shaped.written,
+        drafts=shaped.drafts,
         passing_tokens=passing_tokens,
         edited=edited,
     )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from xxhash import xxh3_64_digest
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,6 +20,10 @@ def _pattern(text: str) -> str:
     if matches_nothing:
         raise ValueError(f"{text!r} matches empty text")
     return text
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
 
 
 class Policy(BaseModel):
@@ -42,7 +46,7 @@ class Policy(BaseModel):
     result_cap: Share = 0.25
     round_cap: Share = 0.4
     stabilise: bool = True
-    volatile: tuple[Annotated[str, AfterValidator(_pattern)], ...] = ()
+    volatile: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)] = ()
     guards: Literal["report", "enforce"] = "report"
     max_rounds: Count = 100
     max_repeats: Count = 3
@@ -55,6 +59,8 @@ class Policy(BaseModel):
             raise ValueError(f"cut_to ({self.cut_to}) must be below cut_at ({self.cut_at})")
         if 0 < self.max_turns <= self.keep_turns:
             raise ValueError(f"keep_turns ({self.keep_turns}) must be below max_turns ({self.max_turns})")
+        if not self.max_turns and (self.keep_turns or self.every_turns):
+            raise ValueError("keep_turns and every_turns need max_turns")
         if self.max_repeats == 1:
             raise ValueError("max_repeats must be 0, which is off, or at least 2")
         return self
@@ -83,7 +89,14 @@ def _digest(policy: Policy) -> bytes:
     return xxh3_64_digest(policy.model_dump_json().encode())
 
 
-_NO_WINDOW = {"cut_at": 0.0, "max_messages": 0, "max_chars": 0, "max_turns": 0}
+_NO_WINDOW = {
+    "cut_at": 0.0,
+    "max_messages": 0,
+    "max_chars": 0,
+    "max_turns": 0,
+    "keep_turns": 0,
+    "every_turns": 0,
+}
 _NO_CAPS = {"result_cap": 0.0, "round_cap": 0.0}
 
 # Each is `default` but for these values.

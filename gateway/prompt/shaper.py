@@ -35,7 +35,8 @@ class Shaped:
     # As in a sketch.
     cut: bytes
     summarised: bytes
-    drafted: int
+    written: int
+    drafts: tuple[int, ...]
 
 
 class Shaper:
@@ -85,15 +86,15 @@ class Shaper:
                 cleared=len(window.cleared),
                 dropped=window.start - len(window.pinned),
                 shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
-                summarised=covered,
+                summarised=covered - sum(index < covered for index in window.pinned),
                 cuts=window.cuts,
                 tokens_removed=sum(message.tokens for message in history) - window.tokens,
             ),
             window=window,
             cut=xxh3_64_digest(msgspec.msgpack.encode(cut)) if window.cuts else b"",
             summarised=summarised,
-            # One draft for each cut.
-            drafted=written.drafted if window.start < written.drafted < len(history) else window.next_start,
+            written=covered,
+            drafts=written.drafts_after(covered, window.start, window.next_start),
         )
 
     def _front(self, transcript: Transcript, window: Window, summary: str | None) -> tuple[list[Raw], int]:

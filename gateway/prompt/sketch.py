@@ -20,17 +20,21 @@ class Sketch(Struct, frozen=True, omit_defaults=True):
     watch: ClockWatch | None = None
     tool_set: bytes = b""
     tool_order: bytes = b""
+    # A mark of each tool as it was sent, and one that no order of its keys changes.
     tools: tuple[bytes, ...] = ()
+    tool_meanings: tuple[bytes, ...] = ()
     # For each message of the history: a mark of what it means, one of how it is written, and its key order.
     meanings: bytes = b""
     spellings: bytes = b""
     argument_orders: list[bytes] = []
+    # How many messages there are up to the latest reply.
+    answered: int = 0
     # Hashes of all that cuts have done, and of the messages that the summary stands for.
     cut: bytes = b""
     summarised: bytes = b""
-    # How many messages the written summary covers, and the one that is being drafted for the next cut.
+    # How many messages the written summary covers, and each later one that was asked for, newest last.
     written: int = 0
-    drafted: int = 0
+    drafts: tuple[int, ...] = ()
     # At the prompt's end, and for this call only: the closing note and what follows it.
     passing_tokens: int = 0
     edited: bool = False
@@ -42,7 +46,7 @@ class Sketch(Struct, frozen=True, omit_defaults=True):
     @property
     def size_bytes(self) -> int:
         orders_bytes = 8 * len(self.argument_orders) + len(self.tool_order)
-        return 1000 + 2 * len(self.meanings) + orders_bytes + 50 * (len(self.tools) + len(self.systems))
+        return 1000 + 2 * len(self.meanings) + orders_bytes + 50 * (2 * len(self.tools) + len(self.systems))
 
 
 def shared_marks(one: bytes, other: bytes) -> int:

@@ -7,6 +7,7 @@ import msgspec
 
 # What the block takes around a written summary.
 FRAME_TOKENS = 48
+_MAX_DRAFTS = 3
 _EXTRACT_CHARS = 120
 _LIST_HEADING = " The latest user requests among them began:"
 
@@ -16,16 +17,23 @@ class Written:
     """The summaries that a model has written for this history, by how many messages each covers."""
 
     texts: Mapping[int, str] = field(default_factory=dict)
-    # Of the previous call: what its summary stood for, what a written one covered, and the latest draft.
+    # Of the previous call: what its summary stood for, what a written one covered, and later drafts.
     summarised: bytes = b""
     covered: int = 0
-    drafted: int = 0
+    drafts: tuple[int, ...] = ()
 
     def choose(self, summarised: bytes, start: int) -> int:
         """Which to use, or 0. Between two cuts the choice stands, however late a better one arrives."""
         if summarised == self.summarised:
             return self.covered if self.covered in self.texts else 0
         return max((covered for covered in self.texts if covered <= start), default=0)
+
+    def drafts_after(self, covered: int, start: int, next_start: int) -> tuple[int, ...]:
+        """One draft is asked for each cut. One that missed its cut may still be the best at the next."""
+        drafts = [draft for draft in self.drafts if draft > covered]
+        if next_start > start and all(draft <= start for draft in drafts):
+            drafts.append(next_start)
+        return tuple(drafts[-_MAX_DRAFTS:])
 
 
 def summary_block(

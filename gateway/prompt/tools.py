@@ -15,8 +15,9 @@ class ToolSet(Struct, frozen=True):
     # The same for the same tools, in whatever order they and their keys come.
     digest: bytes
     order: bytes
-    # Of each tool, exactly as it stands.
+    # Of each tool: exactly as it stands, and whatever the order within it.
     marks: tuple[bytes, ...]
+    meanings: tuple[bytes, ...]
     tokens: int = 0
     chars: int = 0
 
@@ -31,7 +32,8 @@ def read_tools(raw: Raw) -> tuple[ToolSet, str]:
     members = _members([_with_sets(tool) for tool in tools])
     spelled = canonical(_with_lists(members, sort=True))
     marks = tuple(xxh3_64_digest(msgspec.json.encode(tool)) for tool in tools)
-    return ToolSet(xxh3_128_digest(spelled.encode()), order_of(members), marks), spelled
+    meanings = tuple(xxh3_64_digest(member.encode()) for member in members)
+    return ToolSet(xxh3_128_digest(spelled.encode()), order_of(members), marks, meanings), spelled
 
 
 def tools_in_order(raw: Raw, order: bytes) -> Raw:

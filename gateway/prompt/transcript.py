@@ -81,7 +81,7 @@ class Reader:
         self._counts: Memo[int] = Memo(max_bytes // 32, lambda _: 0)
         # These churn with every call of a client that needs repairs, so each has its own share.
         self._instructions: Memo[Instructions] = Memo(max_bytes // 4, lambda read: read.size_bytes)
-        self._tools: Memo[ToolSet] = Memo(max_bytes // 16, lambda t: len(t.order) + 50 * len(t.marks))
+        self._tools: Memo[ToolSet] = Memo(max_bytes // 16, lambda t: len(t.order) + 100 * len(t.marks))
         self._reordered: Memo[Raw] = Memo(max_bytes // 8, len)
 
     def read(self, seed: bytes, inputs: Inputs, patterns: tuple[str, ...] = ()) -> Transcript:

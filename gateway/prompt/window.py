@@ -80,7 +80,7 @@ def _mark_ahead(size: Size, ceiling: Size, mark: Size) -> Size | None:
     gaps = {
         name: high + 1 - now
         for name, now, high, low in zip(Size._fields, size, ceiling, mark, strict=True)
-        if high < inf and 2 * (high + 1 - now) <= min(low, high + 1 - low)
+        if high < inf and high + 1 - now < low and 2 * (high + 1 - now) <= high + 1 - low
     }
     if not gaps:
         return None

@@ -35,6 +35,7 @@ def test_a_clock_is_named_and_then_costs_nothing(gateway):
     response = gateway.chat(
         [system(prose(600, 1)), *talk.messages[1:], user("And?")], stream=True, **talk.fields
     )
+    assert miss_in(response)["place"] == "messages[0]"
     assert miss_in(response)["cause"] == gateway.row_of(response).cause == "system_changed"
 
 

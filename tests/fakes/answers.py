@@ -72,10 +72,13 @@ class Answer:
         frame = self.frame | {"object": "chat.completion.chunk" if self.chat else "text_completion"}
         outputs = [{"delta": piece} if self.chat else {"text": piece["content"]} for piece in self.pieces]
         opening = [(0, {"delta": {"role": "assistant", "content": ""}})] if self.chat else []
+        # vLLM 0.32 gives the cache's figures only in a stream's last chunk.
+        early = self.reports_cached != "at the end"
         for count, output in [*opening, *enumerate(outputs, 1)]:
             for index in range(self.n):
                 why = self.why if count == len(outputs) else None
                 chunk = frame | {"choices": [{"index": index, **output, "finish_reason": why}]}
-                yield chunk | {"usage": self._usage(count, details=not count)} if running_usage else chunk
+                usage = self._usage(count, details=early and not count)
+                yield chunk | {"usage": usage} if running_usage else chunk
         if options.get("include_usage"):
             yield frame | {"choices": [], "usage": self._usage(len(outputs) * self.n)}

@@ -185,6 +185,12 @@ class TestTools:
             assert talk.ask().headers["x-warmline-edits"] == "none"
             assert json.dumps(engine.received[-1].body["tools"]) == json.dumps(talk.fields["tools"])
 
+    def test_among_shuffled_tools_the_place_is_the_one_that_is_new(self, start):
+        gateway, _ = start()
+        talk = Talk(gateway, tools=TOOLS).after(2)
+        talk.fields["tools"] = shuffled([TOOLS[2], TOOLS[0], tool("pay", "sum"), TOOLS[1]], random.Random(0))
+        assert miss_in(talk.ask())["place"] == "tools[2]"
+
     def test_a_shared_form_does_not_change_a_conversation_under_way(self, start):
         gateway, engine = start()
         steady, shuffler = (
@@ -292,6 +298,15 @@ class TestEditedHistory:
             assert not turn or miss_in(response)["place"] == f"messages[{2 * turn - 1}]"
         assert talk.stayed() and talk.misses() == [None, *["history_edited"] * 3]
 
+    @pytest.mark.parametrize("role", [user, system])
+    def test_context_sent_as_a_message_of_its_own_before_the_newest_question(self, start, role):
+        gateway, *_ = start(2)
+        talk = Talk(gateway).after(1)
+        for turn in range(3):
+            talk.say(role(f"Context: {prose(600, turn)}"), user(f"Question {turn}"))
+            del talk.messages[-3]
+        assert talk.stayed() and talk.misses() == [None, None, "history_edited", "history_edited"]
+
     def test_a_common_first_reply_does_not_join_strangers(self, start):
         gateway, _ = start(reply="Hello!")
         talk = Talk(gateway).after(1)
@@ -391,6 +406,23 @@ def test_side_requests_under_the_same_name_are_no_miss_and_change_nothing(start,
     calls = [call for engine in engines for call in engine.received if "tools" in call.body]
     assert talk.stayed() and not any(talk.misses()) and reuses_all(calls)
     assert {row.cause for row in gateway.rows(12)} == {None, "cold"}
+
+
+@pytest.mark.parametrize(
+    "head", [[system("You write titles.")], [system(RULES)]], ids=["its own", "no tools"]
+)
+def test_a_side_request_that_borrows_the_history_is_known_for_one_after_its_first_time(start, head):
+    gateway, _ = start()
+    talks, causes = [Talk(gateway, name=name, tools=TOOLS) for name in "ab"], []
+    for talk in (talks[0], talks[0], talks[1], talks[1], talks[0]):
+        talk.ask()
+        causes.append(gateway.row_of(gateway.chat([*head, *talk.messages[1:], user("Title?")])).cause)
+    assert causes[1:] == ["cold"] * 4
+    assert all(talk.stayed() and not any(talk.misses()) for talk in talks)
+
+    # The same head can still hold a conversation of its own.
+    own = Talk(gateway, head[0]["content"], "own").after(3)
+    assert own.stayed()
 
 
 def test_a_restart_changes_neither_forms_nor_places(start, running, tmp_path):

@@ -109,6 +109,7 @@ def test_an_engine_that_reports_no_cached_tokens_is_accused_of_nothing(start, st
     response = gateway.chat([system(RULES.upper()), *talk.messages[1:], user("next")], stream=stream)
     assert talk.misses() == [None, None]
     assert miss_in(response)["cause"] == gateway.row_of(response).cause == "system_changed"
+    assert "tokens_lost" not in miss_in(response)
 
 
 def test_a_call_that_failed_left_nothing_to_lose(start):
@@ -165,7 +166,7 @@ class TestComparisonWithAResponse:
         ],
     )
     def test_a_miss_has_openais_reason(self, start, stream, change, reason):
-        gateway, engine = start()
+        gateway, engine = start(reports_cached="at the end")
         talk = Talk(gateway, tools=TOOLS).after(4)
         change(talk)
         told = self.diagnose(talk, talk.responses[-1].json()["id"], stream)
@@ -176,9 +177,9 @@ class TestComparisonWithAResponse:
         assert told["cache_missed_tokens"] == pytest.approx(expected, abs=32)
 
     def test_the_response_may_be_an_old_one_or_another_conversations(self, start):
-        gateway, engine = start()
+        gateway, engine = start(reports_cached="at the end")
         talk, other = Talk(gateway).after(6), Talk(gateway, RULES.upper(), "other").after(1)
-        assert self.diagnose(talk, talk.responses[0].json()["id"]) == {"type": "cache_hit"}
+        assert self.diagnose(talk, talk.responses[0].json()["id"], stream=True) == {"type": "cache_hit"}
         stranger = Talk(gateway, RULES.title(), "stranger")
         assert self.diagnose(stranger, other.responses[0].json()["id"])["reason"] == "input_changed"
         assert self.diagnose(talk, "chatcmpl-unknown") == {"type": "comparison_response_not_found"}

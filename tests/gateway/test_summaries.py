@@ -75,7 +75,7 @@ def test_after_15_turns_every_10_keeping_3(engines, gateway_with):
         assert engine.received[turn - 1].body["messages"][2:] == talk.messages[2 * turn - 6 : 2 * turn]
         assert f"Summary {number} " in front(engine, turn) and front(engine, turn).count("Summary") == 1
         assert front(engine, turn).count("</removed_history>") == 1
-        assert f"summarised={2 * turn - 8}" in talk.responses[turn - 1].headers["x-warmline-edits"]
+        assert f"summarised={2 * turn - 9}" in talk.responses[turn - 1].headers["x-warmline-edits"]
     first, second, _ = (call.body["messages"][-1]["content"] for call in writer.received)
     assert "asks 11:" in first and "asks 12:" not in first
     assert "Summary 1" in second and "asks 11:" not in second and "asks 12:" in second
@@ -110,6 +110,24 @@ def test_a_slow_summary_delays_no_call_and_changes_no_prompt_until_the_next_cut(
     assert cuts(engine) == [16, 26]
     assert "requests among them began" in front(engine, 25) and "Late." not in front(engine, 25)
     assert "Summary 1" in front(engine, 26)
+
+
+def test_a_summary_that_missed_its_cut_is_built_on_and_used_at_the_next(engines, gateway_with):
+    (engine, writer), may_answer = engines, threading.Event()
+
+    async def slow(_):
+        await asyncio.to_thread(may_answer.wait, 60)
+        return web.json_response({"choices": [{"message": {"content": "Late."}, "finish_reason": "stop"}]})
+
+    writer.script.append(slow)
+    writer.reply = " "
+    with gateway_with() as gateway:
+        talk = Talk(ready(gateway)).after(17)
+        may_answer.set()
+        unhurried(talk, 11)
+    assert cuts(engine) == [16, 26]
+    assert "Late." in writer.received[1].body["messages"][-1]["content"]
+    assert "Late." in front(engine, 26) and "asks 21:" in front(engine, 26)
 
 
 @pytest.mark.parametrize("fault", ["error", "empty", "not served"])

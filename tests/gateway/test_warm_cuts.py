@@ -106,3 +106,12 @@ def test_a_clients_call_stops_it(start):
     wait_until(lambda: warming(engine)[0].aborted)
     [row] = gateway.rows(1, kind="warm")
     assert (row.outcome, row.estimated) == ("stopped", True)
+
+
+def test_a_warmed_cut_is_no_miss_before_the_engine_says_so_and_an_eviction_after_it_is_one(start):
+    gateway, engine = start(settings=SHORT, reports_cached="at the end")
+    talk = Talk(gateway).after(4)
+    pause(gateway, talk.ask())
+    assert "x-warmline-miss" not in gateway.chat([*talk.messages, user("next")], stream=True).headers
+    engine.evict()
+    assert gateway.row_of(talk.ask()).cause == "evicted"
