@@ -38,8 +38,8 @@ class Accountant:
         self._observer = Observer()
         self._rechecks: dict[str, asyncio.Task[None]] = {}
 
-    async def announce(self, call: Call) -> Mapping[str, Any]:
-        """Set the header that explains a miss, and give the fields to add to the response."""
+    async def announce(self, call: Call) -> None:
+        """At the first output: set the header that explains a miss."""
         attempt, identity = call.attempts[-1], call.identity
         verdict = self._judge(call, attempt, identity.previous)
         pending = self._rechecks.get(attempt.replica)
@@ -51,21 +51,26 @@ class Accountant:
             verdict = self._judge(call, attempt, identity.previous)
         if miss := verdict.miss:
             place = place_of(miss.change, identity.previous_texts, call.draft.texts)
-            call.client.response_headers["x-warmline-miss"] = miss_header(miss, place)
+            is_counted = attempt.reply.cached_tokens is not None
+            call.client.response_headers["x-warmline-miss"] = miss_header(miss, place, is_counted)
         self._remember(call, attempt, verdict.counts.input_tokens, set())
-        self._memory.keep_texts(identity.visit, call.draft.texts, call.request.size_bytes)
+        self._memory.keep_texts(call.draft.trail, identity.visit, call.draft.texts, call.request.size_bytes)
+
+    async def closing_fields(self, call: Call) -> Mapping[str, Any]:
+        """What to add to the response's end, by when every engine has given its usage."""
         if not call.request.comparison_id:
             return {}
         return {"prompt_cache_diagnostics": await self._diagnostics(call, call.request.comparison_id)}
 
-    def close(self, call: Call) -> None:
-        """Write a row for each attempt. The call's own entry is the last, and has its counts on return."""
+    def close(self, call: Call) -> list[Entry]:
+        """Write a row for each attempt, and give them. The call's own entry is the last."""
         visit, entry = call.identity.visit, call.entry
         # A call that failed has no reply for a later one to continue.
         visit.open &= entry.outcome == "ok" or call.client.streaming
         _describe(entry, call)
         if not call.attempts:
-            return self._write(entry)
+            self._write(entry)
+            return [entry]
         entry.queue_ms = _ms(call.attempts[0].started_s - call.started_s)
         entries = [
             replace(entry, outcome="retried", elapsed_ms=_ms((a.ended_s or a.started_s) - a.started_s))
@@ -82,7 +87,7 @@ class Accountant:
                 self._chores.start(self._write_after_recheck(row, call, attempt))
             else:
                 self._write(row)
-        return None
+        return [*entries, entry]
 
     async def _write_after_recheck(self, entry: Entry, call: Call, attempt: Attempt) -> None:
         try:
@@ -148,7 +153,8 @@ class Accountant:
         before = await self._memory.trace_of_response(call.draft.trail, response_id)
         if before is None:
             return NOT_FOUND
-        attempt = call.attempts[-1]
+        # Of a guarded call's two answers, the first is the one that could miss.
+        attempt = next(attempt for attempt in call.attempts if attempt.output_s is not None)
         miss = self._judge(call, attempt, before).miss
         if miss is None and attempt.reply.cached_tokens is None:
             return UNAVAILABLE

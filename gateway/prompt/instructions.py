@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import _TEXT_FIELDS, Content, parse_message, with_content
+from gateway.conversation.message import TEXT_FIELDS, Content, parse_message, with_content
 from gateway.prompt.note import TAG
 from gateway.prompt.stamps import Stamp, find_stamps
 
@@ -70,7 +70,7 @@ def read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instr
     texts = []
     for message, raw in enumerate(raw_head):
         for index, part in enumerate(parse_message(raw).parts):
-            if name := _TEXT_FIELDS.get(part["type"]):
+            if name := TEXT_FIELDS.get(part["type"]):
                 text = part[name]
                 text, billing = _BILLING.subn("", text) if _BILLING_NAME in text else (text, 0)
                 texts.append(_Text(message, index, list(_split_declared(text, patterns)), billing))
@@ -90,7 +90,6 @@ def read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instr
 
 def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool) -> Steadied:
     """Put a fixed pointer in place of `clocks` and each declared value, and drop the billing header."""
-    clock_count = sum(stamp.anchor in clocks for stamp in instructions.stamps)
     moved: Counter[str] = Counter()
     note_lines: list[str] = []
     rewritten: dict[int, dict[int, str]] = {}
@@ -102,7 +101,8 @@ def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool
                 written.append(piece)
             elif can_note and (piece.anchor is None or piece.anchor in clocks):
                 moved[piece.kind] += 1
-                label = _label(piece, moved[piece.kind], clock_count)
+                # The label says nothing of what the value means: only the client's own words do.
+                label = f"{piece.kind} {moved[piece.kind]}"
                 written.append(f"[{label} in {TAG}]")
                 note_lines.append(f"{label}: {piece.value}")
             else:
@@ -116,13 +116,6 @@ def steady(instructions: Instructions, clocks: Collection[bytes], can_note: bool
         volatile=moved["value"],
         billing=sum(text.billing for text in instructions.texts),
     )
-
-
-def _label(slot: _Slot, ordinal: int, clock_count: int) -> str:
-    if slot.kind == "value":
-        return f"value {ordinal}"
-    # A small model reads "Current time" better than a number. `tests.support.time_question` measures it.
-    return "Current time" if clock_count == 1 else f"time {ordinal}"
 
 
 def _split_declared(text: str, patterns: Sequence[str]) -> Iterator[_Piece]:
@@ -177,7 +170,7 @@ def _content_with(raw: Raw, texts: dict[int, str]) -> Content:
     if isinstance(wire.content, str):
         return texts[0] if texts[0].strip() else ""
     return [
-        {**part, _TEXT_FIELDS[part["type"]]: texts[index]} if index in texts else part
+        {**part, TEXT_FIELDS[part["type"]]: texts[index]} if index in texts else part
         for index, part in enumerate(wire.parts)
         if index not in texts or texts[index].strip()
     ]
