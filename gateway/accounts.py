@@ -1,6 +1,7 @@
 """Account for a call: to the client at its first output, and to the ledger and the memory at its end."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -71,7 +72,6 @@ class Accountant:
         if not call.attempts:
             self._write(entry)
             return [entry]
-        entry.queue_ms = _ms(call.attempts[0].started_s - call.started_s)
         entries = [
             replace(entry, outcome="retried", elapsed_ms=_ms((a.ended_s or a.started_s) - a.started_s))
             for a in call.attempts[:-1]
@@ -142,6 +142,8 @@ class Accountant:
             input_tokens=input_tokens,
             turn=turn_number(attempt.prompt, previous),
             homes=(previous.homes if previous else {}) | {call.request.model: attempt.replica},
+            ended_s=time.time(),
+            called=attempt.reply.has_calls,
             shadow=shadow.sketch if shadow else None,
             shadow_tokens=_shadow_tokens(call, attempt, input_tokens),
         )
@@ -165,7 +167,7 @@ def _describe(entry: Entry, call: Call) -> None:
     prompt = call.draft.prompt
     entry.conversation, entry.name = call.identity.visit.conversation, call.request.name
     entry.turn, entry.round = turn_number(prompt, call.identity.previous), round_number(prompt.history)
-    entry.sent_chars = call.draft.sent_chars
+    entry.sent_chars, entry.queue_ms = call.draft.sent_chars, _ms(call.waited_s)
     if prompt.sketch.systems or prompt.sketch.tools:
         entry.head = call.draft.trail.family[:8].hex()
 

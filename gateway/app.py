@@ -19,9 +19,10 @@ from gateway.console.routes import add_console_routes
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.roster import Roster
-from gateway.schedule.placement import Placer
+from gateway.schedule.scheduler import Scheduler
 from gateway.store.configured import open_configured_store
 from gateway.telemetry.context import enter_request
+from gateway.telemetry.loads import Loads
 from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
@@ -48,7 +49,7 @@ class Gateway:
         self._roster = Roster(settings, self._fleet, self._store.database)
         self._stopping = asyncio.Event()
         self._telemetry = Telemetry(settings, self._fleet)
-        self.placer, self.background, self._calls = Placer(), Chores(), Chores()
+        self.scheduler, self.background, self._calls = Scheduler(settings.max_wait_s), Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
@@ -56,7 +57,8 @@ class Gateway:
         add_replica_routes(self._api, settings, self._fleet, self._roster)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
-        add_console_routes(self._api, self._fleet, self.placer)
+        self._telemetry.metrics.registry.register(Loads(self._fleet, self.scheduler))
+        add_console_routes(self._api, self._fleet, self.scheduler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -98,7 +100,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        parts = self._settings, self._store, self._fleet, self.placer, self.ledger, self.background
+        parts = self._settings, self._store, self._fleet, self.scheduler, self.ledger, self.background
         try:
             async with (
                 running_pipeline(*parts, self._telemetry.record) as self._pipeline,

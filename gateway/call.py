@@ -45,6 +45,9 @@ class Call:
     model: ServedModel
     draft: Draft
     identity: Identity
+    # Whether it goes after interactive calls, and how long it has waited for a replica.
+    batch: bool = False
+    waited_s: float = 0.0
     attempts: list[Attempt] = field(default_factory=list)
     output_to_fit: bool = False
     failures: dict[str, ReplicaFailed] = field(default_factory=dict)

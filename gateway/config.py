@@ -103,6 +103,7 @@ class Settings(BaseSettings):
     tree_mb: Annotated[int, Field(ge=1)] = 64
     memo_mb: Annotated[int, Field(ge=1)] = 64
     health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
+    max_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
     drain_s: Annotated[int, Field(ge=0)] = 30
 
     log_format: Literal["auto", "json", "text"] = "auto"

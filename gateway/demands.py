@@ -20,7 +20,7 @@ def demand_of(call: Call) -> Demand:
         min(visit.prompt_tokens, prompt.tokens),
         call.identity.holders,
         call.tenant,
-        call.is_batch,
+        call.batch,
         (call.tenant, prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools),
         prompt.head_tokens,
     )
@@ -31,7 +31,7 @@ def outcome_of(call: Call, attempt: Attempt) -> Outcome:
     if reply.finish_reason is None:
         return Outcome()
     # A miss that the prompt itself explains says nothing about how much the replica holds.
-    changed = previous and first_change(previous.sketch, attempt.prompt, call.model.traits)
+    changed = previous and first_change(previous, attempt.prompt, call.model.traits)
     sequel = Sequel.ROUND if reply.has_calls or _loops_on_text(call) else Sequel.TURN
     return Outcome(sequel, reply.input_tokens, None if changed else reply.cached_tokens, reply.output_tokens)
 

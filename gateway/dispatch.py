@@ -24,7 +24,9 @@ from gateway.api.text_only import OPENING, TextAnswer
 from gateway.call import Attempt, Call
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Response, Upstream
-from gateway.schedule.placement import Demand, Lease, Placer
+from gateway.admission import Admission
+from gateway.demands import demand_of, outcome_of
+from gateway.schedule.ticket import Lease
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 class Dispatcher:
     fleet: Fleet
     upstream: Upstream
-    placer: Placer
+    admission: Admission
     accountant: Accountant
     # Told of the replica that each call is about to use.
     on_placed: Callable[[Call, str], None]
@@ -82,11 +84,11 @@ class Dispatcher:
                 call.failures |= {
                     url: _NOT_VLLM for url, r in self.fleet.replicas.items() if r.cards and not r.is_vllm
                 }
-            lease = self._place(call)
+            lease = await self._place(call)
             is_vllm = self.fleet.replicas[lease.replica].is_vllm
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
-            attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.load.running_calls - 1)
+            attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
             call.attempts.append(attempt)
             try:
                 # Such a server can have joined while the call waited for its place.
@@ -108,10 +110,23 @@ class Dispatcher:
                 self._note_failure(call, lease.replica, failure)
             finally:
                 attempt.ended_s = time.monotonic()
-                lease.release(attempt.ended_s)
+                self.admission.leave(lease, outcome_of(call, attempt))
 
-    def _place(self, call: Call) -> Lease:
+    async def _place(self, call: Call) -> Lease:
         model, visit, previous = call.request.model, call.identity.visit, call.identity.previous
+        if previous and previous.sketch.model != model and not call.attempts:
+            visit.replica, visit.prompt_tokens = previous.homes.get(model), 0
+        keep_alive, since_s = call.client.keep_alive if call.request.stream else None, time.monotonic()
+        try:
+            lease = await self.admission.enter(demand_of(call), partial(self._replicas, call), keep_alive)
+        finally:
+            call.waited_s += time.monotonic() - since_s
+        visit.replica, visit.prompt_tokens = lease.replica, call.draft.prompt.tokens
+        self.on_placed(call, lease.replica)
+        return lease
+
+    def _replicas(self, call: Call) -> list[str]:
+        model = call.request.model
         replicas = [url for url in self.fleet.replicas_for(model) if url not in call.failures]
         reached = [
             failure for failure in call.failures.values() if not isinstance(failure, ReplicaUnreachable)
@@ -120,14 +135,7 @@ class Dispatcher:
             raise ApiError(502, f"The call failed: the engine {reached[-1]}.", code="replica_failed")
         if not replicas:
             raise unavailable(f"No replica of `{model}` is up.")
-        if previous and previous.sketch.model != model and not call.attempts:
-            visit.replica, visit.prompt_tokens = previous.homes.get(model), 0
-        tokens = call.draft.prompt.tokens
-        demand = Demand(visit.conversation, tokens, visit.replica, visit.prompt_tokens, call.identity.holders)
-        lease = self.placer.place(demand, replicas, time.monotonic())
-        visit.replica, visit.prompt_tokens = lease.replica, tokens
-        self.on_placed(call, lease.replica)
-        return lease
+        return replicas
 
     async def _try(self, call: Call, body: bytes, take: Callable[[Response], Awaitable[T]]) -> T:
         attempt, shadow, headers = call.attempts[-1], call.draft.shadow, call.client.response_headers

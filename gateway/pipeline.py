@@ -82,7 +82,8 @@ class Pipeline:
         client.response_headers["x-warmline-policy"] = entry.policy
         if model.counter.tokenizer is ESTIMATE:
             client.response_headers["x-warmline-token-counts"] = "estimate"
-        return Call(tenant, as_sent, request, client, entry, started_s, model, draft, identity)
+        batch = request.batch or self.settings.tenant(tenant).batch
+        return Call(tenant, as_sent, request, client, entry, started_s, model, draft, identity, batch)
 
 
 def _as_api_error(fault: Exception) -> ApiError:

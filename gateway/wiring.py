@@ -20,7 +20,8 @@ from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Upstream
-from gateway.schedule.placement import Placer
+from gateway.admission import Admission
+from gateway.schedule.scheduler import Scheduler
 from gateway.store.cuts import ForcedCuts
 from gateway.store.errands import Errands
 from gateway.store.facts import Facts
@@ -37,7 +38,7 @@ async def running_pipeline(
     settings: Settings,
     store: Store,
     fleet: Fleet,
-    placer: Placer,
+    scheduler: Scheduler,
     ledger: Ledger,
     background: Chores,
     tell: Callable[[Entry], None],
@@ -49,16 +50,16 @@ async def running_pipeline(
         tell(entry)
 
     upstream = Upstream(settings.replica_headers, fleet.replicas)
-    errands, meter = Errands(store.database), Meter()
+    errands, meter, admission = Errands(store.database), Meter(scheduler.costs), Admission(fleet, scheduler)
     loops, duties = Chores(), Chores()
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8)
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
     drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, placer, drafter, memory, own_calls, background)
+    warmer = Warmer(fleet, scheduler, drafter, memory, own_calls, background)
     accountant = Accountant(fleet, memory, meter, duties, write)
-    summaries = SummaryWriter(fleet, placer, lessons, own_calls, background)
+    summaries = SummaryWriter(fleet, admission, lessons, own_calls, background)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
@@ -77,6 +78,6 @@ async def running_pipeline(
             Limiter(settings.tenant),
             drafter,
             memory,
-            Dispatcher(fleet, upstream, placer, accountant, warmer.give_way),
+            Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),
             Recorder(write, accountant, summaries, warmer, ledger if settings.transcripts else None),
         )

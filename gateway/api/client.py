@@ -30,7 +30,8 @@ class Client:
         self.request_id = secrets.token_hex(12)
         # They go out with whatever answer comes, and can be changed until then.
         self.response_headers: dict[str, str] = {"x-request-id": self.request_id}
-        self.streaming = self._ended = False
+        # A stream is open from its first keep-alive, and streaming from its first event.
+        self._is_open = self.streaming = self._ended = False
 
     async def read_body(self, max_bytes: int) -> bytes:
         chunks: list[bytes] = []
@@ -72,13 +73,15 @@ class Client:
         await self._write(body, last=True)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
-        if not self.streaming:
-            self.streaming = True
-            await self._start(200, _STREAM_HEADERS)
-        await self._write(events, last)
+        self.streaming = True
+        await self._write_stream(events, last)
+
+    async def keep_alive(self) -> None:
+        """This sends the headers as they stand, and any later error can only be an event."""
+        await self._write_stream(b": waiting\n\n", last=False)
 
     async def send_error(self, error: ApiError) -> None:
-        if self.streaming:
+        if self._is_open:
             # No [DONE] follows: a client that skips the error must not take the answer for whole.
             await self.send_events(encode_event(error.body()), last=True)
         else:
@@ -90,6 +93,12 @@ class Client:
         if message["type"] == "http.response.start":
             message["headers"] = [*message.get("headers", ()), *_encoded(self.response_headers)]
         await self._send(message)
+
+    async def _write_stream(self, body: bytes, last: bool) -> None:
+        if not self._is_open:
+            self._is_open = True
+            await self._start(200, _STREAM_HEADERS)
+        await self._write(body, last)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         encoded = _encoded({**self.response_headers, **headers})

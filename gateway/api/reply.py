@@ -121,6 +121,10 @@ class Reply:
             self._add_choice(choice)
         return event
 
+    @property
+    def has_calls(self) -> bool:
+        return any(said.calls for said in self._choices.values())
+
     def messages(self) -> list[bytes]:
         """Each choice, as a client would send it back."""
         return [msgspec.json.encode(said.message()) for _, said in sorted(self._choices.items())]

@@ -38,6 +38,7 @@ _PARAMETERS = (
     "prompt_logprobs",
 )
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
+_PRIORITY_HEADER = "x-warmline-priority"
 _PLAIN_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NULL = Raw(b"null")
 
@@ -62,6 +63,7 @@ class _Options(Struct):
     max_completion_tokens: Positive | None = None
     temperature: Annotated[float, Meta(ge=0)] | None = None
     truncation: Literal["auto", "disabled"] | None = None
+    service_tier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_options: _CacheOptions | None = None
 
@@ -84,6 +86,7 @@ class Request:
     final_usage: bool
     running_usage: bool
     may_window: bool
+    batch: bool
     policy: str | None
     # A session header can place a call. A cache key, often shared by a whole app, only names it.
     session: str | None
@@ -170,6 +173,7 @@ def decode_request(
         final_usage=bool(usage.include_usage),
         running_usage=bool(usage.include_usage and usage.continuous_usage_stats),
         may_window=options.truncation != "disabled",
+        batch=_is_batch(options, headers),
         policy=headers.get("x-warmline-policy"),
         session=_safe_name(session),
         name=_safe_name(session or options.prompt_cache_key),
@@ -207,6 +211,13 @@ def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
         return msgspec.json.decode(fields[name], type=kind)
     except msgspec.DecodeError as error:
         raise invalid(name, f"`{name}` is invalid: {error}") from None
+
+
+def _is_batch(options: _Options, headers: Mapping[str, str]) -> bool:
+    priority = headers.get(_PRIORITY_HEADER, "batch" if options.service_tier == "flex" else "interactive")
+    if priority not in ("interactive", "batch"):
+        raise invalid(_PRIORITY_HEADER, f"`{_PRIORITY_HEADER}` must be interactive or batch.")
+    return priority == "batch"
 
 
 def _prompt(fields: Mapping[str, Raw]) -> bytes:

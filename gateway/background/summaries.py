@@ -20,7 +20,10 @@ from gateway.prompt.sketch import Sketch
 from gateway.prompt.summary import FRAME_TOKENS
 from gateway.prompt.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
 from gateway.replicas.fleet import Fleet
-from gateway.schedule.placement import Demand, Placer
+from dataclasses import dataclass, field
+from gateway.admission import Admission
+from gateway.api.errors import ApiError
+from gateway.schedule.demand import Demand, Outcome
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +33,15 @@ _TIMEOUT_S = 120.0
 _RETRY_S = 60.0
 
 
+@dataclass(frozen=True, slots=True)
 class SummaryWriter:
-    def __init__(self, fleet: Fleet, placer: Placer, lessons: Lessons, own: OwnCalls, chores: Chores) -> None:
-        self._fleet, self._placer, self._lessons, self._own, self._chores = (
-            fleet,
-            placer,
-            lessons,
-            own,
-            chores,
-        )
-        self._writing: dict[bytes, asyncio.Task[None]] = {}
-        self._tried: TTLCache[bytes | str, bool] = TTLCache(10_000, _RETRY_S)
+    _fleet: Fleet
+    _admission: Admission
+    _lessons: Lessons
+    _own: OwnCalls
+    _chores: Chores
+    _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
+    _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, _RETRY_S))
 
     def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
@@ -79,20 +80,24 @@ class SummaryWriter:
         body = {"model": writer, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
         prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
 
-        lease = self._placer.place(Demand("", prompt.tokens), replicas, time.monotonic())
+        demand = Demand("", prompt.tokens, tenant=call.tenant, batch=True)
+        try:
+            lease = await self._admission.enter(demand, lambda: replicas)
+        except ApiError:
+            return
         if self._fleet.replicas[lease.replica].is_vllm:
             # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
             body["chat_template_kwargs"] = {"enable_thinking": False}
             if salt := call.request.parameters.get("cache_salt"):
                 body["cache_salt"] = salt
-        attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.load.running_calls - 1)
+        attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.other_calls)
         entry, is_whole = own_entry("summary", writer, call), False
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TIMEOUT_S):
                     is_whole = await self._own.send(entry, attempt, msgspec.json.encode(body), model.counter)
         finally:
-            lease.release(time.monotonic(), returns=False)
+            self._admission.leave(lease, Outcome())
         if is_whole:
             answer, was_cut_off = (
                 parse_message(attempt.reply.messages()[0]).text,

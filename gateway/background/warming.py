@@ -15,7 +15,7 @@ from gateway.drafts import ChatDraft, Drafter
 from gateway.memory import Memory
 from gateway.prompt.foresight import least_growth, least_next_messages
 from gateway.replicas.fleet import Fleet
-from gateway.schedule.placement import Placer
+from gateway.schedule.scheduler import Scheduler
 
 # A tool that answers at once leaves no pause to use.
 _PAUSE_S = 0.05
@@ -30,7 +30,7 @@ _RENDERED = ("model", "tools", "tool_choice")
 @dataclass(frozen=True, slots=True)
 class Warmer:
     _fleet: Fleet
-    _placer: Placer
+    _scheduler: Scheduler
     _drafter: Drafter
     _memory: Memory
     _own: OwnCalls
@@ -101,7 +101,8 @@ class Warmer:
             return (
                 url in self._fleet.replicas
                 and replica.up
-                and not self._placer.loads[url].running_calls
+                and not self._scheduler.load(url, time.monotonic()).running_calls
+                and not self._scheduler.waiting_calls
                 and url not in self._prefilling
             )
 

@@ -2,14 +2,15 @@
 
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
-from gateway.schedule.placement import Load, Placer
+from gateway.schedule.scheduler import Load, Scheduler
 
 
-def fleet_report(fleet: Fleet, placer: Placer, now_s: float) -> dict[str, object]:
+def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, object]:
     """`now_s` is monotonic."""
     return {
+        "waiting_calls": scheduler.waiting_calls,
         "replicas": [
-            _replica(replica, _state(replica, fleet), placer.loads[url], now_s)
+            _replica(replica, _state(replica, fleet), scheduler.load(url, now_s))
             for url, replica in fleet.replicas.items()
         ]
     }
@@ -21,15 +22,14 @@ def _state(replica: Replica, fleet: Fleet) -> str:
     return "down" if replica.fault else "starting"
 
 
-def _replica(replica: Replica, state: str, load: Load, now_s: float) -> dict[str, object]:
-    residents = load.residents(now_s) if replica.up else {}
+def _replica(replica: Replica, state: str, load: Load) -> dict[str, object]:
+    if not replica.up:
+        load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
     return {
         "url": replica.url,
         "state": state,
         "fault": replica.fault,
         "models": list(replica.cards),
-        "running_calls": load.running_calls,
-        "queued_tokens": load.queued_tokens,
-        "resident_conversations": len(residents),
-        "resident_tokens": sum(residents.values()),
+        "kv_tokens": replica.kv_tokens,
+        **load._asdict(),
     }

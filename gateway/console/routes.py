@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from gateway.console.fleet import fleet_report
 from gateway.replicas.fleet import Fleet
-from gateway.schedule.placement import Placer
+from gateway.schedule.scheduler import Scheduler
 
 _STATIC = Path(__file__).parent / "static"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -27,7 +27,7 @@ _HEADERS = {
 }
 
 
-def add_console_routes(app: FastAPI, fleet: Fleet, placer: Placer) -> None:
+def add_console_routes(app: FastAPI, fleet: Fleet, scheduler: Scheduler) -> None:
     files = {
         path.name: (path.read_bytes(), _TYPES[path.suffix])
         for path in _STATIC.iterdir()
@@ -46,7 +46,7 @@ def add_console_routes(app: FastAPI, fleet: Fleet, placer: Placer) -> None:
         body, media_type = files[name]
         return Response(body, headers=_HEADERS, media_type=media_type)
 
-    # `async`, because only the event loop may touch the placer.
+    # `async`, because only the event loop may touch the scheduler.
     @app.get("/admin/fleet")
     async def replicas() -> Response:
-        return JSONResponse(fleet_report(fleet, placer, time.monotonic()), headers=_HEADERS)
+        return JSONResponse(fleet_report(fleet, scheduler, time.monotonic()), headers=_HEADERS)

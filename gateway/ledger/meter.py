@@ -1,6 +1,6 @@
 """Fill in a ledger entry's tokens and seconds from an engine's response."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 
 from gateway.call import Attempt
 from gateway.ledger.counts import Counts
@@ -9,8 +9,8 @@ from gateway.schedule.cost import CostModel
 
 
 class Meter:
-    def __init__(self) -> None:
-        self._costs: defaultdict[str, CostModel] = defaultdict(CostModel)
+    def __init__(self, costs: Mapping[str, CostModel]) -> None:
+        self._costs = costs
 
     def learn(self, attempt: Attempt, counts: Counts) -> None:
         if attempt.output_s is not None and not counts.estimated:

@@ -22,6 +22,9 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     turn: int = 1
     # By model, the replica that last served the conversation.
     homes: dict[str, str] = {}
+    # When it was answered, and whether with a tool call.
+    ended_s: float = 0.0
+    called: bool = False
     # The cut that was prefilled after it, as in a sketch.
     warmed_cut: bytes | None = None
     # Under an observing policy: the prompt that would have been sent, and its size.

@@ -28,6 +28,7 @@ class Tenant(BaseModel):
     models: _Names = None
     policies: _Names = None
     policy: str | None = None
+    batch: bool = False
     requests_per_minute: _Limit = 0
     concurrency: _Limit = 0
     tokens_per_minute: _Limit = 0

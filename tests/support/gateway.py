@@ -76,7 +76,10 @@ class RunningGateway:
     def has_no_background_work(self):
         return self.app.background.is_done
 
+    def loads(self):
+        return self.http.get("/admin/fleet").json()
+
     def is_idle(self):
-        return all(
-            (load.running_calls, load.queued_tokens) == (0, 0) for load in self.app.placer.loads.values()
-        )
+        loads = self.loads()
+        names = ("running_calls", "queued_tokens", "waiting_calls", "claimed_tokens")
+        return not loads["waiting_calls"] and not any(r[name] for r in loads["replicas"] for name in names)
