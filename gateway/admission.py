@@ -21,6 +21,7 @@ class Admission:
     def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
         self._fleet, self.scheduler = fleet, scheduler
         self._waiting: dict[Ticket, asyncio.Future[None]] = {}
+        self.waited_calls = 0
         self._timer: asyncio.TimerHandle | None = None
         # Of each replica that is up, as the scheduler last heard: its boot, and the rest.
         self._told: dict[str, tuple[int, tuple[int | None, bool, float]]] = {}
@@ -59,6 +60,7 @@ class Admission:
     ) -> None:
         decided = self._waiting[ticket] = asyncio.get_running_loop().create_future()
         spoke_s = time.monotonic()
+        self.waited_calls += 1
         try:
             self._advance()
             while not (await asyncio.wait([decided], timeout=_LOOK_AGAIN_S))[0]:

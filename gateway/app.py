@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from fastapi import FastAPI
+from prometheus_client import CollectorRegistry
 from starlette.types import Receive, Scope, Send
 
+from gateway.admission import Admission
 from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.errors import ApiError
@@ -49,16 +51,18 @@ class Gateway:
         self._roster = Roster(settings, self._fleet, self._store.database)
         self._stopping = asyncio.Event()
         self._telemetry = Telemetry(settings, self._fleet)
-        self.scheduler, self.background, self._calls = Scheduler(settings.max_wait_s), Chores(), Chores()
+        self._admission = Admission(self._fleet, Scheduler(settings.max_wait_s))
+        self.background, self._calls = Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
-        add_routes(self._api, settings, self._fleet, self._telemetry.metrics.registry, self._stopping)
+        add_routes(self._api, settings, self._fleet, self._scrape, self._stopping)
         add_replica_routes(self._api, settings, self._fleet, self._roster)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
-        self._telemetry.metrics.registry.register(Loads(self._fleet, self.scheduler))
-        add_console_routes(self._api, self._fleet, self.scheduler)
+        self._loads = Loads(self._fleet, self._admission)
+        self._telemetry.metrics.registry.register(self._loads)
+        add_console_routes(self._api, self._fleet, self._admission.scheduler)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -84,6 +88,10 @@ class Gateway:
         self._stopping.set()
         await self._calls.close(self._settings.drain_s)
 
+    def _scrape(self) -> CollectorRegistry:
+        self._loads.refresh()
+        return self._telemetry.metrics.registry
+
     async def _serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
         if self._stopping.is_set():
             return await self._pipeline.refuse(client, caller, _STOPPING)
@@ -100,7 +108,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        parts = self._settings, self._store, self._fleet, self.scheduler, self.ledger, self.background
+        parts = self._settings, self._store, self._fleet, self._admission, self.ledger, self.background
         try:
             async with (
                 running_pipeline(*parts, self._telemetry.record) as self._pipeline,

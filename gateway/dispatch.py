@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gateway.accounts import Accountant
+from gateway.admission import Admission
 from gateway.api.errors import (
     ApiError,
     ContextOverflow,
@@ -22,10 +23,9 @@ from gateway.api.reply import Reply
 from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
 from gateway.call import Attempt, Call
+from gateway.demands import demand_of, outcome_of
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Response, Upstream
-from gateway.admission import Admission
-from gateway.demands import demand_of, outcome_of
 from gateway.schedule.ticket import Lease
 
 log = logging.getLogger(__name__)

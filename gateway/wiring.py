@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.accounts import Accountant
+from gateway.admission import Admission
 from gateway.background.chores import Chores
 from gateway.background.own_calls import OwnCalls
 from gateway.background.summaries import SummaryWriter
@@ -20,8 +21,6 @@ from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Upstream
-from gateway.admission import Admission
-from gateway.schedule.scheduler import Scheduler
 from gateway.store.cuts import ForcedCuts
 from gateway.store.errands import Errands
 from gateway.store.facts import Facts
@@ -38,7 +37,7 @@ async def running_pipeline(
     settings: Settings,
     store: Store,
     fleet: Fleet,
-    scheduler: Scheduler,
+    admission: Admission,
     ledger: Ledger,
     background: Chores,
     tell: Callable[[Entry], None],
@@ -50,14 +49,14 @@ async def running_pipeline(
         tell(entry)
 
     upstream = Upstream(settings.replica_headers, fleet.replicas)
-    errands, meter, admission = Errands(store.database), Meter(scheduler.costs), Admission(fleet, scheduler)
+    errands, meter = Errands(store.database), Meter(admission.scheduler.costs)
     loops, duties = Chores(), Chores()
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8)
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
     drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, scheduler, drafter, memory, own_calls, background)
+    warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background)
     accountant = Accountant(fleet, memory, meter, duties, write)
     summaries = SummaryWriter(fleet, admission, lessons, own_calls, background)
     async with AsyncExitStack() as stack:

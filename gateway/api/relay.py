@@ -32,9 +32,7 @@ async def read_whole(response: Response, reply: Reply) -> bytes:
     return body
 
 
-async def relay(
-    request: Request, response: Response, reply: Reply, client: Client, hooks: Hooks
-) -> None:
+async def relay(request: Request, response: Response, reply: Reply, client: Client, hooks: Hooks) -> None:
     """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
     if request.stream and response.status == 200:
         await _relay_stream(request, response, reply, client, hooks)

@@ -1,6 +1,7 @@
 """The routes that carry no inference."""
 
 import asyncio
+from collections.abc import Callable
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -31,7 +32,11 @@ def _error_response(error: ApiError) -> Response:
 
 
 def add_routes(
-    app: FastAPI, settings: Settings, fleet: Fleet, registry: CollectorRegistry, stopping: asyncio.Event
+    app: FastAPI,
+    settings: Settings,
+    fleet: Fleet,
+    scrape: Callable[[], CollectorRegistry],
+    stopping: asyncio.Event,
 ) -> None:
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -59,7 +64,7 @@ def add_routes(
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         # Thousands of series take long enough to stall streams.
-        return Response(await asyncio.to_thread(encode, registry), headers={"content-type": content_type})
+        return Response(await asyncio.to_thread(encode, scrape()), headers={"content-type": content_type})
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:

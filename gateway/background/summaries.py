@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import msgspec
 from cachetools import TTLCache
 
+from gateway.admission import Admission
+from gateway.api.errors import ApiError
 from gateway.api.reply import Reply
 from gateway.background.chores import Chores
 from gateway.background.own_calls import OwnCalls, own_entry
@@ -20,9 +22,6 @@ from gateway.prompt.sketch import Sketch
 from gateway.prompt.summary import FRAME_TOKENS
 from gateway.prompt.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
 from gateway.replicas.fleet import Fleet
-from dataclasses import dataclass, field
-from gateway.admission import Admission
-from gateway.api.errors import ApiError
 from gateway.schedule.demand import Demand, Outcome
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, 
         "replicas": [
             _replica(replica, _state(replica, fleet), scheduler.load(url, now_s))
             for url, replica in fleet.replicas.items()
-        ]
+        ],
     }
 
 

@@ -1,13 +1,13 @@
-"""The scheduler's view of the fleet, as metrics. Collect it on the event loop."""
+"""The scheduler's view of the fleet, as metrics."""
 
 import time
 from collections.abc import Iterator
 
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from gateway.admission import Admission
 from gateway.replicas.fleet import Fleet
-from gateway.schedule.scheduler import Scheduler
 
 _BY_REPLICA = {
     "running_calls": "Calls that this gateway has in progress there.",
@@ -17,13 +17,24 @@ _BY_REPLICA = {
 
 
 class Loads(Collector):
-    def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
-        self._fleet, self._scheduler = fleet, scheduler
+    def __init__(self, fleet: Fleet, admission: Admission) -> None:
+        self._fleet, self._admission = fleet, admission
+        self._families: list[Metric] = []
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        waiting_calls = self._scheduler.waiting_calls
-        yield GaugeMetricFamily("warmline_calls_waiting", "Calls that wait for KV room.", waiting_calls)
-        loads = {url: self._scheduler.load(url, time.monotonic()) for url in self._fleet.replicas}
+    def refresh(self) -> None:
+        """Only the event loop may touch the scheduler, and metrics are collected in a thread."""
+        self._families = list(self._read())
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+    def _read(self) -> Iterator[Metric]:
+        scheduler, waited_calls = self._admission.scheduler, self._admission.waited_calls
+        yield GaugeMetricFamily(
+            "warmline_calls_waiting", "Calls that wait for KV room.", scheduler.waiting_calls
+        )
+        yield CounterMetricFamily("warmline_calls_waited", "Calls that had to wait for it.", waited_calls)
+        loads = {url: scheduler.load(url, time.monotonic()) for url in self._fleet.replicas}
         for name, meaning in _BY_REPLICA.items():
             family = GaugeMetricFamily(f"warmline_replica_{name}", meaning, labels=["replica"])
             for url, load in loads.items():

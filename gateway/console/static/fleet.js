@@ -27,14 +27,17 @@ function replicaTable(replicas, usage) {
     text("State", state),
     text("Models", (r) => name(r.models.join(", "))),
     figure("Running", (r) => whole(r.running_calls)),
+    figure("Waiting", (r) => whole(r.waiting_calls)),
     figure("Queued tokens", (r) => whole(r.queued_tokens)),
     figure("Conversations", (r) => whole(r.resident_conversations)),
-    figure("Resident tokens", (r) => gauge(whole(r.resident_tokens), r.resident_tokens, mostTokens, "plain")),
+    figure("Resident tokens", (r) => gauge(whole(r.resident_tokens), r.resident_tokens, r.kv_tokens ?? mostTokens, "plain")),
     figure("Calls, 1 h", (r) => (usage ? whole(hours.get(r.url)?.calls ?? 0) : NONE)),
     figure("Hit rate, 1 h", (r) => hitRate(hours.get(r.url))),
   ];
   return table("Replicas", columns, replicas, (replica) => ({ key: replica.url }));
 }
+
+const waiting = ({ waiting_calls }) => (waiting_calls ? `, ${whole(waiting_calls)} waiting for room` : "");
 
 export function fleet() {
   const now = feed("fleet", "fleet", {}, 3);
@@ -42,7 +45,7 @@ export function fleet() {
   const up = now.data?.replicas.filter((replica) => replica.state === "up");
   return panel(
     "fleet",
-    ["Fleet", up && quiet(` ${up.length} of ${now.data.replicas.length} up`)],
+    ["Fleet", up && quiet(` ${up.length} of ${now.data.replicas.length} up${waiting(now.data)}`)],
     "Now, unfiltered. Resident tokens are the gateway's model, not the engine's count.",
     answered(now, ({ replicas }) => replicaTable(replicas, usage.data)),
   );

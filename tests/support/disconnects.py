@@ -1,0 +1,70 @@
+"""Clients that leave at random moments: while sending, waiting for room, before a token or in mid-stream.
+
+python -m tests.support.disconnects [--calls N]
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+
+from tests.fakes.background import wait_until
+from tests.fakes.engine import FakeEngine
+from tests.fakes.template import MODEL
+from tests.support.gateway import RunningGateway
+from tests.support.messages import prose, tool_round, user
+from tests.support.talk import calling
+
+_CLIENTS = 24
+
+
+async def _leave(port, rng):
+    rounds = [message for n in range(rng.randrange(4)) for message in tool_round(prose(600, n), tag=f"r{n}")]
+    messages = [user(prose(1500, rng.randrange(40))), *rounds]
+    body = json.dumps({"model": MODEL, "messages": messages, "stream": rng.random() < 0.7}).encode()
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {len(body)}\r\n\r\n"
+    _, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(head.encode() + (body if rng.random() < 0.95 else body[:100]))
+    await asyncio.sleep(rng.expovariate(1 / 0.08))
+    writer.transport.abort() if rng.random() < 0.5 else writer.close()
+
+
+def disconnect(calls, seed=0):
+    """Gives how the calls ended, once the gateway and the engines hold nothing of them."""
+    rng, left = random.Random(seed), iter(range(calls))
+
+    async def run(port):
+        async def client():
+            for _ in left:
+                await _leave(port, rng)
+
+        await asyncio.gather(*(client() for _ in range(_CLIENTS)))
+
+    with ExitStack() as stack:
+        options = {"kv_tokens": 3000, "token_s": 0.005, "reply": calling(path="a b c d e f")}
+        engines = [stack.enter_context(FakeEngine(**options)) for _ in range(2)]
+        gateway = RunningGateway([e.url for e in engines], stack.enter_context(tempfile.TemporaryDirectory()))
+        asyncio.run(run(stack.enter_context(gateway).wait_for_replicas().http.base_url.port))
+        wait_until(gateway.is_idle, timeout_s=120)
+        wait_until(lambda: "\nwarmline_calls_in_flight 0.0" in gateway.http.get("/metrics").text)
+        wait_until(
+            lambda: not any(engine.metrics.running.collect()[0].samples[0].value for engine in engines)
+        )
+        return Counter(_how(row) for row in gateway.rows())
+
+
+def _how(row):
+    if row.outcome != "stopped":
+        return row.outcome
+    if row.replica is None:
+        return "left while waiting" if row.queue_ms else "left before it was placed"
+    return "left in mid-answer" if row.output_tokens else "left before a token"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--calls", type=int, default=10_000)
+    print(json.dumps(disconnect(parser.parse_args().calls)))
