@@ -16,9 +16,10 @@ def demand_of(call: Call) -> Demand:
         visit.conversation,
         prompt.tokens,
         visit.replica,
-        # Even if it has changed its start: a conversation that stays put is one whose misses can be explained.
+        # Even if its start has changed: a conversation that moved would hide the true cause of its miss.
         min(visit.prompt_tokens, prompt.tokens),
-        call.identity.holders,
+        # A repeat that is mostly head would pull every conversation that opens alike to one replica.
+        call.identity.holders if prompt.tokens > 2 * prompt.head_tokens else (),
         call.tenant,
         call.batch,
         (call.tenant, prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools),

@@ -49,6 +49,7 @@ def disconnect(calls, seed=0):
         gateway = RunningGateway([e.url for e in engines], stack.enter_context(tempfile.TemporaryDirectory()))
         asyncio.run(run(stack.enter_context(gateway).wait_for_replicas().http.base_url.port))
         wait_until(gateway.is_idle, timeout_s=120)
+        wait_until(lambda: not any(r["claimed_tokens"] for r in gateway.loads()["replicas"]), timeout_s=120)
         wait_until(lambda: "\nwarmline_calls_in_flight 0.0" in gateway.http.get("/metrics").text)
         wait_until(
             lambda: not any(engine.metrics.running.collect()[0].samples[0].value for engine in engines)

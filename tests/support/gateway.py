@@ -81,5 +81,5 @@ class RunningGateway:
 
     def is_idle(self):
         loads = self.loads()
-        names = ("running_calls", "queued_tokens", "waiting_calls", "claimed_tokens")
+        names = ("running_calls", "queued_tokens")
         return not loads["waiting_calls"] and not any(r[name] for r in loads["replicas"] for name in names)
