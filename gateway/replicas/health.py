@@ -149,7 +149,7 @@ class Replica:
             self._logged = self.up, self.fault
             if self.up:
                 log.info("replica %s is up%s", self.url, "" if self.is_vllm else "; it is not vLLM")
-            else:
+            elif self.fault:
                 log.warning("waiting for replica %s: %s", self.url, self.fault)
 
     async def read_counters(self, http: httpx.AsyncClient) -> None:

@@ -38,7 +38,7 @@ _REFUSALS = frozenset(
 )
 _OUTCOMES = {
     **{name: name for name in ("ok", "stopped", "retried", "context_length_exceeded")},
-    **{name: name for name in ("replica_failed", "no_replica_available", "internal_error")},
+    **{name: name for name in ("replica_failed", "no_replica_available", "shutting_down", "internal_error")},
     **dict.fromkeys(_REFUSALS, "refused"),
     **dict.fromkeys(("invalid_json", "invalid_value", "missing_required_parameter"), "bad_request"),
     **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),
