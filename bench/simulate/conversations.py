@@ -87,12 +87,12 @@ class _Player:
 
     def _call(self, prompt: Prompt, transcript: Transcript, sent: Sequence[Raw], reply: Message) -> Call:
         key, tokens, blocks = prompt.sketch.tool_set, transcript.head.other_tokens, array("q")
-        for message in [*(self._message(bytes(raw)) for raw in sent), reply]:
+        for message in (self._message(bytes(raw)) for raw in sent):
             key, tokens = link(key, message.spelling), tokens + message.tokens
             blocks.extend([self._numbers[key, n] for n in range(len(blocks), tokens // self._block_tokens)])
         return Call(
             blocks,
-            tokens - reply.tokens,
+            tokens,
             reply.tokens,
             pause_s=0.0,
             calls_tool=bool(reply.call_ids),

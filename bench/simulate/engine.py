@@ -115,7 +115,10 @@ class Engine:
         return self._decode_s(self._quiet_steps())
 
     def coast(self, seconds: float) -> float:
-        """Skip the steps that begin within `seconds` of `coast_s`, without their tokens. Gives their time."""
+        """Take those of the steps that begin within `seconds`, without their tokens, and give their time.
+
+        Call it before adding a request that came meanwhile.
+        """
         steps = bisect_left(range(self._quiet_steps()), seconds, key=self._decode_s)
         duration_s = self._decode_s(steps)
         for request in self._running:

@@ -21,10 +21,14 @@ class Replica:
     def __init__(self, clock: Environment, profile: Profile) -> None:
         self._clock, self.engine = clock, Engine(profile)
         self._arrival = clock.event()
+        # When a run of decode steps began that the engine has not been told of, and when its steps end.
+        self._coasting_since_s: float | None = None
+        self._free_s = 0.0
         clock.process(self._run())
 
     def send(self, blocks: Sequence[int], prompt_tokens: int, output_tokens: int) -> Answer:
         answer = Answer(self._clock.event(), self._clock.event())
+        self._catch_up()
         self.engine.add(answer, blocks, prompt_tokens, output_tokens)
         if not self._arrival.triggered:
             self._arrival.succeed()
@@ -45,6 +49,14 @@ class Replica:
                 if token.last:
                     token.request.finished.succeed()
             if coast_s := engine.coast_s():
-                started_s, self._arrival = clock.now, clock.event()
+                self._coasting_since_s, self._arrival = clock.now, clock.event()
                 yield clock.timeout(coast_s) | self._arrival
-                yield clock.timeout(max(0.0, started_s + engine.coast(clock.now - started_s) - clock.now))
+                self._catch_up()
+                yield clock.timeout(max(0.0, self._free_s - clock.now))
+
+    def _catch_up(self) -> None:
+        if (since_s := self._coasting_since_s) is not None:
+            self._free_s, self._coasting_since_s = (
+                since_s + self.engine.coast(self._clock.now - since_s),
+                None,
+            )

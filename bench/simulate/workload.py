@@ -83,5 +83,5 @@ def floor_tokens(arrivals: Sequence[Arrival], block_tokens: int) -> int:
             blocks = arrival.blocks(call, block_tokens)
             hits = sum(map(seen.__contains__, blocks[: (call.prompt_tokens - 1) // block_tokens]))
             tokens += call.prompt_tokens - hits * block_tokens
-            seen.update(blocks[hits : (call.prompt_tokens + call.output_tokens - 1) // block_tokens])
+            seen.update(blocks[hits:])
     return tokens

@@ -6,6 +6,10 @@ from dataclasses import dataclass
 # Counts are in whole blocks and a template may re-render a reply, so a small shortfall is no miss.
 _SLACK_TOKENS, _SLACK_SHARE = 512, 0.1
 _CORRECTION_GAIN, _CORRECTION_FADING = 0.25, 0.01
+# In rounds of every agent's growth, and at most as a share of the cache. The margin lasts until the youngest
+# has come back and can yield. The headroom lets a call that waited stay long enough to pay for its prefill.
+_MARGIN_ROUNDS, _MARGIN_SHARE = 2, 0.15
+_HEADROOM_ROUNDS, _HEADROOM_SHARE = 10, 0.3
 _LEAST_CORRECTION, _MOST_CORRECTION = 0.25, 4.0
 
 
@@ -30,6 +34,12 @@ class Capacity:
         self.reported_tokens = tokens
         self._update()
 
+    def margin_tokens(self, agents: int) -> float:
+        return min(_MARGIN_ROUNDS * agents * self.round_tokens, _MARGIN_SHARE * self.tokens)
+
+    def headroom_tokens(self, agents: int) -> float:
+        return min(_HEADROOM_ROUNDS * agents * self.round_tokens, _HEADROOM_SHARE * self.tokens)
+
     def saw_prompt(self, counted_tokens: int, engine_tokens: int) -> None:
         # A long prompt says more than a short one, which is mostly template.
         weight = 0.2 * min(1.0, engine_tokens / 4096)
@@ -41,7 +51,7 @@ class Capacity:
         self.output_tokens = _blend(self.output_tokens, tokens)
 
     def saw_round(self, tokens: int) -> None:
-        self.round_tokens = _blend(self.round_tokens, tokens)
+        self.round_tokens = _blend(self.round_tokens or tokens, tokens)
 
     def saw_cached(self, expected_tokens: int, found_tokens: int, hit_before: bool) -> bool:
         """Whether the cache held what was expected. A client that never hits says nothing of its size."""

@@ -3,7 +3,8 @@
 import heapq
 from bisect import insort
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 from operator import attrgetter
 
 from gateway.schedule.ticket import Ticket
@@ -54,17 +55,23 @@ class Line:
         ticket.replicas = replicas
         self._join_pool(ticket)
 
-    def from_home(self, replica: str) -> Iterable[Ticket]:
-        return self._by_home.get(replica, ())
+    def waiting_from(self, replica: str) -> int:
+        return len(self._by_home.get(replica, ()))
 
     def first(self, replica: str) -> Ticket | None:
         return min((lane[0] for lane in self._lanes(replica)), key=self.order, default=None)
 
-    def front(self, replica: str) -> list[Ticket]:
-        lanes = heapq.nsmallest(_WINDOW, self._lanes(replica), key=lambda lane: self.order(lane[0]))
-        return [ticket for lane in lanes for ticket in lane[:_WINDOW]]
+    def first_of(self, replicas: frozenset[str]) -> Ticket | None:
+        return min((lane[0] for lane in self._pools.get(replicas, {}).values()), key=self.order, default=None)
 
-    def order(self, ticket: Ticket) -> tuple[bool, int, float]:
+    def front(self, replica: str) -> list[Ticket]:
+        """The first few that may go to the replica, and the latest from it, which may still be warm."""
+        lanes = heapq.nsmallest(_WINDOW, self._lanes(replica), key=lambda lane: self.order(lane[0]))
+        latest = islice(reversed(self._by_home.get(replica, {})), _WINDOW)
+        own = [ticket for ticket in latest if replica in ticket.replicas]
+        return [*own, *(ticket for lane in lanes for ticket in lane[: max(1, _WINDOW // len(lanes))])]
+
+    def order(self, ticket: Ticket) -> tuple[bool, int, int]:
         return ticket.demand.batch, self._tenant_tokens.get(ticket.demand.tenant, 0), ticket.rank[1]
 
     def _lanes(self, replica: str) -> list[list[Ticket]]:

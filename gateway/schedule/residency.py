@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from gateway.schedule.demand import Sequel
 
+# How long after a turn its conversation is expected back.
+_RESTING_S = 120.0
 # Past either, a conversation is taken at its caller's word again.
 _REMEMBERED_S = 1800.0
 _REMEMBERED_CONVERSATIONS = 8192
@@ -39,10 +41,12 @@ class Resident:
     head: Head
     # Beyond the head.
     tokens: int = 0
+    # Of those, the tail that has been evicted. A claim still needs the room for it.
+    lost_tokens: int = 0
     zone: Zone = Zone.EVICTED
     calls: int = 0
     # When memory runs out, the highest rank yields.
-    rank: tuple[bool, float] = (False, 0.0)
+    rank: tuple[bool, int] = (False, 0)
     sequel: Sequel = Sequel.NOTHING
     idle_since_s: float = 0.0
     claim_until_s: float | None = None
@@ -62,11 +66,13 @@ class Tally:
         self.tokens = self.conversations = 0
         self.heads: dict[Head, int] = {}
 
-    def add(self, resident: Resident, sign: int = 1) -> None:
+    def add(self, resident: Resident, sign: int = 1, less_tokens: int = 0) -> None:
         before = self.heads.pop(resident.head, 0)
         if after := before + sign:
             self.heads[resident.head] = after
-        self.tokens += sign * resident.tokens + resident.head.tokens * (bool(after) - bool(before))
+        self.tokens += sign * (resident.tokens - less_tokens) + resident.head.tokens * (
+            bool(after) - bool(before)
+        )
         self.conversations += sign
 
     def head_to_add(self, head: Head) -> int:
@@ -80,9 +86,12 @@ class Residency:
         # All in the cache; what a newcomer must leave alone; what is running or claimed.
         self.cached, self.pinned, self.active = Tally(), Tally(), Tally()
         self.actives: dict[Resident, None] = {}
+        # Of those, the ones known to be in a tool loop.
+        self.looping = 0
         self.known: OrderedDict[Hashable, Resident] = OrderedDict()
         self._held: OrderedDict[Resident, None] = OrderedDict()
         self._spare: OrderedDict[Resident, None] = OrderedDict()
+        self._resting: OrderedDict[Resident, None] = OrderedDict()
 
     def start(self, conversation: Hashable, tenant: str, head: Head, tokens: int) -> Resident:
         resident = self.known.setdefault(conversation, Resident(conversation, tenant, head))
@@ -90,22 +99,32 @@ class Residency:
             # Calls of one conversation at the same time are branches, and share most of their prompts.
             resident.tokens = max(tokens, resident.tokens) if resident.calls else tokens
             resident.head, resident.claim_until_s, resident.lapsed = head, None, False
-            resident.calls += 1
+            resident.calls, resident.lost_tokens = resident.calls + 1, 0
+            self._resting.pop(resident, None)
             self._move(resident, Zone.RUNNING)
         self._settle()
         return resident
 
-    def finish(self, resident: Resident, tokens: int, now_s: float, claim_s: float) -> None:
+    def finish(self, resident: Resident, tokens: int, sequel: Sequel, now_s: float, claim_s: float) -> None:
         resident.calls -= 1
         if resident.calls:
             return
         with self._changing(resident):
-            resident.tokens, resident.idle_since_s = tokens, now_s
+            resident.tokens, resident.sequel, resident.idle_since_s = tokens, sequel, now_s
             resident.claim_until_s = now_s + claim_s if claim_s else None
             self._move(resident, Zone.HELD)
         self.known.move_to_end(resident.conversation)
+        if resident.sequel is Sequel.TURN:
+            self._resting[resident] = None
+            self.resting(now_s)
         self._settle()
         self.forget_old(now_s)
+
+    def resting(self, now_s: float) -> int:
+        """The conversations that finished a turn lately."""
+        while self._resting and next(iter(self._resting)).idle_since_s < now_s - _RESTING_S:
+            self._resting.popitem(last=False)
+        return len(self._resting)
 
     def unclaim(self, resident: Resident) -> None:
         if resident.claim_until_s is not None:
@@ -116,9 +135,9 @@ class Residency:
     def evict_down_to(self, capacity_tokens: float) -> None:
         while self.cached.tokens > capacity_tokens and (idle := self._spare or self._held):
             oldest, excess = next(iter(idle)), self.cached.tokens - int(capacity_tokens)
-            if excess < oldest.tokens:
+            if excess < oldest.tokens - oldest.lost_tokens:
                 with self._changing(oldest):
-                    oldest.tokens -= excess
+                    oldest.lost_tokens += excess
             else:
                 self._evict(oldest)
 
@@ -138,12 +157,13 @@ class Residency:
         tally = Tally()
         for each in self.known.values():
             if each.calls or (each.zone is not Zone.EVICTED and each.sequel is not Sequel.NOTHING):
-                tally.add(each)
+                tally.add(each, less_tokens=each.lost_tokens)
         return tally.conversations, tally.tokens
 
     def _evict(self, resident: Resident) -> None:
+        self._resting.pop(resident, None)
         with self._changing(resident):
-            resident.tokens, resident.claim_until_s = 0, None
+            resident.tokens, resident.lost_tokens, resident.claim_until_s = 0, 0, None
             self._move(resident, Zone.EVICTED)
         self._settle()
 
@@ -170,11 +190,12 @@ class Residency:
     def _count(self, resident: Resident, sign: int) -> None:
         if resident.zone is Zone.EVICTED:
             return
-        self.cached.add(resident, sign)
+        self.cached.add(resident, sign, resident.lost_tokens)
         if resident.zone is not Zone.SPARE:
             self.pinned.add(resident, sign)
         if resident.active:
             self.active.add(resident, sign)
+            self.looping += sign * (resident.sequel is Sequel.ROUND)
             if sign > 0:
                 self.actives[resident] = None
             else:

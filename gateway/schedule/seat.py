@@ -14,8 +14,12 @@ from gateway.schedule.ticket import Backlog, Lease, Ticket
 _LEAST_CALL_TOKENS = 256
 # Until the cost model has a sample.
 _GUESSED_TOKEN_S = 1e-4
-# A cold prefill is wasted unless it can stay, so it needs room for this many rounds of everyone's growth.
-_HEADROOM_ROUNDS = 4
+# A move must gain this many times what it costs.
+_MOVE_FACTOR = 2.0
+# Of a running call's weight, that of a conversation whose user is reading the answer.
+_RESTING_WEIGHT = 0.25
+# From this many conversations on a replica, their head is worth prefilling on another.
+_POPULAR_HEAD = 4
 
 
 class Seat:
@@ -29,8 +33,12 @@ class Seat:
     def resident(self, demand: Demand) -> Resident | None:
         return self.residency.known.get(demand.conversation)
 
+    def has_evicted(self, demand: Demand) -> bool:
+        resident = self.resident(demand)
+        return resident is not None and resident.zone is Zone.EVICTED
+
     def warm_tokens(self, ticket: Ticket) -> int:
-        """What the cache holds of the prompt. A head alone earns nothing: it is worth prefilling on each."""
+        """What the cache holds of the prompt, other than as a head that it shares."""
         demand = ticket.demand
         if self.url in demand.holders:
             return demand.prompt_tokens
@@ -38,59 +46,77 @@ class Seat:
             return 0
         if (resident := self.resident(demand)) is None:
             return demand.warm_tokens
-        return min(demand.warm_tokens, resident.head.tokens + resident.tokens) if resident.tokens else 0
+        kept_tokens = resident.head.tokens + resident.tokens - resident.lost_tokens
+        return 0 if resident.zone is Zone.EVICTED else min(demand.warm_tokens, kept_tokens)
 
     def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
         return self.cost.prefill_s(new_tokens, cached_tokens) or new_tokens * _GUESSED_TOKEN_S
 
-    def first_token_s(self, ticket: Ticket, now_s: float) -> float:
-        warm_tokens = self.warm_tokens(ticket)
-        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
-        return self.backlog.wait_s(now_s) + self.prefill_s(new_tokens, warm_tokens)
+    def move_s(self, ticket: Ticket, now_s: float) -> float:
+        """The wait at home from which coming here pays. A prefill stalls each running call too."""
+        stalled_s = self.prefill_s(ticket.demand.prompt_tokens, 0) * (self.running_calls + 1)
+        return self.backlog.wait_s(now_s) + _MOVE_FACTOR * stalled_s / self.weight
 
-    def price(self, ticket: Ticket) -> tuple[float, float]:
-        """An agent between two calls shows no load, so claims count like running calls."""
-        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - self.warm_tokens(ticket))
-        calls = max(self.running_calls, self.residency.active.conversations)
+    def price(self, ticket: Ticket, now_s: float) -> tuple[float, float]:
+        residency, warm_tokens = self.residency, self.warm_tokens(ticket)
+        # Half, so that a head never outweighs one conversation here against none elsewhere.
+        if 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
+            warm_tokens = max(warm_tokens, ticket.head.tokens // 2)
+        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
+        # An agent between two calls shows no load, so a claim counts like a running call.
+        calls = max(self.running_calls, residency.active.conversations) + _RESTING_WEIGHT * residency.resting(
+            now_s
+        )
         return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
 
-    def shortfall_tokens(self, ticket: Ticket) -> float:
+    def may_have_room(self, ticket: Ticket) -> bool:
+        """Quicker than `shortfall_tokens`, and never false where that finds room."""
+        wanted = ticket.own_tokens if self.residency.looping and self.url != ticket.demand.warm_on else 0
+        return (
+            self.residency.pinned.tokens + wanted <= self.capacity.tokens or self.url == ticket.demand.warm_on
+        )
+
+    def shortfall_tokens(self, ticket: Ticket, pressed: bool = True) -> float:
         """What the call lacks to start here and evict no work in progress. Not above 0 if it fits."""
-        pinned, capacity = self.residency.pinned, self.capacity
-        if not pinned.conversations:
-            return 0
+        pinned, capacity, agents = self.residency.pinned, self.capacity, self.residency.active.conversations
+        if not pinned.conversations or not (self.residency.looping or ticket.in_progress):
+            # There is no claim to protect, and one call in the engine's own queue keeps it busy.
+            return pinned.tokens - capacity.tokens
         wanted = pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_tokens
         if (resident := self.resident(ticket.demand)) and resident.zone in (Zone.RUNNING, Zone.HELD):
             if pinned.conversations == 1:
                 return 0
             wanted -= resident.tokens
-        cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.demand.prompt_tokens)
-        return (
-            pinned.tokens
-            + wanted
-            + self._growth_tokens() * (1 + _HEADROOM_ROUNDS * cold_share)
-            - capacity.tokens
-        )
+        if pressed:
+            cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.demand.prompt_tokens)
+            wanted += capacity.headroom_tokens(agents) * (1 + cold_share) / 2
+        return pinned.tokens + wanted + capacity.margin_tokens(agents) - capacity.tokens
 
     def keeps(self, ticket: Ticket, resident: Resident) -> bool:
         """Whether work in progress may go on. If not all can, the highest ranks yield at their next call."""
-        capacity = self.capacity
-        room = capacity.tokens - self._growth_tokens() - capacity.output_tokens - ticket.own_tokens
-        active = self.residency.active
-        if active.tokens + active.head_to_add(ticket.head) - resident.tokens * resident.active <= room:
+        active, capacity = self.residency.active, self.capacity
+        room = capacity.tokens - capacity.output_tokens - ticket.own_tokens
+        safe_room = room - capacity.margin_tokens(active.conversations)
+        if active.tokens + active.head_to_add(ticket.head) - resident.tokens * resident.active <= safe_room:
             return True
-        seniors = Tally()
-        for other in self.residency.actives:
-            if other is not resident and other.rank <= ticket.rank:
+        # A running junior cannot yield yet, so its tokens count once the margin is used up.
+        seniors, staying = Tally(), Tally()
+        for other in self.residency.actives.keys() - {resident}:
+            if other.rank <= ticket.rank:
                 seniors.add(other)
-        return not seniors.conversations or seniors.tokens + seniors.head_to_add(ticket.head) <= room
+            if other.rank <= ticket.rank or other.calls:
+                staying.add(other)
+        return not seniors.conversations or (
+            seniors.tokens + seniors.head_to_add(ticket.head) <= safe_room
+            and staying.tokens + staying.head_to_add(ticket.head) <= room
+        )
 
-    def gives_way_s(self, ticket: Ticket, shortfall_tokens: float) -> float:
-        """When claims will have kept the replica idle for as long as evicting them would cost."""
+    def gives_way_s(self, ticket: Ticket) -> float:
+        """When claims will have kept the replica idle for as long as evicting one for the call costs."""
         if self.running_calls:
             return math.inf
         active = self.residency.active
-        lost_tokens = max(shortfall_tokens, active.tokens / max(1, active.conversations))
+        lost_tokens = max(self.shortfall_tokens(ticket), active.tokens / max(1, active.conversations))
         return self.last_release_s + self.prefill_s(int(lost_tokens), 0)
 
     def start(
@@ -128,7 +154,7 @@ class Seat:
     def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
         demand, resident, capacity = lease.demand, lease.resident, self.capacity
         self.running_calls -= 1
-        self.last_release_s, resident.sequel = now_s, outcome.sequel
+        self.last_release_s = now_s
         if outcome.output_tokens is not None:
             capacity.saw_output(outcome.output_tokens)
         if outcome.prompt_tokens:
@@ -138,13 +164,10 @@ class Seat:
             found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
             resident.hit = capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
         tokens = demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0)
-        self.residency.finish(resident, max(0, tokens), now_s, claim_s)
+        self.residency.finish(resident, max(0, tokens), outcome.sequel, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
 
     def _unshared_tokens(self, ticket: Ticket) -> int:
         """Samples of one prompt hold one copy of it."""
         shared = self.running_calls and self.url in ticket.demand.holders and not self.resident(ticket.demand)
         return 0 if shared else ticket.own_tokens
-
-    def _growth_tokens(self) -> float:
-        return self.capacity.round_tokens * self.residency.active.conversations

@@ -55,9 +55,11 @@ class Ticket:
 
     demand: Demand
     submitted_s: float
-    # Whether it is batch work, and when its turn began. The lowest goes first.
-    rank: tuple[bool, float]
+    # Whether it is batch work, and the order in which turns began. The lowest goes first.
+    rank: tuple[bool, int]
     head: Head
+    # Whether it goes on with a turn.
+    in_progress: bool = False
     # Where it may go, while it waits.
     replicas: frozenset[str] = field(default_factory=frozenset)
     lease: Lease | None = None

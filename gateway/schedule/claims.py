@@ -1,0 +1,53 @@
+"""The claims of conversations that are running a tool: how long each lasts, and when it lapses."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+
+from gateway.schedule.demand import Sequel
+from gateway.schedule.gaps import Gaps
+from gateway.schedule.residency import Head, Resident
+from gateway.schedule.seat import Seat
+
+
+class Claims:
+    def __init__(self) -> None:
+        self._gaps, self._serial = Gaps(), itertools.count()
+        self._deadlines: list[tuple[float, int, Seat, Resident]] = []
+
+    @property
+    def next_lapse_s(self) -> float:
+        return self._deadlines[0][0] if self._deadlines else math.inf
+
+    def length_s(self, seat: Seat, head: Head, tokens: int) -> float:
+        """`tokens` are those beyond the head."""
+        if tokens <= 0:
+            return 0.0
+        return self._gaps.claim_s(seat.prefill_s(tokens, head.tokens), tokens / seat.capacity.tokens)
+
+    def watch(self, seat: Seat, resident: Resident) -> None:
+        if resident.claim_until_s is not None:
+            heapq.heappush(self._deadlines, (resident.claim_until_s, next(self._serial), seat, resident))
+
+    def came_back(self, seat: Seat, resident: Resident, now_s: float) -> bool:
+        """Whether its work is in progress. A user who answers as quickly as a tool is an agent's harness."""
+        gap_s = now_s - resident.idle_since_s
+        if resident.sequel is Sequel.ROUND:
+            self._gaps.returned(gap_s, resident.lapsed)
+            return True
+        return resident.sequel is Sequel.TURN and gap_s < self.length_s(seat, resident.head, resident.tokens)
+
+    def lapse(self, now_s: float) -> Iterator[Seat]:
+        """End the claims whose time is up, and give their replicas."""
+        while self._deadlines:
+            until_s, _, seat, resident = self._deadlines[0]
+            # Otherwise it was taken up or given up meanwhile.
+            if resident.claim_until_s == until_s:
+                if until_s > now_s:
+                    return
+                resident.lapsed = True
+                self._gaps.lapsed()
+                seat.residency.unclaim(resident)
+                yield seat
+            heapq.heappop(self._deadlines)
