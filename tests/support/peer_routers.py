@@ -38,7 +38,9 @@ def program_settings(profile, speed):
     """The engines' true capacity and costs, and vllm-router's timers at the run's speed."""
     return {
         "program_scheduling_enable_key": "auto",
-        "token_capacity_per_dp_rank": round(0.95 * profile.kv_tokens),
+        "token_capacity_per_dp_rank": profile.kv_tokens,
+        "max_segment_rounds": 40,
+        "cross_rank_headroom_ratio": 1.0,
         "binding_strategy": "program_round_robin",
         "global_queue": True,
         "stats_window_size": 20,

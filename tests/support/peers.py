@@ -27,8 +27,8 @@ from bench.simulate.profile import load_profile
 from gateway.ledger.tables import calls
 from tests.fakes.background import free_port
 from tests.support import peer_routers
-from tests.support.peer_agents import play
-from tests.support.recording import final_tokens, floor_tokens, load_agents, plain_reply, reply_ids
+from tests.support.peer_agents import PAUSE_S, play
+from tests.support.recording import Manner, alone_s, exchanges, final_tokens, floor_tokens, load_agents
 from tests.support.timed_engine import add_workload_options
 
 REPLICAS, PRESSURE = 2, 2.5
@@ -76,10 +76,19 @@ def running(command, log):
 
 
 def engine_command(options, port, kv_tokens):
-    names = ("agents", "rounds", "profile", "speed", "plain_tokens")
+    names = ("agents", "rounds", "profile", "speed", "reply_tokens")
     given = [f"--{name.replace('_', '-')}={value}" for name in names if (value := getattr(options, name))]
     module = [sys.executable, "-m", "tests.support.timed_engine"]
-    return [*module, options.file, *given, "--port", port, "--kv-tokens", kv_tokens]
+    return [
+        *module,
+        options.file,
+        *given,
+        *["--plain"] * options.plain,
+        "--port",
+        port,
+        "--kv-tokens",
+        kv_tokens,
+    ]
 
 
 def router_command(arm, options, profile, port, urls, folder):
@@ -200,14 +209,15 @@ def run_scenario(scenario, options, agents, out):
     profile, size = load_profile(options.profile), sum(map(final_tokens, agents))
     if scenario == "pressure":
         profile = msgspec.structs.replace(profile, kv_tokens=round(size / PRESSURE / REPLICAS))
-    floor = floor_tokens(agents, profile.block_tokens, options.plain_tokens)
-    replies = [call.reply for agent in agents for call in agent]
-    plain = options.plain_tokens and plain_reply(options.plain_tokens)
-    output_tokens = sum(len(reply_ids(plain or reply)) for reply in replies)
+    manner = Manner(options.reply_tokens, options.plain)
+    floor = floor_tokens(agents, profile.block_tokens, manner)
+    outputs = [len(output) for agent in agents for _, output in exchanges(agent, manner)]
+    slowest_s = max(alone_s(a, profile, manner) + (len(a) - 1) * fmean(PAUSE_S) for a in agents)
     print(
-        f"\n{scenario}: {len(replies)} calls generate {output_tokens:,} tokens and end at {size:,}, "
+        f"\n{scenario}: {len(outputs)} calls generate {sum(outputs):,} tokens and end at {size:,}, "
         f"{size / REPLICAS / profile.kv_tokens:.2f} times {REPLICAS} caches of {profile.kv_tokens:,}. "
-        f"The floor is {floor:,}. Simulated engines: {profile.source}.",
+        f"The floor is {floor:,} tokens, and the slowest agent takes {slowest_s:.0f} s alone. "
+        f"Simulated engines: {profile.source}.",
         flush=True,
     )
     gc.freeze()
@@ -215,7 +225,7 @@ def run_scenario(scenario, options, agents, out):
     for arm in options.arm:
         folder = Path(tempfile.mkdtemp(prefix=f"{scenario}-{arm}-", dir=out))
         result = figures(*run_arm(arm, options, profile, agents, folder), floor, options.speed)
-        if not result["failed_calls"] and result["output_tokens"] < output_tokens:
+        if not result["failed_calls"] and result["output_tokens"] < sum(outputs):
             sys.exit(f"{arm} drew shorter replies than the recorded ones: does it pass `seed` on?")
         if arm == "warmline":
             result |= ledger_figures(folder / "data", options.speed)

@@ -5,6 +5,7 @@ import json
 from itertools import count, islice
 from typing import NamedTuple
 
+from bench.simulate.engine import Engine
 from tests.fakes.template import encode, render
 from tests.support.messages import requests_in
 
@@ -31,9 +32,24 @@ def load_agents(path, agents, rounds):
     ]
 
 
-def plain_reply(tokens):
-    """With the token that ends it, it is that long."""
-    return {"role": "assistant", "content": " more" * (tokens - 1)}
+class Manner(NamedTuple):
+    """How the engines answer. The agents go on with the recording in any case."""
+
+    # The most that is generated of a reply. The client gets all of it even so, and with it the tool call.
+    tokens: int | None = None
+    # Text of the same length and no tool call, as a load generator gets.
+    plain: bool = False
+
+    def answer(self, reply):
+        """The message that the client gets, and the ids that the engine generates."""
+        output = reply_ids(reply)[: self.tokens]
+        if not self.plain:
+            return reply, output
+        reply = {"role": "assistant", "content": " more" * max(1, len(output) - 1)}
+        return reply, reply_ids(reply)
+
+
+AS_RECORDED = Manner()
 
 
 def reply_ids(reply):
@@ -52,15 +68,30 @@ def final_tokens(agent):
     return len(render(last.messages, last.tools)) + len(reply_ids(last.reply))
 
 
-def floor_tokens(agents, block_tokens, plain_tokens=None):
+def exchanges(agent, manner=AS_RECORDED):
+    """The ids of each call's prompt, and of its answer."""
+    for call in agent:
+        yield render(call.messages, call.tools), manner.answer(call.reply)[1]
+
+
+def floor_tokens(agents, block_tokens, manner=AS_RECORDED):
     """What one endless cache would prefill. Like the engines, it keeps what it generates."""
     held, total = set(), 0
-    for call in (call for agent in agents for call in agent):
-        prompt = render(call.messages, call.tools)
-        output = reply_ids(plain_reply(plain_tokens) if plain_tokens else call.reply)
+    for prompt, output in (each for agent in agents for each in exchanges(agent, manner)):
         # The last token of a prompt is always computed, and that of a reply never.
         hashes = block_hashes(prompt + output[:-1], block_tokens)
         found = sum(block in held for block in hashes[: (len(prompt) - 1) // block_tokens])
         total += len(prompt) - found * block_tokens
         held.update(hashes)
     return total
+
+
+def alone_s(agent, profile, manner=AS_RECORDED):
+    """The engine's time for an agent that has a replica to itself."""
+    engine = Engine(profile)
+    for number, (prompt, output) in enumerate(exchanges(agent, manner)):
+        engine.add(number, block_hashes(prompt + output, profile.block_tokens), len(prompt), len(output))
+        while engine.busy:
+            engine.coast(engine.coast_s())
+            engine.step()
+    return engine.totals.busy_s

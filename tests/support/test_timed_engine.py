@@ -11,7 +11,7 @@ from tests.fakes.template import MODEL
 from tests.support.messages import assistant, prose, requests_in, tool_round, user
 from tests.support.peer_agents import play
 from tests.support.peers import figures, verdicts
-from tests.support.recording import Call, final_tokens, floor_tokens, reply_ids
+from tests.support.recording import AS_RECORDED, Call, Manner, final_tokens, floor_tokens, reply_ids
 from tests.support.timed_engine import TimedEngine
 
 
@@ -33,9 +33,9 @@ AGENTS = [agent(number) for number in range(3)]
 REPLIES = {call.number: call.reply for calls in AGENTS for call in calls}
 
 
-def played(engine, agents=AGENTS, plain_tokens=None):
+def played(engine, agents=AGENTS, manner=AS_RECORDED):
     turns = asyncio.run(play(engine.url, agents, seed=0, speed=100))
-    floor = floor_tokens(agents, 16, plain_tokens)
+    floor = floor_tokens(agents, 16, manner)
     return figures(turns, [httpx.get(f"{engine.url}/figures", trust_env=False).json()], floor, speed=1)
 
 
@@ -52,16 +52,16 @@ def test_a_stream_adds_up_to_the_recorded_reply():
     assert answer.usage.completion_tokens == len(reply_ids(call.reply))
 
 
-@pytest.mark.parametrize("plain_tokens", [None, 5])
-def test_a_cache_that_holds_everything_prefills_the_floor(plain_tokens):
-    with TimedEngine(profile(), REPLIES, plain_tokens=plain_tokens) as engine:
-        result = played(engine, plain_tokens=plain_tokens)
+@pytest.mark.parametrize("manner", [AS_RECORDED, Manner(tokens=5), Manner(plain=True)])
+def test_a_cache_that_holds_everything_prefills_the_floor(manner):
+    with TimedEngine(profile(), REPLIES, manner=manner) as engine:
+        result = played(engine, manner=manner)
     assert (result["excess_prefill"], result["failed_calls"]) == (1, 0)
-    assert result["output_tokens"] == sum(plain_tokens or len(reply_ids(each)) for each in REPLIES.values())
+    assert result["output_tokens"] == sum(len(reply_ids(each)[: manner.tokens]) for each in REPLIES.values())
 
 
 def test_only_a_recorded_reply_is_found_in_the_cache_afterwards():
-    assert floor_tokens(AGENTS, 16) < 0.85 * floor_tokens(AGENTS, 16, plain_tokens=5)
+    assert floor_tokens(AGENTS, 16) < 0.85 * floor_tokens(AGENTS, 16, Manner(plain=True))
 
 
 def test_agents_evict_each_other_from_a_small_cache():

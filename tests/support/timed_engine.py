@@ -1,6 +1,6 @@
 """The simulator's engine in real time, behind vLLM's HTTP API.
 
-    python -m tests.support.timed_engine FILE.jsonl.gz --port N [--kv-tokens N] [--speed X] [--plain-tokens N]
+    python -m tests.support.timed_engine FILE.jsonl.gz --port N [--kv-tokens N] [--speed X] [--plain]
 
 A request's `seed` picks its recorded reply. `/figures` tells what was prefilled, and how late replies ended.
 """
@@ -22,11 +22,11 @@ from bench.simulate.profile import load_profile
 from tests.fakes.answers import Answer
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import decode
-from tests.support.recording import block_hashes, final_tokens, load_agents, plain_reply, reply_ids
+from tests.support.recording import AS_RECORDED, Manner, block_hashes, exchanges, load_agents
 
 # As with vLLM's --stream-interval. A chunk for each token would make this machine's CPU the limit.
 CHUNK_TOKENS = 16
-_UNRECORDED_TOKENS = 8
+_UNRECORDED = {"role": "assistant", "content": "No reply is recorded for this seed."}
 
 
 class Progress:
@@ -111,17 +111,16 @@ class PacedAnswer(Answer):
 
 
 class TimedEngine(FakeEngine):
-    """`replies` are by seed. With `plain_tokens`, every answer is that much plain text instead."""
+    """`replies` are by seed."""
 
-    def __init__(self, profile, replies=(), speed=1.0, plain_tokens=None):
+    def __init__(self, profile, replies=(), speed=1.0, manner=AS_RECORDED):
         # vLLM does not start with a context that its cache cannot hold.
         context_tokens = min(131_072, profile.kv_tokens - profile.block_tokens)
         super().__init__(context_tokens, profile.block_tokens, kv_tokens=profile.kv_tokens)
         self.received = deque(maxlen=0)
         self.engine = engine = Engine(profile)
         self._pacer, self._late_s = Pacer(engine, speed), []
-        self._replies = {} if plain_tokens else dict(replies)
-        self._plain = plain_reply(plain_tokens or _UNRECORDED_TOKENS)
+        self._replies, self._manner = dict(replies), manner
         self.metrics.running.set_function(lambda: engine.running_calls)
         self.metrics.waiting.set_function(lambda: engine.waiting_calls)
         usage = self.metrics.registry._names_to_collectors["vllm:kv_cache_usage_perc"]
@@ -140,8 +139,7 @@ class TimedEngine(FakeEngine):
 
     async def _answer(self, request, call):
         ids, max_tokens = self._admit(call.body)
-        reply = self._replies.get(call.body.get("seed"), self._plain)
-        output = reply_ids(reply)
+        reply, output = self._manner.answer(self._replies.get(call.body.get("seed"), _UNRECORDED))
         if cut_short := len(output) > max_tokens:
             output = output[:max_tokens]
             reply = {"content": decode(output)}
@@ -183,9 +181,8 @@ def add_workload_options(parser):
     parser.add_argument("--rounds", type=int, default=34, help="the most calls of an agent")
     parser.add_argument("--profile", default="h100-8b", help="a name or a file, as for the simulator")
     parser.add_argument("--speed", type=float, default=4, help="run engines and tools this many times faster")
-    parser.add_argument(
-        "--plain-tokens", type=int, help="answer plain text of this length, not the recording"
-    )
+    parser.add_argument("--reply-tokens", type=int, help="generate only so many, and send the whole reply")
+    parser.add_argument("--plain", action="store_true", help="answer plain text, with no tool call")
 
 
 def main():
@@ -197,11 +194,12 @@ def main():
     profile = load_profile(options.profile)
     profile = msgspec.structs.replace(profile, kv_tokens=options.kv_tokens or profile.kv_tokens)
     agents = load_agents(options.file, options.agents, options.rounds)
+    manner = Manner(options.reply_tokens, options.plain)
     # Tokenizes every message now, so that no call waits for it.
     for agent in agents:
-        final_tokens(agent)
+        list(exchanges(agent, manner))
     replies = {call.number: call.reply for agent in agents for call in agent}
-    engine = TimedEngine(profile, replies, options.speed, options.plain_tokens)
+    engine = TimedEngine(profile, replies, options.speed, manner)
     engine.port = options.port
     # A full collection would walk all those tokens.
     gc.freeze()
