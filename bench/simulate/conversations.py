@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from itertools import count
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, json
 
 from bench.errors import BenchError
 from bench.simulate.records import Record
@@ -27,12 +27,11 @@ from gateway.replicas.model import ModelFacts, ServedModel
 # A transcript has no times.
 _TOOL_PAUSES_S, _USER_PAUSES_S = (0.2, 0.8), (5.0, 30.0)
 _SEED = bytes(16)
-_NO_TOOLS = (b"", b"null", b"[]")
 
 
 class _Conversation(Struct):
     messages: list[Raw]
-    tools: Raw = Raw()
+    tools: list[dict[str, Raw]] | None = None
 
 
 def read_conversations(records: Iterable[Record], context_tokens: int, block_tokens: int) -> list[Script]:
@@ -58,7 +57,7 @@ class _Player:
     def script(self, conversation: _Conversation) -> Script:
         """The request before each assistant message is one call."""
         messages, script = conversation.messages, Script()
-        tools = None if bytes(conversation.tools) in _NO_TOOLS else conversation.tools
+        tools = Raw(json.encode(conversation.tools)) if conversation.tools else None
         tree, indexes, sketch = ConversationTree(self._settings.tree_bytes), dict[str | None, int](), None
         history = self._read(messages, tools).history
         for end, reply in enumerate(history, len(messages) - len(history)):

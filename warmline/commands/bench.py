@@ -105,3 +105,26 @@ def simulate(
         )
         result = request.simulate(asked, lambda line: typer.echo(f"Simulating {line}", err=True))
     typer.echo(report.as_json(result) if json else report.as_text(result))
+
+
+@bench.command(context_settings=PASS_THROUGH)
+def fit(
+    arguments: EngineArguments = None,
+    cpu_seconds: Annotated[
+        bool, typer.Option("--cpu-seconds", help="Time a CPU engine by its CPU seconds, on a busy machine.")
+    ] = False,
+    trial: Annotated[int, typer.Option(help="Picks the requests.")] = 0,
+) -> None:
+    """Print a simulator profile fitted to vLLM on this machine, and check the simulator against vLLM."""
+    interrupt_on_signals()
+    import msgspec
+
+    from bench.errors import BenchError
+    from bench.simulate.check import check
+    from serving.errors import ServingError
+    from serving.progress import Progress
+
+    with reported("bench fit", BenchError, ServingError, OSError):
+        result = check(arguments or [], cpu_seconds, trial, Progress())
+    typer.echo(f"\n{result}\n", err=True)
+    typer.echo(msgspec.json.format(msgspec.json.encode(result.profile)))
