@@ -39,7 +39,9 @@ CAUSES: dict[Cause, Explanation] = {
         "gateway",
         "Cut less often: raise the policy's ceilings, have a cut keep less, or serve a longer context.",
     ),
-    "moved": Explanation("gateway", "The conversation's replica was down or failed; see that replica's log."),
+    "moved": Explanation(
+        "gateway", "Its replica was down, failed or was full: see the log, or add replicas."
+    ),
     "template_rewrote": Explanation(
         "engine", "Run `warmline doctor`, and serve an append-only chat template."
     ),

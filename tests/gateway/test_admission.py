@@ -19,10 +19,10 @@ BATCH = {"x-warmline-priority": "batch"}
 
 
 class Full:
-    """One replica, taken by a call that lasts until `finish`. It has room for one such call only."""
+    """One replica, whose cache is overfull with a call that lasts until `finish`."""
 
     def __init__(self, start, running, **settings):
-        self.gateway, self.engine = start(settings=settings, kv_tokens=1600)
+        self.gateway, self.engine = start(settings=settings, kv_tokens=800)
         self._pool, self._may_end = running(ThreadPoolExecutor(8)), threading.Event()
         self.engine.script.append(self._lasting)
         self._first = self._pool.submit(self.gateway.chat, self.messages("first"))
