@@ -21,6 +21,7 @@ class Line:
         self._by_arrival: OrderedDict[Ticket, None] = OrderedDict()
         # Each set of replicas has a line of its own, so that one model's calls never hold up another's.
         self._pools: dict[frozenset[str], dict[_Lane, list[Ticket]]] = {}
+        self._leading: dict[frozenset[str], list[list[Ticket]]] = {}
         self._by_home: dict[str | None, dict[Ticket, None]] = {}
         self.by_tenant: Counter[str] = Counter()
 
@@ -58,15 +59,20 @@ class Line:
     def waiting_from(self, replica: str) -> int:
         return len(self._by_home.get(replica, ()))
 
+    def reorder(self) -> None:
+        """Take note of what each tenant now holds. Doing so for every replica would cost too much."""
+        self._leading.clear()
+
     def first(self, replica: str) -> Ticket | None:
-        return min((lane[0] for lane in self._lanes(replica)), key=self.order, default=None)
+        firsts = [self._leading_lanes(pool)[0][0] for pool in self._pools if replica in pool]
+        return min(firsts, key=self.order, default=None)
 
     def first_of(self, replicas: frozenset[str]) -> Ticket | None:
-        return min((lane[0] for lane in self._pools.get(replicas, {}).values()), key=self.order, default=None)
+        return self._leading_lanes(replicas)[0][0] if replicas in self._pools else None
 
     def front(self, replica: str) -> list[Ticket]:
         """The first few that may go to the replica, and the latest from it, which may still be warm."""
-        lanes = heapq.nsmallest(_WINDOW, self._lanes(replica), key=lambda lane: self.order(lane[0]))
+        lanes = [lane for pool in self._pools if replica in pool for lane in self._leading_lanes(pool)]
         latest = islice(reversed(self._by_home.get(replica, {})), _WINDOW)
         own = [ticket for ticket in latest if replica in ticket.replicas]
         return [*own, *(ticket for lane in lanes for ticket in lane[: max(1, _WINDOW // len(lanes))])]
@@ -74,16 +80,21 @@ class Line:
     def order(self, ticket: Ticket) -> tuple[bool, int, int]:
         return ticket.demand.batch, self._tenant_tokens.get(ticket.demand.tenant, 0), ticket.rank[1]
 
-    def _lanes(self, replica: str) -> list[list[Ticket]]:
-        return [lane for pool, lanes in self._pools.items() if replica in pool for lane in lanes.values()]
+    def _leading_lanes(self, pool: frozenset[str]) -> list[list[Ticket]]:
+        if pool not in self._leading:
+            lanes = self._pools[pool].values()
+            self._leading[pool] = heapq.nsmallest(_WINDOW, lanes, key=lambda lane: self.order(lane[0]))
+        return self._leading[pool]
 
     def _join_pool(self, ticket: Ticket) -> None:
         # Tickets share one copy of the set, which also makes it quick to look up.
         ticket.replicas = next((pool for pool in self._pools if pool == ticket.replicas), ticket.replicas)
         lanes = self._pools.setdefault(ticket.replicas, {})
         insort(lanes.setdefault(_lane(ticket), []), ticket, key=attrgetter("rank"))
+        self.reorder()
 
     def _leave_pool(self, ticket: Ticket) -> None:
+        self.reorder()
         lanes = self._pools[ticket.replicas]
         lanes[_lane(ticket)].remove(ticket)
         if not lanes[_lane(ticket)]:

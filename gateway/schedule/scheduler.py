@@ -64,6 +64,7 @@ class Scheduler:
         # While calls wait, the room that a lapse makes is theirs first.
         if not self._line:
             self._lapse_claims(now_s)
+        self._line.reorder()
         home = self._seat(demand.warm_on) if demand.warm_on and demand.warm_on in replicas else None
         head = Head(demand.head, min(demand.head_tokens, demand.prompt_tokens))
         ticket = Ticket(demand, now_s, (demand.batch, next(self._serial)), head)
@@ -79,6 +80,7 @@ class Scheduler:
     def advance(self, now_s: float) -> list[Ticket]:
         """The waiting tickets that have just been admitted or refused."""
         self._lapse_claims(now_s)
+        self._line.reorder()
         decided = []
         while (oldest := next(iter(self._line), None)) and oldest.submitted_s + self._max_wait_s <= now_s:
             self._line.remove(oldest)
@@ -212,5 +214,6 @@ class Scheduler:
         if first := self._line.first_of(replicas):
             for url, seat in self._seats.items():
                 untimed = not seat.running_calls and self._offers_s.get(url, math.inf) == math.inf
-                if url in replicas and (untimed or seat.may_have_room(first)):
+                roomy = seat.may_have_room(first) and seat.shortfall_tokens(first) <= 0
+                if url in replicas and (untimed or roomy):
                     self._offer(seat)
