@@ -4,12 +4,13 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 from cachetools import TTLCache
 
 from gateway.admission import Admission
-from gateway.api.errors import ApiError
+from gateway.api.errors import ApiError, unavailable
 from gateway.api.reply import Reply
 from gateway.background.chores import Chores
 from gateway.background.own_calls import OwnCalls, own_entry
@@ -54,6 +55,11 @@ class SummaryWriter:
             task.add_done_callback(lambda _: self._writing.pop(key))
         return self._writing.get(key)
 
+    def _replicas(self, call: Call, writer: str) -> list[str]:
+        if replicas := self._fleet.replicas_for(writer, call.request.salted):
+            return replicas
+        raise unavailable(f"No replica of `{writer}` is up.")
+
     async def _write(self, call: Call, draft: ChatDraft, writer: str, key: bytes) -> None:
         writer = self._fleet.names().get(writer, writer)
         model, replicas = (
@@ -81,7 +87,7 @@ class SummaryWriter:
 
         demand = Demand("", prompt.tokens, tenant=call.tenant, batch=True)
         try:
-            lease = await self._admission.enter(demand, lambda: replicas)
+            lease = await self._admission.enter(demand, partial(self._replicas, call, writer))
         except ApiError:
             return
         if self._fleet.replicas[lease.replica].is_vllm:
