@@ -80,7 +80,7 @@ class Dispatcher:
     async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
         needs_vllm = call.request.salted or bool(opening)
         while True:
-            if needs_vllm:
+            if opening:
                 call.failures |= {
                     url: _NOT_VLLM for url, r in self.fleet.replicas.items() if r.cards and not r.is_vllm
                 }
@@ -91,7 +91,7 @@ class Dispatcher:
             attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
             call.attempts.append(attempt)
             try:
-                # Such a server can have joined while the call waited for its place.
+                # Such a server can have taken its URL while the call waited for its place.
                 if needs_vllm and not is_vllm:
                     attempt.accepted = False
                     raise ReplicaUnreachable("is not vLLM")
@@ -127,7 +127,9 @@ class Dispatcher:
 
     def _replicas(self, call: Call) -> list[str]:
         model = call.request.model
-        replicas = [url for url in self.fleet.replicas_for(model) if url not in call.failures]
+        replicas = [
+            url for url in self.fleet.replicas_for(model, call.request.salted) if url not in call.failures
+        ]
         reached = [
             failure for failure in call.failures.values() if not isinstance(failure, ReplicaUnreachable)
         ]

@@ -140,6 +140,19 @@ def test_a_replica_that_is_only_full_is_not_ejected(start):
         assert (len(full.received), gateway.replicas_up()) == (7, [True, True])
 
 
+def test_a_replica_that_restarts_empty_gets_few_newcomers_at_first(start, monkeypatch):
+    monkeypatch.setattr("gateway.replicas.standing.RAMP_S", 3600)
+    gateway, restarted, _ = start(replicas=2)
+    gateway.restart(restarted)
+    for n in range(12):
+        Talk(gateway, name=f"early {n}").ask()
+    assert len(restarted.received) <= 2
+    monkeypatch.setattr("gateway.replicas.standing.RAMP_S", 0.001)
+    for n in range(12):
+        Talk(gateway, name=f"late {n}").ask()
+    assert len(restarted.received) >= 6
+
+
 def test_the_last_replica_is_still_tried(start):
     gateway, engine = start()
     engine.fault = answers(500, ERROR)

@@ -60,6 +60,20 @@ def test_changes_reach_another_gateway_and_outlast_a_restart(running, tmp_path, 
         wait_until(lambda: states(again) == {a: "up", b: "up"})
 
 
+def test_a_cordoned_replica_keeps_its_conversation_and_takes_no_new_one(start):
+    gateway, home, other = start(replicas=2)
+    talk = Talk(gateway).after(1)
+
+    def newcomers(name):
+        return {gateway.chat([user(f"{name} {n}")]).headers["x-warmline-replica"] for n in range(6)}
+
+    replicas(gateway, "cordon", home.url)
+    assert newcomers("during") == {other.url}
+    assert talk.after(2).stayed() and len(home.received) == 3
+    replicas(gateway, "uncordon", home.url)
+    assert home.url in newcomers("after")
+
+
 def test_a_removed_replica_finishes_its_stream_and_its_conversation_moves(start, caplog):
     gateway, home, other = start(replicas=2, token_s=0.01)
     talk = Talk(gateway).after(1)
