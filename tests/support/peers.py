@@ -25,6 +25,7 @@ import msgspec
 
 from bench.simulate.profile import load_profile
 from gateway.ledger.tables import calls
+from tests.contract.client import Metrics
 from tests.fakes.background import free_port
 from tests.support import peer_routers
 from tests.support.peer_agents import PAUSE_S, play
@@ -110,7 +111,7 @@ def has_every_replica(http, arm, url):
 
 
 def run_arm(arm, options, profile, agents, folder):
-    """The agents' turns, and each engine's figures."""
+    """The agents' turns, each engine's figures, and Warmline's metrics."""
     *engine_ports, port = [free_port() for _ in range(REPLICAS + 1)]
     *urls, url = [f"http://127.0.0.1:{each}" for each in (*engine_ports, port)]
     with ExitStack() as stack:
@@ -124,7 +125,8 @@ def run_arm(arm, options, profile, agents, folder):
         wait_for(lambda: has_every_replica(http, arm, url))
         header = None if arm == "warmline" else peer_routers.SESSION_HEADER
         turns = asyncio.run(play(url, agents, options.seed, options.speed, header))
-        return turns, [http.get(f"{each}/figures").json() for each in urls]
+        page = Metrics(http.get(f"{url}/metrics").text) if arm == "warmline" else None
+        return turns, [http.get(f"{each}/figures").json() for each in urls], page
 
 
 def figures(turns, engines, floor, speed):
@@ -166,7 +168,7 @@ def ledger_figures(data_dir, speed):
         ).fetchall()
     return {
         "ledger_rows": rows,
-        "waited_calls": int(waited),
+        "queued_rows": int(waited),
         "longest_queue_s": round((longest_ms or 0) * speed / 1000, 1),
         "edited_calls": int(edited),
         "causes": dict(causes),
@@ -224,10 +226,13 @@ def run_scenario(scenario, options, agents, out):
     results = []
     for arm in options.arm:
         folder = Path(tempfile.mkdtemp(prefix=f"{scenario}-{arm}-", dir=out))
-        result = figures(*run_arm(arm, options, profile, agents, folder), floor, options.speed)
+        turns, engines, page = run_arm(arm, options, profile, agents, folder)
+        result = figures(turns, engines, floor, options.speed)
         if not result["failed_calls"] and result["output_tokens"] < sum(outputs):
             sys.exit(f"{arm} drew shorter replies than the recorded ones: does it pass `seed` on?")
-        if arm == "warmline":
+        if page:
+            # The ledger's queue time also counts a millisecond that the machine took away.
+            result["waited_calls"] = int(page.sample("warmline_calls_waited_total").value)
             result |= ledger_figures(folder / "data", options.speed)
         results.append({"scenario": scenario, "arm": arm} | result)
         print(json.dumps(results[-1]), flush=True)
