@@ -94,10 +94,14 @@ def read_mooncake(records: Iterable[Record]) -> list[Script]:
                 head_tokens=parent.head_tokens,
             )
         else:
+            if shared:
+                head, head_tokens = blocks[shared - 1], shared * BLOCK_TOKENS
+                call = call._replace(head=head, head_tokens=head_tokens)
+                # A gateway sees a head at once. Here it shows only when a second conversation has it.
+                if script[0].head_tokens < head_tokens and head in script[0].blocks:
+                    script[:] = [each._replace(head=head, head_tokens=head_tokens) for each in script]
             script = []
             scripts.append(script)
-            if shared:
-                call = call._replace(head=blocks[shared - 1], head_tokens=shared * BLOCK_TOKENS)
         sent_s[id(script)] = line.timestamp / 1000
         prefixes.append(script, call)
     return scripts

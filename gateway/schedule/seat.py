@@ -59,9 +59,10 @@ class Seat:
 
     def price(self, ticket: Ticket, now_s: float) -> tuple[float, float]:
         residency, warm_tokens = self.residency, self.warm_tokens(ticket)
-        # Half, so that a head never outweighs one conversation here against none elsewhere.
         if 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
-            warm_tokens = max(warm_tokens, ticket.head.tokens // 2)
+            # Half if it is in use, so that it never outweighs a conversation here against none elsewhere.
+            in_use = ticket.head in residency.active.heads
+            warm_tokens = max(warm_tokens, ticket.head.tokens // (2 if in_use else 1))
         new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
         # An agent between two calls shows no load, so a claim counts like a running call.
         calls = max(self.running_calls, residency.active.conversations) + _RESTING_WEIGHT * residency.resting(
