@@ -65,9 +65,10 @@ class Seat:
             warm_tokens = max(warm_tokens, ticket.head.tokens // (2 if in_use else 1))
         new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
         # An agent between two calls shows no load, so a claim counts like a running call.
-        calls = max(self.running_calls, residency.active.conversations) + _RESTING_WEIGHT * residency.resting(
-            now_s
-        )
+        calls: float = max(self.running_calls, residency.active.conversations)
+        # The first counts in full, or chats with one head would gather on a replica while others stood empty.
+        if resting := residency.resting(now_s):
+            calls = max(1, calls + _RESTING_WEIGHT * resting)
         return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
 
     def may_have_room(self, ticket: Ticket) -> bool:

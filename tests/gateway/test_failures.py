@@ -147,7 +147,9 @@ def test_an_unhealthy_replica_gets_no_calls_until_it_recovers(start):
     assert all(gateway.chat([user(f"{n}")]).is_success for n in range(4))
     assert not sick.received
     sick.healthy = True
-    assert gateway.wait_for_replicas().chat([user("new")]).headers["x-warmline-replica"] == sick.url
+    gateway.wait_for_replicas()
+    # It comes back at a tenth of the other's weight.
+    assert any(gateway.chat([user(f"new {n}")]).headers["x-warmline-replica"] == sick.url for n in range(60))
 
 
 def test_the_gateway_waits_for_its_replicas(running, tmp_path):
