@@ -59,16 +59,16 @@ class Seat:
 
     def price(self, ticket: Ticket, now_s: float) -> tuple[float, float]:
         residency, warm_tokens = self.residency, self.warm_tokens(ticket)
-        if 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
-            # Half if it is in use, so that it never outweighs a conversation here against none elsewhere.
+        # An agent between two calls shows no load, so a claim counts like a running call.
+        calls: float = max(self.running_calls, residency.active.conversations)
+        calls += _RESTING_WEIGHT * residency.resting(now_s)
+        if not calls:
+            # Chats with one system prompt must spread, and not gather elsewhere while this replica is empty.
+            warm_tokens = max(warm_tokens, ticket.head.tokens)
+        elif 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
             in_use = ticket.head in residency.active.heads
             warm_tokens = max(warm_tokens, ticket.head.tokens // (2 if in_use else 1))
         new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
-        # An agent between two calls shows no load, so a claim counts like a running call.
-        calls: float = max(self.running_calls, residency.active.conversations)
-        # The first counts in full, or chats with one head would gather on a replica while others stood empty.
-        if resting := residency.resting(now_s):
-            calls = max(1, calls + _RESTING_WEIGHT * resting)
         return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
 
     def may_have_room(self, ticket: Ticket) -> bool:
