@@ -72,10 +72,8 @@ class Gateway:
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
         caller, refusal = self._gate.judge(scope["method"], scope["path"], client.request_headers)
-        if refusal and caller:
-            await self._pipeline.refuse(client, caller, refusal)
-        elif refusal:
-            self._telemetry.metrics.count_refusal(None, refusal.code)
+        if refusal:
+            self._telemetry.metrics.count_refusal(caller.tenant if caller else None, refusal.code)
             await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
         elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):

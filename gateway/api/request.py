@@ -1,16 +1,15 @@
 """Decode a request body. Fields stay raw bytes, so that those the gateway does not know pass through."""
 
 import codecs
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
-from xxhash import xxh3_64_hexdigest
 
 from gateway.api.errors import ApiError, invalid
+from gateway.conversation.names import safe_name
 from gateway.jsontext import mend_surrogates, respell
 
 Dialect = Literal["chat", "completions"]
@@ -39,7 +38,6 @@ _PARAMETERS = (
 )
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PRIORITY_HEADER = "x-warmline-priority"
-_PLAIN_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NULL = Raw(b"null")
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -159,6 +157,8 @@ def decode_request(
     )
     usage = options.stream_options or _StreamOptions()
     session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
+    # Headers are read as Latin-1, and the operator will search for what the client meant.
+    session = session and session.encode("latin-1").decode(errors="replace")
     chat = dialect == "chat"
     if chat and options.max_tokens == 0:
         raise invalid("max_tokens", "`max_tokens` must be at least 1.")
@@ -175,8 +175,8 @@ def decode_request(
         may_window=options.truncation != "disabled",
         batch=_is_batch(options, headers),
         policy=headers.get("x-warmline-policy"),
-        session=_safe_name(session),
-        name=_safe_name(session or options.prompt_cache_key),
+        session=session and safe_name(session),
+        name=safe_name(name) if (name := session or options.prompt_cache_key) else None,
         comparison_id=(options.prompt_cache_options or _CacheOptions()).comparison_response_id,
         size_bytes=len(body),
         messages=_field(fields, "messages", _MESSAGES) if chat else (),
@@ -224,10 +224,3 @@ def _prompt(fields: Mapping[str, Raw]) -> bytes:
     if not _field(fields, "prompt", str | list[Raw]):
         raise invalid("prompt", "`prompt` must not be empty.")
     return bytes(fields["prompt"])[:-1]
-
-
-def _safe_name(name: str | None) -> str | None:
-    """A client's id as it may stand in a header or a log line."""
-    if not name:
-        return None
-    return name if _PLAIN_NAME.fullmatch(name) else xxh3_64_hexdigest(name.encode())

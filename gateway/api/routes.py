@@ -71,6 +71,8 @@ def add_routes(
         fleet.require_models()
         names = fleet.names()
         visible = settings.tenant(request.user.tenant).visible_models(names)
+        if request.user.keyed and not settings.shares_cache(request.user.tenant):
+            visible = [name for name in visible if fleet.can_salt(names[name])]
         return {"object": "list", "data": [_card(name, fleet.models[names[name]]) for name in visible]}
 
     @app.get("/v1/models/{name:path}")

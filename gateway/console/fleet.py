@@ -18,7 +18,7 @@ def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, 
 
 def _state(replica: Replica, fleet: Fleet) -> str:
     if replica.up and fleet.models.keys() & replica.cards:
-        return "up"
+        return "cordoned" if replica.cordoned else "up"
     return "down" if replica.fault else "starting"
 
 

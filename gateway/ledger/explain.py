@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 from sqlalchemy import Connection, Engine, select
 
+from gateway.conversation.names import safe_name
 from gateway.ledger.branches import branch_lines
 from gateway.ledger.clean import clean_text
 from gateway.ledger.overview import explained
@@ -31,7 +32,7 @@ class Named(Struct, forbid_unknown_fields=True):
 
     def matches(self, connection: Connection) -> list[Key]:
         """The tenant and id of each, latest first. An id comes first: a client can choose any name."""
-        text = clean_text(self.conversation)
+        text = safe_name(self.conversation)
         for table, column in ((conversations, conversations.c.conversation), (names, names.c.name)):
             query = select(table.c.tenant, table.c.conversation).where(column == text)
             if self.tenant is not None:

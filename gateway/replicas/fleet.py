@@ -57,9 +57,14 @@ class Fleet:
         listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
         return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
 
+    def can_salt(self, model: str) -> bool:
+        """True too for a model that has just lost its last replica, which is another matter."""
+        kinds = {replica.is_vllm for replica in self.replicas.values() if model in replica.cards}
+        return kinds != {False}
+
     def check_salted(self, model: str) -> None:
         """Refuse a tenant a model on which it could not be kept apart from the others."""
-        if not any(replica.is_vllm and model in replica.cards for replica in self.replicas.values()):
+        if not self.can_salt(model):
             message = (
                 "No server of this model keeps one tenant's cache from another's. "
                 "The operator can accept that for this tenant with `shared_cache_tenants`."

@@ -14,6 +14,7 @@ from gateway.store.errors import StoreError as StoreError
 from gateway.store.errors import reason
 
 _FILE = "warmline.db"
+_ELSEWHERE = "uses-postgresql"
 # A command has no client waiting on it.
 _COMMAND_TIMEOUT_S = 60.0
 
@@ -37,8 +38,11 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
             # Gateways that start together must agree on one secret.
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not database_url:
+                _check_is_sqlite(folder)
                 sqlite.create(folder / _FILE)
             migrate(database, _place(database))
+            if database_url:
+                (folder / _ELSEWHERE).touch()
             return Store(secret.encode() if secret else _kept_secret(folder), database, folder)
     except OSError as error:
         raise StoreError(f"cannot use {folder}: {error}") from None
@@ -48,6 +52,8 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
 def existing_database(folder: Path, database_url: str | None = None) -> Iterator[sqlalchemy.Engine]:
     """The database that a gateway made. This creates and migrates nothing, and failures are `StoreError`."""
     try:
+        if not database_url:
+            _check_is_sqlite(folder)
         if not database_url and not (folder / _FILE).is_file():
             raise StoreError(f"{folder} holds no {_FILE}; give the gateway's --data-dir or --config")
     except OSError as error:
@@ -57,6 +63,15 @@ def existing_database(folder: Path, database_url: str | None = None) -> Iterator
         if not sqlalchemy.inspect(database).has_table("alembic_version"):
             raise StoreError(f"no gateway has used {_place(database)}")
         yield database
+
+
+def _check_is_sqlite(folder: Path) -> None:
+    """A forgotten `database_url` would otherwise give an empty store: no keys, and nothing to delete."""
+    if (folder / _ELSEWHERE).exists():
+        raise StoreError(
+            f"the gateway of {folder} keeps its store in PostgreSQL; give its --config or "
+            f"WARMLINE_DATABASE_URL. To use SQLite there instead, delete {folder / _ELSEWHERE}"
+        )
 
 
 @contextmanager

@@ -47,7 +47,7 @@ class _Account:
         full = 0 < self.concurrency <= self.running_calls
         _refuse_for_longest(
             (self.requests.wait_s(now_s), "rate", self.requests.per_minute, "requests a minute"),
-            (_SLOT_WAIT_S if full else 0.0, "concurrency", self.concurrency, "calls at once"),
+            (_SLOT_WAIT_S if full else 0.0, "concurrency", self.concurrency, "concurrent calls"),
             self.token_wait(now_s),
         )
 

@@ -109,3 +109,11 @@ def test_without_transcripts_no_file_holds_text(running, tmp_path):
         talk.say(user("zebra")), talk.answer_calls("zebra")
     kept = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
     assert talk.responses[0].headers["x-warmline-conversation"].encode() in kept and b"zebra" not in kept
+
+
+@pytest.mark.parametrize("name", ["plain-1", "team/42", "équipe 東京"])
+def test_a_conversation_is_found_by_the_name_that_its_client_gave(start, name):
+    gateway, _ = start()
+    for naming in ({"headers": {"x-session-id": name.encode()}}, {"prompt_cache_key": name}):
+        gateway.row_of(Talk(gateway, **naming).ask())
+    assert gateway.http.get("/admin/explain", params={"conversation": name}).json()["matches"] == 2

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmline.commands.common import Config, DataDir, reported
+from warmline.commands.ledger import stored
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -31,7 +32,7 @@ def create(
 
     with reported("keys create", ValueError, exit_code=2):
         tenant_name(tenant)
-    with _database("keys create", data_dir, config) as database:
+    with _created("keys create", data_dir, config) as database:
         key = create_key(database, tenant, admin)
     typer.echo(
         f"Key {key_id(key)} for {tenant}. {_place(database)} keeps only its hash: copy it now.", err=True
@@ -49,7 +50,7 @@ def list_keys(
     """List the stored keys. Those from the environment or a file are not among them."""
     from gateway.store.keys import stored_keys
 
-    with _database("keys list", data_dir, config) as database:
+    with stored("keys list", data_dir, config) as (database, _):
         rows = [
             {
                 "id": key.id,
@@ -83,7 +84,7 @@ def revoke(
     """Refuse a key from now on. Calls in progress finish."""
     from gateway.store.keys import revoke_key
 
-    with _database("keys revoke", data_dir, config) as database, reported("keys revoke", LookupError):
+    with stored("keys revoke", data_dir, config) as (database, _), reported("keys revoke", LookupError):
         if not (key.isascii() and key.isprintable() and revoke_key(database, key)):
             raise LookupError(f"{_place(database)} holds no key with that id; see `warmline keys list`")
     _let_gateways_notice()
@@ -91,7 +92,7 @@ def revoke(
 
 
 @contextmanager
-def _database(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
+def _created(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
     from sqlalchemy.exc import SQLAlchemyError
 
     from gateway.config import SettingsError, load_settings

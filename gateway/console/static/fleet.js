@@ -5,7 +5,7 @@ import { feed } from "./feeds.js";
 import { NONE, percent, whole, words } from "./format.js";
 import { answered, figure, gauge, name, panel, quiet, table, text } from "./parts.js";
 
-const SIGNS = { up: "●", starting: "◌", down: "✕" };
+const SIGNS = { up: "●", cordoned: "◐", starting: "◌", down: "✕" };
 
 const state = (replica) => [
   h(

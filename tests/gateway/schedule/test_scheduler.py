@@ -48,8 +48,10 @@ def test_a_shared_head_does_not_pull_agents_onto_one_replica_and_is_held_once():
     assert fleet.load().claimed_tokens == 20_300
 
 
-def test_a_rare_head_is_reused_where_it_lies():
+def test_a_rare_head_is_reused_where_it_lies_once_no_replica_is_empty():
     fleet = Fleet("abcd")
+    for name in "1234":
+        fleet.answer(fleet.call(name, 500), Sequel.TURN)
     for name in "xy":
         fleet.answer(fleet.call(name, 20_100, head="manual", head_tokens=20_000), Sequel.TURN)
     assert fleet.latest["x"] == fleet.latest["y"]

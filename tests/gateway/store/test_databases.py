@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import sqlalchemy
@@ -99,3 +100,15 @@ def test_a_frozen_or_restarted_server_hangs_nothing(tmp_path, postgres, monkeypa
     postgres.start()
     with database.connect() as connection:
         assert connection.exec_driver_sql("select 1").scalar() == 1
+
+
+def test_a_folder_whose_gateway_uses_postgresql_gets_no_second_store(tmp_path, database_url):
+    open_store(tmp_path, None, database_url).database.dispose()
+    expected = (
+        pytest.raises(StoreError, match="keeps its store in PostgreSQL") if database_url else nullcontext()
+    )
+    with expected:
+        open_store(tmp_path, None).database.dispose()
+    with expected, existing_database(tmp_path):
+        pass
+    assert (tmp_path / "warmline.db").exists() == (not database_url)

@@ -97,13 +97,14 @@ def test_refusals_of_known_tenants_are_recorded_and_limit_nobody_else(start, cap
     responses.append(gateway.http.get("/metrics", headers=B))
     assert [response.status_code for response in responses] == [401, 200, 429, 200, 403]
     assert 1 <= int(responses[2].headers["retry-after"]) <= 60
-    recorded = {call["request_id"]: (call["tenant"], call["outcome"]) for call in logged_calls(caplog, 4)}
+    recorded = {call["request_id"]: (call["tenant"], call["outcome"]) for call in logged_calls(caplog, 3)}
     assert [recorded.get(response.headers["x-request-id"]) for response in responses] == [
         None,
         ("a", "ok"),
         ("a", "rate_limit_exceeded"),
         ("b", "ok"),
-        ("b", "admin_key_required"),
+        # It was no call to a model.
+        None,
     ]
 
 
