@@ -176,7 +176,7 @@ def decode_request(
         batch=_is_batch(options, headers),
         policy=headers.get("x-warmline-policy"),
         session=session and safe_name(session),
-        name=safe_name(name) if (name := session or options.prompt_cache_key) else None,
+        name=safe_name(given) if (given := session or options.prompt_cache_key) else None,
         comparison_id=(options.prompt_cache_options or _CacheOptions()).comparison_response_id,
         size_bytes=len(body),
         messages=_field(fields, "messages", _MESSAGES) if chat else (),
