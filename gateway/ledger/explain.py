@@ -32,9 +32,9 @@ class Named(Struct, forbid_unknown_fields=True):
 
     def matches(self, connection: Connection) -> list[Key]:
         """The tenant and id of each, latest first. An id comes first: a client can choose any name."""
-        text = safe_name(self.conversation)
+        spellings = {clean_text(self.conversation), safe_name(self.conversation)}
         for table, column in ((conversations, conversations.c.conversation), (names, names.c.name)):
-            query = select(table.c.tenant, table.c.conversation).where(column == text)
+            query = select(table.c.tenant, table.c.conversation).where(column.in_(spellings))
             if self.tenant is not None:
                 query = query.where(table.c.tenant == clean_text(self.tenant))
             if rows := connection.execute(query.order_by(table.c.last_s.desc())).all():

@@ -9,6 +9,8 @@ from gateway.schedule.ticket import Ticket
 
 # A call may pass one that is this many times its size.
 _PASSING_FACTOR = 4
+# A shorter wait is within the noise of the estimate, and not worth a second prefill.
+_LEAST_WAIT_TO_MOVE_S = 1.0
 
 
 class Rules:
@@ -27,7 +29,7 @@ class Rules:
                 None if self._line.first(home.url) else self._cheapest(ticket, seats(), now_s, pressed=True)
             )
         wait_s = home.backlog.wait_s(now_s)
-        if wait_s <= home.prefill_s(ticket.demand.prompt_tokens, 0):
+        if wait_s <= max(_LEAST_WAIT_TO_MOVE_S, home.prefill_s(ticket.demand.prompt_tokens, 0)):
             return home
         other = self._cheapest(ticket, seats(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home

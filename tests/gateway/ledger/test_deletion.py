@@ -45,11 +45,19 @@ def files_hold(folder, text):
 
 
 @pytest.fixture
-def notes(ledger, monkeypatch):
+def database(tmp_path, database_url):
+    """That of a ledger that is not running, whose own sweep would race the test's."""
+    database = new_ledger(tmp_path, database_url).database
+    yield database
+    database.dispose()
+
+
+@pytest.fixture
+def notes(database, monkeypatch):
     """Another module's table."""
     theirs = MetaData()
     table = Table("notes", theirs, Column("tenant", Text, primary_key=True), Column("expires_s", Float))
-    theirs.create_all(ledger.database)
+    theirs.create_all(database)
     monkeypatch.setattr(deletion, "metadata", theirs)
     monkeypatch.setattr(deletion, "whole_metadata", lambda: theirs)
     return table
@@ -94,13 +102,14 @@ def test_calls_that_arrive_while_a_tenant_is_forgotten_leave_no_half_rows(ledger
     assert tenants_by_table(ledger) == [set()] * len(OWNED)
 
 
-def test_other_modules_tables_are_swept_and_forgotten(ledger, tmp_path, notes):
+def test_other_modules_tables_are_swept_and_forgotten(database, tmp_path, notes):
     rows = [{"tenant": f"t{number}", "expires_s": number} for number in range(12)]
-    with ledger.database.begin() as connection:
+    with database.begin() as connection:
         connection.execute(notes.insert(), [*rows, {"tenant": "lasting", "expires_s": None}])
-    assert list(sweep(ledger.database, Spill(tmp_path), Retention(0, 1), now_s=8.5)) == [2, 2, 2, 2, 1]
-    assert forget_tenant(ledger.database, tmp_path, "t9") == {"notes": 1}
-    assert rows_by_table(ledger, [notes]) == {"notes": 3}
+    assert list(sweep(database, Spill(tmp_path), Retention(0, 1), now_s=8.5)) == [2, 2, 2, 2, 1]
+    assert forget_tenant(database, tmp_path, "t9") == {"notes": 1}
+    with database.connect() as connection:
+        assert set(connection.scalars(select(notes.c.tenant))) == {"t10", "t11", "lasting"}
 
 
 def test_old_rows_leave_every_table_once_the_gateway_starts(tmp_path, database_url):

@@ -66,6 +66,14 @@ def test_a_warm_conversation_stays_until_the_wait_clearly_exceeds_a_prefill(queu
     assert (fleet.call("x", 10_500).lease.replica == home) == stays
 
 
+def test_a_short_conversation_does_not_move_to_save_a_moment():
+    fleet = Fleet("ab", None)
+    fleet.answer(fleet.call("x", 500))
+    home, _ = fleet.latest["x"]
+    fleet.scheduler.submit(Demand("y", 8000), [home], 0)
+    assert fleet.call("x", 600).lease.replica == home
+
+
 def test_a_prefill_that_must_be_over_moves_nobody():
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 10_000))
