@@ -9,8 +9,8 @@ from gateway.schedule.ticket import Ticket
 
 # A call may pass one that is this many times its size.
 _PASSING_FACTOR = 4
-# A shorter wait is within the noise of the estimate, and not worth a second prefill.
-_LEAST_WAIT_TO_MOVE_S = 1.0
+# Moves that avoid a shorter wait cost reuse and leave turn times as they were.
+_LEAST_WAIT_TO_MOVE_S = 10.0
 
 
 class Rules:

@@ -57,7 +57,7 @@ def test_a_rare_head_is_reused_where_it_lies_once_no_replica_is_empty():
     assert fleet.latest["x"] == fleet.latest["y"]
 
 
-@pytest.mark.parametrize(("queued_tokens", "stays"), [(0, True), (15_000, True), (90_000, False)])
+@pytest.mark.parametrize(("queued_tokens", "stays"), [(0, True), (90_000, True), (150_000, False)])
 def test_a_warm_conversation_stays_until_the_wait_clearly_exceeds_a_prefill(queued_tokens, stays):
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 10_000))
@@ -66,20 +66,20 @@ def test_a_warm_conversation_stays_until_the_wait_clearly_exceeds_a_prefill(queu
     assert (fleet.call("x", 10_500).lease.replica == home) == stays
 
 
-def test_a_short_conversation_does_not_move_to_save_a_moment():
+def test_a_long_conversation_waits_rather_than_prefill_elsewhere():
     fleet = Fleet("ab", None)
-    fleet.answer(fleet.call("x", 500))
+    fleet.answer(fleet.call("x", 100_000))
     home, _ = fleet.latest["x"]
-    fleet.scheduler.submit(Demand("y", 8000), [home], 0)
-    assert fleet.call("x", 600).lease.replica == home
+    fleet.scheduler.submit(Demand("y", 150_000), [home], 0)
+    assert fleet.call("x", 100_500).lease.replica == home
 
 
 def test_a_prefill_that_must_be_over_moves_nobody():
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 10_000))
     home, _ = fleet.latest["x"]
-    fleet.scheduler.submit(Demand("not streamed", 90_000), [home], 0)
-    fleet.after(9)
+    fleet.scheduler.submit(Demand("not streamed", 150_000), [home], 0)
+    fleet.after(15)
     assert fleet.call("x", 10_500).lease.replica == home
 
 
