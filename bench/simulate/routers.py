@@ -11,6 +11,7 @@ from xxhash import xxh3_64_intdigest
 from bench.simulate.profile import Profile
 from gateway.schedule.demand import Demand, Outcome
 from gateway.schedule.scheduler import Scheduler
+from gateway.schedule.spans import Span
 from gateway.schedule.ticket import Lease, Ticket
 
 
@@ -20,7 +21,7 @@ class Passage:
     def __init__(self, replica: str) -> None:
         self.replica = replica
 
-    def prefilled(self, prompt_tokens: int, cached_tokens: int, took_s: float) -> None:
+    def prefilled(self, prompt_tokens: int, cached_tokens: int, span: Span) -> None:
         pass
 
     def release(self, outcome: Outcome) -> None:
@@ -95,10 +96,10 @@ class _Leased(Passage):
         super().__init__(lease.replica)
         self._router, self._lease = router, lease
 
-    def prefilled(self, prompt_tokens: int, cached_tokens: int, took_s: float) -> None:
+    def prefilled(self, prompt_tokens: int, cached_tokens: int, span: Span) -> None:
         self._lease.prefilled()
         cost = self._router.scheduler.costs[self.replica]
-        cost.observe(prompt_tokens - cached_tokens, cached_tokens, 0, took_s, self._lease.other_calls)
+        cost.observe(prompt_tokens - cached_tokens, cached_tokens, 0, span, self._lease.other_calls)
 
     def release(self, outcome: Outcome) -> None:
         self._lease.release(self._router.clock.now, outcome)

@@ -10,6 +10,7 @@ from bench.simulate.replica import Process, Replica
 from bench.simulate.routers import ROUTERS
 from bench.simulate.workload import Arrival
 from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.schedule.spans import Span
 
 
 @dataclass(slots=True)
@@ -64,7 +65,7 @@ class Run:
             blocks = arrival.blocks(call, self._block_tokens)
             answer = self._fleet[passage.replica].send(blocks, tokens, call.output_tokens)
             cached_tokens = yield answer.first_token
-            passage.prefilled(tokens, cached_tokens, clock.now - sent_s)
+            passage.prefilled(tokens, cached_tokens, Span(sent_s, clock.now))
             timings.first_tokens_s.append(clock.now - asked_s)
             yield answer.finished
             router.running_calls[passage.replica] -= 1

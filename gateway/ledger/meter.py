@@ -6,6 +6,7 @@ from gateway.call import Attempt
 from gateway.ledger.counts import Counts
 from gateway.ledger.entry import Entry
 from gateway.schedule.cost import CostModel
+from gateway.schedule.spans import Span
 
 
 class Meter:
@@ -19,7 +20,7 @@ class Meter:
                 counts.cached_tokens,
                 # A stream's time is that of its first token, which the prefill gives.
                 0 if attempt.streamed else max(0, counts.output_tokens - 1),
-                attempt.output_s - attempt.started_s,
+                Span(attempt.started_s, attempt.output_s),
                 attempt.other_calls,
             )
 

@@ -1,6 +1,9 @@
 """How long a replica takes to prefill, fitted to its own responses."""
 
+from collections.abc import Sequence
 from operator import mul
+
+from gateway.schedule.spans import Span, Spans
 
 # The terms are scaled so that on a typical engine each costs about the same: a call's fixed work, a token
 # prefilled, that token's attention to those before it, and a token decoded.
@@ -29,16 +32,21 @@ class CostModel:
         self._sums = [0.0 for _ in _TERMS]
         self._seconds = [0.0 for _ in _TERMS]
         self._samples = 0
+        self._spans, self._busy_s, self._work = Spans(), 0.0, [0.0 for _ in _TERMS]
+        self._scale = 1.0
 
     def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
         """Without the fixed work, which no cache saves. 0 before the first sample."""
-        return float(sum(map(mul, self._seconds[1:], _terms(new_tokens, cached_tokens, 0)[1:])))
+        return self._scale * self._fitted_prefill_s(_terms(new_tokens, cached_tokens, 0))
 
     def observe(
-        self, new_tokens: int, cached_tokens: int, decoded_tokens: int, took_s: float, other_calls: int
+        self, new_tokens: int, cached_tokens: int, decoded_tokens: int, span: Span, other_calls: int
     ) -> None:
         """A call that shared the engine waited for the others too, so it says less."""
-        terms = [term / max(took_s, 1e-4) for term in _terms(new_tokens, cached_tokens, decoded_tokens)]
+        work = _terms(new_tokens, cached_tokens, decoded_tokens)
+        self._busy_s = _FORGETTING * self._busy_s + self._spans.add(span)
+        self._work = [_FORGETTING * before + term for before, term in zip(self._work, work, strict=True)]
+        terms = [term / max(span.end_s - span.start_s, 1e-4) for term in work]
         weight = 1 / (1 + other_calls) ** 3
         for i in _TERMS:
             self._sums[i] = _FORGETTING * self._sums[i] + weight * terms[i]
@@ -59,3 +67,9 @@ class CostModel:
                 best_s = (self._sums[i] - others + prior * typical_s) / (row[i] + prior)
                 seconds[i] = max(_LEAST_SHARES[i] * typical_s, best_s)
         self._seconds = seconds
+        # Under load each call's time holds the others' prefills too. Yet all of them fit the clock.
+        fitted_s = self._fitted_prefill_s(self._work)
+        self._scale = self._busy_s / fitted_s if 0 < self._busy_s < fitted_s else 1.0
+
+    def _fitted_prefill_s(self, terms: Sequence[float]) -> float:
+        return self._seconds[1] * terms[1] + self._seconds[2] * terms[2]

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from gateway.schedule.cost import CostModel
+from gateway.schedule.spans import Span, Spans
 
 # Seconds for a call, a prefilled token, its attention to one earlier token, and a decoded token.
 ENGINES = {
@@ -17,12 +18,13 @@ def prefill_s(engine, new, cached):
 
 
 def feed(model, engine, calls, streamed=False, seed=0):
-    rng = random.Random(seed)
+    rng, now_s = random.Random(seed), seed * 1e6
     for _ in range(calls):
         new, cached = int(rng.lognormvariate(6.5, 1.3)), rng.randrange(20_000)
         decoded, others = 0 if streamed else rng.randrange(200), rng.choice([0, 0, 0, 8])
         took_s = (engine[0] + prefill_s(engine, new, cached) + engine[3] * decoded) * rng.uniform(0.97, 1.03)
-        model.observe(new, cached, decoded, took_s * (1 + others / 2), others)
+        span = Span(now_s, now_s := now_s + took_s * (1 + others / 2))
+        model.observe(new, cached, decoded, span, others)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -42,5 +44,26 @@ def test_it_follows_a_change_of_hardware():
 
 def test_one_long_answer_is_not_taken_for_a_slow_prefill():
     model = CostModel()
-    model.observe(40, 0, 400, 4.0, 0)
+    model.observe(40, 0, 400, Span(0, 4), 0)
     assert 0 < model.prefill_s(40, 0) < 0.05
+
+
+@pytest.mark.parametrize("together", [4, 12, 64])
+@pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)
+def test_a_saturated_replica_is_not_charged_each_prefill_once_for_every_call(engine, together):
+    model, rng, now_s = CostModel(), random.Random(0), 0.0
+    for _ in range(4):
+        sizes = [rng.randrange(2000, 6000) for _ in range(together)]
+        span = Span(now_s, now_s := now_s + engine[0] + sum(prefill_s(engine, new, 0) for new in sizes))
+        for others, new in enumerate(sizes):
+            model.observe(new, 0, 0, span, others)
+    # Calls that end together cannot show how much of their time is fixed work, so it may be low.
+    assert 0.3 < model.prefill_s(4000, 0) / prefill_s(engine, 4000, 0) < 1.25
+
+
+def test_spans_count_each_second_once_in_any_order():
+    rng, spans, seen = random.Random(0), Spans(), set()
+    for _ in range(30):
+        seconds = range(start := rng.randrange(200), start + rng.randrange(25))
+        assert spans.add(Span(seconds.start, seconds.stop)) == len(set(seconds) - seen)
+        seen.update(seconds)
