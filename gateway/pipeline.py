@@ -1,5 +1,6 @@
 """The request path: decode, identify, stabilise, cap, window, guard, place and relay, record."""
 
+import asyncio
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -50,6 +51,10 @@ class Pipeline:
             entry.outcome = "ok"
         except ClientLeft:
             pass
+        except asyncio.CancelledError:
+            # Only the end of a drain cancels a call.
+            entry.outcome = "shutting_down"
+            raise
         except Exception as fault:
             error = _as_api_error(fault)
             entry.outcome = error.code or str(error.status)

@@ -1,21 +1,23 @@
-"""Reading a workload's file: JSON lines or one JSON document, gzipped or not."""
+"""Reading a workload's file: JSON lines, an array or one document, gzipped or not."""
 
 import gzip
 import zlib
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
 from bench.errors import BenchError
+from gateway.jsontext import mend_surrogates
 
 T = TypeVar("T")
 
 
 class Record(NamedTuple):
     place: str
-    text: str
+    text: bytes
 
     def read(self, shape: type[T]) -> T:
         try:
@@ -25,18 +27,30 @@ class Record(NamedTuple):
 
 
 def records(path: Path) -> Iterator[Record]:
-    """Those of a file, or of the `.json` files in a folder, which is how WEKA's traces are published."""
+    """Those of a file, or of the JSON files in a folder, which is how WEKA's traces are published."""
     if path.is_dir():
-        for file in sorted(path.glob("*.json")):
-            yield from records(file)
+        for file in sorted(path.iterdir()):
+            if file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")) and file.is_file():
+                yield from records(file)
         return
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig") as text:
-            if path.name.removesuffix(".gz").endswith(".json"):
-                yield Record(str(path), text.read())
-            else:
-                yield from (
-                    Record(f"{path}, line {n}", line) for n, line in enumerate(text, 1) if line.strip()
-                )
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as text:
+            yield from _records(path, (mend_surrogates(line.encode()) for line in text))
+    except UnicodeDecodeError:
+        raise BenchError(f"{path} is not UTF-8 text, nor a gzip of it named .gz") from None
+    except (OSError, EOFError, zlib.error) as error:
         raise BenchError(f"cannot read {path}: {error}") from None
+
+
+def _records(path: Path, lines: Iterator[bytes]) -> Iterator[Record]:
+    filled = ((number, line.strip()) for number, line in enumerate(lines, 1) if line.strip())
+    if (first := next(filled, None)) is None:
+        return
+    _, opening = first
+    if opening.startswith(b"["):
+        items = Record(str(path), b"".join([opening, *lines])).read(list[msgspec.Raw])
+        yield from (Record(f"{path}, item {number}", bytes(item)) for number, item in enumerate(items, 1))
+    elif not opening.endswith(b"}") and ".jsonl" not in path.name.lower():
+        yield Record(str(path), b"".join([opening, *lines]))
+    else:
+        yield from (Record(f"{path}, line {number}", line) for number, line in chain([first], filled))

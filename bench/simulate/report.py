@@ -39,6 +39,7 @@ class Report(Struct, kw_only=True):
     profile: Profile
     runs: list[Figures] = []
     turn_limit_s: float | None = None
+    searched_from: int | None = None
     capacities: list[Capacity] = []
 
 
@@ -59,8 +60,9 @@ def as_text(report: Report) -> str:
     notes = f"Simulated, not measured: {report.workload}, seed {report.seed}; conversations {starts} "
     notes += f"and pause for at most {report.longest_pause_s:g} s. "
     if report.calls_too_long:
-        notes += (
-            f"Left out from the first too long: {report.calls_too_long:,} of {report.calls_in_file:,} calls. "
+        left_out = f"{report.calls_too_long:,} of the file's {report.calls_in_file:,} calls are left out: "
+        sections.insert(
+            0, _wrap(left_out + "a conversation ends where it outgrows the context or the cache.")
         )
     notes += f"Profile: {report.profile.source or 'from a file'}."
     return "\n\n".join([*sections, _wrap(notes), _wrap(_LEGEND)])
@@ -73,7 +75,11 @@ def _capacities(report: Report) -> str:
         rows += [_row(capacity.at_most)] if capacity.at_most else []
         counts.append(f"{capacity.policy} {capacity.at_most.conversations if capacity.at_most else 0:,}")
     title += _fleet(report, report.profile.kv_tokens)
-    return "\n".join([_wrap(title), *_HEADING, *rows, _wrap(f"Conversations: {', '.join(counts)}.")])
+    found = (
+        f"Conversations: {', '.join(counts)}. The search began at {report.searched_from:,}. With few "
+        "conversations the percentile is noisy, and another start can end elsewhere."
+    )
+    return "\n".join([_wrap(title), *_HEADING, *rows, _wrap(found)])
 
 
 def _fleet(report: Report, kv_tokens: int) -> str:

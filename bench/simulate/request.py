@@ -53,6 +53,8 @@ def simulate(request: Request, say: Callable[[str], None]) -> Report:
     profile, policies = request.hardware(), request.policies or list(ROUTERS)
     context_tokens = min(request.context_tokens, math.inf if request.pressure else profile.kv_tokens)
     whole = read_workload(request.file, int(context_tokens), profile.block_tokens)
+    if not any(whole.scripts):
+        raise BenchError(f"{request.file} holds no call: a conversation needs an answer, a trace a request")
     profile = replace(profile, block_tokens=whole.block_tokens)
     # A replica has only whole blocks.
     scripts = within(whole.scripts, int(context_tokens) // whole.block_tokens * whole.block_tokens)
@@ -79,6 +81,7 @@ def simulate(request: Request, say: Callable[[str], None]) -> Report:
 
     loads = request.conversations or [len(scripts)]
     if limit_s := request.turn_limit_s:
+        report.searched_from = loads[0]
         report.capacities = [
             Capacity(name, capacity(partial(run, name), limit_s, loads[0])) for name in policies
         ]

@@ -1,6 +1,7 @@
 """Runs of several policies on the same conversations, and the figures that compare them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -57,10 +58,14 @@ class Study:
 
     def _kv_tokens_for(self, arrivals: Sequence[Arrival], pressure: float) -> int:
         sizes = [max(call.prompt_tokens + call.output_tokens for call in each.script) for each in arrivals]
-        kv_tokens = round(sum(sizes) / pressure / self.replicas)
+        heads = Counter((each.script[-1].head, each.script[-1].head_tokens) for each in arrivals)
+        # A replica holds one copy of a head.
+        shared = sum(tokens * max(0, count - self.replicas) for (_, tokens), count in heads.items())
+        kv_tokens = round((sum(sizes) - shared) / pressure / self.replicas)
         if kv_tokens < max(sizes) + self.profile.block_tokens:
             raise BenchError(
-                f"that pressure leaves a replica {kv_tokens:,} tokens, and one call needs {max(sizes):,}"
+                f"that pressure leaves a replica {kv_tokens:,} tokens, and one call needs {max(sizes):,}: "
+                "lower --pressure or raise --conversations"
             )
         return kv_tokens
 
@@ -70,7 +75,7 @@ def capacity(run: Callable[[int], Figures], turn_limit_s: float, start: int) -> 
     best, low, high, conversations = None, 0, None, start
     while high is None or high - low > max(1, low * _CAPACITY_PRECISION):
         if conversations > start * _CAPACITY_REACH:
-            raise BenchError(f"{low:,} conversations still meet {turn_limit_s:g} s; start from more")
+            raise BenchError(f"{low:,} conversations still meet {turn_limit_s:g} s; raise --conversations")
         figures = run(conversations)
         if figures.p95_turn_s <= turn_limit_s:
             best, low = figures, conversations

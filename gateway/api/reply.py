@@ -107,7 +107,9 @@ class Reply:
             raise ReplicaFailed("sent a malformed reply") from None
         if event.error is not None:
             code = event.error.code if isinstance(event.error, EngineError) else None
-            raise from_engine(code if isinstance(code, int) else 500, event.error, self.prompt_field)
+            error = from_engine(code if isinstance(code, int) else 500, event.error, self.prompt_field)
+            # Its text stays out of the log, since it may quote the prompt.
+            raise ReplicaFailed("sent an error inside a 200") if isinstance(error, ReplicaFailed) else error
         self.id = self.id or event.id
         if event.usage:
             self.input_tokens, self.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens

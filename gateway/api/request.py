@@ -215,9 +215,9 @@ def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
 
 def _is_batch(options: _Options, headers: Mapping[str, str]) -> bool:
     priority = headers.get(_PRIORITY_HEADER, "batch" if options.service_tier == "flex" else "interactive")
-    if priority not in ("interactive", "batch"):
+    if priority.lower() not in ("interactive", "batch"):
         raise invalid(_PRIORITY_HEADER, f"`{_PRIORITY_HEADER}` must be interactive or batch.")
-    return priority == "batch"
+    return priority.lower() == "batch"
 
 
 def _prompt(fields: Mapping[str, Raw]) -> bytes:

@@ -111,6 +111,12 @@ def test_a_failure_after_output_ends_the_stream_with_an_error(start, sdk, seen, 
     assert wait_until(gateway.is_idle)
 
 
+def test_an_error_inside_a_200_is_named_as_one(start):
+    gateway, engine = start()
+    engine.script.append(answers(200, ERROR))
+    assert "sent an error inside a 200" in gateway.chat([user("hi")]).json()["error"]["message"]
+
+
 def test_a_request_that_fails_everywhere_is_tried_on_three_replicas_and_marks_none_down(start):
     gateway, *engines = start(replicas=4, settings={"health_interval_s": 60})
     for engine in engines:

@@ -54,4 +54,4 @@ def test_it_finishes_streams_ends_those_that_outlast_the_drain_and_flushes_the_l
     assert "Traceback" not in gateway.stderr
     with closing(sqlite3.connect(data / "warmline.db")) as ledger:
         outcomes = sorted(outcome for (outcome,) in ledger.execute(f"select outcome from {calls.name}"))
-    assert outcomes == ["ok", "shutting_down", "stopped"]
+    assert outcomes == ["ok", "shutting_down", "shutting_down"]

@@ -43,7 +43,10 @@ def run(arguments: EngineArguments = None) -> None:
 @bench.command()
 def simulate(
     file: Annotated[
-        Path, typer.Argument(help="A Mooncake or WEKA trace, or conversations in OpenAI's format.")
+        Path,
+        typer.Argument(
+            help="A Mooncake or WEKA trace, conversations in OpenAI's format, or a folder of either."
+        ),
     ],
     policy: Annotated[
         list[str] | None,
@@ -55,14 +58,19 @@ def simulate(
     conversations: Annotated[
         list[int] | None,
         typer.Option(
-            min=1, max=1_000_000, help="The load. Repeatable.", show_default="as many as the file has"
+            min=1,
+            max=1_000_000,
+            help="The load, repeatable; or where --capacity starts its search.",
+            show_default="as many as the file has",
         ),
     ] = None,
     window: Annotated[
         float, typer.Option(min=0, help="Seconds within which the conversations start.")
     ] = 3600,
     longest_pause: Annotated[float, typer.Option(min=0, help="Cut longer pauses to these seconds.")] = 300,
-    profile: Annotated[str, typer.Option(help="h100-8b, 4xh100-70b or a JSON file.")] = "h100-8b",
+    profile: Annotated[
+        str, typer.Option(help="h100-8b, 4xh100-70b, or a file from `bench fit`.")
+    ] = "h100-8b",
     kv_tokens: Annotated[
         int | None, typer.Option(min=1024, help="A replica's KV memory.", show_default="the profile's")
     ] = None,

@@ -93,11 +93,22 @@ def simulate(tmp_path):
 
 def test_the_table_says_that_it_is_simulated_and_what_was_left_out(simulate):
     lines = simulate("--context-tokens 4096").stdout.splitlines()
-    assert lines[0].startswith("Simulated: 5 conversations, 10 calls")
+    assert lines[0].startswith("5 of the file's 15 calls are left out")
+    assert lines[3].startswith("Simulated: 5 conversations, 10 calls")
     assert [line.split()[1:4] for line in lines if line.startswith("warmline")] == [
         ["40.0%", "100.0%", "1.00"]
     ]
-    assert "5 of 15 calls" in " ".join(lines)
+
+
+def test_a_file_without_a_call_is_not_blamed_for_its_length(tmp_path):
+    (path := tmp_path / "unanswered.jsonl").write_text('{"messages": [{"role": "user", "content": "hi"}]}')
+    assert "holds no call" in CliRunner().invoke(bench, ["simulate", str(path)]).stderr
+
+
+def test_pressure_counts_a_shared_head_once_for_each_replica():
+    script = [Call([0, 1, 2, 3], 1500, 36, 0, calls_tool=False, head="rules", head_tokens=1024)]
+    figures = Study([script], PROFILE, replicas=2, window_s=0, seed=0, pressure=2).run("warmline", 40)
+    assert figures.kv_tokens == (2 * 1024 + 40 * 512) / 2 / 2
     assert max(map(len, lines)) <= 80
 
 

@@ -49,6 +49,7 @@ def test_weka_reads_the_same_packed_or_not_and_as_a_folder(tmp_path):
         (None, 0, 0, False, 1024),
         (1, 3072, 4, False, 512),
     ]
+    (tmp_path / "runs.jsonl").unlink()
     for name in "ab":
         (tmp_path / f"{name}.json").write_text(json.dumps(weka(packed=False), indent=2))
     one, other = read_workload(tmp_path, 100_000, 16).scripts
@@ -63,6 +64,23 @@ def test_a_file_with_a_bom_crlf_and_blank_lines_reads_like_a_clean_one(tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("array.json", json.dumps(MOONCAKE, indent=2)),
+        ("array.jsonl", "\n" + json.dumps(MOONCAKE)),
+        ("lines.json", "\n".join(map(json.dumps, MOONCAKE))),
+        ("LOUD.JSONL.GZ", "\n".join(map(json.dumps, MOONCAKE))),
+        ("cut-emoji.jsonl", "\n".join(json.dumps(each | {"note": "\ud83d"}) for each in MOONCAKE)),
+    ],
+)
+def test_the_layout_is_told_from_the_content(tmp_path, name, text):
+    (folder := tmp_path / "folder").mkdir()
+    (folder / name).write_bytes(gzip.compress(text.encode()) if name.endswith("GZ") else text.encode())
+    clean = read(tmp_path / "clean.jsonl", MOONCAKE)
+    assert read_workload(folder / name, 100_000, 16) == read_workload(folder, 100_000, 16) == clean
+
+
+@pytest.mark.parametrize(
     ("name", "content", "complaint"),
     [
         ("a.jsonl", json.dumps(MOONCAKE[0]) + "\n\n{", "line 3"),
@@ -71,7 +89,8 @@ def test_a_file_with_a_bom_crlf_and_blank_lines_reads_like_a_clean_one(tmp_path)
         ("a.jsonl", '{"messages": [{"role": "robot"}]}', "line 1: messages[0]"),
         ("a.jsonl", '{"messages": [], "tools": 3}', "line 1"),
         ("a.jsonl", '{"prompt": "hi"}', "expected `input_length`"),
-        ("a.jsonl", "[1]", "line 1: Expected `object`"),
+        ("a.jsonl", "[1]", "item 1: Expected `object`"),
+        ("a.jsonl", '{"input_length": 5\n{}', "line 1"),
         ("a.jsonl", "\n", "is empty"),
         ("a.jsonl.gz", "not gzip", "cannot read"),
     ],
