@@ -98,6 +98,7 @@ def test_the_table_says_that_it_is_simulated_and_what_was_left_out(simulate):
     assert [line.split()[1:4] for line in lines if line.startswith("warmline")] == [
         ["40.0%", "100.0%", "1.00"]
     ]
+    assert max(map(len, lines)) <= 80
 
 
 def test_a_file_without_a_call_is_not_blamed_for_its_length(tmp_path):
@@ -109,7 +110,6 @@ def test_pressure_counts_a_shared_head_once_for_each_replica():
     script = [Call([0, 1, 2, 3], 1500, 36, 0, calls_tool=False, head="rules", head_tokens=1024)]
     figures = Study([script], PROFILE, replicas=2, window_s=0, seed=0, pressure=2).run("warmline", 40)
     assert figures.kv_tokens == (2 * 1024 + 40 * 512) / 2 / 2
-    assert max(map(len, lines)) <= 80
 
 
 def test_a_seed_repeats_its_run(simulate):
