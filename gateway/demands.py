@@ -33,8 +33,10 @@ def outcome_of(call: Call, attempt: Attempt) -> Outcome:
         return Outcome()
     # A miss that the prompt itself explains says nothing about how much the replica holds.
     changed = previous and first_change(previous, attempt.prompt, call.model.traits)
-    sequel = Sequel.ROUND if reply.has_calls or _loops_on_text(call) else Sequel.TURN
-    return Outcome(sequel, reply.input_tokens, None if changed else reply.cached_tokens, reply.output_tokens)
+    guessed = not reply.has_calls and _loops_on_text(call)
+    sequel = Sequel.ROUND if reply.has_calls or guessed else Sequel.TURN
+    cached_tokens = None if changed else reply.cached_tokens
+    return Outcome(sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed)
 
 
 def _loops_on_text(call: Call) -> bool:

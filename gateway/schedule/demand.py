@@ -40,3 +40,5 @@ class Outcome:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     output_tokens: int | None = None
+    # Whether a round is only inferred, as no tool was called. The last call of a loop then looks the same.
+    guessed: bool = False

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.schedule.demand import Sequel
+from gateway.schedule.demand import Outcome, Sequel
 
 # How long after a turn its conversation is expected back.
 _RESTING_S = 120.0
@@ -48,6 +48,7 @@ class Resident:
     # When memory runs out, the highest rank yields.
     rank: tuple[bool, int] = (False, 0)
     sequel: Sequel = Sequel.NOTHING
+    guessed: bool = False
     idle_since_s: float = 0.0
     claim_until_s: float | None = None
     lapsed: bool = False
@@ -88,6 +89,8 @@ class Residency:
         self.actives: dict[Resident, None] = {}
         # Of those, the ones known to be in a tool loop.
         self.looping = 0
+        # And the ones that are idle on a guess that they will be back.
+        self.guessed_claims = 0
         self.known: OrderedDict[Hashable, Resident] = OrderedDict()
         self._held: OrderedDict[Resident, None] = OrderedDict()
         self._spare: OrderedDict[Resident, None] = OrderedDict()
@@ -105,23 +108,24 @@ class Residency:
         self._settle()
         return resident
 
-    def finish(self, resident: Resident, tokens: int, sequel: Sequel, now_s: float, claim_s: float) -> None:
+    def finish(self, resident: Resident, tokens: int, outcome: Outcome, now_s: float, claim_s: float) -> None:
         resident.calls -= 1
         if resident.calls:
             return
         with self._changing(resident):
-            resident.tokens, resident.sequel, resident.idle_since_s = tokens, sequel, now_s
+            resident.tokens, resident.sequel, resident.idle_since_s = tokens, outcome.sequel, now_s
+            resident.guessed = outcome.guessed
             resident.claim_until_s = now_s + claim_s if claim_s else None
             self._move(resident, Zone.HELD)
         self.known.move_to_end(resident.conversation)
-        if resident.sequel is Sequel.TURN:
+        if resident.sequel is Sequel.TURN or resident.guessed:
             self._resting[resident] = None
             self.resting(now_s)
         self._settle()
         self.forget_old(now_s)
 
     def resting(self, now_s: float) -> int:
-        """The conversations that finished a turn lately."""
+        """The conversations that finished a turn lately, or may have."""
         while self._resting and next(iter(self._resting)).idle_since_s < now_s - _RESTING_S:
             self._resting.popitem(last=False)
         return len(self._resting)
@@ -196,6 +200,7 @@ class Residency:
         if resident.active:
             self.active.add(resident, sign)
             self.looping += sign * (resident.sequel is Sequel.ROUND)
+            self.guessed_claims += sign * (resident.guessed and resident.zone is not Zone.RUNNING)
             if sign > 0:
                 self.actives[resident] = None
             else:

@@ -60,7 +60,8 @@ class Seat:
     def price(self, ticket: Ticket, now_s: float) -> tuple[float, float]:
         residency, warm_tokens = self.residency, self.warm_tokens(ticket)
         # An agent between two calls shows no load, so a claim counts like a running call.
-        calls: float = max(self.running_calls, residency.active.conversations)
+        # A guessed one does not: many are over, and calls would flock to where claims lapse first.
+        calls: float = max(self.running_calls, residency.active.conversations - residency.guessed_claims)
         calls += _RESTING_WEIGHT * residency.resting(now_s)
         if not calls:
             # Chats with one system prompt must spread, and not gather elsewhere while this replica is empty.
@@ -166,7 +167,7 @@ class Seat:
             found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
             resident.hit = capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
         tokens = demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0)
-        self.residency.finish(resident, max(0, tokens), outcome.sequel, now_s, claim_s)
+        self.residency.finish(resident, max(0, tokens), outcome, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
 
     def _unshared_tokens(self, ticket: Ticket) -> int:

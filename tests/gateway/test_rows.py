@@ -64,7 +64,7 @@ def test_a_stream_that_outlasts_the_shutdown_has_its_row(running, tmp_path):
         wait_until(lambda: engine.received)
     with gateway.app.ledger.database.connect() as connection:
         [row] = connection.execute(calls.select())
-    assert row.outcome == "stopped" and row.output_tokens > 0
+    assert row.outcome == "shutting_down" and row.output_tokens > 0
 
 
 def test_refusals_have_rows_with_no_tokens(start):

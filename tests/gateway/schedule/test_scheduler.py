@@ -6,6 +6,7 @@ from gateway.schedule.capacity import Capacity
 from gateway.schedule.demand import Demand, Outcome, Sequel
 from gateway.schedule.gaps import Gaps
 from gateway.schedule.scheduler import Scheduler
+from gateway.schedule.spans import Span
 
 
 class Fleet:
@@ -46,6 +47,16 @@ def test_a_shared_head_does_not_pull_agents_onto_one_replica_and_is_held_once():
         fleet.answer(fleet.call(str(number), 20_100, head="tools", head_tokens=20_000))
     assert Counter(url for url, _ in fleet.latest.values()) == dict.fromkeys("abcd", 3)
     assert fleet.load().claimed_tokens == 20_300
+
+
+def test_loops_that_end_without_a_sign_do_not_drive_calls_to_where_claims_are_short():
+    fleet = Fleet("ab", 10_000_000)
+    # A claim is worth little where a miss is cheap.
+    fleet.scheduler.costs["b"].observe(10_000, 0, 0, Span(0, 0.001), 0)
+    for number in range(20):
+        fleet.answer(fleet.call(str(number), 10_000), Sequel.ROUND, None, None, None, True)
+        fleet.after(3)
+    assert Counter(url for url, _ in fleet.latest.values()) == {"a": 10, "b": 10}
 
 
 def test_a_rare_head_is_reused_where_it_lies_once_no_replica_is_empty():
