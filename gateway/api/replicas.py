@@ -29,8 +29,7 @@ class _Change(msgspec.Struct, forbid_unknown_fields=True):
 def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, roster: Roster) -> None:
     @app.get("/admin/replicas")
     async def listing() -> Response:
-        leaving = [replica for replica in fleet.replicas.former.values() if replica.pulse.flights]
-        rows = [_row(replica, fleet) for replica in (*fleet.replicas.values(), *leaving)]
+        rows = [_row(replica, fleet) for replica in fleet.replicas.with_leaving()]
         return JSONResponse({"replicas": rows}, headers=_HEADERS)
 
     def add_route(action: Action) -> None:

@@ -12,3 +12,7 @@ class Members(dict[str, Replica]):
 
     def __missing__(self, url: str) -> Replica:
         return self.former[url]
+
+    def with_leaving(self) -> list[Replica]:
+        """The members, then the former ones that still have calls open."""
+        return [*self.values(), *(replica for replica in self.former.values() if replica.pulse.flights)]

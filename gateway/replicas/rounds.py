@@ -52,8 +52,7 @@ class Rounds:
                 replica.standing.cut_rest_short()
             if needed or now_s - self._checked_s.get(url, -inf) >= self._interval_s:
                 self._start("check", replica, self._check)
-        leaving = [replica for replica in self._members.former.values() if replica.pulse.flights]
-        for replica in (*self._members.values(), *leaving):
+        for replica in self._members.with_leaving():
             end_stuck_calls(replica, now_s)
             if replica.standing.wants_trial(now_s) or replica.pulse.is_quiet(now_s):
                 self._start("trial", replica, lambda replica: try_out(replica, self._http))
