@@ -25,6 +25,7 @@ from ruamel.yaml.error import YAMLError
 
 from gateway.api.request import ENGINE_FIELDS
 from gateway.prompt.policy import Policy, policy_fields
+from gateway.replicas.sources import source_address
 from gateway.tenants.keys import parse_keys, tenant_name
 from gateway.tenants.tenant import Commas, Tenant
 
@@ -70,6 +71,7 @@ class Settings(BaseSettings):
     )
 
     replicas: Annotated[list[Annotated[str, AfterValidator(replica_url)]], NoDecode, Commas] = []
+    discover: Annotated[list[Annotated[str, AfterValidator(source_address)]], NoDecode, Commas] = []
     replica_api_key: SecretStr | None = None
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
@@ -79,6 +81,7 @@ class Settings(BaseSettings):
     ledger_days: Annotated[int, Field(ge=0)] = 90
     transcripts: bool = False
     transcript_days: Annotated[int, Field(ge=1)] = 30
+    response_days: Annotated[int, Field(ge=0)] = 30
 
     keys: Annotated[list[SecretStr], NoDecode] = []
     keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
@@ -209,7 +212,7 @@ def load_settings(
         raise SettingsError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
     except pydantic_settings.SettingsError as error:
         raise SettingsError(f"{error}: its variable must hold JSON") from None
-    if needs_replicas and not settings.replicas:
+    if needs_replicas and not (settings.replicas or settings.discover):
         raise SettingsError("replicas: none given; name each with --replica URL")
     return settings
 
