@@ -1,13 +1,17 @@
-"""Run the scheduler against the clock and the fleet, and hold the calls that it tells to wait."""
+"""Run the scheduler against the clock, the fleet and the other gateways, and hold the calls that wait."""
 
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from functools import partial
 
 from gateway.api.errors import ApiError
+from gateway.peers.peers import Peers
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.demand import Demand, Outcome
+from gateway.schedule.mirror import Mirror
+from gateway.schedule.news import Ended, Placed, Prefilled, Refused, Schedule, Timed
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.ticket import Lease, Ticket
 
@@ -25,6 +29,19 @@ class Admission:
         self._timer: asyncio.TimerHandle | None = None
         # Of each replica that is up, as the scheduler last heard: its boot, and the rest.
         self._told: dict[str, tuple[int, tuple[int | None, bool, float]]] = {}
+        self.peers = peers = Peers()
+        self._mirror = Mirror(scheduler, peers.name, peers.tell, time.monotonic)
+        self._wants_turn = False
+        # Of the calls that were started without a turn, and that the others may not have heard of.
+        self._untold_tokens = 0
+        peers.on(Placed, self._hear)
+        peers.on(Prefilled, self._hear)
+        peers.on(Ended, self._hear)
+        peers.on(Refused, self._hear)
+        peers.on(Timed, lambda _, news: self._mirror.hear_timed(news))
+        peers.on(Schedule, self._hear_state)
+        peers.on_meeting.append(self._tell_state)
+        peers.on_parting.append(self._forget_gateway)
 
     async def enter(
         self,
@@ -35,7 +52,10 @@ class Admission:
         """`replicas` says where the call may go now, or raises if nowhere. Hand the lease to `leave`."""
         urls = replicas()
         self._follow_fleet(urls)
-        ticket = self.scheduler.submit(demand, urls, time.monotonic())
+        if self.peers.count and not self._is_routine(demand, urls):
+            ticket = await self.peers.in_turn(partial(self._submit_in_turn, demand, replicas), self._withdraw)
+        else:
+            ticket = self.scheduler.submit(demand, urls, time.monotonic())
         try:
             if ticket.lease is None and ticket.retry_after_s is None:
                 await self._wait(ticket, replicas, keep_alive)
@@ -50,6 +70,30 @@ class Admission:
 
     def leave(self, lease: Lease, outcome: Outcome) -> None:
         lease.release(time.monotonic(), outcome)
+        self._advance()
+
+    def waiting_for(self, urls: Collection[str]) -> int:
+        """This gateway's waiting calls that one of these replicas could take."""
+        return sum(not ticket.replicas.isdisjoint(urls) for ticket in self._waiting)
+
+    def _is_routine(self, demand: Demand, urls: Sequence[str]) -> bool:
+        """A call needs no turn if it would fit though every gateway started as much at the same moment."""
+        tokens = demand.prompt_tokens + (0 if self.peers.has_told_all else self._untold_tokens)
+        rules, unseen_tokens = self.scheduler.rules, self.peers.count * tokens
+        is_routine = demand.warm_on in urls and rules.is_routine(demand, unseen_tokens, time.monotonic())
+        self._untold_tokens = tokens if is_routine else 0
+        return is_routine
+
+    def _submit_in_turn(self, demand: Demand, replicas: Callable[[], Sequence[str]]) -> Ticket:
+        self._follow_fleet(urls := replicas())
+        # Room that others have made is first for those that wait.
+        self._decide()
+        ticket = self.scheduler.submit(demand, urls, time.monotonic())
+        self._decide()
+        return ticket
+
+    def _withdraw(self, ticket: Ticket) -> None:
+        self.scheduler.withdraw(ticket, time.monotonic())
         self._advance()
 
     async def _wait(
@@ -78,16 +122,64 @@ class Admission:
     def _advance(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if not self._waiting:
+        if self._wants_turn or not self.scheduler.waiting_calls:
             return
-        for ticket in self.scheduler.advance(time.monotonic()):
-            self._waiting[ticket].set_result(None)
-        if (due_s := self.scheduler.next_due_s) is not None:
+        due_s = self.scheduler.next_due_s
+        if due_s is not None and due_s <= time.monotonic():
+            self._wants_turn = True
+            self.peers.take_turn(self._take_turn)
+        else:
+            self._set_timer()
+
+    def _take_turn(self) -> None:
+        self._wants_turn = False
+        self._decide()
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        if self.scheduler.waiting_calls and (due_s := self.scheduler.next_due_s) is not None:
             self._timer = asyncio.get_running_loop().call_later(due_s - time.monotonic(), self._advance)
+
+    def _decide(self) -> None:
+        if self.scheduler.next_due_s is not None:
+            for ticket in self.scheduler.advance(time.monotonic()):
+                self._wake(ticket)
+
+    def _wake(self, ticket: Ticket) -> None:
+        decided = self._waiting.get(ticket)
+        if decided and not decided.done() and (ticket.lease or ticket.retry_after_s):
+            decided.set_result(None)
+
+    def _hear(self, gateway: str, news: Placed | Prefilled | Ended | Refused) -> None:
+        if isinstance(news, Placed):
+            self._follow_those_up([news.replica] if news.replica else news.replicas)
+        if ticket := self._mirror.hear(gateway, news):
+            self._wake(ticket)
+        self._advance()
+
+    def _hear_state(self, gateway: str, state: Schedule) -> None:
+        self._follow_those_up(state.caches)
+        self._mirror.hear_state(gateway, state)
+        self._advance()
+
+    def _tell_state(self) -> None:
+        self._mirror.has_listeners = True
+        self.peers.tell(self._mirror.state())
+
+    def _forget_gateway(self, gateway: str) -> None:
+        self._mirror.has_listeners = bool(self.peers.count)
+        self._mirror.forget_gateway(gateway)
+        self._advance()
+
+    def _follow_those_up(self, urls: Iterable[str]) -> None:
+        replicas = self._fleet.replicas
+        self._follow_fleet([url for url in urls if url in replicas and replicas[url].up])
 
     def _follow_fleet(self, urls: Sequence[str]) -> None:
         now_s = time.monotonic()
         for url in urls:
+            if url not in self._told:
+                self._prune(now_s)
             replica = self._fleet.replicas[url]
             state = replica.kv_tokens, replica.accepts_new, round(replica.weight(now_s), 2)
             boot, told = self._told.get(url, (replica.boot, None))
@@ -96,6 +188,12 @@ class Admission:
             if (boot, told) != (replica.boot, state):
                 self.scheduler.set_replica(url, *state)
                 self._told[url] = replica.boot, state
+
+    def _prune(self, now_s: float) -> None:
+        """Under discovery, addresses come and go for ever."""
+        members = {*self._fleet.replicas, *self._fleet.replicas.former}
+        self._told = {url: told for url, told in self._told.items() if url in members}
+        self.scheduler.prune(members, now_s)
 
 
 def _overloaded(ticket: Ticket) -> ApiError:

@@ -2,7 +2,10 @@
 
 import time
 
+import msgspec
+
 from gateway.call import Attempt, Call
+from gateway.conversation.trail import link
 from gateway.ledger.changes import first_change
 from gateway.schedule.demand import Demand, Outcome, Sequel
 
@@ -12,6 +15,7 @@ _MACHINE_PAUSE_S = 2.0
 
 def demand_of(call: Call) -> Demand:
     visit, prompt = call.identity.visit, call.draft.prompt
+    head = msgspec.msgpack.encode((prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools))
     return Demand(
         visit.conversation,
         prompt.tokens,
@@ -22,7 +26,7 @@ def demand_of(call: Call) -> Demand:
         call.identity.holders if prompt.tokens > 2 * prompt.head_tokens else (),
         call.tenant,
         call.batch,
-        (call.tenant, prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools),
+        link(call.draft.trail.seed, head),
         prompt.head_tokens,
     )
 

@@ -13,10 +13,11 @@ from gateway.api.errors import invalid
 from gateway.api.request import Request
 from gateway.config import Settings
 from gateway.conversation.message import BadMessage
-from gateway.conversation.trail import TextTrails, Trail, link, seed_for
+from gateway.conversation.trail import TextEnd, TextTrails, Trail, link, seed_for
 from gateway.ledger.places import Texts
 from gateway.ledger.trace import Trace
 from gateway.lessons import Lessons
+from gateway.peers.peers import Peers
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
@@ -121,14 +122,19 @@ class ChatDraft(Draft):
 
 
 class Drafter:
-    def __init__(self, settings: Settings, secret: bytes, lessons: Lessons, cuts: ForcedCuts) -> None:
-        self._lessons, self._cuts = lessons, cuts
+    def __init__(
+        self, settings: Settings, secret: bytes, lessons: Lessons, cuts: ForcedCuts, peers: Peers
+    ) -> None:
+        self._lessons, self._cuts, self._peers = lessons, cuts, peers
         self._seed = cache(partial(seed_for, secret))
-        self._text_trails = TextTrails(settings.tree_bytes // 16)
+        self._text_trails = TextTrails(settings.tree_bytes // 16, peers.tell)
+        peers.on(TextEnd, lambda _, ended: self._text_trails.note(ended))
 
     async def read(self, tenant: str, request: Request, model: ServedModel, policy: Policy) -> Draft:
         seed, bare = self._seed(tenant), Sketch(request.model, parameter_marks(request.parameters))
         if request.dialect == "completions":
+            # A raw prompt does not show whether it continues one that this gateway has yet to hear of.
+            await self._peers.catch_up()
             trail = self._text_trails.trail(seed, request.model, request.prompt)
             # The size only weighs on placement, so three bytes a token will do.
             return Draft(request, trail, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ()))

@@ -1,9 +1,12 @@
 """What earlier calls have taught about a head or a history, and how it is filed."""
 
+from collections import deque
+
 import msgspec
 
 from gateway.background.chores import Chores
 from gateway.conversation.trail import link
+from gateway.peers.peers import Peers
 from gateway.prompt.policy import Policy
 from gateway.prompt.sketch import Sketch
 from gateway.prompt.stabilise import Shared, Stable, has_new_stamps, has_new_tools
@@ -11,10 +14,22 @@ from gateway.prompt.summary import Written
 from gateway.prompt.transcript import Transcript
 from gateway.store.facts import Facts
 
+_RETOLD = 256
+
+
+class Learned(msgspec.Struct, array_like=True):
+    key: bytes
+    # None for a summary: text goes through the store alone.
+    value: bytes | None
+
 
 class Lessons:
-    def __init__(self, facts: Facts, chores: Chores) -> None:
-        self._facts, self._chores = facts, chores
+    def __init__(self, facts: Facts, chores: Chores, peers: Peers) -> None:
+        self._facts, self._chores, self._peers = facts, chores, peers
+        self._recent: deque[bytes] = deque(maxlen=_RETOLD)
+        # Its own too: if two gateways learn at once, all must end with the same value.
+        peers.on(Learned, self._hear, own_too=True)
+        peers.on_meeting.append(self._retell)
 
     async def shared(self, transcript: Transcript, previous: Sketch | None) -> Shared:
         """Only what this call may adopt is looked up."""
@@ -47,10 +62,24 @@ class Lessons:
 
     async def keep_summary(self, tenant: str, key: bytes, text: str) -> None:
         await self._facts.settle(tenant, key, text.encode())
+        self._peers.tell(Learned(key, None))
 
     def _share(self, tenant: str, key: bytes, value: bytes) -> None:
         self._facts.hold(key, value)
         self._chores.start(self._facts.put(tenant, key, value))
+        self._recent.append(key)
+        self._peers.tell(Learned(key, value))
+
+    def _hear(self, _: str, learned: Learned) -> None:
+        if learned.value is None:
+            self._facts.expect(learned.key)
+        else:
+            self._facts.hold(learned.key, learned.value)
+
+    def _retell(self) -> None:
+        """What was learned during an outage is not in the store."""
+        for key in set(self._recent):
+            self._peers.tell(Learned(key, self._facts.held(key)))
 
 
 def summary_key(transcript: Transcript, policy: Policy, covered: int) -> bytes:

@@ -7,13 +7,14 @@ from functools import partial
 from typing import TypeVar
 
 from cachetools import LRUCache
-from msgspec import structs
+from msgspec import Struct, structs
 
 from gateway.conversation.message import parse_message
 from gateway.conversation.trail import Trail, link
-from gateway.conversation.tree import ConversationTree, Visit
+from gateway.conversation.tree import Aside, ConversationTree, Followed, Visit
 from gateway.ledger.places import Texts
 from gateway.ledger.trace import Trace
+from gateway.peers.peers import Peers
 from gateway.store.visits import Row, StoredVisits
 
 T = TypeVar("T")
@@ -29,10 +30,18 @@ class Identity:
     holders: set[str]
 
 
+class Kept(Struct, array_like=True):
+    """A visit for the other gateways, with its keys in the tree."""
+
+    row: Row
+    keys: list[bytes]
+    session_key: bytes | None = None
+
+
 class Memory:
-    def __init__(self, stored: StoredVisits, max_bytes: int) -> None:
-        self._stored = stored
-        self._tree = ConversationTree(max_bytes * 5 // 16)
+    def __init__(self, stored: StoredVisits, max_bytes: int, peers: Peers) -> None:
+        self._stored, self._peers = stored, peers
+        self._tree = ConversationTree(max_bytes * 5 // 16, peers.tell)
         # By visit. Those that later calls have passed are kept apart, so that they crowd out no live one.
         self._rows: LRUCache[str, Row] = LRUCache(max_bytes // 4, _row_bytes)
         self._passed_rows: LRUCache[str, Row] = LRUCache(max_bytes // 16, _row_bytes)
@@ -41,8 +50,15 @@ class Memory:
         self._openings: LRUCache[str, str] = LRUCache(max_bytes // 16, lambda text: 200 + sys.getsizeof(text))
         # A visit's id by the hash of its response's id, and the latest by conversation.
         self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16, lambda _: 400)
+        peers.on(Followed, lambda _, news: self._tree.hear(news))
+        peers.on(Aside, lambda _, news: self._tree.hear(news))
+        peers.on(Kept, self._adopt)
+        peers.on_meeting.append(self._tell_unwritten)
 
     async def identify(self, trail: Trail, session: str | None, texts: Texts) -> Identity:
+        if trail.answered and self._peers.count and not self._tree.has_reply(trail):
+            # A quick client can be here before the news of its last answer.
+            await self._peers.catch_up()
         if trail.answered and not self._tree.can_continue(trail):
             for visit, keys in await self._stored.find(trail):
                 self._tree.restore(visit, keys)
@@ -76,27 +92,45 @@ class Memory:
             self._tree.add_reply(trail, visit, digest)
         parent = self._rows.get(visit.parent or "")
         replaces = parent.visit.parent if parent else None
-        if passed := self._rows.pop(replaces or "", None):
-            _put(self._passed_rows, passed.visit.id, passed)
         answered = trail.reply_keys(min(replies))[0] if replies else None
         response = _response_key(trail, response_id) if response_id else None
         row = Row(tenant, visit, trace, trail.request, answered, response, replaces)
-        _put(self._rows, visit.id, row)
-        self._ids[visit.conversation] = visit.id
-        if response:
-            self._ids[response] = visit.id
+        self._hold(row)
         self._stored.save(row)
+        if self._peers.count:
+            keys = [trail.request, trail.exchange, *(key for r in replies for key in trail.reply_keys(r))]
+            self._peers.tell(Kept(row, list(filter(None, keys)), trail.session_key(visit.session)), visit.id)
 
     def keep_warmed(self, visit: Visit, cut: bytes) -> None:
         if row := self._rows.get(visit.id):
             self._rows[visit.id] = row = replace(row, trace=structs.replace(row.trace, warmed_cut=cut))
             self._stored.save(row)
+            self._peers.tell(Kept(row, []))
 
     def keep_texts(self, trail: Trail, visit: Visit, texts: Texts, body_bytes: int) -> None:
         if texts.history and not trail.answered:
             _put(self._openings, visit.id, "\n".join(parse_message(raw).text for raw in texts.history))
         self._texts.pop(visit.parent or "", None)
         _put(self._texts, visit.id, (texts, 500 + body_bytes + 100 * len(texts.history)))
+
+    def _hold(self, row: Row) -> None:
+        visit = row.visit
+        if passed := self._rows.pop(row.replaces or "", None):
+            _put(self._passed_rows, passed.visit.id, passed)
+        _put(self._rows, visit.id, row)
+        self._ids[visit.conversation] = visit.id
+        if row.response:
+            self._ids[row.response] = visit.id
+
+    def _adopt(self, _: str, kept: Kept) -> None:
+        visit = self._tree.adopt(kept.row.visit, kept.keys, kept.session_key)
+        self._texts.pop(visit.parent or "", None)
+        self._hold(replace(kept.row, visit=visit))
+
+    def _tell_unwritten(self) -> None:
+        """A gateway that has just come finds the rest in the store."""
+        for row in self._stored.unwritten:
+            self._peers.tell(Kept(row, [key for key in (row.request, row.answered) if key]))
 
     async def _trace(self, visit_id: str) -> Trace | None:
         row = self._rows.get(visit_id) or self._passed_rows.get(visit_id)

@@ -17,6 +17,7 @@ from gateway.ledger.ledger import Ledger
 from gateway.ledger.meter import Meter
 from gateway.lessons import Lessons
 from gateway.memory import Memory
+from gateway.peers.link import linked
 from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
@@ -27,6 +28,7 @@ from gateway.store.facts import Facts
 from gateway.store.folder import Store
 from gateway.store.visits import StoredVisits
 from gateway.tenants.limits import Limiter
+from gateway.tenants.quotas import Quotas
 
 # For rows that wait on a look at their replica, and for lessons on their way to the store.
 _GRACE_S = 2.0
@@ -50,18 +52,20 @@ async def running_pipeline(
 
     upstream = Upstream(settings.replica_headers, fleet.replicas)
     errands, meter = Errands(store.database), Meter(admission.scheduler.costs)
-    loops, duties = Chores(), Chores()
+    loops, duties, peers = Chores(), Chores(), admission.peers
     visits = StoredVisits(errands)
-    memory = Memory(visits, settings.tree_bytes * 7 // 8)
-    lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties)
-    drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database))
+    memory = Memory(visits, settings.tree_bytes * 7 // 8, peers)
+    lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties, peers)
+    drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database, peers), peers)
+    quotas = Quotas(Limiter(settings.tenant), peers)
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background)
+    warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)
     summaries = SummaryWriter(fleet, admission, lessons, own_calls, background)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
+        await stack.enter_async_context(linked(peers, settings, store))
         stack.callback(errands.close)
         stack.push_async_callback(upstream.close)
         stack.push_async_callback(visits.flush)
@@ -74,7 +78,7 @@ async def running_pipeline(
             settings,
             store.secret,
             fleet,
-            Limiter(settings.tenant),
+            quotas.limiter,
             drafter,
             memory,
             Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),

@@ -33,6 +33,12 @@ _TIMEOUT_S = 120.0
 _RETRY_S = 60.0
 
 
+class Writing(msgspec.Struct, array_like=True):
+    """So that no other gateway writes the same summary."""
+
+    key: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class SummaryWriter:
     _fleet: Fleet
@@ -43,6 +49,9 @@ class SummaryWriter:
     _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
     _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, _RETRY_S))
 
+    def __post_init__(self) -> None:
+        self._admission.peers.on(Writing, lambda _, writing: self._tried.update({writing.key: True}))
+
     def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
         writer, covered = draft.policy.summary_model, max(draft.prompt.sketch.drafts, default=0)
@@ -51,6 +60,7 @@ class SummaryWriter:
         key = summary_key(draft.transcript, draft.policy, covered)
         if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
             self._tried[key] = True
+            self._admission.peers.tell(Writing(key))
             self._writing[key] = task = self._chores.start(self._write(call, draft, writer, key))
             task.add_done_callback(lambda _: self._writing.pop(key))
         return self._writing.get(key)

@@ -11,10 +11,13 @@ from gateway.background.chores import Chores
 from gateway.background.own_calls import OwnCalls, own_entry
 from gateway.call import Attempt, Call
 from gateway.conversation.message import parse_message
+from gateway.conversation.tree import Followed
 from gateway.drafts import ChatDraft, Drafter
 from gateway.memory import Memory
+from gateway.peers.peers import Peers
 from gateway.prompt.foresight import least_growth, least_next_messages
 from gateway.replicas.fleet import Fleet
+from gateway.schedule.news import Placed
 from gateway.schedule.scheduler import Scheduler
 
 # A tool that answers at once leaves no pause to use.
@@ -35,9 +38,14 @@ class Warmer:
     _memory: Memory
     _own: OwnCalls
     _chores: Chores
+    _peers: Peers
     # By the visit that each follows, and those that are prefilling by replica.
     _waiting: dict[str, tuple[asyncio.Task[None], int]] = field(default_factory=dict)
     _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._peers.on(Placed, lambda _, news: self._stop(replica=news.replica))
+        self._peers.on(Followed, lambda _, news: self._stop(visit_id=news.visit))
 
     def after(self, call: Call, draft: ChatDraft, summary: asyncio.Task[None] | None) -> None:
         replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
@@ -56,9 +64,12 @@ class Warmer:
 
     def give_way(self, call: Call, replica: str) -> None:
         """A client's call stops the warming on its replica, and any that was meant for it."""
-        if task := self._prefilling.get(replica):
+        self._stop(replica, call.identity.visit.parent)
+
+    def _stop(self, replica: str | None = None, visit_id: str | None = None) -> None:
+        if task := self._prefilling.get(replica or ""):
             task.cancel()
-        if waiting := self._waiting.get(call.identity.visit.parent or ""):
+        if waiting := self._waiting.get(visit_id or ""):
             waiting[0].cancel()
 
     async def _warm(
@@ -101,8 +112,7 @@ class Warmer:
             return (
                 url in self._fleet.replicas
                 and replica.up
-                and not self._scheduler.load(url, time.monotonic()).running_calls
-                and not self._scheduler.waiting_calls
+                and self._scheduler.is_idle(url)
                 and url not in self._prefilling
             )
 

@@ -1,7 +1,7 @@
 """The keys under which a call is looked up in the conversation tree, and later found."""
 
 import hmac
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -49,6 +49,10 @@ class Trail:
     # For a second call, the first reply alone. It finds a first call whose question has since been edited.
     first_reply: bytes | None = None
 
+    def session_key(self, session: str | None) -> bytes | None:
+        # Side requests and sub-agents share the id, but have heads of their own.
+        return link(self.seed, b"session" + self.family + session.encode()) if session else None
+
     def reply_keys(self, reply: bytes) -> list[bytes]:
         keys = [link(self.request, reply), _generated(self.seed, self.question + reply)]
         return keys if self.answered else [*keys, _generated(self.seed, reply)]
@@ -87,13 +91,21 @@ def chat_trail(
     )
 
 
+class TextEnd(msgspec.Struct, array_like=True):
+    """A raw prompt ended so far past its last whole block."""
+
+    block: bytes
+    end: int
+
+
 class TextTrails:
     """Trails for raw prompts, which have no messages: one continues another when it starts with all of it."""
 
     _BLOCK_BYTES = 1024
     _ENDS_PER_BLOCK = 64
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, tell: Callable[[TextEnd], None] = lambda _: None) -> None:
+        self._tell = tell
         # By a prompt's last whole block, how far past it recent prompts ended.
         self._ends: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, lambda ends: 300 + 40 * len(ends))
 
@@ -104,8 +116,11 @@ class TextTrails:
             ends = self._ends.get(key, ())
             predecessors += [link(key, block[:end]) for end in sorted(ends) if end < len(block)]
             if len(block) < self._BLOCK_BYTES:
-                self._ends[key] = (*(end for end in ends if end != len(block)), len(block))[
-                    -self._ENDS_PER_BLOCK :
-                ]
+                self.note(ended := TextEnd(key, len(block)))
+                self._tell(ended)
             key = link(key, block)
         return Trail(seed, key, predecessors=predecessors[::-1])
+
+    def note(self, ended: TextEnd) -> None:
+        others = (end for end in self._ends.get(ended.block, ()) if end != ended.end)
+        self._ends[ended.block] = (*others, ended.end)[-self._ENDS_PER_BLOCK :]

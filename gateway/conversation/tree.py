@@ -3,20 +3,22 @@
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
+from msgspec import Struct
 
-from gateway.conversation.trail import Trail, link
+from gateway.conversation.trail import Trail
 
 _VISITS_PER_NODE = 64
 _MAX_ASIDES = 1000
 # Above what CPython spends on a node and a visit, so that the bound holds.
-_NODE_BYTES, _VISIT_BYTES = 350, 650
+_NODE_BYTES, _VISIT_BYTES = 350, 850
 # Of identical calls, one this much older than the newest was probably abandoned.
 _ABANDONED_S = 30.0
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Visit:
     """One call, as the tree remembers it."""
 
@@ -37,8 +39,24 @@ class Visit:
     detour: bytes | None = None
 
 
+class Followed(Struct, array_like=True):
+    """A call has continued this visit, or branched from it."""
+
+    visit: str
+    open: bool
+    detour: bytes | None
+
+
+class Aside(Struct, array_like=True):
+    family: bytes
+    is_aside: bool
+
+
 class ConversationTree:
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, tell: Callable[[Followed | Aside], None] = lambda _: None) -> None:
+        """`tell` is for the trees of other gateways, which `hear` it."""
+        self._tell = tell
+        self._by_id: WeakValueDictionary[str, Visit] = WeakValueDictionary()
         self._nodes: LRUCache[bytes, tuple[Visit, ...]] = LRUCache(
             max_bytes, lambda visits: _NODE_BYTES + _VISIT_BYTES * len(visits)
         )
@@ -56,23 +74,42 @@ class ConversationTree:
 
         `asked_alike` says whether a first call's question is this history's, but for what was attached to it.
         """
-        # Side requests and sub-agents share the id, but have heads of their own.
-        session_key = link(trail.seed, b"session" + trail.family + session.encode()) if session else None
+        session_key = trail.session_key(session)
         previous = self._by_content(trail, session, asked_alike)
-        if previous is None and session_key and trail.answered and trail.family not in self._asides:
+        if previous is None and session_key and trail.answered and not self._asides.get(trail.family):
             previous = self._latest([session_key])
         conversation = previous.conversation if previous else secrets.token_hex(8)
         visit = Visit(conversation, session, trail.head, trail.family, now_s)
         if previous:
             visit.parent = previous.id
             visit.replica, visit.prompt_tokens = previous.replica, previous.prompt_tokens
+            self._tell(Followed(previous.id, previous.open, previous.detour))
         self._add(trail.request, visit)
         if trail.exchange:
             self._add(trail.exchange, visit)
-        # Nor may a side request with the same head take the id over.
-        if session_key and (trail.answered or session_key not in self._nodes):
-            self._nodes[session_key] = (visit,)
+        self._name(session_key, visit, bool(trail.answered))
         return visit
+
+    def adopt(self, told: Visit, keys: Sequence[bytes], session_key: bytes | None) -> Visit:
+        """Add another gateway's visit, or bring the copy that is here up to date."""
+        if visit := self._by_id.get(told.id):
+            visit.replica, visit.prompt_tokens = told.replica, told.prompt_tokens
+            visit.open &= told.open
+        else:
+            self._name(session_key, visit := told, told.parent is not None)
+        for key in keys:
+            self._add(key, visit)
+        return visit
+
+    def hear(self, news: Followed | Aside) -> None:
+        if isinstance(news, Aside):
+            self._asides[news.family] = news.is_aside
+        elif visit := self._by_id.get(news.visit):
+            visit.open, visit.detour = visit.open and news.open, news.detour
+
+    def has_reply(self, trail: Trail) -> bool:
+        """Whether the call that generated the latest reply is here, and waits to be continued."""
+        return bool(trail.answered and self._open_at(trail.answered))
 
     def add_reply(self, trail: Trail, visit: Visit, reply_digest: bytes) -> None:
         for key in trail.reply_keys(reply_digest):
@@ -101,13 +138,13 @@ class ConversationTree:
             if all(visit.family != trail.family for visit in continuable):
                 return None
             # One was continued after all.
-            del self._asides[trail.family]
+            self._set_aside(trail.family, False)
         if previous := _claim(continuable, trail, session):
             previous.detour = None if previous.family == trail.family else trail.family
             return previous
         if previous := self._latest(reversed(trail.ancestors)):
             if previous.detour and previous.family == trail.family:
-                self._asides[previous.detour] = True
+                self._set_aside(previous.detour, True)
             elif previous.family != trail.family:
                 previous.detour = trail.family
             return previous
@@ -124,7 +161,17 @@ class ConversationTree:
     def _latest(self, keys: Iterable[bytes]) -> Visit | None:
         return next((self._nodes[key][-1] for key in keys if key in self._nodes), None)
 
+    def _set_aside(self, family: bytes, is_aside: bool) -> None:
+        self._asides[family] = is_aside
+        self._tell(Aside(family, is_aside))
+
+    def _name(self, session_key: bytes | None, visit: Visit, takes_over: bool) -> None:
+        """A side request with the same head must not take the id over."""
+        if session_key and (takes_over or session_key not in self._nodes):
+            self._nodes[session_key] = (visit,)
+
     def _add(self, key: bytes, visit: Visit) -> None:
+        self._by_id[visit.id] = visit
         others = [other for other in self._open_at(key) if other is not visit]
         self._nodes[key] = (*others, visit)[-_VISITS_PER_NODE:]
 

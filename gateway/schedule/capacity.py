@@ -34,6 +34,16 @@ class Capacity:
         self.reported_tokens = tokens
         self._update()
 
+    @property
+    def learned(self) -> tuple[float, float, float, float]:
+        return self.output_tokens, self.round_tokens, self._correction, self._per_engine_token
+
+    def adopt(self, learned: tuple[float, float, float, float]) -> None:
+        """What another gateway has learned, unless this one has seen a response itself."""
+        if not self.output_tokens:
+            self.output_tokens, self.round_tokens, self._correction, self._per_engine_token = learned
+            self._update()
+
     def margin_tokens(self, agents: int) -> float:
         return min(_MARGIN_ROUNDS * agents * self.round_tokens, _MARGIN_SHARE * self.tokens)
 

@@ -13,7 +13,7 @@ from gateway.schedule.seat import Seat
 
 class Claims:
     def __init__(self) -> None:
-        self._gaps, self._serial = Gaps(), itertools.count()
+        self.gaps, self._serial = Gaps(), itertools.count()
         self._deadlines: list[tuple[float, int, Seat, Resident]] = []
 
     @property
@@ -24,7 +24,7 @@ class Claims:
         """`tokens` are those beyond the head."""
         if tokens <= 0:
             return 0.0
-        return self._gaps.claim_s(seat.prefill_s(tokens, head.tokens), tokens / seat.capacity.tokens)
+        return self.gaps.claim_s(seat.prefill_s(tokens, head.tokens), tokens / seat.capacity.tokens)
 
     def watch(self, seat: Seat, resident: Resident) -> None:
         if resident.claim_until_s is not None:
@@ -34,7 +34,7 @@ class Claims:
         """Whether its work is in progress. A user who answers as quickly as a tool is an agent's harness."""
         gap_s = now_s - resident.idle_since_s
         if resident.sequel is Sequel.ROUND:
-            self._gaps.returned(gap_s, resident.lapsed)
+            self.gaps.returned(gap_s, resident.lapsed)
             return True
         return resident.sequel is Sequel.TURN and gap_s < self.length_s(seat, resident.head, resident.tokens)
 
@@ -47,7 +47,7 @@ class Claims:
                 if until_s > now_s:
                     return
                 resident.lapsed = True
-                self._gaps.lapsed()
+                self.gaps.lapsed()
                 seat.residency.unclaim(resident)
                 yield seat
             heapq.heappop(self._deadlines)

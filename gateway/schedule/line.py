@@ -24,6 +24,7 @@ class Line:
         self._leading: dict[frozenset[str], list[list[Ticket]]] = {}
         self._by_home: dict[str | None, dict[Ticket, None]] = {}
         self.by_tenant: Counter[str] = Counter()
+        self.own_calls = 0
 
     def __len__(self) -> int:
         return len(self._by_arrival)
@@ -39,6 +40,7 @@ class Line:
         self._by_arrival[ticket] = None
         self._by_home.setdefault(ticket.demand.warm_on, {})[ticket] = None
         self.by_tenant[ticket.demand.tenant] += 1
+        self.own_calls += ticket.is_own
         self._join_pool(ticket)
 
     def remove(self, ticket: Ticket) -> None:
@@ -47,6 +49,7 @@ class Line:
         if not self._by_home[home]:
             del self._by_home[home]
         self.by_tenant[tenant] -= 1
+        self.own_calls -= ticket.is_own
         if not self.by_tenant[tenant]:
             del self.by_tenant[tenant]
         self._leave_pool(ticket)
@@ -56,8 +59,8 @@ class Line:
         ticket.replicas = replicas
         self._join_pool(ticket)
 
-    def waiting_from(self, replica: str) -> int:
-        return len(self._by_home.get(replica, ()))
+    def own_calls_from(self, replica: str) -> int:
+        return sum(ticket.is_own for ticket in self._by_home.get(replica, ()))
 
     def reorder(self) -> None:
         """Take note of what each tenant now holds. Doing so for every replica would cost too much."""

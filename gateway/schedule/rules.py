@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+from gateway.schedule.demand import Demand
 from gateway.schedule.line import Line
 from gateway.schedule.seat import Seat
 from gateway.schedule.ticket import Ticket
@@ -33,6 +34,17 @@ class Rules:
             return home
         other = self._cheapest(ticket, seats(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home
+
+    def is_routine(self, demand: Demand, unseen_tokens: int, now_s: float) -> bool:
+        """Whether the call stays on its replica at once, even if `unseen_tokens` more have started there."""
+        home = self._seats.get(demand.warm_on or "")
+        if home is None or home.has_evicted(demand) or self._line.first(home.url):
+            return False
+        capacity, agents = home.capacity, home.residency.active.conversations + 1
+        wanted = unseen_tokens + demand.prompt_tokens + capacity.output_tokens
+        wanted += capacity.margin_tokens(agents) + capacity.headroom_tokens(agents)
+        is_quick = home.backlog.wait_s(now_s) <= _LEAST_WAIT_TO_MOVE_S
+        return is_quick and home.residency.pinned.tokens + wanted <= capacity.tokens
 
     def next_for(self, seat: Seat) -> tuple[Ticket | None, float]:
         """The call that the replica takes next, and when: at once if it fits, else when claims give way."""

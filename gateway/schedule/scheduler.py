@@ -1,25 +1,28 @@
 """Placement and admission: which replica serves a call, and when."""
 
-import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from gateway.schedule.claims import Claims
-from gateway.schedule.cost import CostModel
+from gateway.schedule.cost import Costs
 from gateway.schedule.demand import Demand, Outcome, Sequel
 from gateway.schedule.line import Line
 from gateway.schedule.residency import Head
 from gateway.schedule.rules import Rules
 from gateway.schedule.seat import Seat
 from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.witness import Witness
 
 _LEAST_WEIGHT = 0.01
+_UNUSED_S = 600.0
 
 
 class Load(NamedTuple):
+    """Calls are this gateway's own. Tokens and conversations are those of all gateways."""
+
     running_calls: int = 0
     queued_tokens: int = 0
     # Those whose conversation was last here. A new conversation waits for no replica in particular.
@@ -36,41 +39,50 @@ class Scheduler:
 
     def __init__(self, max_wait_s: float = 120.0, max_waiting_calls: int = 4096) -> None:
         self._max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
-        self.costs: defaultdict[str, CostModel] = defaultdict(CostModel)
+        self.witness = Witness()
+        self.costs = Costs(lambda *sample: self.witness.timed(*sample))
         self._tenant_tokens: Counter[str] = Counter()
-        self._seats: dict[str, Seat] = {}
-        self._line, self._claims = Line(self._tenant_tokens), Claims()
-        self._rules = Rules(self._seats, self._line, self._tenant_tokens)
-        self._serial = itertools.count(1)
+        self.seats: dict[str, Seat] = {}
+        self._line, self.claims = Line(self._tenant_tokens), Claims()
+        self.rules = Rules(self.seats, self._line, self._tenant_tokens)
+        self._turns = 0
         # When to offer each replica to the line again.
         self._offers_s: dict[str, float] = {}
 
     def set_replica(
         self, url: str, kv_tokens: int | None, accepts_new: bool = True, weight: float = 1.0
     ) -> None:
-        seat = self._seat(url)
+        seat = self.seat(url)
         seat.capacity.report(kv_tokens)
         seat.accepts_new, seat.weight = accepts_new, max(_LEAST_WEIGHT, weight)
         self._offer(seat)
 
     def forget_replica(self, url: str) -> None:
         """Its cache is gone. Its leases may still be released, and waiting calls avoid it until it is set."""
-        if seat := self._seats.pop(url, None):
+        if seat := self.seats.pop(url, None):
             for resident in list(seat.residency.actives):
                 seat.residency.unclaim(resident)
         self._offers_s.pop(url, None)
+
+    def prune(self, members: Collection[str], now_s: float) -> None:
+        """Forget the replicas that have left the fleet, unless another gateway still uses them."""
+        for url in {*self.seats, *self.costs}.difference(members):
+            seat = self.seats.get(url)
+            if not seat or not (seat.running_calls or seat.last_call_s > now_s - _UNUSED_S):
+                self.forget_replica(url)
+                self.costs.pop(url, None)
 
     def submit(self, demand: Demand, replicas: Collection[str], now_s: float) -> Ticket:
         # While calls wait, the room that a lapse makes is theirs first.
         if not self._line:
             self._lapse_claims(now_s)
         self._line.reorder()
-        home = self._seat(demand.warm_on) if demand.warm_on and demand.warm_on in replicas else None
+        home = self.seat(demand.warm_on) if demand.warm_on and demand.warm_on in replicas else None
         head = Head(demand.head, min(demand.head_tokens, demand.prompt_tokens))
-        ticket = Ticket(demand, now_s, (demand.batch, next(self._serial)), head)
+        ticket = Ticket(demand, now_s, (demand.batch, self._next_turn()), head)
         if home:
             self._welcome_back(ticket, home)
-        if seat := self._rules.place(ticket, home, lambda: map(self._seat, replicas), now_s):
+        if seat := self.rules.place(ticket, home, lambda: map(self.seat, replicas), now_s):
             self._admit(ticket, seat, now_s)
         else:
             self._leave_home(demand)
@@ -88,7 +100,7 @@ class Scheduler:
             decided.append(oldest)
         while due := [url for url, at_s in self._offers_s.items() if at_s <= now_s]:
             for url in due:
-                decided += self._fill(self._seats[url], now_s)
+                decided += self._fill(self.seats[url], now_s)
         return decided
 
     @property
@@ -96,9 +108,7 @@ class Scheduler:
         """None while no call waits. It may lie in the past."""
         if not (oldest := next(iter(self._line), None)):
             return None
-        due_s = min(
-            oldest.submitted_s + self._max_wait_s, self._claims.next_lapse_s, *self._offers_s.values()
-        )
+        due_s = min(oldest.submitted_s + self._max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
         return max(oldest.submitted_s, due_s)
 
     def withdraw(self, ticket: Ticket, now_s: float | None = None) -> None:
@@ -106,6 +116,7 @@ class Scheduler:
         if ticket in self._line:
             self._line.remove(ticket)
             self._offer_roomy(ticket.replicas)
+            self.witness.ended(ticket, Outcome(), 0.0)
         elif ticket.lease:
             ticket.lease.release(ticket.submitted_s if now_s is None else now_s, Outcome())
 
@@ -114,31 +125,73 @@ class Scheduler:
         if ticket in self._line:
             self._line.redirect(ticket, frozenset(replicas))
             self._offer_roomy(ticket.replicas)
+            self.witness.placed(ticket)
+
+    def note_arrival(self, ticket: Ticket) -> None:
+        """Learn from a call that has come to another gateway."""
+        self._lapse_claims(ticket.submitted_s)
+        if home := self.seats.get(ticket.demand.warm_on or ""):
+            self._welcome_back(ticket, home)
+
+    def put(self, ticket: Ticket, turn: int, where: str | frozenset[str], now_s: float) -> None:
+        """Do as another gateway has decided: start a call on a replica, or have it wait for any of a set."""
+        self.saw_turn(abs(turn))
+        if ticket in self._line and not isinstance(where, str):
+            self.redirect(ticket, where)
+            return
+        if ticket in self._line:
+            self._line.remove(ticket)
+        ticket.rank = (ticket.demand.batch, turn)
+        if isinstance(where, str):
+            self._admit(ticket, self.seat(where), now_s)
+        else:
+            self._leave_home(ticket.demand)
+            ticket.replicas = where
+            self._line.add(ticket)
+        self._offer_roomy(ticket.replicas)
+
+    def refuse(self, ticket: Ticket) -> None:
+        if ticket in self._line:
+            self._line.remove(ticket)
+            self._refuse(ticket)
+            self._offer_roomy(ticket.replicas)
+
+    def saw_turn(self, turn: int) -> None:
+        self._turns = max(self._turns, turn)
+
+    def is_idle(self, url: str) -> bool:
+        """Whether no gateway has a call there, or one that waits."""
+        return not self._line and not (url in self.seats and self.seats[url].running_calls)
 
     @property
     def waiting_calls(self) -> int:
-        return len(self._line)
+        """This gateway's own."""
+        return self._line.own_calls
 
     def load(self, url: str, now_s: float) -> Load:
-        if (seat := self._seats.get(url)) is None:
+        if (seat := self.seats.get(url)) is None:
             return Load()
         self._lapse_claims(now_s)
         return Load(
-            seat.running_calls,
+            seat.own_calls,
             seat.backlog.tokens,
-            self._line.waiting_from(url),
+            self._line.own_calls_from(url),
             seat.residency.active.tokens,
             *seat.residency.expected_back(now_s),
         )
 
-    def _seat(self, url: str) -> Seat:
-        if url not in self._seats:
-            self._seats[url] = Seat(url, self.costs[url], self._tenant_tokens)
-        return self._seats[url]
+    def seat(self, url: str) -> Seat:
+        if url not in self.seats:
+            self.seats[url] = Seat(url, self.costs[url], self._tenant_tokens)
+        return self.seats[url]
+
+    def _next_turn(self) -> int:
+        self._turns += 1
+        return self._turns
 
     def _welcome_back(self, ticket: Ticket, home: Seat) -> None:
         demand, resident = ticket.demand, home.resident(ticket.demand)
-        if resident and not resident.calls and self._claims.came_back(home, resident, ticket.submitted_s):
+        if resident and not resident.calls and self.claims.came_back(home, resident, ticket.submitted_s):
             ticket.in_progress, ticket.rank = True, (demand.batch, resident.rank[1])
             if resident.sequel is Sequel.ROUND and 0 < demand.warm_tokens <= demand.prompt_tokens:
                 home.capacity.saw_round(demand.prompt_tokens - demand.warm_tokens)
@@ -153,10 +206,11 @@ class Scheduler:
             ticket.replicas = frozenset(replicas)
             line.add(ticket)
             self._offer_roomy(ticket.replicas)
+            self.witness.placed(ticket)
 
     def _fill(self, seat: Seat, now_s: float) -> Iterator[Ticket]:
         while True:
-            ticket, at_s = self._rules.next_for(seat)
+            ticket, at_s = self.rules.next_for(seat)
             if ticket is None or at_s > now_s:
                 self._offers_s[seat.url] = at_s
                 return
@@ -166,7 +220,7 @@ class Scheduler:
             yield ticket
 
     def _end_wait(self, ticket: Ticket, now_s: float) -> None:
-        if seat := self._rules.last_resort(ticket):
+        if seat := self.rules.last_resort(ticket):
             self._admit(self._promoted(ticket), seat, now_s)
         else:
             self._refuse(ticket)
@@ -174,45 +228,52 @@ class Scheduler:
 
     def _promoted(self, ticket: Ticket) -> Ticket:
         """A call let in without room outranks those before it, or it would yield again at its next round."""
-        ticket.rank = (ticket.demand.batch, -next(self._serial))
+        ticket.rank = (ticket.demand.batch, -self._next_turn())
         return ticket
 
     def _refuse(self, ticket: Ticket) -> None:
         ticket.retry_after_s = max(1.0, self._max_wait_s / 4)
+        self.witness.refused(ticket)
 
     def _admit(self, ticket: Ticket, seat: Seat, now_s: float) -> None:
         if seat.url != ticket.demand.warm_on:
             self._leave_home(ticket.demand, for_good=True)
-        ticket.lease = seat.start(ticket, now_s, partial(self._release, seat))
+        ticket.lease = seat.start(ticket, now_s, partial(self._release, seat, ticket))
+        ticket.lease.on_prefilled = partial(self.witness.prefilled, ticket)
+        seat.own_calls += ticket.is_own
+        self.witness.placed(ticket)
 
     def _leave_home(self, demand: Demand, for_good: bool = False) -> None:
-        home = self._seats.get(demand.warm_on or "")
+        home = self.seats.get(demand.warm_on or "")
         if home and (resident := home.resident(demand)):
             home.residency.unclaim(resident)
             if for_good and not resident.calls:
                 resident.sequel = Sequel.NOTHING
             self._offer(home)
 
-    def _release(self, seat: Seat, lease: Lease, now_s: float, outcome: Outcome) -> None:
+    def _release(self, seat: Seat, ticket: Ticket, lease: Lease, now_s: float, outcome: Outcome) -> None:
         head, claim_s = lease.resident.head, 0.0
-        if outcome.sequel is Sequel.ROUND and self._seats.get(seat.url) is seat:
-            claim_s = self._claims.length_s(seat, head, lease.demand.prompt_tokens - head.tokens)
+        if outcome.sequel is Sequel.ROUND and self.seats.get(seat.url) is seat:
+            tokens = lease.demand.prompt_tokens - head.tokens
+            claim_s = self.claims.length_s(seat, head, tokens) if ticket.is_own else ticket.claim_s
+        seat.own_calls -= ticket.is_own
         seat.finish(lease, now_s, outcome, claim_s)
-        self._claims.watch(seat, lease.resident)
+        self.claims.watch(seat, lease.resident)
         self._offer(seat)
+        self.witness.ended(ticket, outcome, claim_s)
 
     def _lapse_claims(self, now_s: float) -> None:
-        for seat in self._claims.lapse(now_s):
+        for seat in self.claims.lapse(now_s):
             self._offer(seat)
 
     def _offer(self, seat: Seat) -> None:
-        if self._line and seat.url in self._seats:
+        if self._line and seat.url in self.seats:
             self._offers_s[seat.url] = -math.inf
 
     def _offer_roomy(self, replicas: frozenset[str]) -> None:
         """The line has changed. Its first may fit where another did not, and idle replicas need timers."""
         if first := self._line.first_of(replicas):
-            for url, seat in self._seats.items():
+            for url, seat in self.seats.items():
                 untimed = not seat.running_calls and self._offers_s.get(url, math.inf) == math.inf
                 roomy = seat.may_have_room(first) and seat.shortfall_tokens(first) <= 0
                 if url in replicas and (untimed or roomy):

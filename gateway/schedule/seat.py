@@ -27,7 +27,8 @@ class Seat:
         self.url, self.cost = url, cost
         self.accepts_new, self.weight = True, 1.0
         self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
-        self.running_calls = 0
+        # Through any gateway, and through this one.
+        self.running_calls = self.own_calls = 0
         self.last_call_s = self.last_release_s = -math.inf
 
     def resident(self, demand: Demand) -> Resident | None:

@@ -36,13 +36,18 @@ class Lease:
     queued_tokens: int
     queued_s: float
     on_release: Callable[["Lease", float, Outcome], None] | None
+    on_prefilled: Callable[[], None] | None = None
 
     def prefilled(self) -> None:
+        on_prefilled, self.on_prefilled = self.on_prefilled, None
+        if on_prefilled:
+            on_prefilled()
         self.backlog.tokens -= self.queued_tokens
         self.backlog.seconds -= self.queued_s
         self.queued_tokens, self.queued_s = 0, 0.0
 
     def release(self, now_s: float, outcome: Outcome) -> None:
+        self.on_prefilled = None
         self.prefilled()
         on_release, self.on_release = self.on_release, None
         if on_release:
@@ -64,6 +69,9 @@ class Ticket:
     replicas: frozenset[str] = field(default_factory=frozenset)
     lease: Lease | None = None
     retry_after_s: float | None = None
+    # Otherwise its client is at another gateway, which also says how long its claim lasts.
+    is_own: bool = True
+    claim_s: float = 0.0
 
     @property
     def own_tokens(self) -> int:

@@ -3,22 +3,34 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
 
 import sqlalchemy
 from cachetools import LRUCache
+from msgspec import Struct
 
+from gateway.peers.peers import Peers
 from gateway.store.tables import forced_cuts
 
 log = logging.getLogger(__name__)
 
 _KEEP_S = 7 * 24 * 3600
 _MAX_IN_MEMORY = 50_000
+_RETOLD = 1000
+
+
+class Forced(Struct, array_like=True):
+    key: bytes
+    depth: int
 
 
 class ForcedCuts:
-    def __init__(self, database: sqlalchemy.Engine) -> None:
-        self._database = database
+    def __init__(self, database: sqlalchemy.Engine, peers: Peers | None = None) -> None:
+        self._database, self._peers = database, peers or Peers()
+        self._recent: deque[Forced] = deque(maxlen=_RETOLD)
+        self._peers.on(Forced, self._hear)
+        self._peers.on_meeting.append(self._retell)
         self._depths: LRUCache[bytes, int] = LRUCache(_MAX_IN_MEMORY)
         live = forced_cuts.select().where(forced_cuts.c.created_s > time.time() - _KEEP_S)
         with database.connect() as connection:
@@ -34,6 +46,8 @@ class ForcedCuts:
 
     async def remember(self, history: bytes, terms: bytes, depth: int) -> None:
         self._depths[history + terms] = depth
+        self._recent.append(Forced(history + terms, depth))
+        self._peers.tell(self._recent[-1])
         try:
             await asyncio.to_thread(self._insert, history, terms, depth)
         except sqlalchemy.exc.IntegrityError:
@@ -42,6 +56,14 @@ class ForcedCuts:
             log.warning(
                 "a forced cut was not stored, so a restart will cost a cache miss: %s", type(error).__name__
             )
+
+    def _hear(self, _: str, cut: Forced) -> None:
+        self._depths[cut.key] = max(cut.depth, self._depths.get(cut.key, 0))
+
+    def _retell(self) -> None:
+        """A gateway reads the store only at its start."""
+        for cut in self._recent:
+            self._peers.tell(cut)
 
     def _insert(self, history: bytes, terms: bytes, depth: int) -> None:
         now_s = time.time()

@@ -20,7 +20,7 @@ facts = Table(
 )
 
 _KEEP_S = 7 * 24 * 3600
-# How soon what another gateway has stored is found.
+# How soon what another gateway has stored is found, if its news was lost.
 _ABSENT_S = 10.0
 
 
@@ -38,6 +38,13 @@ class Facts:
             elif key not in self._known:
                 self.hold(key, value)
         return self._known.get(key)
+
+    def held(self, key: bytes) -> bytes | None:
+        return self._known.get(key)
+
+    def expect(self, key: bytes) -> None:
+        """Another gateway has just stored it."""
+        self._absent.pop(key, None)
 
     def holds(self, key: bytes) -> bool:
         return key in self._known

@@ -1,7 +1,6 @@
 """The data folder, the secret, and the database at its newest schema."""
 
 import fcntl
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import sqlalchemy
 from gateway.store import sqlite
 from gateway.store.errors import StoreError as StoreError
 from gateway.store.errors import reason
+from gateway.store.secret import secret_in_database, secret_in_folder
 
 _FILE = "warmline.db"
 _ELSEWHERE = "uses-postgresql"
@@ -27,7 +27,7 @@ class Store:
 
 
 def open_store(folder: Path, secret: str | None, database_url: str | None = None) -> Store:
-    """Without a `secret`, one is generated once and kept in the folder. So is the database, without a URL."""
+    """Without a URL, the database is in the folder. Without a `secret`, one is generated once and kept."""
     # Alembic takes longer to import than a report takes to run.
     from gateway.store.migrate import migrate
 
@@ -43,7 +43,10 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
             migrate(database, _place(database))
             if database_url:
                 (folder / _ELSEWHERE).touch()
-            return Store(secret.encode() if secret else _kept_secret(folder), database, folder)
+            if secret:
+                return Store(secret.encode(), database, folder)
+            kept = secret_in_database(database, folder) if database_url else secret_in_folder(folder)
+            return Store(kept, database, folder)
     except OSError as error:
         raise StoreError(f"cannot use {folder}: {error}") from None
 
@@ -94,13 +97,3 @@ def _place(database: sqlalchemy.Engine) -> str:
     url = database.url
     # A password can be in the query too.
     return str(url.database if url.drivername == "sqlite" else url.set("postgresql", query={}))
-
-
-def _kept_secret(folder: Path) -> bytes:
-    path = folder / "secret"
-    if not path.exists():
-        draft = path.with_suffix(".new")
-        draft.touch(mode=0o600)
-        draft.write_text(secrets.token_hex(32))
-        draft.rename(path)
-    return path.read_bytes().strip()

@@ -60,9 +60,14 @@ def exclusive(database: Engine, purpose: str) -> Iterator[Connection]:
     with database.begin() as connection:
         if is_sqlite(database):
             connection.exec_driver_sql("begin immediate")
-        else:
-            connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"warmline {purpose}".encode()))))
+        lock_out_others(connection, purpose)
         yield connection
+
+
+def lock_out_others(connection: Connection, purpose: str) -> None:
+    """Until the transaction ends. SQLite has one writer at a time anyway."""
+    if not is_sqlite(connection):
+        connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"warmline {purpose}".encode()))))
 
 
 @contextmanager

@@ -23,7 +23,7 @@ from gateway.conversation.trail import Trail
 from gateway.conversation.tree import Visit
 from gateway.ledger.trace import Trace
 from gateway.store.errands import Errands
-from gateway.store.sql import insert
+from gateway.store.sql import insert, lock_out_others
 from gateway.store.tables import metadata
 
 visits = Table(
@@ -75,13 +75,17 @@ class StoredVisits:
             del self._waiting[next(iter(self._waiting))]
         self._has_work.set()
 
+    @property
+    def unwritten(self) -> list[Row]:
+        return list(self._waiting.values())
+
     async def keep_writing(self) -> None:
         while True:
             await self._has_work.wait()
             await asyncio.sleep(_BATCH_GAP_S if await self.flush() else _RETRY_S)
 
     async def flush(self) -> bool:
-        rows = list(self._waiting.values())
+        rows = self.unwritten
         if rows and not await self._errands.write(partial(_write, rows)):
             return False
         for row in rows:
@@ -125,6 +129,8 @@ def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Vis
 
 
 def _write(rows: Sequence[Row], connection: Connection) -> bool:
+    # Gateways write each other's rows, in no common order, and could deadlock.
+    lock_out_others(connection, "visits")
     upsert = insert(connection, visits)
     changing = {name: upsert.excluded[name] for name in ("answered", "response", "visit", "trace")}
     connection.execute(

@@ -1,0 +1,38 @@
+"""The secret of a gateway that is given none."""
+
+import secrets
+from pathlib import Path
+
+import sqlalchemy
+from sqlalchemy import Column, LargeBinary, String, Table, select
+
+from gateway.store.sql import insert
+from gateway.store.tables import metadata
+
+generated = Table(
+    "generated",
+    metadata,
+    Column("name", String, primary_key=True),
+    Column("value", LargeBinary, nullable=False),
+)
+
+
+def secret_in_folder(folder: Path) -> bytes:
+    path = folder / "secret"
+    if not path.exists():
+        draft = path.with_suffix(".new")
+        draft.touch(mode=0o600)
+        draft.write_text(secrets.token_hex(32))
+        draft.rename(path)
+    return path.read_bytes().strip()
+
+
+def secret_in_database(database: sqlalchemy.Engine, folder: Path) -> bytes:
+    """One for all its gateways. The first brings any that its folder has, so that what it stored holds."""
+    offered = secret_in_folder(folder) if (folder / "secret").exists() else secrets.token_hex(32).encode()
+    with database.begin() as connection:
+        connection.execute(
+            insert(connection, generated).values(name="secret", value=offered).on_conflict_do_nothing()
+        )
+        kept: bytes = connection.execute(select(generated.c.value).filter_by(name="secret")).scalar_one()
+    return kept
