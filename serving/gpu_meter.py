@@ -6,13 +6,13 @@ ran. They cover every process on the GPU, not only the engine.
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import pynvml
 
 from serving.errors import ServingError
-from serving.meters import Usage
+from serving.meters import Usage, whole_sum
 
 POLL_S = 0.02
 # NVML documents sample periods from a sixth of a second up to this.
@@ -23,6 +23,8 @@ class GpuMeter:
     """Sums over the GPUs. Open it with `with`, then `start` and `stop` it as often as needed."""
 
     device = "GPU"
+    resolves_calls = True
+    method = "GPU seconds and joules are NVML's busy time and energy, with any other work on those GPUs."
 
     def __init__(self, uuids: Iterable[str]) -> None:
         self._uuids = sorted(set(uuids))  # Replicas that share a GPU name it twice.
@@ -51,7 +53,7 @@ class GpuMeter:
     def stop(self) -> Usage:
         """Waits for the sample that covers this moment, so start no new work until it returns."""
         self._stop_polling()
-        joules = _total([tally.joules() for tally in self._tallies])
+        joules = whole_sum([tally.joules() for tally in self._tallies])
         for tally in self._tallies:
             tally.take_samples()
         waiting = [tally for tally in self._tallies if tally.busy_s is not None]
@@ -59,7 +61,7 @@ class GpuMeter:
         while waiting and time.monotonic() < deadline_s:
             time.sleep(POLL_S)
             waiting = [tally for tally in waiting if not tally.take_samples()]
-        return Usage(_total([tally.busy_s for tally in self._tallies]), joules)
+        return Usage(whole_sum([tally.busy_s for tally in self._tallies]), joules)
 
     def _poll(self) -> None:
         while not self._stopping.wait(POLL_S):
@@ -125,9 +127,3 @@ def _read(query: Callable[[object], Any], handle: object) -> int | None:
         return int(query(handle))
     except pynvml.NVMLError:
         return None
-
-
-def _total(figures: Sequence[float | None]) -> float | None:
-    """A sum over only some of the GPUs would pass for the whole, so there is none."""
-    known = [figure for figure in figures if figure is not None]
-    return sum(known) if len(known) == len(figures) else None

@@ -15,9 +15,21 @@ class Usage:
     busy_s: float | None
     joules: float | None = None
 
+    @classmethod
+    def total(cls, parts: Sequence["Usage"]) -> "Usage":
+        return cls(whole_sum([part.busy_s for part in parts]), whole_sum([part.joules for part in parts]))
+
+
+def whole_sum(figures: Sequence[float | None]) -> float | None:
+    """A sum of only some would pass for the whole, so there is none."""
+    known = [figure for figure in figures if figure is not None]
+    return sum(known) if known and len(known) == len(figures) else None
+
 
 class Meter(Protocol):
     device: str  # "GPU" or "CPU", to label its figures.
+    resolves_calls: bool  # Whether it can measure an interval as short as one call.
+    method: str  # For a report.
 
     def start(self) -> None: ...
 
@@ -28,6 +40,8 @@ class CpuMeter:
     """CPU seconds of whole process trees."""
 
     device = "CPU"
+    resolves_calls = True
+    method = "No GPU was used: CPU seconds are the engines', summed over their threads."
 
     def __init__(self, root_pids: Sequence[int]) -> None:
         self._roots = [psutil.Process(pid) for pid in root_pids]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import httpx
 
 from bench.errors import BenchError
+from bench.measure.client import CALL_LIMIT_S
 from bench.simulate.fit import (
     Client,
     Result,
@@ -24,7 +25,6 @@ from bench.simulate.fit import (
     sent_tokens,
 )
 from bench.simulate.profile import Profile
-from bench.target import CALL_LIMIT_S
 from gateway.replicas.metrics import read_figures
 from serving.flags import ExtraFlags, split_model
 from serving.launch import Launch, plan_launches
@@ -83,6 +83,7 @@ def check(arguments: Sequence[str], cpu_seconds: bool, seed: int, progress: Prog
             block_tokens=figures.block_tokens,
             batch_tokens=flags.count("--max-num-batched-tokens"),
             batch_calls=flags.count("--max-num-seqs"),
+            gpus=len(launch.placement.gpus),
             source=f"fitted to {launch.model} on vLLM, in {'CPU' if cpu_seconds else 'wall'} seconds",
         )
         longest_tokens = min(card["max_model_len"] - 64, shape.kv_tokens // 3)

@@ -1,4 +1,4 @@
-"""Conversations in OpenAI's format, made into calls by the gateway's own prompt code and tree."""
+"""Recorded conversations, made into calls by the gateway's own prompt code and tree."""
 
 import random
 from array import array
@@ -7,11 +7,12 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from itertools import count
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, json
 
 from bench.errors import BenchError
-from bench.simulate.records import Record
+from bench.records import Record
 from bench.simulate.script import Call, Script, shared_blocks
+from bench.workloads.recorded import Recording, read_recording
 from gateway.config import Settings
 from gateway.conversation.message import BadMessage, Message, parse_message
 from gateway.conversation.trail import link
@@ -29,16 +30,11 @@ _TOOL_PAUSES_S, _USER_PAUSES_S = (0.2, 0.8), (5.0, 30.0)
 _SEED = bytes(16)
 
 
-class _Conversation(Struct):
-    messages: list[Raw]
-    tools: list[dict[str, Raw]] | None = None
-
-
 def read_conversations(records: Iterable[Record], context_tokens: int, block_tokens: int) -> list[Script]:
     player, scripts = _Player(context_tokens, block_tokens), []
     for record in records:
         try:
-            scripts.append(player.script(record.read(_Conversation)))
+            scripts.append(player.script(read_recording(record)))
         except BadMessage as error:
             raise BenchError(f"{record.place}: {error}") from None
     return scripts
@@ -54,9 +50,9 @@ class _Player:
         self._numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
         self._random = random.Random(0)
 
-    def script(self, conversation: _Conversation) -> Script:
+    def script(self, conversation: Recording) -> Script:
         """The request before each assistant message is one call."""
-        messages, script = conversation.messages, Script()
+        messages, script = [Raw(json.encode(message)) for message in conversation.messages], Script()
         tools = Raw(json.encode(conversation.tools)) if conversation.tools else None
         tree, indexes, sketch = ConversationTree(self._settings.tree_bytes), dict[str | None, int](), None
         history = self._read(messages, tools).history

@@ -30,6 +30,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     # vLLM's --max-num-batched-tokens and --max-num-seqs.
     batch_tokens: Count = 8192
     batch_calls: Count = 1024
+    # Of one replica.
+    gpus: Annotated[int, msgspec.Meta(ge=0)] = 1
     # Where the figures came from. It is printed under every result.
     source: str = ""
 
@@ -45,6 +47,7 @@ def _on_h100s(model: str, gpus: int, parameters: float, layers: int, width: int)
         context_s=token_bytes / bytes_per_s,
         load_s=token_bytes / (gpus * 25e9),
         kv_tokens=int(round((gpus * 69e9 - weight_bytes) / token_bytes, -4)),
+        gpus=gpus,
         source=f"{model} on {gpus} H100, derived from the data sheet at 55% of peak compute and 80% of peak "
         "bandwidth; not measured on a GPU",
     )

@@ -1,13 +1,11 @@
 """A simulation's result, as a table that fits 80 columns or as JSON."""
 
-import textwrap
-
 import msgspec
 from msgspec import Struct
 
+from bench.layout import WIDTH, wrap
 from bench.simulate.profile import Profile
 from bench.simulate.study import Figures
-from bench.tables import WIDTH
 
 _ROW = "{:<16}{:>7}{:>8}{:>8}{:>8}{:>9}{:>9}{:>7}{:>8}"
 _HEADING = [
@@ -43,7 +41,7 @@ class Report(Struct, kw_only=True):
     capacities: list[Capacity] = []
 
 
-def as_json(report: Report) -> str:
+def as_json(report: Struct) -> str:
     return msgspec.json.format(msgspec.json.encode(report)).decode()
 
 
@@ -53,7 +51,7 @@ def as_text(report: Report) -> str:
         runs = [run for run in report.runs if run.conversations == conversations]
         fleet = _fleet(report, runs[0].kv_tokens)
         title = f"Simulated: {conversations:,} conversations, {runs[0].calls:,} calls, {fleet}"
-        sections.append("\n".join([_wrap(title), *_HEADING, *map(_row, runs)]))
+        sections.append("\n".join([wrap(title), *_HEADING, *map(_row, runs)]))
     if report.capacities:
         sections.append(_capacities(report))
     starts = f"start within {report.window_s:g} s" if report.window_s else "all start at once"
@@ -61,11 +59,9 @@ def as_text(report: Report) -> str:
     notes += f"and pause for at most {report.longest_pause_s:g} s. "
     if report.calls_too_long:
         left_out = f"{report.calls_too_long:,} of the file's {report.calls_in_file:,} calls are left out: "
-        sections.insert(
-            0, _wrap(left_out + "a conversation ends where it outgrows the context or the cache.")
-        )
+        sections.insert(0, wrap(left_out + "a conversation ends where it outgrows the context or the cache."))
     notes += f"Profile: {report.profile.source or 'from a file'}."
-    return "\n\n".join([*sections, _wrap(notes), _wrap(_LEGEND)])
+    return "\n\n".join([*sections, wrap(notes), wrap(_LEGEND)])
 
 
 def _capacities(report: Report) -> str:
@@ -79,7 +75,7 @@ def _capacities(report: Report) -> str:
         f"Conversations: {', '.join(counts)}. The search began at {report.searched_from:,}. With few "
         "conversations the percentile is noisy, and another start can end elsewhere."
     )
-    return "\n".join([_wrap(title), *_HEADING, *rows, _wrap(found)])
+    return "\n".join([wrap(title), *_HEADING, *rows, wrap(found)])
 
 
 def _fleet(report: Report, kv_tokens: int) -> str:
@@ -93,7 +89,3 @@ def _row(run: Figures) -> str:
     return _ROW.format(
         run.policy, *shares, f"{run.excess_prefill:.2f}", *seconds, run.held_calls, f"{run.done_s:.0f}"
     )
-
-
-def _wrap(text: str) -> str:
-    return textwrap.fill(text, WIDTH, break_on_hyphens=False, break_long_words=False)

@@ -9,25 +9,29 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from bench.errors import BenchError
+from bench.simulate.plan import Plan, need
 from bench.simulate.profile import Profile, load_profile
 from bench.simulate.report import Capacity, Report
 from bench.simulate.routers import ROUTERS
+from bench.simulate.script import Workload
 from bench.simulate.study import Figures, Study, capacity
-from bench.simulate.workload import hurried, read_workload, within
+from bench.simulate.workload import agent_scripts, hurried, read_workload, within
+from bench.workloads.sizes import Sizes
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    file: Path
+    # Or the sizes of made-up agents.
+    file: Path | Sizes
     policies: Sequence[str]
-    replicas: int
+    replicas: int = 1
     conversations: Sequence[int]
     window_s: float
     longest_pause_s: float
     profile: str
     kv_tokens: int | None
     cpu_tokens: int | None
-    pressure: float | None
+    pressure: float | None = None
     context_tokens: int
     turn_limit_s: float | None
     seed: int
@@ -38,7 +42,7 @@ class Request:
         if not math.isfinite(
             self.window_s + self.longest_pause_s + (self.pressure or 0) + (self.turn_limit_s or 0)
         ):
-            raise BenchError("--window, --longest-pause, --pressure and --capacity must be finite")
+            raise BenchError("every number must be finite")
         if self.pressure and (self.kv_tokens or self.turn_limit_s):
             raise BenchError(
                 "--pressure sizes KV memory by itself, so it excludes --kv-tokens and --capacity"
@@ -49,29 +53,62 @@ class Request:
         return replace(load_profile(self.profile), **{k: v for k, v in sizes.items() if v is not None})
 
 
-def simulate(request: Request, say: Callable[[str], None]) -> Report:
-    profile, policies = request.hardware(), request.policies or list(ROUTERS)
-    context_tokens = min(request.context_tokens, math.inf if request.pressure else profile.kv_tokens)
-    whole = read_workload(request.file, int(context_tokens), profile.block_tokens)
+def _study(request: Request) -> tuple[Study, str, int]:
+    """With the workload's name, and the number of its calls, too long or not."""
+    profile, file = request.hardware(), request.file
+    context_tokens = int(min(request.context_tokens, math.inf if request.pressure else profile.kv_tokens))
+    if isinstance(file, Path):
+        whole = read_workload(file, context_tokens, profile.block_tokens)
+        name = f"{file.name} ({whole.kind})"
+    else:
+        name = f"agent turns of {file.fixed_tokens:,} fixed tokens and {file.rounds} rounds"
+        name += f" with results of {file.result_tokens:,}"
+        whole = Workload(name, profile.block_tokens, agent_scripts(file, profile.block_tokens))
     if not any(whole.scripts):
-        raise BenchError(f"{request.file} holds no call: a conversation needs an answer, a trace a request")
+        raise BenchError(f"{name} holds no call: a conversation needs an answer, a trace a request")
     profile = replace(profile, block_tokens=whole.block_tokens)
     # A replica has only whole blocks.
-    scripts = within(whole.scripts, int(context_tokens) // whole.block_tokens * whole.block_tokens)
+    scripts = within(whole.scripts, context_tokens // whole.block_tokens * whole.block_tokens)
     if not scripts:
-        raise BenchError(f"{request.file} has no call that fits {context_tokens:,} tokens")
+        raise BenchError(f"{name} has no call that fits {context_tokens:,} tokens")
     scripts = hurried(scripts, request.longest_pause_s)
     study = Study(scripts, profile, request.replicas, request.window_s, request.seed, request.pressure)
-    calls = sum(map(len, whole.scripts))
+    return study, name, sum(map(len, whole.scripts))
+
+
+def plan(request: Request, gpu_hour_price: float | None, say: Callable[[str], None]) -> Plan:
+    (study, name, calls), [conversations], limit_s = (
+        _study(request),
+        request.conversations,
+        request.turn_limit_s,
+    )
+    assert limit_s
+    return Plan(
+        workload=name,
+        calls_too_long=calls - sum(map(len, study.scripts)),
+        conversations=conversations,
+        window_s=request.window_s,
+        turn_limit_s=limit_s,
+        seed=request.seed,
+        profile=study.profile,
+        needs=[
+            need(study, policy, conversations, limit_s, gpu_hour_price, say)
+            for policy in request.policies or ROUTERS
+        ],
+    )
+
+
+def simulate(request: Request, say: Callable[[str], None]) -> Report:
+    (study, name, calls), policies = _study(request), request.policies or list(ROUTERS)
     report = Report(
-        workload=f"{request.file.name} ({whole.kind})",
+        workload=name,
         calls_in_file=calls,
-        calls_too_long=calls - sum(map(len, scripts)),
+        calls_too_long=calls - sum(map(len, study.scripts)),
         replicas=request.replicas,
         window_s=request.window_s,
         longest_pause_s=request.longest_pause_s,
         seed=request.seed,
-        profile=profile,
+        profile=study.profile,
         turn_limit_s=request.turn_limit_s,
     )
 
@@ -79,7 +116,7 @@ def simulate(request: Request, say: Callable[[str], None]) -> Report:
         say(f"{policy}, {conversations:,} conversations")
         return study.run(policy, conversations)
 
-    loads = request.conversations or [len(scripts)]
+    loads = request.conversations or [len(study.scripts)]
     if limit_s := request.turn_limit_s:
         report.searched_from = loads[0]
         report.capacities = [

@@ -4,11 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from statistics import fmean
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from bench.capacity import last_passing
 from bench.errors import BenchError
 from bench.simulate.profile import Profile
 from bench.simulate.run import Run, Timings
@@ -72,17 +74,13 @@ class Study:
 
 def capacity(run: Callable[[int], Figures], turn_limit_s: float, start: int) -> Figures | None:
     """The run with the most conversations whose 95th-percentile turn is within the limit."""
-    best, low, high, conversations = None, 0, None, start
-    while high is None or high - low > max(1, low * _CAPACITY_PRECISION):
-        if conversations > start * _CAPACITY_REACH:
-            raise BenchError(f"{low:,} conversations still meet {turn_limit_s:g} s; raise --conversations")
-        figures = run(conversations)
-        if figures.p95_turn_s <= turn_limit_s:
-            best, low = figures, conversations
-        else:
-            high = conversations
-        conversations = low * 2 if high is None else (low + high) // 2
-    return best
+    run, most = cache(run), start * _CAPACITY_REACH
+    found = last_passing(
+        lambda count: run(count).p95_turn_s <= turn_limit_s, start, most, _CAPACITY_PRECISION
+    )
+    if found == most:
+        raise BenchError(f"{most:,} conversations still meet {turn_limit_s:g} s; raise --conversations")
+    return run(found) if found else None
 
 
 def _figures(policy: str, conversations: int, profile: Profile, timings: Timings, floor: int) -> Figures:

@@ -9,7 +9,7 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from bench.errors import BenchError
-from bench.simulate.records import Record
+from bench.records import Record
 from bench.simulate.script import Call, Script
 
 # Mooncake's own. WEKA's blocks of 64 are merged to it, for speed.

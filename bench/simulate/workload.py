@@ -2,19 +2,19 @@
 
 import random
 from collections.abc import Sequence
-from itertools import chain, takewhile
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec import Raw
-
-from bench.errors import BenchError
+from bench.records import CONVERSATIONS, MOONCAKE, open_records
 from bench.simulate import traces
-from bench.simulate.records import records
 from bench.simulate.script import Call, Script, Workload
+from bench.workloads.sizes import Sizes
 
 # Above any block's number, so that the copies of a conversation share only their head.
 _COPY_STRIDE = 1 << 40
+# They differ in their pauses.
+_AGENTS = 16
 
 
 class Arrival(NamedTuple):
@@ -31,23 +31,34 @@ class Arrival(NamedTuple):
 
 
 def read_workload(path: Path, context_tokens: int, block_tokens: int) -> Workload:
-    """The format is told from the first record's fields."""
-    rest = records(path)
-    if (first := next(rest, None)) is None:
-        raise BenchError(f"{path} is empty")
-    fields, every = first.read(dict[str, Raw]), chain([first], rest)
-    if "input_length" in fields:
-        return Workload("Mooncake trace", traces.BLOCK_TOKENS, traces.read_mooncake(every))
-    if "requests" in fields:
-        return Workload("WEKA trace", traces.BLOCK_TOKENS, traces.read_weka(every))
-    if "messages" in fields:
+    kind, records = open_records(path)
+    if kind == CONVERSATIONS:
         # Only this format needs the gateway's prompt code, which is slow to import.
         from bench.simulate.conversations import read_conversations
 
-        return Workload(
-            "conversations", block_tokens, read_conversations(every, context_tokens, block_tokens)
-        )
-    raise BenchError(f"{first.place}: expected `input_length` (Mooncake), `requests` (WEKA) or `messages`")
+        return Workload(kind, block_tokens, read_conversations(records, context_tokens, block_tokens))
+    read = traces.read_mooncake if kind == MOONCAKE else traces.read_weka
+    return Workload(kind, traces.BLOCK_TOKENS, read(records))
+
+
+def agent_scripts(sizes: Sizes, block_tokens: int) -> list[Script]:
+    """Agent turns with one system prompt. A draw makes copies of them, which share only that."""
+    head_tokens, rng, scripts = sizes.fixed_tokens - sizes.fixed_tokens // 50, random.Random(0), []
+    head_blocks = head_tokens // block_tokens
+    for agent in range(_AGENTS):
+        script = Script()
+        for index in range(sizes.rounds):
+            tokens = sizes.fixed_tokens + index * (sizes.result_tokens + sizes.output_tokens)
+            blocks = [n if n < head_blocks else (agent + 1) << 32 | n for n in range(tokens // block_tokens)]
+            call = Call(
+                blocks, tokens, sizes.output_tokens, sizes.pause_s(True, rng), index < sizes.rounds - 1
+            )
+            call = call._replace(head="agent", head_tokens=head_tokens)
+            script.append(
+                call._replace(parent=index - 1, warm_tokens=script[-1].prompt_tokens) if script else call
+            )
+        scripts.append(script)
+    return scripts
 
 
 def within(scripts: Sequence[Script], context_tokens: int) -> list[Script]:

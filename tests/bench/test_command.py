@@ -4,38 +4,47 @@ import signal
 
 import pytest
 
+from bench.report.model import read_report
+from tests.bench.benching import means
 from tests.fakes.background import wait_until
 from tests.fakes.engine import PREFILL_S_PER_TOKEN
 
 
-def test_bench_compares_two_fresh_stacks_whatever_the_users_gateway_settings(sandbox):
+def test_bench_compares_five_arms_on_fresh_stacks_whatever_the_users_gateway_settings(sandbox):
     sandbox.environment |= {"WARMLINE_CONFIG": "/no/such/file.yaml", "WARMLINE_POLICY": "no-such-policy"}
-    bench = sandbox.warmline("bench")
+    out = sandbox.folder / "out"
+    bench = sandbox.warmline("bench", "--workload", "agent", "--fault", "clock", "--out", out)
     assert bench.wait() == 0, bench.stderr
 
-    agent, chat = [line.split()[1:] for line in bench.stdout.splitlines() if line.startswith("Total")]
-    for row, least_ratio in [(agent, 6), (chat, 8)]:
-        sent, off, on, off_s, on_s, saved_s, _, _ = (float(cell.replace(",", "")) for cell in row)
-        assert sent == off > least_ratio * on
-        expected_s = [tokens * PREFILL_S_PER_TOKEN for tokens in (off, on, off - on)]
-        assert [off_s, on_s, saved_s] == pytest.approx(expected_s, abs=0.01)
+    report = read_report(out)
+    prefilled = means(report, "prefilled_tokens")
+    assert list(prefilled) == ["cache-off", "round-robin", "sticky", "sliding-window", "warmline"]
+    assert prefilled["sticky"] > 0.95 * prefilled["cache-off"] > 2 * prefilled["warmline"]
+    assert means(report, "saved_s") == pytest.approx(
+        {arm: (prefilled["cache-off"] - tokens) * PREFILL_S_PER_TOKEN for arm, tokens in prefilled.items()}
+    )
+    assert report.complete
+    assert "--enable-prefix-caching" in report.setting.engine_flags
     assert "CPU seconds" in bench.stdout
     assert "GPU seconds" not in bench.stdout
-    assert "Measured on vLLM (version fake), HuggingFaceTB/SmolLM2-135M-Instruct" in bench.stdout
+    assert "Prefill time saved against CPU seconds" in (out / "report.html").read_text()
 
-    assert ["--no-enable-prefix-caching" in start["words"] for start in sandbox.journal("start")] == [
-        False,
-        True,
-    ]
+    starts = sandbox.journal("start")
+    assert ["--no-enable-prefix-caching" in start["words"] for start in starts] == [False, False, True, True]
     assert sandbox.processes() == []
     assert list((sandbox.folder / "tmp").iterdir()) == []
 
 
-def test_an_interrupted_bench_leaves_nothing_behind(sandbox):
-    bench = sandbox.warmline("bench", "--fault", "hang")
-    wait_until(lambda: sandbox.journal("start"))
+def test_an_interrupted_bench_keeps_the_arms_that_it_finished_and_nothing_else(sandbox):
+    out = sandbox.folder / "out"
+    bench = sandbox.warmline("bench", "--workload", "agent", "--replicas", 1, "--out", out)
+    wait_until(lambda: (out / "report.json").exists() or bench.process.poll(), timeout_s=120)
     bench.signal(signal.SIGTERM)
     assert bench.wait() != 0
+    report = read_report(out)
+    assert (report.complete, report.results[0].arm) == (False, "sticky")
+    assert "stopped early" in bench.stdout
+    assert "stopped early" in (out / "report.html").read_text()
     assert "Traceback" not in bench.stderr
     assert sandbox.processes() == []
     assert list((sandbox.folder / "tmp").iterdir()) == []

@@ -1,49 +1,167 @@
-from dataclasses import replace
+import re
+from base64 import b64decode
+from xml.etree import ElementTree
 
+import msgspec
 import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
 
-from bench.collect import Cost
-from bench.errors import BenchError
-from bench.summary import Result, Setting, compare
-from bench.tables import render
-from bench.workloads import Workload
+from bench.measure.client import Answer
+from bench.measure.launched import without_secrets
+from bench.measure.load import SERIAL, Load
+from bench.measure.play import Run, Sample
+from bench.report import tables
+from bench.report.folder import write_page
+from bench.report.model import Report, Setting, Spread
+from bench.report.summary import summarise, with_result
+from bench.workloads.model import Workload
+from serving.meters import Usage
+from warmline.commands.bench import bench
 
-CHAT = Workload("Long chat", "2 turns", "turn", 2, [])
-OFF = [Cost(400_000, 400_000, 40, 50, 9000), Cost(600_000, 600_000, 160, 170, 21_000)]
-ON = [Cost(400_000, 400_000, 40, 50, 9000), Cost(600_000, 200_000, 0.012, 2, 1000)]
-SETTING = Setting("vLLM (version 1.2)", "org/model", "2 x Fake GPU", "GPU", 64)
+SETTING = Setting(
+    started="2027-01-01T00:00:00+00:00",
+    model="org/model",
+    engine="vLLM (version 1.2)",
+    hardware="2 x Fake GPU",
+    replicas=2,
+    gpus=2,
+    device="GPU",
+    context_tokens=8192,
+    seed=0,
+    gpu_hour_price=3.6,
+)
 
 
-def rows(text):
-    return [" ".join(line.split()) for line in text.splitlines()]
+def run(cached_tokens, prefill_s, failures=(), turn_s=1.0):
+    """Two turns of one call each. The GPUs are busy for twice the prefill."""
+    samples = [
+        Sample(n, 4000, Answer(1000, cached, prefill_s, 1), prefill_s, Usage(2 * prefill_s, 100 * prefill_s))
+        for n, cached in enumerate([0, cached_tokens], 1)
+    ]
+    usage = Usage.total([sample.usage for sample in samples])
+    return Run(samples, [turn_s, turn_s], list(failures), wall_s=30, usage=usage)
 
 
-def test_tables_hold_each_turn_the_total_and_the_mean_within_80_columns():
-    text = render(Result(SETTING, [compare(CHAT, OFF, ON)]))
-    assert "2 600,000 600,000 200,000 160.000 0.012 159.988 170.000 2.000" in rows(text)
-    assert "Total 1,000,000 1,000,000 600,000 200.000 40.012 159.988 220.000 52.000" in rows(text)
-    assert "Long chat 500,000 500,000 300,000 100.000 20.006 79.994 110.000 26.000" in rows(text)
+def report_of(arms, name="Chat", setting=SETTING, loads=(SERIAL,)):
+    report = Report(setting=setting, complete=True)
+    for load in loads:
+        for arm, runs in arms.items():
+            report = with_result(
+                report, summarise(Workload(name, "2 turns", iter), arm, load, 1, runs, setting)
+            )
+    return report
+
+
+ARMS = {"sticky": [run(800, 1), run(800, 3)], "cache-off": [run(0, 9), run(0, 11)]}
+
+
+def test_figures_are_per_turn_with_their_range_over_the_repeats():
+    off, sticky = report_of(ARMS).results
+    assert off.per_turn["saved_s"] == Spread(0, 0, 0)
+    assert {
+        name: sticky.per_turn[name]
+        for name in ("prefilled_tokens", "prefill_s", "saved_s", "busy_s", "joules")
+    } == {
+        "prefilled_tokens": Spread(600, 600, 600),
+        "prefill_s": Spread(2, 1, 3),
+        "saved_s": Spread(8, 6, 10),
+        "busy_s": Spread(4, 2, 6),
+        "joules": Spread(200, 100, 300),
+    }
+    assert sticky.per_turn["cost"].mean == pytest.approx(0.004)
+    assert [each["cached_tokens"].mean for each in sticky.per_round] == [0, 800]
+
+
+def test_under_load_the_gpus_are_also_charged_for_the_wall_time():
+    result = report_of(ARMS, loads=[Load(concurrency=4)]).results[0]
+    assert (result.per_turn["held_s"].mean, result.per_turn["held_cost"].mean) == pytest.approx((30, 0.03))
+
+
+def test_the_table_fits_80_columns_and_says_what_each_arm_is_worth():
+    text = tables.render(report_of(ARMS), by_round=True)
     prose = " ".join(text.split())
-    assert "saves 79.99 s of prefill a turn (80%); GPU seconds go from 110.00 to 26.00" in prose
-    assert "joules from 15,000 to 5,000" in prose
-    assert "Measured on vLLM (version 1.2), org/model, 2 x Fake GPU." in prose
+    assert "sticky 2.00 ±50% 2.00 ±50% 8.00 ±25% 4.00 ±50% 200.0 ±50%" in prose
+    assert "Round 2 4,000 1,000 800 200" in prose
+    assert "The cache, over cache-off: tokens prefilled -40%, prefill time -80%, GPU seconds -80%." in prose
+    assert "Measured on 2 x vLLM (version 1.2), org/model, 2 x Fake GPU" in prose
     assert max(map(len, text.splitlines())) <= 80
 
 
-def test_what_the_hardware_does_not_say_is_not_shown_as_zero():
-    on = [ON[0], replace(ON[1], busy_s=None, joules=None)]
-    text = render(Result(SETTING, [compare(CHAT, OFF, on)]))
-    assert "Long chat 500,000 500,000 300,000 100.000 20.006 79.994 110.000 n/a" in rows(text)
-    assert "joules" not in text
+def test_an_arm_with_failed_calls_claims_no_saving():
+    report = report_of(ARMS | {"sticky": [run(800, 1, ["400: too long"])]})
+    assert "saved_s" not in report.results[1].per_turn
+    assert "The cache" not in tables.render(report)
+
+
+def test_the_page_stands_alone_and_names_stay_text(tmp_path):
+    name = "<script>$x_^$</script>.jsonl"
+    report = report_of(
+        ARMS, name, replace(SETTING, model=name, turn_limit_s=5), [SERIAL, Load(concurrency=4)]
+    )
+    write_page(report, html := tmp_path / "report.html")
+    page = html.read_text()
+    assert "<script" not in page
+    assert re.findall(r"<h2>(.*?)</h2>", page)[:3] == [
+        "Prefill time saved against GPU seconds per turn",
+        "Tokens prefilled, round by round",
+        "Latency against load",
+    ]
+    charts = [
+        b64decode(source.removeprefix("data:image/svg+xml;base64,"))
+        for source in re.findall('src="(.*?)"', page)
+    ]
+    assert [name in "".join(ElementTree.fromstring(chart).itertext()) for chart in charts] == [True] * 3
+    assert charts[0] == (tmp_path / "report.svg").read_bytes()
+
+
+def test_secrets_among_the_engines_flags_are_not_shown():
+    flags = [
+        "--hf-token",
+        "a",
+        "--api-key=b",
+        "--max-num-batched-tokens",
+        "8",
+        "--hf-token",
+        "--tokenizer",
+        "t",
+    ]
+    assert without_secrets(flags) == ["--hf-token", "***", "--api-key=***", *flags[3:]]
 
 
 @pytest.mark.parametrize(
-    ("off", "message"),
+    ("later", "exit_code", "said"),
     [
-        ([OFF[0], replace(OFF[1], sent_tokens=5)], r"different prompts \(long chat, turn 2\)"),
-        (ON, "cache off"),
+        (report_of(ARMS), 0, "No regression"),
+        # Slower, but within the range of the earlier runs.
+        (report_of(ARMS | {"sticky": [run(800, 2.9)]}), 0, "No regression"),
+        (report_of(ARMS | {"sticky": [run(800, 0.5)]}), 0, "Better: Chat, sticky: Prefill s 2.00 -> 0.500"),
+        (report_of(ARMS | {"sticky": [run(800, 4)]}), 1, "WORSE: Chat, sticky: GPU s 4.00 -> 8.00 (+100%)"),
+        (report_of(ARMS | {"sticky": [run(750, 2)]}), 1, "Tokens prefilled 600 -> 625"),
+        (report_of(ARMS | {"sticky": [run(800, 2, ["500"])]}), 1, "failed calls a run 0 -> 1"),
+        (report_of({"cache-off": ARMS["cache-off"]}), 1, "sticky: missing"),
+        (report_of(ARMS, "Other"), 2, "share no workload"),
+        (report_of(ARMS, setting=replace(SETTING, seed=1)), 2, "other work"),
+        ({"results": 3}, 2, "not a bench report"),
     ],
 )
-def test_arms_that_cannot_be_compared_are_refused(off, message):
-    with pytest.raises(BenchError, match=message):
-        compare(CHAT, off, ON)
+def test_compare_exits_by_whether_the_later_report_is_worse(tmp_path, later, exit_code, said):
+    (tmp_path / "report.json").write_bytes(msgspec.json.encode(report_of(ARMS)))
+    (tmp_path / "b.json").write_bytes(msgspec.json.encode(later))
+    result = CliRunner().invoke(bench, ["compare", str(tmp_path), str(tmp_path / "b.json")])
+    assert (result.exit_code, said in " ".join(result.output.split())) == (exit_code, True), result.output
+
+
+def test_compare_sees_a_loss_of_capacity_between_searches_of_other_loads(tmp_path):
+    for name, turns_s in {"a": {4: 1, 8: 4, 16: 9}, "b": {4: 1, 6: 9}}.items():
+        report = Report(setting=replace(SETTING, turn_limit_s=5))
+        for level, turn_s in turns_s.items():
+            [result] = report_of({"sticky": [run(0, 1, turn_s=turn_s)]}, loads=[Load(level)]).results
+            report = with_result(report, result)
+        (tmp_path / name).write_bytes(msgspec.json.encode(report))
+    result = CliRunner().invoke(bench, ["compare", str(tmp_path / "a"), str(tmp_path / "b")])
+    assert (result.exit_code, result.output.count("WORSE"), "capacity 8 -> 4" in result.output) == (
+        1,
+        1,
+        True,
+    )

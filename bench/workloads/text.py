@@ -12,6 +12,7 @@ _VOCABULARY = (
     "system table team test time town train value water week word work world write year"
 )
 _WORDS = _VOCABULARY.split()
+_MARKER_WORDS = [word for word in _WORDS if len(word) == 4]
 
 
 class Filler:
@@ -21,3 +22,8 @@ class Filler:
 
     def text(self, tokens: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=max(1, round(tokens / self._tokens_per_word))))
+
+
+def marker() -> str:
+    """A line that no earlier prompt began with, of the same length each time."""
+    return f"Run {' '.join(random.SystemRandom().choices(_MARKER_WORDS, k=6))}."

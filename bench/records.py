@@ -14,6 +14,14 @@ from gateway.jsontext import mend_surrogates
 
 T = TypeVar("T")
 
+MOONCAKE, WEKA, CONVERSATIONS = "Mooncake trace", "WEKA trace", "conversations"
+_KINDS = {
+    "input_length": MOONCAKE,
+    "requests": WEKA,
+    "messages": CONVERSATIONS,
+    "conversations": CONVERSATIONS,
+}
+
 
 class Record(NamedTuple):
     place: str
@@ -24,6 +32,21 @@ class Record(NamedTuple):
             return msgspec.json.decode(self.text, type=shape)
         except (msgspec.DecodeError, RecursionError) as error:
             raise BenchError(f"{self.place}: {error}") from None
+
+
+def open_records(path: Path) -> tuple[str, Iterator[Record]]:
+    """What the file holds, as told from its first record's fields, and every record."""
+    rest = records(path)
+    if (first := next(rest, None)) is None:
+        raise BenchError(f"{path} is empty")
+    fields = first.read(dict[str, msgspec.Raw])
+    for name, kind in _KINDS.items():
+        if name in fields:
+            return kind, chain([first], rest)
+    raise BenchError(
+        f"{first.place}: expected `messages` (OpenAI), `conversations` (ShareGPT), `input_length` (Mooncake) "
+        "or `requests` (WEKA)"
+    )
 
 
 def records(path: Path) -> Iterator[Record]:

@@ -1,0 +1,1 @@
+"""Replaying workloads against real engines, and noting what each call cost."""

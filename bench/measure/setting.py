@@ -1,0 +1,48 @@
+"""What a report says of how it was made."""
+
+import platform
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from bench.measure.options import Options
+from bench.measure.probe import Served
+from bench.measure.target import Target
+from bench.report.model import Setting
+from bench.workloads.source import Source
+
+
+def setting_of(options: Options, target: Target, served: Served, source: Source) -> Setting:
+    meter = target.instruments.meter
+    return Setting(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        model=served.model,
+        engine=target.engine,
+        engine_flags=list(target.engine_flags),
+        versions={"warmline": version("warmline"), "python": platform.python_version()},
+        hardware=target.hardware,
+        replicas=target.replicas,
+        gpus=target.gpus,
+        device=meter.device if meter else None,
+        context_tokens=source.context_tokens,
+        sizes=asdict(source.sizes),
+        seed=options.seed,
+        gpu_hour_price=options.gpu_hour_price,
+        turn_limit_s=options.turn_limit_s,
+    )
+
+
+def notes_on(options: Options, target: Target, served: Served) -> list[str]:
+    meter = target.instruments.meter
+    notes = [*target.notes, *([meter.method] if meter else [])]
+    if options.gpu_hour_price and target.on_cpu:
+        notes.append("Cost is left out, as no GPU was used.")
+    if target.replicas == 1:
+        notes.append("With one replica round robin is sticky already, so it was not run.")
+    if not served.is_vllm:
+        notes.append(
+            "A server refused `ignore_eos` or `cache_salt`, so none got them, and answers vary in length."
+        )
+    if "shuffled-tools" in options.faults and not served.renders_tools:
+        notes.append("This model's template leaves tools out of the prompt, so their order costs nothing.")
+    return notes

@@ -1,0 +1,45 @@
+"""What the bench measures: some arms on the same engines, and the instruments on those."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import httpx
+
+from bench.measure.arms import Arm
+from bench.measure.client import bearer
+from bench.measure.play import Instruments
+
+
+@dataclass(frozen=True)
+class Target:
+    arms: Sequence[Arm]
+    # Every URL that takes calls.
+    urls: Sequence[str]
+    instruments: Instruments
+    engine: str
+    hardware: str
+    replicas: int | None
+    gpus: int | None
+    on_cpu: bool
+    engine_flags: Sequence[str] = ()
+    # The arm whose gateway the bench has started, and may pick policies of.
+    own_gateway: str | None = None
+    notes: Sequence[str] = field(default_factory=list)
+
+
+def http_client(api_key: str | None = None) -> httpx.Client:
+    # Servers drop idle connections after seconds, and a request must not be lost to that race.
+    limits = httpx.Limits(keepalive_expiry=1)
+    return httpx.Client(trust_env=False, timeout=60, limits=limits, headers=bearer(api_key))
+
+
+def engine_version(http: httpx.Client, url: str) -> str:
+    with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
+        return f"version {http.get(f'{url}/version').json()['version']}"
+    return "version unknown"
+
+
+def counted(gpu_names: Iterable[str]) -> str:
+    return " and ".join(f"{count} x {name}" for name, count in Counter(gpu_names).items())

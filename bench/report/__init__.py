@@ -1,0 +1,1 @@
+"""From the costs of calls to figures, tables, charts and comparisons."""

@@ -1,0 +1,124 @@
+"""A report's charts, as SVG. Each is None when the report lacks its figures."""
+
+import io
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import matplotlib
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from bench.report.model import Report, Result, Spread
+
+# Okabe and Ito's colours, which readers with any colour blindness can tell apart.
+_COLOURS = ("#555555", "#E69F00", "#56B4E9", "#CC79A7", "#009E73", "#0072B2", "#D55E00")
+_MARKERS = "sD^voPX"
+_COLUMNS = 4
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "warmline",
+    # A file's name may hold dollar signs.
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e6e6e6",
+    "axes.axisbelow": True,
+}
+
+Draw = Callable[[Axes, Sequence[Result], dict[str, Any]], None]
+
+
+def savings(report: Report) -> str | None:
+    def draw(axes: Axes, results: Sequence[Result], style: dict[str, Any]) -> None:
+        busy, saved = results[0].per_turn["busy_s"], results[0].per_turn["saved_s"]
+        # Hollow, so that arms with the same result all show.
+        style |= {"markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.6, "elinewidth": 0.9}
+        axes.errorbar(busy.mean, saved.mean, _bars([saved]), _bars([busy]), linestyle="", **style)
+
+    results = [each for each in report.results if {"busy_s", "saved_s"} <= each.per_turn.keys()]
+    x_label = f"{report.setting.device} seconds per turn (less is better)"
+    return _chart(report, results, draw, x_label, "Prefill seconds saved per turn")
+
+
+def cumulative_tokens(report: Report) -> str | None:
+    def draw(axes: Axes, results: Sequence[Result], style: dict[str, Any]) -> None:
+        totals = list(accumulate(each["prefilled_tokens"].mean for each in results[0].per_round))
+        every = max(1, len(totals) // 10)
+        axes.plot(range(1, len(totals) + 1), totals, markerfacecolor="none", markevery=every, **style)
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+    # Of a sweep, the highest load that the most arms ran.
+    ranked = sorted(report.cases(), key=lambda case: (len(case), case[0].load.level))
+    shown = {case[0].workload: case[0].load for case in ranked}
+    results = [
+        each
+        for each in report.results
+        if each.load == shown[each.workload] and each.per_round and "prefilled_tokens" in each.per_round[0]
+    ]
+    return _chart(report, results, draw, "Round", "Tokens prefilled so far", lambda result: result.title)
+
+
+def latency(report: Report) -> str | None:
+    def draw(axes: Axes, results: Sequence[Result], style: dict[str, Any]) -> None:
+        times = [result.per_turn["p95_turn_s"] for result in results]
+        levels = [result.load.level for result in results]
+        axes.errorbar(levels, [each.mean for each in times], _bars(times), markerfacecolor="none", **style)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=not by_rate))
+        if report.setting.turn_limit_s:
+            axes.axhline(report.setting.turn_limit_s, color="black", linestyle=":", linewidth=0.8)
+
+    loaded = {each.workload for each in report.results if not each.load.is_serial}
+    results = [each for each in report.results if each.workload in loaded and each.per_turn]
+    by_rate = any(each.load.rate for each in results)
+    x_label = "Conversations a second" if by_rate else "Conversations at once"
+    return _chart(report, results, draw, x_label, "95th-percentile turn, seconds")
+
+
+def _bars(spreads: Sequence[Spread]) -> list[list[float]]:
+    return [[max(0, s.mean - s.low) for s in spreads], [max(0, s.high - s.mean) for s in spreads]]
+
+
+def _chart(
+    report: Report,
+    results: Sequence[Result],
+    draw: Draw,
+    x_label: str,
+    y_label: str,
+    title: Callable[[Result], str] = lambda result: result.workload,
+) -> str | None:
+    """A panel for each title, in which `draw` gets each arm's results."""
+    if not results:
+        return None
+    arms = list(dict.fromkeys(each.arm for each in report.results))
+    titles = list(dict.fromkeys(map(title, results)))
+    columns = math.ceil(len(titles) / (rows := math.ceil(len(titles) / _COLUMNS)))
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure((max(6.5, 2.6 * columns), 0.8 + 2.4 * rows), layout="constrained")
+        legend: dict[str, Artist] = {}
+        for place, name in enumerate(titles, 1):
+            axes = figure.add_subplot(rows, columns, place)
+            axes.set_title(textwrap.fill(name, 32), fontsize=9.5, fontweight="bold")
+            for n, arm in enumerate(arms):
+                if own := [each for each in results if each.arm == arm and title(each) == name]:
+                    style = {"color": _COLOURS[n % len(_COLOURS)], "marker": _MARKERS[n % len(_MARKERS)]}
+                    draw(axes, own, style | {"label": arm})
+            # Both axes start at zero, so that a small difference looks small.
+            axes.update_datalim([(0, 0)])
+            axes.margins(0.08)
+            handles, labels = axes.get_legend_handles_labels()
+            legend |= dict(zip(labels, handles, strict=True))
+        figure.legend(list(legend.values()), list(legend), loc="outside upper center", ncols=5, frameon=False)
+        figure.supxlabel(x_label, fontsize=9.5)
+        figure.supylabel(y_label, fontsize=9.5)
+        figure.savefig(
+            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
+        )
+    return svg.getvalue()

@@ -1,0 +1,87 @@
+"""A report as one HTML page that needs no other file, no script and no network."""
+
+import shlex
+from base64 import b64encode
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+
+from bench.report import charts, words
+from bench.report.model import Figures, Report, Result
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 72rem;
+  margin: 2rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h2 { margin-top: 2.2rem } h3 { margin-bottom: 0 } img { max-width: 100% }
+.quiet { color: #555; margin-top: .2rem } .wide { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .5rem 0 }
+th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
+tr > :first-child { text-align: left } summary { cursor: pointer } dt { font-weight: 600 }
+"""
+_NO_LEAD = "There is no chart: it needs the cache-off arm, prefill seconds and a meter, one call at a time."
+
+
+def render(report: Report, lead_chart: str | None) -> str:
+    setting = report.setting
+    device = setting.device or "GPU"
+    lead = f"Prefill time saved against {device} seconds per turn"
+    parts = [
+        f"<h1>Warmline bench: {escape(setting.model)}</h1>",
+        f'<p class="quiet">{escape(" ".join(words.method(report)[: 1 if report.complete else 2]))}</p>',
+        _figure(lead, lead_chart) or f"<h2>{escape(lead)}</h2><p>{_NO_LEAD}</p>",
+        _figure("Tokens prefilled, round by round", charts.cumulative_tokens(report)),
+        _figure("Latency against load", charts.latency(report)),
+    ]
+    if report.capacities:
+        parts += [f"<h2>{words.capacity_title(report)}</h2>", _list(words.capacity_lines(report))]
+    parts += ["<h2>Per turn</h2>", *(_case(case, device) for case in report.cases())]
+    facts = {
+        "Started": setting.started,
+        "Versions": ", ".join(" ".join(pair) for pair in setting.versions.items()),
+        "Context": f"{setting.context_tokens:,} tokens",
+        "Engine flags": shlex.join(setting.engine_flags),
+    }
+    listed = "".join(f"<dt>{name}</dt><dd>{escape(value)}</dd>" for name, value in facts.items() if value)
+    parts += ["<h2>Method</h2>", _list(words.method(report)), f"<dl>{listed}</dl>"]
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>Warmline bench</title><style>{_STYLE}</style>\n" + "\n".join(parts) + "\n</html>\n"
+    )
+
+
+def _figure(title: str, svg: str | None) -> str:
+    if not svg:
+        return ""
+    source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
+    return f'<h2>{escape(title)}</h2><img src="{source}" alt="A chart of figures from the tables below">'
+
+
+def _case(case: Sequence[Result], device: str) -> str:
+    rounds = (
+        f"<details><summary>{escape(result.arm)}, round by round</summary>"
+        + _table("Round", {str(n): each for n, each in enumerate(result.per_round, 1)}, device)
+        + "</details>"
+        for result in case
+    )
+    return (
+        f'<h3>{escape(case[0].title)}</h3><p class="quiet">{escape(words.about(case))}</p>'
+        + _table("Arm", {result.arm: result.per_turn for result in case}, device)
+        + _list(words.verdicts(case, device))
+        + "".join(rounds)
+    )
+
+
+def _table(corner: str, rows: Mapping[str, Figures], device: str) -> str:
+    names = words.columns(list(rows.values()))
+    head = "".join(f"<th>{escape(words.label(name, device).replace('-', ' '))}</th>" for name in names)
+    body = "".join(
+        f"<tr><th>{escape(title)}</th>"
+        + "".join(f"<td>{words.cell(name, row.get(name))}</td>" for name in names)
+        + "</tr>"
+        for title, row in rows.items()
+    )
+    return f'<div class="wide"><table><tr><th>{corner}</th>{head}</tr>{body}</table></div>'
+
+
+def _list(lines: Iterable[str]) -> str:
+    return f"<ul>{''.join(f'<li>{escape(line)}</li>' for line in lines)}</ul>"

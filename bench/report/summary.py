@@ -1,0 +1,168 @@
+"""From the calls of runs to the figures that are reported."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from bench.errors import BenchError
+from bench.measure.arms import CACHE_OFF, NAMES
+from bench.measure.load import Load
+from bench.measure.play import Run, Sample
+from bench.report.model import Capacity, Figures, Report, Result, Setting, Spread
+from bench.workloads.model import Workload
+from serving.meters import Usage, whole_sum
+
+# Of one run. None is not measured.
+Values = dict[str, float | None]
+
+_HOUR_S = 3600
+# A template's own first block can come before a call's new start.
+_MOST_CACHED_WHEN_OFF = 0.1
+
+
+def p95(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    return ordered[math.ceil(0.95 * len(ordered)) - 1]
+
+
+def summarise(
+    workload: Workload, arm: str, load: Load, conversations: int, runs: Sequence[Run], setting: Setting
+) -> Result:
+    answers = [sample.answer for run in runs for sample in run.samples]
+    sent_tokens = sum(answer.sent_tokens for answer in answers)
+    if (
+        arm == CACHE_OFF
+        and sum(each.cached_tokens or 0 for each in answers) > _MOST_CACHED_WHEN_OFF * sent_tokens
+    ):
+        raise BenchError(
+            f"the engine reused tokens with its cache off ({workload.name}), so no saving can be told"
+        )
+    # Older vLLMs leave the count out on a miss. A server that never gives it may still have a cache.
+    tells_cached = arm == CACHE_OFF or any(answer.cached_tokens is not None for answer in answers)
+    failures = [failure for run in runs for failure in run.failures]
+    rounds = defaultdict[int, list[Values]](list)
+    for run in runs:
+        by_round = defaultdict[int, list[Sample]](list)
+        for sample in run.samples:
+            by_round[sample.round].append(sample)
+        for number, samples in by_round.items():
+            usage = Usage.total([sample.usage for sample in samples])
+            rounds[number].append(
+                _values(samples, _totals(samples, usage, tells_cached, setting), len(samples))
+            )
+    return Result(
+        workload=workload.name,
+        description=workload.description,
+        load=load,
+        conversations=conversations,
+        arm=arm,
+        repeats=len(runs),
+        turns=sum(len(run.turns_s) for run in runs),
+        calls=len(answers),
+        failed_calls=len(failures),
+        first_failure=next(iter(failures), None),
+        other_calls=sum(
+            max(0, run.prefills.calls - len(run.samples) - len(run.failures)) for run in runs if run.prefills
+        ),
+        per_turn=_spreads([_per_turn(run, load, tells_cached, setting) for run in runs if run.turns_s]),
+        per_round=[_spreads(rounds[number]) for number in sorted(rounds)],
+    )
+
+
+def _totals(samples: Sequence[Sample], usage: Usage, tells_cached: bool, setting: Setting) -> Values:
+    sent = sum(sample.answer.sent_tokens for sample in samples)
+    cached = sum(sample.answer.cached_tokens or 0 for sample in samples)
+    return {
+        "sent_chars": sum(sample.sent_chars for sample in samples),
+        "sent_tokens": sent,
+        "cached_tokens": cached if tells_cached else None,
+        "prefilled_tokens": sent - cached if tells_cached else None,
+        "prefill_s": whole_sum([sample.prefill_s for sample in samples]),
+        "busy_s": usage.busy_s,
+        "joules": usage.joules,
+        "cost": _cost(usage.busy_s, setting),
+    }
+
+
+def _values(samples: Sequence[Sample], totals: Values, count: int) -> Values:
+    shares = {name: None if total is None else total / count for name, total in totals.items()}
+    return shares | {"first_token_s": fmean(sample.answer.first_token_s for sample in samples)}
+
+
+def _per_turn(run: Run, load: Load, tells_cached: bool, setting: Setting) -> Values:
+    totals = _totals(run.samples, run.usage, tells_cached, setting)
+    # The engines' counters also have a gateway's own calls.
+    if run.prefills and run.prefills.tokens is not None:
+        totals["prefilled_tokens"] = run.prefills.tokens
+    if not load.is_serial and setting.gpus:
+        totals["held_s"] = run.wall_s * setting.gpus
+        totals["held_cost"] = _cost(totals["held_s"], setting)
+    return _values(run.samples, totals, len(run.turns_s)) | {
+        "p95_first_token_s": p95(sample.answer.first_token_s for sample in run.samples),
+        "turn_s": fmean(run.turns_s),
+        "p95_turn_s": p95(run.turns_s),
+    }
+
+
+def _cost(gpu_s: float | None, setting: Setting) -> float | None:
+    if gpu_s is None or setting.device != "GPU" or not setting.gpu_hour_price:
+        return None
+    return gpu_s / _HOUR_S * setting.gpu_hour_price
+
+
+def _spreads(repeats: Sequence[Mapping[str, float | None]]) -> Figures:
+    figures = {}
+    for name in repeats[0] if repeats else ():
+        values = [value for each in repeats if (value := each[name]) is not None]
+        if len(values) == len(repeats):
+            figures[name] = Spread(fmean(values), min(values), max(values))
+    return figures
+
+
+def meets(result: Result, turn_limit_s: float) -> bool:
+    return not result.failed_calls and result.per_turn["p95_turn_s"].mean <= turn_limit_s
+
+
+def with_result(report: Report, result: Result) -> Report:
+    """With all that follows from setting it beside the others: order, savings and capacities."""
+    results = [*report.results, result]
+    workloads = list(dict.fromkeys(each.workload for each in results))
+    arms = list(dict.fromkeys([*NAMES, *(each.arm for each in results)]))
+    results.sort(key=lambda each: (workloads.index(each.workload), each.load.level, arms.index(each.arm)))
+    off = {each.case: each for each in results if each.arm == CACHE_OFF}
+    results = [_with_savings(each, off[each.case]) if each.case in off else each for each in results]
+    limit_s = report.setting.turn_limit_s
+    return replace(report, results=results, capacities=_capacities(results, limit_s) if limit_s else [])
+
+
+def _with_savings(result: Result, off: Result) -> Result:
+    # After a failure the two did not get the same requests.
+    if result.failed_calls or off.failed_calls:
+        return result
+
+    def saved(figures: Figures, baseline: Figures) -> Figures:
+        if not ((own := figures.get("prefill_s")) and (whole := baseline.get("prefill_s"))):
+            return figures
+        spread = Spread(whole.mean - own.mean, whole.low - own.high, whole.high - own.low)
+        return figures | {"saved_s": Spread(0, 0, 0) if result is off else spread}
+
+    per_round = [saved(*pair) for pair in zip(result.per_round, off.per_round, strict=True)]
+    return replace(result, per_turn=saved(result.per_turn, off.per_turn), per_round=per_round)
+
+
+def _capacities(results: Sequence[Result], limit_s: float) -> list[Capacity]:
+    """`results` are in order of load."""
+    sweeps = defaultdict[tuple[str, str], list[Result]](list)
+    for result in results:
+        sweeps[result.workload, result.arm].append(result)
+    capacities = []
+    for (workload, arm), sweep in sweeps.items():
+        first_miss = next((n for n, each in enumerate(sweep) if not meets(each, limit_s)), len(sweep))
+        met = sweep[first_miss - 1].load if first_miss else None
+        capacities.append(
+            Capacity(workload, arm, met, sweep[first_miss].load if sweep[first_miss:] else None)
+        )
+    return capacities

@@ -1,0 +1,82 @@
+"""What a workload is."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+
+class Call(NamedTuple):
+    messages: Sequence[Message]
+    tools: Sequence[Tool]
+    output_tokens: int
+    # From the previous answer to this call: a tool's time, or the user's.
+    pause_s: float = 0.0
+    ends_turn: bool = True
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    description: str
+    # The calls of the conversation with this number. They are made as they are sent, to save memory.
+    calls: Callable[[int], Iterator[Call]]
+    # How many conversations there are. None is any number.
+    size: int | None = 1
+    # The exchanges that a sliding window keeps.
+    window: int = 20
+    # The policy that an operator would give the gateway for such traffic.
+    policy: str = "default"
+
+
+def text_message(role: str, text: str) -> Message:
+    return {"role": role, "content": text}
+
+
+def lookup_round(results: Sequence[str], first_page: int) -> list[Message]:
+    """One assistant message that asks for these results, and each of them."""
+    # Mistral's templates demand ids of nine letters and digits.
+    pages = {f"call{page:05}": page for page in range(first_page, first_page + len(results))}
+    calls = [
+        {
+            "id": call_id,
+            "type": "function",
+            "function": {"name": "lookup", "arguments": json.dumps({"page": page})},
+        }
+        for call_id, page in pages.items()
+    ]
+    answers = (
+        {"role": "tool", "tool_call_id": call_id, "content": result}
+        for call_id, result in zip(pages, results, strict=True)
+    )
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *answers]
+
+
+def _tool(name: str, description: str, argument: str, kind: str) -> Tool:
+    parameters = {"type": "object", "properties": {argument: {"type": kind}}, "required": [argument]}
+    return {
+        "type": "function",
+        "function": {"name": name, "description": description, "parameters": parameters},
+    }
+
+
+TOOLS = (
+    _tool("lookup", "Read one page of the records.", "page", "integer"),
+    _tool("search", "Find the pages that hold some words.", "words", "string"),
+    _tool("remember", "Keep a note for later.", "note", "string"),
+)
+
+
+def chars_of(messages: Sequence[Message]) -> int:
+    """Of their text and their calls' arguments."""
+    total = 0
+    for message in messages:
+        content = message.get("content") or ""
+        total += (
+            len(content) if isinstance(content, str) else sum(len(part.get("text") or "") for part in content)
+        )
+        total += sum(len(str(call["function"]["arguments"])) for call in message.get("tool_calls") or ())
+    return total

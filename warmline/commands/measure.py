@@ -1,0 +1,180 @@
+"""`warmline bench run`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warmline.commands.common import EngineArguments, interrupt_on_signals, reported
+from warmline.commands.reports import ByRound
+
+_SERVERS, _WORK, _SIZES, _LOAD, _OUTPUT = "Running servers", "Work", "Sizes", "Load", "Output"
+_MOST_TOKENS = 2_000_000
+
+
+def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
+def _size(text: str, on_gpu: str, on_cpu: str, least: float = 1, most: int = _MOST_TOKENS) -> Any:
+    default = on_gpu if on_gpu == on_cpu else f"{on_gpu}; on a CPU {on_cpu}"
+    return _option(_SIZES, text, min=least, max=most, show_default=default)
+
+
+def run(
+    arguments: EngineArguments = None,
+    replicas: Annotated[
+        int | None, typer.Option(min=1, max=64, help="Engines to launch.", show_default="2; with one GPU 1")
+    ] = None,
+    url: Annotated[
+        list[str] | None, _option(_SERVERS, "Measure this OpenAI-compatible URL, or NAME=URL. Repeatable.")
+    ] = None,
+    replica: Annotated[list[str] | None, _option(_SERVERS, "The URL of each engine behind it.")] = None,
+    api_key: Annotated[
+        str | None, _option(_SERVERS, "Sent to each of those.", envvar="BENCH_API_KEY")
+    ] = None,
+    context_tokens: Annotated[
+        int | None, _option(_SERVERS, "The context length.", min=256, show_default="the model's, or 131,072")
+    ] = None,
+    gpu: Annotated[
+        list[str] | None, _option(_SERVERS, "Meter this GPU, by index or UUID. Repeatable.")
+    ] = None,
+    dcgm: Annotated[
+        list[str] | None, _option(_SERVERS, "Meter through this DCGM exporter. Repeatable.")
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        _option(
+            _WORK,
+            "agent, lookups, big-result, chat, fleet, or a file of conversations or a trace. Repeatable.",
+            show_default="the first four; on a CPU agent and chat",
+        ),
+    ] = None,
+    fault: Annotated[
+        list[str] | None, _option(_WORK, "none, clock, shuffled-tools or sliding-window. Repeatable.")
+    ] = None,
+    arm: Annotated[
+        list[str] | None,
+        _option(
+            _WORK,
+            "cache-off, round-robin, sticky, sliding-window, warmline, or a URL's name. Repeatable.",
+            show_default="all",
+        ),
+    ] = None,
+    policy: Annotated[
+        str | None, _option(_WORK, "The gateway's policy.", show_default="chat for chats, else default")
+    ] = None,
+    repeats: Annotated[
+        int | None, _option(_WORK, "Runs of each.", min=1, max=100, show_default="3; on a CPU 1")
+    ] = None,
+    seed: Annotated[int, _option(_WORK, "Picks the text, the conversations and their times.")] = 0,
+    small: Annotated[
+        bool | None,
+        _option(_SIZES, "Take the sizes for a CPU, or for a GPU.", "--small/--full", show_default=False),
+    ] = None,
+    fixed_tokens: Annotated[int | None, _size("F: an agent's first prompt.", "20,000", "800")] = None,
+    result_tokens: Annotated[int | None, _size("D: each tool result.", "5,000", "200")] = None,
+    rounds: Annotated[int | None, _size("R: an agent's rounds.", "10", "10", most=1000)] = None,
+    big_result_tokens: Annotated[int | None, _size("The big result.", "50,000", "2,000")] = None,
+    turns: Annotated[
+        list[int] | None, _size("A chat's turns. Repeatable.", "20, 60, 200", "20, 60", most=5000)
+    ] = None,
+    window: Annotated[
+        int | None, _size("The turns in a chat's window.", "20", "20", least=2, most=5000)
+    ] = None,
+    output_tokens: Annotated[int | None, _size("Each answer.", "64", "4")] = None,
+    trace_scale: Annotated[
+        float | None, _size("Of a trace's tokens.", "1", "0.04", least=0.002, most=4)
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None,
+        _option(
+            _LOAD,
+            "Conversations at once, in a closed loop. Repeat it for a sweep.",
+            min=1,
+            max=4096,
+            show_default="1 for a file; 16 for the fleet, on a CPU 4",
+        ),
+    ] = None,
+    rate: Annotated[
+        list[float] | None,
+        _option(_LOAD, "New conversations a second. Repeat it for a sweep.", min=0.001, max=1000),
+    ] = None,
+    conversations: Annotated[
+        int | None,
+        _option(_LOAD, "How many to play in a run.", min=1, max=100_000, show_default="by the load"),
+    ] = None,
+    tool_time: Annotated[
+        float | None, _option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="0.5")
+    ] = None,
+    think_time: Annotated[
+        float | None, _option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="5")
+    ] = None,
+    capacity: Annotated[
+        float | None,
+        _option(_LOAD, "Find the highest load whose 95th-percentile turn takes these seconds.", min=0.001),
+    ] = None,
+    gpu_hour_price: Annotated[float | None, _option(_OUTPUT, "Gives each turn a cost.", min=0)] = None,
+    out: Annotated[
+        Path | None, _option(_OUTPUT, "The report's folder.", show_default="bench-results/TIME")
+    ] = None,
+    by_round: ByRound = False,
+) -> None:
+    """Measure prefill time saved against GPU seconds per turn, on a new stack or on running servers."""
+    interrupt_on_signals()
+    from bench.errors import BenchError
+    from bench.measure.options import Options
+    from bench.measure.session import Session
+    from bench.report import tables
+    from bench.report.folder import Folder, write_page
+    from serving.errors import ServingError
+    from serving.progress import Progress
+
+    progress = Progress()
+    with reported("bench", BenchError, ServingError, OSError):
+        options = Options(
+            arguments=arguments or [],
+            replicas=replicas,
+            urls=url or [],
+            replica_urls=replica or [],
+            api_key=api_key,
+            context_tokens=context_tokens,
+            gpus=gpu or [],
+            dcgm_urls=dcgm or [],
+            workloads=workload or [],
+            faults=fault or [],
+            arms=arm or [],
+            policy=policy,
+            small=small,
+            sizes={
+                "fixed_tokens": fixed_tokens,
+                "result_tokens": result_tokens,
+                "rounds": rounds,
+                "big_result_tokens": big_result_tokens,
+                "chat_turns": tuple(sorted(set(turns))) if turns else None,
+                "chat_window": window,
+                "output_tokens": output_tokens,
+                "trace_scale": trace_scale,
+                "tool_time_s": tool_time,
+                "think_time_s": think_time,
+                "repeats": repeats,
+            },
+            concurrencies=concurrency or [],
+            rates=rate or [],
+            conversations=conversations,
+            turn_limit_s=capacity,
+            gpu_hour_price=gpu_hour_price,
+            seed=seed,
+        )
+        session = Session(options, progress)
+        folder = Folder(out)
+        try:
+            session.run(folder.save)
+        finally:
+            # What was finished is shown, however the run ended.
+            if session.report:
+                write_page(session.report, folder.html)
+                progress.say("")
+                typer.echo(tables.render(session.report, by_round))
+                progress.say(f"\nThe report is {folder.html}, with report.json beside it.")
+            folder.remove_if_empty()
