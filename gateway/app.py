@@ -13,11 +13,13 @@ from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.errors import ApiError
 from gateway.api.replicas import add_replica_routes
-from gateway.api.request import PATHS, Dialect
 from gateway.api.routes import add_routes
 from gateway.background.chores import Chores
 from gateway.config import Settings
 from gateway.console.routes import add_console_routes
+from gateway.dialects.paths import ROUTES, Route
+from gateway.dialects.responses.archive import Archive
+from gateway.dialects.responses.routes import add_response_routes
 from gateway.ledger.ledger import Ledger
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.roster import Roster
@@ -31,7 +33,6 @@ from gateway.tenants.keyring import Keyring
 from gateway.tenants.keys import Caller
 from gateway.wiring import running_pipeline
 
-_DIALECTS = {path: dialect for dialect, path in PATHS.items()}
 _LAST_WORD_S = 1.0
 _STOPPING = ApiError(
     503,
@@ -54,9 +55,11 @@ class Gateway:
         self._admission = Admission(self._fleet, Scheduler(settings.max_wait_s))
         self.background, self._calls = Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
+        self._archive = Archive(self._store.database, settings)
         # The generated API pages load scripts from other hosts, and would lack the inference routes.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_routes(self._api, settings, self._fleet, self._scrape, self._stopping)
+        add_response_routes(self._api, self._archive)
         add_replica_routes(self._api, settings, self._fleet, self._roster)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
@@ -76,8 +79,9 @@ class Gateway:
             self._telemetry.metrics.count_refusal(caller.tenant if caller else None, refusal.code)
             await client.send_error(refusal)
         # Inference goes around the framework, which would add its own work to every streamed chunk.
-        elif caller and scope["method"] == "POST" and (dialect := _DIALECTS.get(scope["path"])):
-            await self._serve(dialect, client, caller)
+        elif caller and scope["method"] == "POST" and (route := ROUTES.get(scope["path"])):
+            client.translator = route.translator(client.request_id, caller.tenant, self._archive)
+            await self._serve(route, client, caller)
         else:
             await self._api({**scope, "user": caller}, receive, client.send_for_framework)
 
@@ -90,13 +94,15 @@ class Gateway:
         self._loads.refresh()
         return self._telemetry.metrics.registry
 
-    async def _serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
+    async def _serve(self, route: Route, client: Client, caller: Caller) -> None:
+        if route.counts_only:
+            return await self._pipeline.count(client, caller)
         if self._stopping.is_set():
             return await self._pipeline.refuse(client, caller, _STOPPING)
         self._calls.adopt(asyncio.current_task())
         try:
             with self._telemetry.metrics.in_flight.track_inprogress():
-                await self._pipeline.serve(dialect, client, caller)
+                await self._pipeline.serve(route.dialect, client, caller)
         except asyncio.CancelledError:
             if not self._stopping.is_set():
                 raise
@@ -109,10 +115,12 @@ class Gateway:
         parts = self._settings, self._store, self._fleet, self._admission, self.ledger, self.background
         try:
             async with (
-                running_pipeline(*parts, self._telemetry.record) as self._pipeline,
+                # The first health checks must see the whole fleet, or warm conversations would be moved.
                 self._roster.following(),
+                running_pipeline(*parts, self._telemetry.record) as self._pipeline,
             ):
                 yield
         finally:
             await self._telemetry.close()
+            self._archive.close()
             self._store.database.dispose()

@@ -5,18 +5,21 @@ import logging
 import time
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from gateway.api.client import Client, ClientLeft
 from gateway.api.errors import ApiError
 from gateway.api.request import Dialect, Request, decode_request
 from gateway.call import Call
 from gateway.config import Settings
 from gateway.dispatch import Dispatcher
-from gateway.drafts import Drafter
+from gateway.drafts import ChatDraft, Drafter
 from gateway.ledger.entry import Entry
 from gateway.memory import Memory
 from gateway.prompt.tokens import ESTIMATE
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.model import ServedModel
 from gateway.tenants.isolation import isolate
 from gateway.tenants.keys import Caller
 from gateway.tenants.limits import Limiter, charged_tokens
@@ -42,7 +45,7 @@ class Pipeline:
             ticket = self.limiter.admit(caller.tenant, started_s)
             body = await client.read_body(self.settings.max_body_bytes)
             async with client.watched():
-                request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+                request = await self._decode(dialect, body, client)
                 call = await self._identify(request, client, caller, entry, started_s)
                 await call.draft.shape(call.identity.previous)
                 new_tokens = call.draft.prompt.tokens - call.identity.visit.prompt_tokens
@@ -65,13 +68,38 @@ class Pipeline:
             if ticket:
                 ticket.close(sum(map(charged_tokens, rows)), time.monotonic())
 
+    async def count(self, client: Client, caller: Caller) -> None:
+        """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
+        ticket = None
+        try:
+            ticket = self.limiter.admit(caller.tenant, time.monotonic())
+            as_sent = await self._decode("chat", await client.read_body(self.settings.max_body_bytes), client)
+            policy = self.settings.policies[self.settings.policy_for(caller.tenant, as_sent.model, None)]
+            draft = await self.drafter.read(caller.tenant, *self._aim(as_sent, caller), policy)
+            assert isinstance(draft, ChatDraft) and client.translator
+            tokens = await asyncio.to_thread(lambda: draft.transcript.tokens)
+            await client.send_as_is(200, msgspec.json.encode(client.translator.count(tokens)))
+        except ClientLeft:
+            pass
+        except Exception as fault:
+            await client.send_error(_as_api_error(fault))
+        finally:
+            if ticket:
+                ticket.close(0, time.monotonic())
+
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
         self.recorder.record(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)), None)
         await client.send_error(error)
 
-    async def _identify(
-        self, as_sent: Request, client: Client, caller: Caller, entry: Entry, started_s: float
-    ) -> Call:
+    async def _decode(self, dialect: Dialect, body: bytes, client: Client) -> Request:
+        if client.translator:
+            body = await client.translator.chat_body(body)
+        request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+        # A translator takes the engine's chunks as they are.
+        return replace(request, running_usage=True) if client.translator else request
+
+    def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
+        """The request as its tenant may send it, and the model that it is for."""
         request, tenant = isolate(as_sent, self.secret, caller), caller.tenant
         self.fleet.require_models()
         self.settings.tenant(tenant).check_model(as_sent.model, names := self.fleet.names())
@@ -79,7 +107,15 @@ class Pipeline:
         if caller.keyed and not self.settings.shares_cache(tenant):
             self.fleet.check_salted(request.model)
             request = replace(request, salted=True)
-        model, entry.model = self.fleet.models[request.model], request.model
+        return request, self.fleet.models[request.model]
+
+    async def _identify(
+        self, as_sent: Request, client: Client, caller: Caller, entry: Entry, started_s: float
+    ) -> Call:
+        (request, model), tenant = self._aim(as_sent, caller), caller.tenant
+        if client.translator:
+            request = request.within(model.counter.context_tokens)
+        entry.model = request.model
         entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)
         draft = await self.drafter.read(tenant, request, model, self.settings.policies[entry.policy])
         identity = await self.memory.identify(draft.trail, request.session, draft.texts)

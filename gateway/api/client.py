@@ -9,6 +9,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.errors import ApiError
 from gateway.api.sse import encode_event
+from gateway.dialects.translator import Translator
 
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
@@ -17,21 +18,35 @@ _STREAM_HEADERS = {
 }
 
 
+_IGNORED_HEADER = "x-warmline-ignored"
+
+
 class ClientLeft(Exception):
     pass
 
 
 class Client:
+    """It is told chat replies and chunks. With a translator, it hears them in its own dialect."""
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._receive, self._send = receive, send
+        self._path: str = scope["path"]
+        self.translator: Translator | None = None
         self.request_headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
         self.request_id = secrets.token_hex(12)
         # They go out with whatever answer comes, and can be changed until then.
         self.response_headers: dict[str, str] = {"x-request-id": self.request_id}
+        if "anthropic-version" in self.request_headers:
+            self.response_headers["request-id"] = self.request_id
         # A stream is open from its first keep-alive, and streaming from its first event.
         self._is_open = self.streaming = self._ended = False
+
+    @property
+    def response_id(self) -> str | None:
+        """What the client knows the answer by, where that is not the engine's id."""
+        return self.translator.response_id if self.translator else None
 
     async def read_body(self, max_bytes: int) -> bytes:
         chunks: list[bytes] = []
@@ -69,24 +84,40 @@ class Client:
             raise
 
     async def send_json(self, status: int, body: bytes) -> None:
+        await self.send_as_is(status, await self.translator.whole(body) if self.translator else body)
+
+    async def send_as_is(self, status: int, body: bytes) -> None:
         await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, last=True)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
-        await self._write_stream(events, last)
+        if self.translator:
+            if events := self.translator.events(events, last):
+                await self._write_stream(events, last=False)
+            if last:
+                await self._write_stream(await self.translator.ending(), last=True)
+        else:
+            await self._write_stream(events, last)
 
     async def keep_alive(self) -> None:
         """This sends the headers as they stand, and any later error can only be an event."""
         await self._write_stream(b": waiting\n\n", last=False)
 
     async def send_error(self, error: ApiError) -> None:
+        translator = self.translator
+        error = translator.own_words(error) if translator else error
         if self._is_open:
+            self.streaming = True
             # No [DONE] follows: a client that skips the error must not take the answer for whole.
-            await self.send_events(encode_event(error.body()), last=True)
+            await self._write(
+                translator.failure(error) if translator else encode_event(error.body()), last=True
+            )
         else:
             self.response_headers.update(error.headers)
-            await self.send_json(error.status, error.body())
+            await self.send_as_is(
+                error.status, error.body_for(self._path, self.request_headers, self.request_id)
+            )
 
     async def send_for_framework(self, message: Message) -> None:
         """An ASGI `send` that adds the response headers."""
@@ -101,6 +132,9 @@ class Client:
         await self._write(body, last)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        if self.translator and self.translator.ignored:
+            names = [*sorted(self.translator.ignored), self.response_headers.get(_IGNORED_HEADER)]
+            headers = {**headers, _IGNORED_HEADER: ", ".join(filter(None, names))}
         encoded = _encoded({**self.response_headers, **headers})
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 

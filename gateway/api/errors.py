@@ -1,13 +1,15 @@
-"""Errors, in OpenAI's shape."""
+"""Errors, in OpenAI's shape and in Anthropic's."""
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
 _OVERFLOW = re.compile(r"maximum (context|model) length|max_tokens must be at least 1, got 0")
 _REQUESTED_OUTPUT = re.compile(r"you requested [1-9]\d* output tokens")
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 503: "overloaded_error", 504: "timeout_error"}
 
 
 class ApiError(Exception):
@@ -23,11 +25,31 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.message, self.code, self.param = status, message, code, param
         self.headers = headers or {}
+        self.details: Mapping[str, str] = {}
 
     def body(self) -> bytes:
+        return msgspec.json.encode(self.for_openai())
+
+    def body_for(self, path: str, request_headers: Mapping[str, str], request_id: str | None = None) -> bytes:
+        """Both APIs have `/v1/models`, where only the headers tell who asks."""
+        is_anthropic = path.startswith("/v1/messages") or (
+            path.startswith("/v1/models") and "anthropic-version" in request_headers
+        )
+        return msgspec.json.encode(self.for_anthropic(request_id) if is_anthropic else self.for_openai())
+
+    def for_openai(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _KINDS.get(self.status, "invalid_request_error")
-        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return msgspec.json.encode({"error": error})
+        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+    def for_anthropic(self, request_id: str | None) -> dict[str, Any]:
+        kind = _ANTHROPIC_KINDS.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        # At these words, Claude Code compacts its history.
+        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
+        error = {"type": kind, "message": opening + self.message, "code": self.code}
+        details = {"details": self.details} if self.details else {}
+        return {"type": "error", "error": error | details, "request_id": request_id}
 
 
 class ContextOverflow(ApiError):

@@ -54,7 +54,9 @@ async def _relay_stream(
                 if data == DONE and reply.has_output:
                     await response.finish()
                     unsent += _released(request, ending, await hooks.closing_fields())
-                    return await client.send_events(bytes(unsent) + encode_event(DONE), last=True)
+                    # Storing the response can fail, and these must not then be sent again.
+                    rest, unsent = bytes(unsent), bytearray()
+                    return await client.send_events(rest + encode_event(DONE), last=True)
                 if data == DONE:
                     raise ReplicaFailed("ended a stream that had no answer")
                 had_output = reply.has_output

@@ -114,6 +114,12 @@ class Request:
         fields = {**self.fields, "model": Raw(msgspec.json.encode(model))}
         return replace(self, fields=fields, model=model, alias=self.model)
 
+    def within(self, context_tokens: int) -> "Request":
+        """Without a limit on the answer that the context makes idle, and that an engine would refuse."""
+        if (msgspec.json.decode(self.fields.get("max_tokens", _NULL)) or 0) < context_tokens:
+            return self
+        return replace(self, fields={name: raw for name, raw in self.fields.items() if name != "max_tokens"})
+
     @property
     def prompt_field(self) -> str:
         return "messages" if self.dialect == "chat" else "prompt"
@@ -147,7 +153,7 @@ class Request:
 def decode_request(
     dialect: Dialect, body: bytes, headers: Mapping[str, str], allowed_fields: Collection[str]
 ) -> Request:
-    fields = _split(body.removeprefix(codecs.BOM_UTF8))
+    fields = split_fields(body)
     for name in ENGINE_FIELDS:
         if fields.get(name, _NULL) != _NULL and name not in allowed_fields:
             message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
@@ -191,7 +197,8 @@ _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-def _split(body: bytes) -> dict[str, Raw]:
+def split_fields(body: bytes) -> dict[str, Raw]:
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
         body.decode()
         try:

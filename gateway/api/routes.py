@@ -10,8 +10,8 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gateway.api.errors import ApiError
-from gateway.api.request import PATHS
 from gateway.config import Settings
+from gateway.dialects.paths import ROUTES
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.model import ServedModel
 from gateway.tenants.keys import Caller
@@ -27,8 +27,9 @@ def _card(name: str, model: ServedModel) -> dict[str, object]:
     }
 
 
-def _error_response(error: ApiError) -> Response:
-    return Response(error.body(), error.status, error.headers, "application/json")
+def _error_response(request: Request, error: ApiError) -> Response:
+    body = error.body_for(request.scope["path"], request.headers)
+    return Response(body, error.status, error.headers, "application/json")
 
 
 def add_routes(
@@ -82,21 +83,20 @@ def add_routes(
         return _card(name, fleet.models[names[name]])
 
     @app.exception_handler(ApiError)
-    async def refused(_: Request, error: ApiError) -> Response:
-        return _error_response(error)
+    async def refused(request: Request, error: ApiError) -> Response:
+        return _error_response(request, error)
 
     @app.exception_handler(Exception)
-    async def failed(_: Request, __: Exception) -> Response:
+    async def failed(request: Request, _: Exception) -> Response:
         # The framework raises it again, and the server logs it.
         message = "The gateway failed; its log has the cause."
-        return _error_response(ApiError(500, message, code="internal_error"))
+        return _error_response(request, ApiError(500, message, code="internal_error"))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
-        if path in PATHS.values():
-            return _error_response(ApiError(405, f"{path} takes POST.", headers={"allow": "POST"}))
-        message = (
-            f"No route for {request.method} {path}. The API has {', '.join(PATHS.values())} and /v1/models."
-        )
-        return _error_response(ApiError(error.status_code, message, headers=error.headers))
+        if path in ROUTES:
+            return _error_response(request, ApiError(405, f"{path} takes POST.", headers={"allow": "POST"}))
+        paths = ", ".join(path for path, route in ROUTES.items() if not route.counts_only)
+        message = f"No route for {request.method} {path}. The API has {paths} and /v1/models."
+        return _error_response(request, ApiError(error.status_code, message, headers=error.headers))

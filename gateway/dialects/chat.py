@@ -1,0 +1,117 @@
+"""Write a chat request. Every dialect writes it here, so that one conversation gives one prompt."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from gateway.conversation.message import Content, Part
+
+Json = dict[str, Any]
+# How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.
+SIGNED = "wl1."
+_ONLY_IMAGES = "The result is in the images that follow."
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def image_part(url: str, detail: str | None = None) -> Part:
+    # Chat has no other level of detail.
+    image = {"url": url, "detail": detail} if detail in ("low", "high") else {"url": url}
+    return {"type": "image_url", "image_url": image}
+
+
+def function_tool(name: str, description: str | None, parameters: Any, strict: bool | None) -> Json:
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": present(function)}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def schema_format(name: str, schema: Raw, strict: bool | None, description: str | None = None) -> Json:
+    inner = {"name": name, "description": description, "schema": schema, "strict": strict}
+    return {"type": "json_schema", "json_schema": present(inner)}
+
+
+def present(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def chat_body(fields: Mapping[str, Any], stream: bool) -> bytes:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    return msgspec.json.encode(present(fields) | streaming)
+
+
+class History:
+    """Chat messages, from the pieces into which a dialect splits them."""
+
+    def __init__(self) -> None:
+        self._messages: list[Json] = []
+        # Of the assistant message that is still being added to.
+        self._texts: list[str] = []
+        self._thoughts: list[str] = []
+        self._signatures: list[str] = []
+        self._calls: list[Json] = []
+        # Many templates render no image in a tool message, so these wait for the round's last result.
+        self._images: list[Part] = []
+
+    def say(self, role: str, parts: Sequence[Part]) -> None:
+        self.end_reply()
+        if role == "user":
+            parts, self._images = [*self._images, *parts], []
+        self._show_images()
+        self._messages.append({"role": role, "content": _content(parts)})
+
+    def reply(self, text: str) -> None:
+        self._texts.append(text)
+
+    def think(self, text: str, signature: str) -> None:
+        if text:
+            self._thoughts.append(text)
+        if signature.startswith(SIGNED):
+            self._signatures.append(signature)
+
+    def call(self, call_id: str, name: str, arguments: str) -> None:
+        function = {"name": name, "arguments": arguments}
+        self._calls.append({"id": call_id, "type": "function", "function": function})
+
+    def result(self, call_id: str, parts: Sequence[Part]) -> None:
+        self.end_reply()
+        images = [part for part in parts if part["type"] != "text"]
+        text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+        self._images += images
+        content = _ONLY_IMAGES if images and not text else text
+        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+
+    def end_reply(self) -> None:
+        if self._texts or self._thoughts or self._signatures or self._calls:
+            self._show_images()
+            more = {
+                "reasoning": "".join(self._thoughts) or None,
+                "reasoning_signature": "".join(self._signatures) or None,
+                "tool_calls": self._calls or None,
+            }
+            self._messages.append({"role": "assistant", "content": "".join(self._texts), **present(more)})
+            self._texts, self._thoughts, self._signatures, self._calls = [], [], [], []
+
+    def messages(self) -> list[Json]:
+        self.end_reply()
+        self._show_images()
+        return self._messages
+
+    def _show_images(self) -> None:
+        if self._images:
+            self._messages.append({"role": "user", "content": self._images})
+            self._images = []
+
+
+def _content(parts: Sequence[Part]) -> Content:
+    if len(parts) == 1 and parts[0]["type"] == "text":
+        text: str = parts[0]["text"]
+        return text
+    return list(parts) or ""

@@ -1,0 +1,131 @@
+"""One Messages call."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from msgspec import Raw
+
+from gateway.api.errors import ApiError
+from gateway.api.request import split_fields
+from gateway.dialects.answer import Block, Step, Tokens
+from gateway.dialects.chat import Json
+from gateway.dialects.messages.request import as_chat, read_request, require_max_tokens
+from gateway.dialects.reading import aside
+from gateway.dialects.translator import Translator
+
+# Clients drop a thinking block that has no signature. Nothing checks it on the way back.
+_SIGNATURE = "unsigned"
+_DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesTranslator(Translator):
+    def __init__(self, request_id: str, counts_only: bool) -> None:
+        super().__init__(f"msg_{request_id}", request_id)
+        self._request_id, self._counts_only = request_id, counts_only
+
+    async def chat_body(self, body: bytes) -> bytes:
+        return await aside(len(body), partial(self._translate, body))
+
+    def count(self, tokens: int) -> Json:
+        return {"input_tokens": tokens}
+
+    def _translate(self, body: bytes) -> bytes:
+        fields = split_fields(body)
+        self._options = read_request(fields)
+        if not self._counts_only:
+            require_max_tokens(self._options)
+        return as_chat(fields, self._options, self.ignored)
+
+    async def _finish(self) -> Json:
+        content = [_whole_block(block) for block in self._answer.blocks]
+        return self._message(content, self._answer.tokens) | self._stop()
+
+    def _opening(self) -> Iterator[Json]:
+        # A total that is not yet split would be added to the cache's share by some clients.
+        tokens = self._answer.tokens if self._answer.tokens.cached is not None else Tokens()
+        yield {"type": "message_start", "message": self._message([], tokens)}
+
+    def _tell(self, step: Step) -> Iterator[Json]:
+        block, place = step.block, {"index": step.block.index}
+        if step.what == "open":
+            yield {"type": "content_block_start", **place, "content_block": _empty_block(block)}
+        elif step.what == "grow":
+            kind, name = _DELTAS[block.kind]
+            yield {"type": "content_block_delta", **place, "delta": {"type": kind, name: step.text}}
+        else:
+            if block.kind == "reasoning":
+                delta = {"type": "signature_delta", "signature": block.signature or _SIGNATURE}
+                yield {"type": "content_block_delta", **place, "delta": delta}
+            yield {"type": "content_block_stop", **place}
+
+    def _closing(self, whole: Json) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._stop(), "usage": whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def _failing(self, error: ApiError) -> Iterator[Json]:
+        yield error.for_anthropic(self._request_id)
+
+    def _message(self, content: list[Json], tokens: Tokens) -> Json:
+        message = {
+            "id": self.response_id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._options.model,
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": _usage(tokens),
+        }
+        if self._options.diagnostics and self._options.diagnostics.previous_message_id:
+            return message | {"diagnostics": {"cache_miss_reason": {"type": "unavailable"}}}
+        return message
+
+    def _stop(self) -> Json:
+        answer, reason, sequence = self._answer, "end_turn", None
+        if answer.finish_reason == "length":
+            is_short = 0 < answer.tokens.output < (self._options.max_tokens or 0)
+            reason = "model_context_window_exceeded" if is_short else "max_tokens"
+        elif answer.finish_reason == "content_filter":
+            reason = "refusal"
+        # vLLM ends a call that `tool_choice` named with `stop`.
+        elif answer.has_calls:
+            reason = "tool_use"
+        elif answer.stop_sequence in self._options.stop_sequences:
+            reason, sequence = "stop_sequence", answer.stop_sequence
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+
+def _usage(tokens: Tokens) -> Json:
+    """Three shares that add up to the whole prompt."""
+    cached = min(tokens.cached or 0, tokens.input)
+    written = min(tokens.written, tokens.input - cached)
+    return {
+        "input_tokens": tokens.input - cached - written,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": written,
+        "output_tokens": tokens.output,
+    }
+
+
+def _empty_block(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": ""}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": "", "signature": ""}
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
+
+
+def _whole_block(block: Block) -> Json:
+    empty, text = _empty_block(block), block.text
+    if block.kind == "text":
+        return empty | {"text": text}
+    if block.kind == "reasoning":
+        return empty | {"thinking": text, "signature": block.signature or _SIGNATURE}
+    if block.is_object:
+        return empty | {"input": Raw(text)}
+    # An empty input would pass for a call with every default.
+    return empty | {"input": {"invalid_json": text}} if text.strip() else empty

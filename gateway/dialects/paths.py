@@ -1,0 +1,29 @@
+"""The paths that take a prompt."""
+
+from typing import Literal, NamedTuple
+
+from gateway.api.request import PATHS, Dialect
+from gateway.dialects.messages.translator import MessagesTranslator
+from gateway.dialects.responses.archive import Archive
+from gateway.dialects.responses.translator import ResponsesTranslator
+from gateway.dialects.translator import Translator
+
+
+class Route(NamedTuple):
+    # What the engine is sent, and what the client speaks if that is another.
+    dialect: Dialect
+    spoken: Literal["responses", "messages"] | None = None
+    counts_only: bool = False
+
+    def translator(self, request_id: str, tenant: str, archive: Archive) -> Translator | None:
+        if self.spoken == "responses":
+            return ResponsesTranslator(request_id, tenant, archive)
+        return MessagesTranslator(request_id, self.counts_only) if self.spoken else None
+
+
+ROUTES = {path: Route(dialect) for dialect, path in PATHS.items()} | {
+    "/v1/responses": Route("chat", "responses"),
+    "/v1/responses/input_tokens": Route("chat", "responses", counts_only=True),
+    "/v1/messages": Route("chat", "messages"),
+    "/v1/messages/count_tokens": Route("chat", "messages", counts_only=True),
+}

@@ -1,0 +1,121 @@
+"""One Responses call."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import count
+
+from msgspec import Raw
+
+from gateway.api.errors import ApiError
+from gateway.api.request import split_fields
+from gateway.dialects.answer import Step
+from gateway.dialects.chat import Json
+from gateway.dialects.reading import aside, read
+from gateway.dialects.responses.archive import Archive
+from gateway.dialects.responses.items import Heading
+from gateway.dialects.responses.output import Output, usage
+from gateway.dialects.responses.request import as_chat, read_request, repeated
+from gateway.dialects.responses.tools import Tools
+from gateway.dialects.translator import Translator
+
+_PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class ResponsesTranslator(Translator):
+    def __init__(self, request_id: str, tenant: str, archive: Archive) -> None:
+        super().__init__(f"resp_{request_id}", request_id)
+        self._request_id, self._tenant, self._archive = request_id, tenant, archive
+        self._created_s = int(time.time())
+        self._numbers = count()
+
+    async def chat_body(self, body: bytes) -> bytes:
+        references = await aside(len(body), partial(self._read, body))
+        options, archive = self._options, self._archive
+        if options.store:
+            archive.require("store")
+        self._stores = archive.is_on and options.store is not False
+        self._items = await archive.conversation(
+            self._tenant, options.previous_response_id, options.items, references
+        )
+        translate = partial(as_chat, self._fields, options, self._output.tools, self._items, self.ignored)
+        return await aside(len(body) + sum(map(len, self._items)), translate)
+
+    def count(self, tokens: int) -> Json:
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    def own_words(self, error: ApiError) -> ApiError:
+        param = _PARAMS.get(error.param or "") if error.code != "unsupported_parameter" else None
+        return ApiError(error.status, error.message, code=error.code, param=param) if param else error
+
+    def _read(self, body: bytes) -> dict[int, str]:
+        self._fields = split_fields(body)
+        self._options = read_request(self._fields)
+        self._output = Output(self._request_id, Tools(self._options.tools, self.ignored))
+        return _references(self._options.items)
+
+    async def _finish(self) -> Json:
+        answer = self._answer
+        response = self._response("incomplete" if answer.is_cut else "completed") | {
+            "completed_at": None if answer.is_cut else int(time.time()),
+            "output": [self._output.item(block) for block in answer.blocks],
+            "usage": usage(answer.tokens),
+        }
+        if reason := _CUT_BY.get(answer.finish_reason or ""):
+            response["incomplete_details"] = {"reason": reason}
+        if answer.diagnostics:
+            response["prompt_cache_diagnostics"] = answer.diagnostics
+        if self._stores:
+            await self._archive.save(self._tenant, response, self._items)
+        return response
+
+    def _opening(self) -> Iterator[Json]:
+        for name in ("created", "in_progress"):
+            yield {"type": f"response.{name}", "response": self._response("in_progress")}
+
+    def _tell(self, step: Step) -> Iterator[Json]:
+        return self._output.events(step)
+
+    def _closing(self, whole: Json) -> Iterator[Json]:
+        yield {"type": f"response.{whole['status']}", "response": whole}
+
+    def _failing(self, error: ApiError) -> Iterator[Json]:
+        if not self._has_begun:
+            yield from self._opening()
+        # OpenAI's SDK raises at an event with an `error`, and Codex reads only the failed response.
+        told = error.for_openai()
+        yield {**told["error"], **told, "type": "error"}
+        code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+        failed = self._response("failed") | {
+            "store": False,
+            "error": {"code": code, "message": error.message},
+        }
+        yield {"type": "response.failed", "response": failed}
+
+    def _encoded(self, events: Iterable[Json]) -> bytes:
+        return super()._encoded(event | {"sequence_number": next(self._numbers)} for event in events)
+
+    def _response(self, status: str) -> Json:
+        return {
+            "id": self.response_id,
+            "object": "response",
+            "created_at": self._created_s,
+            "status": status,
+            "model": self._options.model,
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+            "background": False,
+            "store": self._stores,
+            "instructions": self._options.instructions,
+            "tools": self._options.tools,
+            **repeated(self._fields),
+        }
+
+
+def _references(items: Sequence[Raw]) -> dict[int, str]:
+    """By position, the ids that stand for stored items."""
+    headings = (read(raw, Heading, f"input[{index}]") for index, raw in enumerate(items))
+    return {index: item.id or "" for index, item in enumerate(headings) if item.kind == "item_reference"}

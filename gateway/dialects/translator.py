@@ -1,0 +1,79 @@
+"""One call in another dialect: its request on the way in, and its answer on the way out."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+
+import msgspec
+
+from gateway.api.errors import ApiError
+from gateway.api.sse import DONE, EventParser
+from gateway.dialects.answer import Answer, Step
+from gateway.dialects.chat import Json
+
+
+class Translator(ABC):
+    def __init__(self, response_id: str, serial: str) -> None:
+        self.response_id = response_id
+        # The names of hints that the request gave and that have no effect. The client is told them.
+        self.ignored: set[str] = set()
+        self._answer = Answer(serial)
+        self._parser = EventParser()
+        self._has_begun = False
+
+    @abstractmethod
+    async def chat_body(self, body: bytes) -> bytes:
+        """The chat request that this one stands for."""
+
+    @abstractmethod
+    def count(self, tokens: int) -> Json:
+        """The answer to a request for the prompt's size."""
+
+    async def whole(self, chat_reply: bytes) -> bytes:
+        self._answer.add(chat_reply)
+        for _ in self._answer.steps(ended=True):
+            pass
+        return msgspec.json.encode(await self._finish())
+
+    def events(self, chat_events: bytes, last: bool) -> bytes:
+        """All that these events say, but for the end itself."""
+        for data in self._parser.feed(chat_events):
+            if data != DONE:
+                self._answer.add(data)
+        opening = () if self._has_begun else self._opening()
+        self._has_begun = True
+        told = (event for step in self._answer.steps(last) for event in self._tell(step))
+        return self._encoded(opening) + self._encoded(told)
+
+    async def ending(self) -> bytes:
+        return self._encoded(self._closing(await self._finish()))
+
+    def failure(self, error: ApiError) -> bytes:
+        return self._encoded(self._failing(error))
+
+    def own_words(self, error: ApiError) -> ApiError:
+        """An error about the chat request, as one about the request that was sent."""
+        return error
+
+    def _encoded(self, events: Iterable[Json]) -> bytes:
+        # JSON that was kept as it was written may hold line breaks, which only stand between its tokens.
+        return b"".join(
+            b"event: %b\ndata: %b\n\n"
+            % (event["type"].encode(), msgspec.json.encode(event).translate(None, b"\r\n"))
+            for event in events
+        )
+
+    @abstractmethod
+    async def _finish(self) -> Json:
+        """The whole answer. Once this returns, the client may hear of it."""
+
+    @abstractmethod
+    def _opening(self) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _tell(self, step: Step) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _closing(self, whole: Json) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _failing(self, error: ApiError) -> Iterator[Json]: ...
