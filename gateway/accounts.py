@@ -78,7 +78,9 @@ class Accountant:
         ]
         for attempt, row in zip(call.attempts, [*entries, entry], strict=True):
             verdict = self._judge(call, attempt, call.identity.previous)
-            self._meter.learn(attempt, verdict.counts)
+            # A provider's time is not the operator's GPU time.
+            if not call.model.is_hosted:
+                self._meter.learn(attempt, verdict.counts)
             self._fill(row, call, attempt, verdict)
             if attempt.output_s is not None:
                 replies = {parse_message(reply).digest() for reply in call.replies()}
@@ -98,7 +100,7 @@ class Accountant:
             self._write(entry)
 
     def _judge(self, call: Call, attempt: Attempt, before: Trace | None) -> Verdict:
-        return judge(call, attempt, before, self._fleet.replicas[attempt.replica])
+        return judge(call, attempt, before, self._fleet.server(attempt.replica))
 
     def _fill(self, entry: Entry, call: Call, attempt: Attempt, verdict: Verdict) -> None:
         prompt, (counts, comparison, miss) = attempt.prompt, verdict
@@ -127,7 +129,7 @@ class Accountant:
             return
         tokens = _shadow_tokens(call, attempt, verdict.counts.input_tokens)
         if previous:
-            replica = self._fleet.replicas[attempt.replica]
+            replica = self._fleet.server(attempt.replica)
             comparison = compared(call, previous.as_shadow(), shadow, tokens, replica)
         entry.observed = str(shadow.edits)
         entry.would_save_tokens = self._observer.would_save_tokens(
@@ -138,8 +140,9 @@ class Accountant:
         previous, shadow = call.identity.previous, call.draft.shadow
         call.trace = Trace(
             sketch=attempt.prompt.sketch,
-            seat=seat_of(self._fleet.replicas[attempt.replica]),
+            seat=seat_of(self._fleet.server(attempt.replica)),
             input_tokens=input_tokens,
+            held_tokens=attempt.held_tokens,
             turn=turn_number(attempt.prompt, previous),
             homes=(previous.homes if previous else {}) | {call.request.model: attempt.replica},
             ended_s=time.time(),

@@ -31,6 +31,8 @@ class Attempt:
     ended_s: float | None = None
     # False once it is known that the engine did no work on it.
     accepted: bool = True
+    # How much of the prompt a provider now holds in its cache, where that is known.
+    held_tokens: int | None = None
 
 
 @dataclass(slots=True)
@@ -55,6 +57,16 @@ class Call:
     answer: Sequence[bytes] | None = None
     # What the call leaves for the next one, from its first output on.
     trace: Trace | None = None
+
+    def begin(self, attempt: Attempt) -> None:
+        """Add an attempt, and the headers that describe it."""
+        self.attempts.append(attempt)
+        shadow, headers = self.draft.shadow, self.client.response_headers
+        headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
+        if shadow:
+            headers["x-warmline-observed"] = str(shadow.edits)
+        if attempt.prompt.trip:
+            headers["x-warmline-guard"] = str(attempt.prompt.trip)
 
     def replies(self) -> Sequence[bytes]:
         if self.answer is not None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import pydantic_settings
 from pydantic import (
     AfterValidator,
+    BaseModel,
     Field,
     HttpUrl,
     SecretStr,
@@ -24,6 +25,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from gateway.api.request import ENGINE_FIELDS
+from gateway.hosted.settings import Hosting
 from gateway.prompt.policy import Policy, policy_fields
 from gateway.replicas.sources import source_address
 from gateway.tenants.keys import parse_keys, tenant_name
@@ -32,8 +34,11 @@ from gateway.tenants.tenant import Commas, Tenant
 _PREFIX = "WARMLINE_"
 # Read by the command line and the engine launcher.
 _OTHER_VARIABLES = ("config", "vllm", "admin_key")
+_NESTED: dict[str, type[BaseModel]] = {"policies": Policy, "hosted": Hosting}
 _MB = 2**20
 _ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+# It goes into a response header.
+_HostedName = Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
 
 
 class SettingsError(Exception):
@@ -73,6 +78,7 @@ class Settings(BaseSettings):
     replicas: Annotated[list[Annotated[str, AfterValidator(replica_url)]], NoDecode, Commas] = []
     discover: Annotated[list[Annotated[str, AfterValidator(source_address)]], NoDecode, Commas] = []
     replica_api_key: SecretStr | None = None
+    hosted: dict[_HostedName, Hosting] = {}
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
@@ -108,6 +114,7 @@ class Settings(BaseSettings):
     health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
     max_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
     drain_s: Annotated[int, Field(ge=0)] = 30
+    notice_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
 
     log_format: Literal["auto", "json", "text"] = "auto"
     otlp_endpoint: HttpUrl | None = None
@@ -155,6 +162,17 @@ class Settings(BaseSettings):
         for setting, name in named:
             if name not in self.policies:
                 raise ValueError(f"{setting}: {name!r} is not one of {', '.join(self.policies)}")
+        return self
+
+    @model_validator(mode="after")
+    def _hosted_only_by_name(self) -> Self:
+        for name in self.hosted.keys() & self.aliases.keys():
+            raise ValueError(f"aliases: {name!r} is the name of a hosted model")
+        for name, policy in self.policies.items():
+            if (writer := policy.summary_model) and self.aliases.get(writer, writer) in self.hosted:
+                raise ValueError(
+                    f"policies.{name}.summary_model: {writer!r} is hosted, and gets only calls that name it"
+                )
         return self
 
     def tenant(self, name: str) -> Tenant:
@@ -212,8 +230,8 @@ def load_settings(
         raise SettingsError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
     except pydantic_settings.SettingsError as error:
         raise SettingsError(f"{error}: its variable must hold JSON") from None
-    if needs_replicas and not (settings.replicas or settings.discover):
-        raise SettingsError("replicas: none given; name each with --replica URL")
+    if needs_replicas and not (settings.replicas or settings.discover or settings.hosted):
+        raise SettingsError("replicas: none given; name each with --replica URL, or give --discover")
     return settings
 
 
@@ -231,7 +249,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _check_variable_names(names: Collection[str]) -> None:
     known = [_PREFIX + name.upper() for name in (*Settings.model_fields, *_OTHER_VARIABLES)]
-    nested = tuple(f"{_PREFIX}{name}__" for name in ("POLICIES", "TENANTS", "TENANT_DEFAULTS"))
+    nested = tuple(f"{_PREFIX}{name}__" for name in ("POLICIES", "HOSTED", "TENANTS", "TENANT_DEFAULTS"))
     for name in names:
         if name.startswith(_PREFIX) and name not in known and not name.startswith(nested):
             raise SettingsError(f"{name}: {_no_such(name, known)}")
@@ -241,7 +259,7 @@ def _describe(error: ErrorDetails) -> str:
     path = [str(part) for part in error["loc"] if part != "[key]"]
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
-        owner = Settings if len(path) == 1 else Policy if path[0] == "policies" else Tenant
+        owner = Settings if len(path) == 1 else _NESTED.get(path[0], Tenant)
         message = _no_such(path[-1], owner.model_fields)
     return f"{'.'.join(path)}: {message}" if path else message
 

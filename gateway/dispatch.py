@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec import Raw
+
 from gateway.accounts import Accountant
 from gateway.admission import Admission
 from gateway.api.errors import (
@@ -24,6 +26,7 @@ from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
 from gateway.call import Attempt, Call
 from gateway.demands import demand_of, outcome_of
+from gateway.hosted.courier import Courier
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Response, Upstream
 from gateway.schedule.ticket import Lease
@@ -37,6 +40,7 @@ Take = Callable[[Call, Lease, Response], Awaitable[T]]
 _MAX_FAILED_REPLICAS = 3
 _NOT_VLLM = ReplicaUnreachable("is not vLLM")
 _WHOLE = {"stream": None, "stream_options": None}
+_NO_TOOLS = {"tool_choice": Raw(b'"none"')}
 _CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -51,10 +55,26 @@ class Dispatcher:
 
     async def deliver(self, call: Call) -> None:
         trip = call.draft.prompt.trip
-        if trip and trip.enforced:
+        is_guarded = bool(trip and trip.enforced)
+        if hosted := self.fleet.hosted.get(call.request.model):
+            await self._deliver_hosted(Courier(self.upstream.providers, hosted, call), is_guarded)
+        elif is_guarded:
             await self._deliver_text(call)
         else:
             await self._persist(call, self._relay, {})
+
+    async def _deliver_hosted(self, courier: Courier, is_guarded: bool) -> None:
+        call = courier.call
+        if not is_guarded:
+            return await courier.persist(partial(self._relay, call, None), call.request.stream, {})
+        read, names = partial(_read, call, None), call.request.tool_names
+        answer = TextAnswer(await courier.persist(read, False, {}), names)
+        await self.accountant.announce(call)
+        # Not at first, since at Anthropic a new tool choice costs the cached history.
+        if not answer.is_whole:
+            with suppress(ApiError):
+                answer = TextAnswer(await courier.persist(read, False, _NO_TOOLS), names)
+        return await self._send_text(call, answer)
 
     async def _deliver_text(self, call: Call) -> None:
         """The answer is read whole, because what has been streamed cannot be taken back."""
@@ -65,12 +85,16 @@ class Dispatcher:
             with suppress(ApiError):
                 body = await self._persist(call, _read, _WHOLE | _CONTINUED, OPENING)
                 answer = TextAnswer(body, names, OPENING)
+        await self._send_text(call, answer)
+
+    async def _send_text(self, call: Call, answer: TextAnswer) -> None:
         call.answer = answer.messages()
         await answer.send(call.request, call.client, await self.accountant.closing_fields(call))
 
-    async def _relay(self, call: Call, lease: Lease, response: Response) -> None:
+    async def _relay(self, call: Call, lease: Lease | None, response: Response) -> None:
         async def on_output() -> None:
-            lease.prefilled()
+            if lease:
+                lease.prefilled()
             call.attempts[-1].output_s = time.monotonic()
             await self.accountant.announce(call)
 
@@ -89,7 +113,7 @@ class Dispatcher:
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
             attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
-            call.attempts.append(attempt)
+            call.begin(attempt)
             try:
                 # Such a server can have taken its URL while the call waited for its place.
                 if needs_vllm and not is_vllm:
@@ -140,12 +164,7 @@ class Dispatcher:
         return replicas
 
     async def _try(self, call: Call, body: bytes, take: Callable[[Response], Awaitable[T]]) -> T:
-        attempt, shadow, headers = call.attempts[-1], call.draft.shadow, call.client.response_headers
-        headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
-        if shadow:
-            headers["x-warmline-observed"] = str(shadow.edits)
-        if attempt.prompt.trip:
-            headers["x-warmline-guard"] = str(attempt.prompt.trip)
+        attempt = call.attempts[-1]
         try:
             async with self.upstream.post(attempt, PATHS[call.request.dialect], body) as response:
                 return await take(response)
@@ -167,7 +186,7 @@ class Dispatcher:
                 standing.blamed(f"its calls fail: it {failure}", attempt.ended_s, time.monotonic())
 
 
-async def _read(call: Call, _: Lease, response: Response) -> bytes:
+async def _read(call: Call, _: Lease | None, response: Response) -> bytes:
     body = await read_whole(response, call.attempts[-1].reply)
     call.attempts[-1].output_s = time.monotonic()
     return body

@@ -43,4 +43,6 @@ class Recorder:
             fields = {name: raw for name, raw in call.as_sent.fields.items() if name != "messages"}
             self.transcriber.transcribe(call.entry, messages[:head], fields, messages[head:], call.replies())
         if call.entry.outcome == "ok":
-            self.warmer.after(call, draft, self.summaries.after(call, draft))
+            summary = self.summaries.after(call, draft)
+            if not call.model.is_hosted:
+                self.warmer.after(call, draft, summary)

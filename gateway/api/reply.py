@@ -12,7 +12,9 @@ from gateway.api.errors import EngineError, ReplicaFailed, from_engine
 
 class _PromptDetails(Struct):
     cached_tokens: int | None = None
+    # vLLM's name for what it has newly cached, and OpenAI's.
     created_cache_tokens: int | None = None
+    cache_write_tokens: int | None = None
 
 
 class Usage(Struct):
@@ -115,10 +117,9 @@ class Reply:
             self.input_tokens, self.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
             # Only some chunks carry the details.
             if details := event.usage.prompt_tokens_details:
-                self.cached_tokens, self.cache_write_tokens = (
-                    details.cached_tokens,
-                    details.created_cache_tokens,
-                )
+                written = details.cache_write_tokens
+                self.cached_tokens = details.cached_tokens
+                self.cache_write_tokens = details.created_cache_tokens if written is None else written
         for choice in event.choices or ():
             self._add_choice(choice)
         return event

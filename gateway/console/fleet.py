@@ -1,5 +1,6 @@
 """The replicas as this gateway sees them now. It needs no store."""
 
+from gateway.hosted.model import HostedModel
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
 from gateway.schedule.scheduler import Load, Scheduler
@@ -13,6 +14,19 @@ def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, 
             _replica(replica, _state(replica, fleet), scheduler.load(url, now_s))
             for url, replica in fleet.replicas.items()
         ],
+        "hosted": [_hosted(model) for model in fleet.hosted.values()],
+    }
+
+
+def _hosted(model: HostedModel) -> dict[str, object]:
+    """It is never probed, so its state is that of its latest call."""
+    return {
+        "name": model.name,
+        "replica": model.stand_in.url,
+        "provider": model.hosting.provider,
+        "state": "down" if model.fault else "up" if model.was_called else "unused",
+        "fault": model.fault and f"it {model.fault}",
+        "running_calls": model.running_calls,
     }
 
 

@@ -45,6 +45,9 @@ CAUSES: dict[Cause, Explanation] = {
     "template_rewrote": Explanation(
         "engine", "Run `warmline doctor`, and serve an append-only chat template."
     ),
-    "evicted": Explanation("engine", "Add KV memory, KV offloading or replicas."),
+    "evicted": Explanation(
+        "engine",
+        "Add KV memory, KV offloading or replicas. A hosted model's cache expires: see its cache_ttl.",
+    ),
     "replica_restarted": Explanation("engine", "Find why the replica restarted in its log."),
 }

@@ -72,11 +72,14 @@ def compare(
     extends = shared_messages == before.sketch.messages and prompt.sketch.cut == before.sketch.cut
     # The latest reply is not new to the engine, which wrote it.
     new_tokens = round(scale * prompt.tokens_from(max(reply + 1, shared_messages)))
+    left_tokens = min(
+        before.left_tokens, before.left_tokens if before.held_tokens is None else before.held_tokens
+    )
     if change is None and extends:
-        reusable_tokens, margin_tokens = min(before.left_tokens, input_tokens - 1), _OPENING_TOKENS
+        reusable_tokens, margin_tokens = min(left_tokens, input_tokens - 1), _OPENING_TOKENS
         distinct_tokens = max(0, input_tokens - before.left_tokens)
     else:
-        reusable_tokens = min(before.left_tokens, input_tokens - new_tokens)
+        reusable_tokens = min(left_tokens, input_tokens - new_tokens)
         margin_tokens = _OPENING_TOKENS + round(_COUNT_ERROR * new_tokens)
         distinct_tokens = min(input_tokens, round(scale * prompt.tokens_from(max(reply, shared_messages))))
     return Comparison(
@@ -84,7 +87,7 @@ def compare(
         absence=_absence(before.seat, seat),
         block_tokens=block_tokens,
         input_tokens=input_tokens,
-        left_tokens=before.left_tokens,
+        left_tokens=left_tokens,
         reusable_tokens=reusable_tokens,
         shared_tokens=min(reusable_tokens, round(scale * change.shared_tokens))
         if change

@@ -30,6 +30,8 @@ class Trace(Struct, frozen=True, omit_defaults=True):
     # Under an observing policy: the prompt that would have been sent, and its size.
     shadow: Sketch | None = None
     shadow_tokens: int = 0
+    # How much of its prompt a provider took into its cache, where that is known.
+    held_tokens: int | None = None
 
     @property
     def left_tokens(self) -> int:

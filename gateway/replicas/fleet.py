@@ -1,4 +1,4 @@
-"""The replicas, and the models learned from them."""
+"""The replicas, the models learned from them, and the hosted ones beside those."""
 
 import asyncio
 import logging
@@ -10,6 +10,7 @@ import httpx
 
 from gateway.api.errors import ApiError, unavailable
 from gateway.config import Settings
+from gateway.hosted.model import HostedModel
 from gateway.prompt.tokens import Overhead, TokenCounter
 from gateway.prompt.traits import Traits
 from gateway.replicas.habits import probe_traits
@@ -33,48 +34,55 @@ class Fleet:
         self._settings = settings
         self.replicas = Members()
         self.set_members(dict.fromkeys(settings.replicas, False), gently=False)
-        self.models: dict[str, ServedModel] = {}
+        self.hosted = {name: HostedModel(name, settings) for name in settings.hosted}
+        self._stand_ins = {model.stand_in.url: model.stand_in for model in self.hosted.values()}
+        self._warned: set[str] = set()
+        self._serve({})
         self._http: httpx.AsyncClient | None = None
         # The replica, and its boot, from which each model's traits were read.
         self._traits_source: dict[ModelFacts, tuple[str, int]] = {}
 
-    def require_models(self) -> None:
-        if not self.models:
+    def require_models(self, name: str | None = None) -> None:
+        """Until a replica has listed its models, an unknown name may be one of them."""
+        expects_more = bool(self.replicas or self._settings.discover) and len(self.models) == len(self.hosted)
+        if not self.models or (expects_more and name is not None and name not in self._names):
             raise unavailable("The gateway is waiting for its first replica.")
 
-    def model(self, name: str) -> ServedModel:
-        self.require_models()
-        if name not in self.models:
-            message = f"The model `{name}` is not served here. Served: {', '.join(self.models)}."
-            raise ApiError(404, message, code="model_not_found", param="model")
-        return self.models[name]
+    def server(self, url: str) -> Replica:
+        """The replica that an attempt went to, or what stands for a hosted model."""
+        return self._stand_ins.get(url) or self.replicas[url]
 
     def replicas_for(self, model: str, salted: bool = False) -> list[str]:
         """Those that are up, cordoned or not. If none is, an ejected one is still better than no answer.
 
         `salted` leaves out the servers that take no `cache_salt`.
         """
+        if model in self.hosted:
+            return []
         listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
         return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
 
-    def can_salt(self, model: str) -> bool:
+    def can_salt(self, model: str, tenant: str | None = None) -> bool:
         """True too for a model that has just lost its last replica, which is another matter."""
+        # A provider takes no salt, but keeps the caches of its accounts apart.
+        if hosted := self.hosted.get(model):
+            return tenant in hosted.hosting.tenant_keys
         kinds = {replica.is_vllm for replica in self.replicas.values() if model in replica.cards}
         return kinds != {False}
 
-    def check_salted(self, model: str) -> None:
+    def check_salted(self, model: str, tenant: str | None = None) -> None:
         """Refuse a tenant a model on which it could not be kept apart from the others."""
-        if not self.can_salt(model):
+        if not self.can_salt(model, tenant):
             message = (
                 "No server of this model keeps one tenant's cache from another's. "
-                "The operator can accept that for this tenant with `shared_cache_tenants`."
+                "The operator can accept that for this tenant with `shared_cache_tenants`"
             )
+            message += ", or give it a key of its own in `tenant_keys`." if model in self.hosted else "."
             raise ApiError(403, message, code="model_not_allowed", param="model")
 
-    def names(self) -> dict[str, str]:
+    def names(self) -> Mapping[str, str]:
         """Each name that a client may use, and the served model that it means."""
-        names = {name: name for name in self.models} | self._settings.aliases
-        return {name: served for name, served in names.items() if served in self.models}
+        return self._names
 
     def set_members(self, cordoned_by_url: Mapping[str, bool], gently: bool = True) -> None:
         replicas = self.replicas
@@ -118,15 +126,34 @@ class Fleet:
         # A model and its adapters have the same facts, and share one tokenizer and memo.
         known = {model.facts: model for model in self.models.values()}
         models: dict[str, ServedModel] = {}
-        names = sorted({name for cards in listings for name in cards})
+        listed = {name for cards in listings for name in cards}
+        names = sorted(listed - self.hosted.keys())
         for name in names:
             facts = model_facts(name, listings, self._settings)
             if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
                 if model not in models.values():
                     await self._follow_template(http, name, model)
                 models[name] = known[model.facts] = model
-        self.models = models
+        self._serve(models)
+        self._warn_of_names(listed, is_whole=all(listings) and bool(listings or not self._settings.discover))
         return len(models) == len(names)
+
+    def _serve(self, learned: dict[str, ServedModel]) -> None:
+        self.models = learned | {name: model.served for name, model in self.hosted.items()}
+        names = {name: name for name in self.models} | self._settings.aliases
+        self._names = {name: served for name, served in names.items() if served in self.models}
+
+    def _warn_of_names(self, listed: set[str], is_whole: bool) -> None:
+        """`is_whole` once every replica has listed its models."""
+        warnings = [
+            f"{name} is a hosted model, so its replicas get no calls" for name in listed & self.hosted.keys()
+        ]
+        for alias, target in self._settings.aliases.items():
+            if is_whole and target not in listed and target not in self.hosted:
+                warnings.append(f"the alias {alias} stands for {target}, which no replica serves")
+        for warning in sorted(set(warnings) - self._warned):
+            self._warned.add(warning)
+            log.warning("%s", warning)
 
     async def _load(self, http: httpx.AsyncClient, name: str, facts: ModelFacts) -> ServedModel | None:
         if not (urls := self.replicas_for(name, salted=True) or self.replicas_for(name)):

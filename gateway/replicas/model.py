@@ -33,8 +33,10 @@ def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings
 
 
 class ServedModel:
-    def __init__(self, facts: ModelFacts, counter: TokenCounter, settings: Settings) -> None:
-        self.facts, self.counter = facts, counter
+    def __init__(
+        self, facts: ModelFacts, counter: TokenCounter, settings: Settings, is_hosted: bool = False
+    ) -> None:
+        self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
         self.traits = Traits()
         self.created_s = int(time.time())
         self.reader = Reader(counter, settings.memo_bytes // 2)

@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from typing import Protocol
 
 import aiohttp
 
 from gateway.api.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnreachable
 from gateway.api.sse import EventParser
 from gateway.call import Attempt
+from gateway.hosted.wire import Providers
 from gateway.replicas.health import Replica
 from gateway.replicas.pulse import Flight, Pulse
 from gateway.replicas.watchdog import BUSY_STATUSES
@@ -21,7 +23,21 @@ _CONNECT_S = 5.0
 _END_OF_BODY_S = 0.05
 
 
-class Response:
+class Response(Protocol):
+    """An engine's answer, or a provider's in the same form."""
+
+    status: int
+
+    async def read(self) -> bytes: ...
+
+    async def events(self) -> list[bytes]:
+        """The data of the next events, or none at the stream's end."""
+
+    async def finish(self) -> None:
+        """Read a stream to its end, so that the connection can be used again."""
+
+
+class _ReplicaResponse:
     """A wait on it raises `ReplicaFailed` if the watchdog gives the call up."""
 
     def __init__(self, attempt: Attempt, pulse: Pulse) -> None:
@@ -48,7 +64,6 @@ class Response:
         return body
 
     async def events(self) -> list[bytes]:
-        """The data of the next events, or none at the stream's end."""
         # Neither a keep-alive comment nor an opening chunk shows that the model is running.
         if self._reply.has_output:
             self._pulse.heard(self.flight, time.monotonic())
@@ -60,7 +75,6 @@ class Response:
         return []
 
     async def finish(self) -> None:
-        """Read a stream to its end, so that the connection can be used again."""
         with suppress(TimeoutError, aiohttp.ClientError, ReplicaFailed):
             async with asyncio.timeout(_END_OF_BODY_S):
                 await self._http.content.read()
@@ -75,7 +89,7 @@ class Response:
 
 class Upstream:
     def __init__(self, headers: Mapping[str, str], replicas: Mapping[str, Replica]) -> None:
-        self._replicas = replicas
+        self._replicas, self.providers = replicas, Providers()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             # An answer may take any time, as long as the replica shows progress.
@@ -88,7 +102,7 @@ class Upstream:
     async def post(self, attempt: Attempt, path: str, body: bytes) -> AsyncIterator[Response]:
         """Leaving the block early closes the connection, and the engine then aborts the call."""
         replica = self._replicas[attempt.replica]
-        response = Response(attempt, replica.pulse)
+        response = _ReplicaResponse(attempt, replica.pulse)
         replica.pulse.flights.add(response.flight)
         replica.last_model, replica.last_path = attempt.prompt.sketch.model, path
         try:
@@ -112,6 +126,7 @@ class Upstream:
 
     async def close(self) -> None:
         await self._session.close()
+        await self.providers.close()
 
 
 def _declined(replica: Replica, status: int) -> bool:

@@ -5,7 +5,7 @@ import { feed } from "./feeds.js";
 import { NONE, percent, whole, words } from "./format.js";
 import { answered, figure, gauge, name, panel, quiet, table, text } from "./parts.js";
 
-const SIGNS = { up: "●", cordoned: "◐", starting: "◌", down: "✕" };
+const SIGNS = { up: "●", cordoned: "◐", starting: "◌", unused: "○", down: "✕" };
 
 const state = (replica) => [
   h(
@@ -17,11 +17,29 @@ const state = (replica) => [
   replica.fault && quiet(`: ${replica.fault}`),
 ];
 
-function replicaTable(replicas, usage) {
+function hourColumns(usage, replicaOf) {
   const hours = new Map(usage?.replicas.map((hour) => [hour.replica, hour]));
-  const mostTokens = Math.max(...replicas.map((replica) => replica.resident_tokens));
   const hitRate = ({ cached_tokens = 0, input_tokens = 0 } = {}) =>
     gauge(percent(cached_tokens, input_tokens), cached_tokens, input_tokens, "cached");
+  return [
+    figure("Calls, 1 h", (r) => (usage ? whole(hours.get(replicaOf(r))?.calls ?? 0) : NONE)),
+    figure("Hit rate, 1 h", (r) => hitRate(hours.get(replicaOf(r)))),
+  ];
+}
+
+function hostedTable(models, usage) {
+  const columns = [
+    text("Hosted model", (m) => name(m.name)),
+    text("Latest call", state),
+    text("Provider", (m) => name(m.provider)),
+    figure("Running", (m) => whole(m.running_calls)),
+    ...hourColumns(usage, (m) => m.replica),
+  ];
+  return table("Hosted models", columns, models, (model) => ({ key: model.replica }));
+}
+
+function replicaTable(replicas, usage) {
+  const mostTokens = Math.max(...replicas.map((replica) => replica.resident_tokens));
   const columns = [
     text("Replica", (r) => name(r.url)),
     text("State", state),
@@ -31,8 +49,7 @@ function replicaTable(replicas, usage) {
     figure("Queued tokens", (r) => whole(r.queued_tokens)),
     figure("Conversations", (r) => whole(r.resident_conversations)),
     figure("Resident tokens", (r) => gauge(whole(r.resident_tokens), r.resident_tokens, r.kv_tokens ?? mostTokens, "plain")),
-    figure("Calls, 1 h", (r) => (usage ? whole(hours.get(r.url)?.calls ?? 0) : NONE)),
-    figure("Hit rate, 1 h", (r) => hitRate(hours.get(r.url))),
+    ...hourColumns(usage, (r) => r.url),
   ];
   return table("Replicas", columns, replicas, (replica) => ({ key: replica.url }));
 }
@@ -45,8 +62,11 @@ export function fleet() {
   const up = now.data?.replicas.filter((replica) => replica.state === "up");
   return panel(
     "fleet",
-    ["Fleet", up && quiet(` ${up.length} of ${now.data.replicas.length} up${waiting(now.data)}`)],
+    ["Fleet", now.data?.replicas.length > 0 && quiet(` ${up.length} of ${now.data.replicas.length} up${waiting(now.data)}`)],
     "Now, unfiltered. Resident tokens are the gateway's model, not the engine's count.",
-    answered(now, ({ replicas }) => replicaTable(replicas, usage.data)),
+    answered(now, ({ replicas, hosted }) => [
+      (replicas.length > 0 || hosted.length === 0) && replicaTable(replicas, usage.data),
+      hosted.length > 0 && hostedTable(hosted, usage.data),
+    ]),
   );
 }

@@ -68,10 +68,10 @@ def test_traits_follow_a_restart_with_another_template(running):
 
     async def check():
         async with watched(engine, 0.02) as (fleet, _):
-            assert fleet.model(engine.model).traits == TRAITS["drops"]
+            assert fleet.models[engine.model].traits == TRAITS["drops"]
             engine.template = "strips_reasoning"
             engine.restart()
-            await until(lambda: fleet.model(engine.model).traits == TRAITS["strips_reasoning"])
+            await until(lambda: fleet.models[engine.model].traits == TRAITS["strips_reasoning"])
 
     asyncio.run(check())
 
@@ -167,7 +167,7 @@ def test_a_bare_server_is_served_in_silence(running, caplog):
             await fleet.recheck(engine.url, time.monotonic())
             assert replica.up
             assert (replica.block_tokens, replica.boot, replica.rendering) == (None, 0, 0)
-            assert fleet.model(engine.model).traits == Traits()
+            assert fleet.models[engine.model].traits == Traits()
 
     asyncio.run(check())
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -1,0 +1,1 @@
+"""Models that a provider runs, behind the OpenAI or the Anthropic API."""

@@ -1,0 +1,24 @@
+"""OpenAI's replies, under the name that the gateway serves the model by."""
+
+import msgspec
+from msgspec import Raw
+
+from gateway.api.sse import DONE
+from gateway.hosted.failures import error_of, problem_in
+
+_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+_NULL = Raw(b"null")
+
+
+class FromOpenAI:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def whole(self, body: bytes) -> bytes:
+        fields = _decode_fields(body)
+        if fields.get("error", _NULL) != _NULL:
+            raise error_of(problem_in(body))
+        return msgspec.json.encode({**fields, "model": self._name})
+
+    def chunks(self, data: bytes) -> list[bytes]:
+        return [data if data == DONE else self.whole(data)]
