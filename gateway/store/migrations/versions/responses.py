@@ -4,7 +4,7 @@ import sqlalchemy as sa
 from alembic import op
 
 revision = "responses"
-down_revision = "replicas"
+down_revision = "generated"
 
 
 def upgrade() -> None:
