@@ -46,7 +46,9 @@ def add_routes(
     @app.get("/ready")
     async def ready(request: Request) -> Response:
         usable = {url for name in fleet.models for url in fleet.replicas_for(name)}
-        is_ready = bool(usable) and not stopping.is_set()
+        # A rollout asks about replicas alone, or a new gateway would get calls before it knows any.
+        serves_hosted = fleet.hosted and request.query_params.get("of") != "replicas"
+        is_ready = bool(usable or serves_hosted) and not stopping.is_set()
         state: dict[str, object] = {"ready": is_ready, "replicas_up": len(usable)}
         caller: Caller | None = request.user
         if caller and caller.admin:
@@ -73,12 +75,12 @@ def add_routes(
         names = fleet.names()
         visible = settings.tenant(request.user.tenant).visible_models(names)
         if request.user.keyed and not settings.shares_cache(request.user.tenant):
-            visible = [name for name in visible if fleet.can_salt(names[name])]
+            visible = [name for name in visible if fleet.can_salt(names[name], request.user.tenant)]
         return {"object": "list", "data": [_card(name, fleet.models[names[name]]) for name in visible]}
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, object]:
-        fleet.require_models()
+        fleet.require_models(name)
         settings.tenant(request.user.tenant).check_model(name, names := fleet.names())
         return _card(name, fleet.models[names[name]])
 
