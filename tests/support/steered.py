@@ -60,7 +60,8 @@ def describe(rows):
     return (
         f"{len(rows)} calls, {len({row.conversation for row in rows})} conversation, "
         f"{rows[0].input_tokens:,} to {rows[-1].input_tokens:,} tokens, "
-        f"at least {min(shares):.1%} of the previous prompt cached, misses: {[row.cause for row in rows[1:] if row.cause]}"
+        f"at least {min(shares):.1%} of the previous prompt cached, "
+        f"misses: {[row.cause for row in rows[1:] if row.cause]}"
     )
 
 
