@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import socket
+import time
 
 import uvicorn
 
@@ -20,16 +21,33 @@ _CLOSE_S = 1
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, notice_s: float) -> None:
         super().__init__(config)
-        self._gateway = gateway
+        self._gateway, self._notice_s = gateway, notice_s
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that /ready and /health can be asked."""
+        if self._notice_s:
+            await self._give_notice()
         drain = asyncio.create_task(self._gateway.drain())
         while not (drain.done() or self.force_exit):
             await asyncio.wait([drain], timeout=0.1)
         await super().shutdown(sockets)
+
+    async def _give_notice(self) -> None:
+        """Balancers hear of a stop late, and move no open connection. So serve on, but close each after use.
+
+        uvicorn's own `timeout_lame_duck` would come after the drain, when calls are already refused.
+        """
+        state, ends_s = self.server_state, time.monotonic() + self._notice_s
+        state.lame_duck = True
+        for connection in list(state.connections):
+            connection.retire(within=self._notice_s)
+        while time.monotonic() < ends_s and not self.force_exit:  # noqa: ASYNC110 (a signal sets the flag)
+            await asyncio.sleep(0.1)
+        # The idle ones close now, and the others with their stream. Their next call would be refused.
+        for connection in list(state.connections):
+            connection.shutdown()
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
@@ -45,7 +63,7 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_CLOSE_S,
     )
-    return _Server(config, gateway)
+    return _Server(config, gateway, settings.notice_s)
 
 
 def serve(settings: Settings) -> None:

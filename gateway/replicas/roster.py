@@ -1,7 +1,8 @@
-"""Who is in the fleet: the replicas in the settings, with the changes that admins have stored."""
+"""Who is in the fleet: the replicas that are configured or discovered, with admins' stored changes."""
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -11,7 +12,9 @@ import sqlalchemy
 from sqlalchemy.exc import SQLAlchemyError
 
 from gateway.api.errors import ApiError
+from gateway.background.chores import Chores
 from gateway.config import Settings
+from gateway.replicas.discovery import Source
 from gateway.replicas.fleet import Fleet
 from gateway.store.errors import reason
 from gateway.store.replicas import StoredReplica, forget_replica, keep_replica, stored_replicas
@@ -22,6 +25,8 @@ T = TypeVar("T")
 Action = Literal["add", "cordon", "uncordon", "remove"]
 
 _STORE_TIMEOUT_S = 5.0
+# The gateway answers nothing, not even /health, until its sources have been tried or this has passed.
+_FIRST_ANSWER_S = 3.0
 
 
 def members(configured: Sequence[str], stored: Sequence[StoredReplica]) -> dict[str, bool]:
@@ -39,20 +44,30 @@ class Roster:
         # Its own, so that a store that hangs holds up no other work.
         self._thread = ThreadPoolExecutor(1)
         self._turn = asyncio.Lock()
-        fleet.set_members(members(settings.replicas, stored_replicas(database)), gently=False)
+        self._sources = [Source(address, settings, self._apply) for address in settings.discover]
+        fleet.replicas.sources = self._sources
+        self._changes = stored_replicas(database)
+        # Every address that has been discovered, until the store is rid of any change to it.
+        self._seen: set[str] = set()
+        self._apply(at_start=True)
         for url in settings.replicas:
             if url not in fleet.replicas:
                 log.warning("replica %s stays removed until `warmline replicas add` brings it back", url)
 
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
-        """Take up what is changed through other gateways."""
-        task = asyncio.create_task(self._follow())
+        """Take up what is discovered, and what is changed through other gateways."""
+        loops = Chores()
+        for work in (self._follow(), *(source.follow() for source in self._sources)):
+            loops.start(work)
         try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FIRST_ANSWER_S):
+                    for source in self._sources:
+                        await source.tried.wait()
             yield
         finally:
-            task.cancel()
-            await asyncio.wait([task])
+            await loops.close()
             self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def change(self, action: Action, url: str) -> None:
@@ -67,7 +82,7 @@ class Roster:
         log.info("an admin's change to replica %s: %s", url, action)
 
     async def _change(self, action: Action, url: str) -> None:
-        replicas, added = self._fleet.replicas, url not in self._settings.replicas
+        replicas, added = self._fleet.replicas, url not in self._named()
         if action == "add" and url in replicas:
             return
         if action != "add" and url not in replicas:
@@ -85,13 +100,34 @@ class Roster:
     async def _follow(self) -> None:
         while True:
             await asyncio.sleep(self._settings.health_interval_s)
+            self._fleet.replicas.forget_old(time.monotonic())
             # Others report an outage of the store.
             with suppress(TimeoutError, SQLAlchemyError):
                 async with self._turn:
                     await self._read()
+                    await self._forget_departed()
 
     async def _read(self) -> None:
-        self._fleet.set_members(members(self._settings.replicas, await self._stored(stored_replicas)))
+        self._changes = await self._stored(stored_replicas)
+        self._apply()
+
+    async def _forget_departed(self) -> None:
+        """The next pod to get an address must not inherit a cordon."""
+        for url in self._seen - self._named().keys():
+            if any(change.url == url and not change.added for change in self._changes):
+                await self._stored(forget_replica, url)
+            self._seen.discard(url)
+
+    def _named(self) -> dict[str, bool]:
+        """By the settings or a source, and whether a source has it cordoned."""
+        found = {url: cordoned for source in self._sources for url, cordoned in source.found.items()}
+        return dict.fromkeys(self._settings.replicas, False) | found
+
+    def _apply(self, at_start: bool = False) -> None:
+        named = self._named()
+        self._seen |= named.keys()
+        kept = members(list(named), self._changes)
+        self._fleet.set_members({url: kept[url] or named.get(url, False) for url in kept}, not at_start)
 
     async def _stored(self, work: Callable[..., T], *arguments: object) -> T:
         async with asyncio.timeout(_STORE_TIMEOUT_S):

@@ -1,6 +1,7 @@
 """The scheduler's view of the fleet, as metrics."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -45,3 +46,27 @@ class Loads(Collector):
             if replica.kv_tokens:
                 family.add_metric([url], replica.kv_tokens)
         yield family
+        yield from self._by_model()
+        peers = self._admission.peers
+        yield GaugeMetricFamily("warmline_gateways", "Those that act as one, with this one.", peers.count + 1)
+        yield GaugeMetricFamily(
+            "warmline_gateways_differing", "Those with another secret or prompt settings.", peers.differing
+        )
+        family = GaugeMetricFamily("warmline_discovery_up", "Whether a source answers.", labels=["source"])
+        for source in self._fleet.replicas.sources:
+            family.add_metric([source.address], source.answers)
+        yield family
+
+    def _by_model(self) -> Iterator[Metric]:
+        """Adapters are left out: they scale with their base model, and there can be any number of them."""
+        serves = GaugeMetricFamily("warmline_replica_model", "What it serves.", labels=["replica", "model"])
+        urls: defaultdict[str, list[str]] = defaultdict(list)
+        for url, replica in self._fleet.replicas.items():
+            if replica.base_model:
+                serves.add_metric([url, replica.base_model], 1)
+                urls[replica.base_model].append(url)
+        yield serves
+        waiting = GaugeMetricFamily("warmline_model_calls_waiting", "Calls that wait.", labels=["model"])
+        for model, its_urls in urls.items():
+            waiting.add_metric([model], self._admission.waiting_for(its_urls))
+        yield waiting

@@ -48,6 +48,7 @@ _OUTCOMES = {
             "internal_error",
         )
     },
+    **{name: name for name in ("provider_rate_limited", "provider_failed", "provider_refused")},
     **dict.fromkeys(_REFUSALS, "refused"),
     **dict.fromkeys(("invalid_json", "invalid_value", "missing_required_parameter"), "bad_request"),
     **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),

@@ -11,6 +11,13 @@ def gateway(
     replica: Annotated[
         list[str] | None, typer.Option(metavar="URL", help="An engine's address. Repeat it for each replica.")
     ] = None,
+    discover: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="Find replicas at kubernetes://SERVICE.NAMESPACE:PORT or dns://NAME:PORT. Repeatable.",
+        ),
+    ] = None,
     host: Host = None,
     port: Port = None,
     data_dir: DataDir = None,
@@ -27,6 +34,7 @@ def gateway(
 
     flags = {
         "replicas": replica,
+        "discover": discover,
         "host": host,
         "port": port,
         "data_dir": data_dir,
