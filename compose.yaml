@@ -1,0 +1,45 @@
+# One GPU host. See docs/containers.md.
+name: warmline
+
+services:
+  engine:
+    build: {context: ., dockerfile: Dockerfile.gpu}
+    command: ["${MODEL:-Qwen/Qwen3-4B-Instruct-2507}", "--shutdown-timeout=120"]
+    environment: [HF_TOKEN]
+    # It checks no key, so it publishes no port.
+    volumes: [models:/models]
+    shm_size: 4gb
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: 1, capabilities: [gpu]}]
+    cap_drop: [ALL]
+    security_opt: [no-new-privileges:true]
+    restart: unless-stopped
+    stop_grace_period: 150s
+
+  gateway:
+    build: .
+    command: [gateway, --discover, "dns://engine:8000"]
+    environment:
+      - WARMLINE_KEYS=${WARMLINE_KEYS:?give at least one TENANT:KEY or TENANT:KEY:admin}
+      - WARMLINE_DRAIN_S=120
+      - HF_TOKEN
+    ports: ["${LISTEN:-127.0.0.1:8000}:8000"]
+    volumes: [data:/data]
+    # So that it is stopped first, while the engine still finishes its calls.
+    depends_on: [engine]
+    healthcheck:
+      test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"]
+      interval: 10s
+      start_period: 30m
+    read_only: true
+    tmpfs: [/tmp]
+    cap_drop: [ALL]
+    security_opt: [no-new-privileges:true]
+    restart: unless-stopped
+    stop_grace_period: 140s
+
+volumes:
+  models:
+  data:

@@ -1,0 +1,22 @@
+# A gated model across four GPUs, behind an Ingress. It expects this Secret:
+#   kubectl create secret generic hugging-face --from-literal=token=...
+images:
+  registry: registry.example.com
+
+huggingFace: {secret: hugging-face}
+
+models:
+  - model: meta-llama/Llama-3.3-70B-Instruct
+    servedName: llama-70b
+    gpus: 4
+    maxModelLen: 65536
+    shmGiB: 16
+    storage: {size: 300Gi}
+    startupSeconds: 3600
+    lingerSeconds: 0
+
+ingress:
+  enabled: true
+  className: nginx
+  host: llm.example.com
+  tlsSecret: llm-tls

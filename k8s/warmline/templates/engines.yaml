@@ -1,0 +1,138 @@
+# One Service lists the engines of every model, so adding a model does not restart the gateway.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ include "warmline.name" . }}-engines
+  labels:
+    {{- include "warmline.labels" (list . "engine") | nindent 4 }}
+spec:
+  clusterIP: None
+  selector:
+    {{- include "warmline.selector" (list . "engine") | nindent 4 }}
+  ports:
+    - {name: http, port: 8000, targetPort: http}
+{{- range include "warmline.models" . | fromYamlArray }}
+{{- $labels := include "warmline.labels" (list $ "engine" .name) }}
+{{- $selector := include "warmline.selector" (list $ "engine" .name) }}
+{{- $shmGiB := add .shmGiB .kvOffloadGiB }}
+{{- $graceSeconds := add .lingerSeconds .drainSeconds 30 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .object }}
+  labels:
+    {{- $labels | nindent 4 }}
+spec:
+  {{- if not .autoscaling.enabled }}
+  replicas: {{ .replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: {{ .rollout.maxSurge }}, maxUnavailable: {{ .rollout.maxUnavailable }}}
+  minReadySeconds: {{ .rollout.minReadySeconds }}
+  progressDeadlineSeconds: {{ add $graceSeconds .startupSeconds .rollout.minReadySeconds 600 }}
+  selector:
+    matchLabels:
+      {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- toYaml (merge (fromYaml $selector) .podLabels) | nindent 8 }}
+      {{- with .podAnnotations }}
+      annotations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "warmline.pod" (list $ .) | nindent 6 }}
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ $graceSeconds }}
+      containers:
+        - name: engine
+          image: {{ include "warmline.image" (list $ "warmline-engine" .image) }}
+          imagePullPolicy: {{ $.Values.images.pullPolicy }}
+          args:
+            - {{ quote .model }}
+            - "--host={{ $.Values.listenAddress }}"
+            - --port=8000
+            - --shutdown-timeout={{ .drainSeconds }}
+            {{- if ne .servedName .model }}
+            - {{ print "--served-model-name=" .servedName | quote }}
+            {{- end }}
+            {{- if gt (int .gpus) 1 }}
+            - --tensor-parallel-size={{ .gpus }}
+            {{- end }}
+            {{- with .maxModelLen }}
+            - --max-model-len={{ int64 . }}
+            {{- end }}
+            {{- with .kvCacheGiB }}
+            - --kv-cache-memory-bytes={{ mulf . 1073741824 | int64 }}
+            {{- end }}
+            {{- with .kvOffloadGiB }}
+            - --kv-offloading-size={{ . }}
+            {{- end }}
+            {{- range .extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8000}
+          env:
+            - {name: HF_HOME, value: /models/huggingface}
+            {{- include "warmline.fromSecret" (list "VLLM_API_KEY" (include "warmline.secretName" $) "engine-key") | nindent 12 }}
+            {{- with $.Values.huggingFace.secret }}
+            {{- include "warmline.fromSecret" (list "HF_TOKEN" . $.Values.huggingFace.key) | nindent 12 }}
+            {{- end }}
+            {{- with .env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: {{ div (add .startupSeconds 4) 5 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            timeoutSeconds: 10
+          # Patient: a busy engine is slow to answer, and a restart loses its whole cache.
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 15
+            timeoutSeconds: 10
+            failureThreshold: 8
+          {{- with .lingerSeconds }}
+          # vLLM refuses every call from SIGTERM on. Until then, turns in progress can end where they are warm.
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ . }}}
+          {{- end }}
+          resources:
+            {{- $units := max 1 .gpus }}
+            {{- $requests := dict "cpu" (mul $units 4 | toString) "memory" (printf "%dGi" (add (mul $units 12) $shmGiB)) }}
+            {{- /* Where there is a limit, Kubernetes requests that. A default could lie above it. */}}
+            {{- range keys (.resources.limits | default dict) }}{{ $_ := unset $requests . }}{{ end }}
+            {{- $limits := ternary (dict .gpuResource .gpus) dict (gt (int .gpus) 0) }}
+            {{- toYaml (mergeOverwrite (dict "requests" $requests "limits" $limits) .resources) | nindent 12 }}
+          {{- include "warmline.containerSecurity" false | nindent 10 }}
+          volumeMounts:
+            - {name: models, mountPath: /models}
+            - {name: shm, mountPath: /dev/shm}
+            {{- with .volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: models
+          {{- if or .storage.existingClaim .storage.size }}
+          persistentVolumeClaim: {claimName: {{ .storage.existingClaim | default .object | quote }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ $shmGiB }}Gi}
+        {{- with .volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+{{- if and .storage.size (not .storage.existingClaim) }}
+---
+{{ include "warmline.claim" (list $ .object $labels .storage) }}
+{{- end }}
+{{- end }}

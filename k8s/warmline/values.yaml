@@ -1,0 +1,152 @@
+images:
+  # Where you pushed `warmline` and `warmline-engine`. Required: no image is published.
+  registry: ""
+  # By default the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# By default the release's name, followed by "-warmline" unless it holds that word.
+fullnameOverride: ""
+# "::" where pods have only IPv6 addresses.
+listenAddress: 0.0.0.0
+
+auth:
+  # A Secret with `secret`, `admin-key` and `engine-key`. Without one, the chart makes it once and keeps it.
+  # Give one wherever the chart is rendered without a cluster, as by `helm template` and Argo CD.
+  existingSecret: ""
+  # A Secret that holds clients' keys, one TENANT:KEY a line. A change needs no restart.
+  keys: {secret: "", key: keys}
+
+# A Secret that holds a postgresql:// URL. Without one, the gateway keeps SQLite on `gateway.storage`.
+database: {secret: "", key: url}
+
+# A Secret that holds a Hugging Face token, for a gated model's weights and tokenizer.
+huggingFace: {secret: "", key: token}
+
+gateway:
+  # More than one needs `database`.
+  replicas: 1
+  # Gateway settings, as in its YAML file: policies, tenants, aliases and so on.
+  settings: {}
+  # After SIGTERM it takes calls for `noticeSeconds`, while balancers learn of it. Calls then have `drainSeconds`.
+  noticeSeconds: 15
+  drainSeconds: 300
+  service: {type: ClusterIP, port: 8000, annotations: {}}
+  # For SQLite. The claim outlasts `helm uninstall`.
+  storage: {existingClaim: "", size: 10Gi, storageClass: ""}
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  # A whole image reference, in place of the one from `images`.
+  image: ""
+  env: []
+  volumes: []
+  volumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {runAsUser: 2000, runAsGroup: 2000, fsGroup: 2000}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+# Each has a `model`, which is a hub name or a folder under /models, and any of the keys of `engineDefaults`.
+# `name` names its objects, and `servedName` is what clients call it. Both follow `model` by default.
+models:
+  - model: Qwen/Qwen3-4B-Instruct-2507
+
+engineDefaults:
+  replicas: 1
+  # For each replica. It is also the tensor-parallel size.
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  # 0 is the longest that fits. Set it if the GPUs differ, as the shortest context moves the gateway's cuts.
+  maxModelLen: 0
+  # The KV cache on each GPU. 0 is all the memory that is free.
+  kvCacheGiB: 0
+  # A second tier in host memory. The gateway can count it only if `kvCacheGiB` is set too.
+  kvOffloadGiB: 0
+  # /dev/shm. The offload tier lives there, and is added to this.
+  shmGiB: 4
+  # More flags for vLLM. They override the chart's and Warmline's.
+  extraArgs: []
+  # Mounted at /models, where downloads go too. With neither a claim nor a size, each new pod downloads again.
+  storage: {existingClaim: "", size: "", storageClass: "", accessMode: ReadWriteOnce}
+  # The longest that the download and the start may take.
+  startupSeconds: 1800
+  # A terminating pod serves its own conversations for `lingerSeconds`. Calls then have `drainSeconds`.
+  lingerSeconds: 60
+  drainSeconds: 300
+  # Each replica is stopped before its successor starts. With spare GPUs, swap the first two values.
+  rollout: {maxSurge: 0, maxUnavailable: 1, minReadySeconds: 30}
+  autoscaling:
+    # Needs KEDA, `monitoring.serviceMonitors` and `monitoring.prometheusUrl`. It replaces `replicas`.
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # The targets, for each replica.
+    claimedShare: 0.7
+    waitingCalls: 2
+    # Each replica that goes takes warm conversations with it, so at most one goes in this time.
+    scaleDownSeconds: 900
+  # Unless you set them, the requests are 4 cores and 12 GiB for each GPU, plus /dev/shm.
+  resources: {}
+  image: ""
+  env: []
+  volumes: []
+  volumeMounts: []
+  podLabels: {}
+  podAnnotations: {}
+  podSecurityContext: {runAsUser: 2000, runAsGroup: 0, fsGroup: 2000}
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+
+networkPolicy:
+  enabled: true
+  # Peers that may call the gateway. None means anyone, who still needs a key.
+  clients: []
+  # Peers that may scrape, if `monitoring.serviceMonitors` is on. They can reach all that an engine serves.
+  monitoring:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+      podSelector:
+        matchLabels: {app.kubernetes.io/name: prometheus}
+
+# At most one gateway, and one replica of each model, is evicted at a time.
+disruptionBudgets: true
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  # Add /console and /admin to use the console from outside.
+  paths: [/v1]
+  # These are added to the chart's, which set ingress-nginx up for streams.
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  paths: [/v1]
+
+monitoring:
+  # The first two need the Prometheus Operator, and the third Grafana's dashboard sidecar.
+  serviceMonitors: false
+  alerts: false
+  dashboard: false
+  # For the objects above, so that your Prometheus selects them.
+  labels: {}
+  interval: 15s
+  # Where you publish docs/runbook.md, for each alert's link.
+  runbookUrl: ""
+  # Where KEDA asks.
+  prometheusUrl: ""
+
+# More objects. Each is rendered as a template.
+extraObjects: []
