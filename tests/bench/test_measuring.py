@@ -14,9 +14,11 @@ from bench.measure.play import Instruments, Player
 from bench.report import tables
 from bench.workloads import synthetic
 from bench.workloads.model import Workload
+from serving import gpu_meter
 from serving.meters import Usage
 from tests.bench.benching import means, measure, session, source
 from tests.fakes.engine import PREFILL_S_PER_TOKEN, FakeEngine, event
+from tests.serving import fake_nvml
 from tests.support.gateway import RunningGateway
 
 QUICK = {"tool_time_s": 0.0, "think_time_s": 0.0, "rounds": 4}
@@ -233,3 +235,18 @@ def test_a_cache_that_hits_when_it_should_be_off_is_refused(engines):
 def test_a_wrong_choice_is_refused_by_name(engines, options, message):
     with pytest.raises(BenchError, match=message):
         measure(engines[:1], **options)
+
+
+def test_gpu_seconds_joules_and_cost_come_from_nvml(engines, monkeypatch):
+    fake_nvml.install(monkeypatch, gpu := fake_nvml.FakeGpu("GPU-a"), fake_nvml.FakeGpu("GPU-b"))
+    monkeypatch.setattr(gpu_meter, "LONGEST_PERIOD_S", 0.2)
+
+    def work(_):
+        gpu.sample(100, 50)
+        gpu.energy_mj += 40_000
+
+    engines[0].reply = work
+    report = measure(engines[:1], gpus=["0"], arms=["sticky"], sizes={"rounds": 2}, gpu_hour_price=3600.0)
+    figures = [means(report, name)["sticky"] for name in ("busy_s", "joules", "cost")]
+    assert figures == pytest.approx([2 * 0.3, 2 * 40, 2 * 0.3])
+    assert (report.setting.device, report.setting.hardware) == ("GPU", "1 x Fake GPU")
