@@ -21,13 +21,13 @@ _CLOSE_S = 1
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, notice_s: float) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, settings: Settings) -> None:
         super().__init__(config)
-        self._gateway, self._notice_s = gateway, notice_s
+        self._gateway, self._settings = gateway, settings
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that /ready and /health can be asked."""
-        if self._notice_s:
+        if self._settings.notice_s:
             await self._give_notice()
         drain = asyncio.create_task(self._gateway.drain())
         while not (drain.done() or self.force_exit):
@@ -39,15 +39,17 @@ class _Server(uvicorn.Server):
 
         uvicorn's own `timeout_lame_duck` would come after the drain, when calls are already refused.
         """
-        state, ends_s = self.server_state, time.monotonic() + self._notice_s
+        state, ends_s = self.server_state, time.monotonic() + self._settings.notice_s
         state.lame_duck = True
-        for connection in list(state.connections):
-            connection.retire(within=self._notice_s)
-        while time.monotonic() < ends_s and not self.force_exit:  # noqa: ASYNC110 (a signal sets the flag)
+        # Their clients may call again at any moment, so closing one from here could fail a call.
+        untold = set(state.connections)
+        for connection in untold:
+            connection.retire(within=self._settings.notice_s)
+        while not self.force_exit:
+            untold &= state.connections
+            if time.monotonic() >= ends_s + (self._settings.drain_s if untold else 0):
+                return
             await asyncio.sleep(0.1)
-        # The idle ones close now, and the others with their stream. Their next call would be refused.
-        for connection in list(state.connections):
-            connection.shutdown()
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
@@ -63,7 +65,7 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_CLOSE_S,
     )
-    return _Server(config, gateway, settings.notice_s)
+    return _Server(config, gateway, settings)
 
 
 def serve(settings: Settings) -> None:

@@ -1074,7 +1074,8 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       serviceAccountName: warmline
-      terminationGracePeriodSeconds: 335
+      # The notice, the wait for connections that were open before it, and the drain.
+      terminationGracePeriodSeconds: 635
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

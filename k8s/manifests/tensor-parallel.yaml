@@ -111,7 +111,7 @@ data:
     discover:
     - kubernetes://warmline-engines.warmline:http
     drain_s: 300
-    notice_s: 15
+    notice_s: 0
 ---
 # Source: warmline/templates/engines.yaml
 apiVersion: v1
@@ -351,7 +351,7 @@ spec:
         app.kubernetes.io/instance: warmline
         app.kubernetes.io/name: warmline
       annotations:
-        warmline/settings: 02101a2b8507250e0804926d595ce52982d5daa5d1b4c9ed64df768d9f79c336
+        warmline/settings: 272aee18ae19f3c9fdf3d24e2cacd20bf54d41f7d483f7f2292e92212e8d9912
     spec:
       # A Service named `warmline` or `vllm` would set WARMLINE_PORT or VLLM_PORT to a URL, and stop the start.
       enableServiceLinks: false
@@ -364,7 +364,8 @@ spec:
         seccompProfile:
           type: RuntimeDefault
       serviceAccountName: warmline
-      terminationGracePeriodSeconds: 335
+      # The notice, the wait for connections that were open before it, and the drain.
+      terminationGracePeriodSeconds: 635
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1

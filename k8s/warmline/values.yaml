@@ -29,7 +29,8 @@ gateway:
   replicas: 1
   # Gateway settings, as in its YAML file: policies, tenants, aliases and so on.
   settings: {}
-  # After SIGTERM it takes calls for `noticeSeconds`, while balancers learn of it. Calls then have `drainSeconds`.
+  # With `database`, it serves on for `noticeSeconds` after SIGTERM, while balancers learn of it.
+  # Calls in progress then have `drainSeconds`.
   noticeSeconds: 15
   drainSeconds: 300
   service: {type: ClusterIP, port: 8000, annotations: {}}

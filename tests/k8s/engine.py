@@ -1,4 +1,4 @@
-"""The fake engine as an engine pod's process. At SIGTERM it does as vLLM: it drains, and aborts newcomers."""
+"""The fake engine as an engine pod's process. At SIGTERM it does as vLLM: it drains, and fails newcomers."""
 
 import argparse
 import asyncio
@@ -7,12 +7,11 @@ import signal
 
 from aiohttp import web
 
-from tests.fakes.engine import FakeEngine, event
+from tests.fakes.engine import FakeEngine
 
 
-async def _abort(_):
-    aborted = event({"choices": [{"index": 0, "delta": {}, "finish_reason": "abort"}]})
-    return web.Response(body=aborted + b"data: [DONE]\n\n", content_type="text/event-stream")
+async def _fail(_):
+    return web.json_response({"error": {"message": "shutting down", "code": 500}}, status=500)
 
 
 async def serve(options):
@@ -35,7 +34,7 @@ async def serve(options):
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     await web.TCPSite(runner, options.host, options.port).start()
     await stopping.wait()
-    engine.fault = _abort
+    engine.fault = _fail
     async with asyncio.timeout(options.shutdown_timeout):
         while open_calls:  # noqa: ASYNC110
             await asyncio.sleep(0.01)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from base64 import b64decode
 from contextlib import ExitStack
 
@@ -12,7 +13,7 @@ from tests.fakes.template import MODEL, encode
 from tests.k8s.cluster import Cluster, own_network
 from tests.k8s.containers import Container
 from tests.k8s.node import Node
-from tests.k8s.programs import EXAMPLES, ROOT, Failed, of_kind, rendered, require, template
+from tests.k8s.programs import EXAMPLES, ROOT, Failed, of_kind, rendered, require, run, template
 from tests.k8s.traffic import Balancer, streaming
 from tests.support.messages import user
 from tests.support.postgres import Postgres, find_programs
@@ -136,6 +137,8 @@ def test_the_gateway_follows_pods_with_the_charts_settings_and_account(cluster, 
     node.until(lambda: pod.ready and node.serving("engine"))
     [first] = node.serving("engine")
     talk = Talk(gateway).after(2)
+    made = run(sys.executable, "-m", "warmline", "keys", "create", "app", env=pod.container.environment)
+    node.until(lambda: gateway.http.get("/v1/models", headers={"x-api-key": made.strip()}).is_success)
     scale(2)
     node.until(lambda: list(gateway.states().values()) == ["up", "up"])
     [second] = set(gateway.states()) - {first.url}

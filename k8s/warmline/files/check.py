@@ -35,7 +35,7 @@ def main(url: str, *models: str) -> None:
             _, sent_tokens, cached_tokens = stream(http, model, messages)
             print(f"{model}: {cached_tokens} of the second turn's {sent_tokens} tokens were cached")
             if not cached_tokens:
-                sys.exit(f"{model}: its cache is not used; run `warmline doctor` in a gateway's pod")
+                sys.exit(f"{model}: its cache is not used; `warmline doctor` can tell why")
 
 
 main(*sys.argv[1:])

@@ -1,7 +1,9 @@
 {{- $name := include "warmline.name" . }}
 {{- $gateway := .Values.gateway }}
 {{- $engines := printf "kubernetes://%s-engines.%s:http" $name .Release.Namespace }}
-{{- $own := dict "discover" (prepend ($gateway.settings.discover | default list) $engines) "notice_s" $gateway.noticeSeconds "drain_s" $gateway.drainSeconds }}
+{{- /* On SQLite no other gateway could take over, so a notice would only lengthen the gap. */}}
+{{- $notice := ternary 0 $gateway.noticeSeconds (empty .Values.database.secret) }}
+{{- $own := dict "discover" (prepend ($gateway.settings.discover | default list) $engines) "notice_s" $notice "drain_s" $gateway.drainSeconds }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

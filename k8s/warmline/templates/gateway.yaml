@@ -37,7 +37,8 @@ spec:
     spec:
       {{- include "warmline.pod" (list . $gateway) | nindent 6 }}
       serviceAccountName: {{ $name }}
-      terminationGracePeriodSeconds: {{ add $gateway.noticeSeconds $gateway.drainSeconds 20 }}
+      # The notice, the wait for connections that were open before it, and the drain.
+      terminationGracePeriodSeconds: {{ add $gateway.noticeSeconds (mul 2 $gateway.drainSeconds) 20 }}
       topologySpreadConstraints:
         {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
         - topologyKey: {{ . }}
