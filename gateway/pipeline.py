@@ -22,7 +22,8 @@ from gateway.replicas.fleet import Fleet
 from gateway.replicas.model import ServedModel
 from gateway.tenants.isolation import isolate
 from gateway.tenants.keys import Caller
-from gateway.tenants.limits import Limiter, charged_tokens
+from gateway.tenants.limits import charged_tokens
+from gateway.tenants.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Pipeline:
     settings: Settings
     secret: bytes
     fleet: Fleet
-    limiter: Limiter
+    limiter: Quotas
     drafter: Drafter
     memory: Memory
     dispatcher: Dispatcher
@@ -42,14 +43,14 @@ class Pipeline:
         entry = Entry(client.request_id, tenant=caller.tenant)
         started_s, call, ticket = time.monotonic(), None, None
         try:
-            ticket = self.limiter.admit(caller.tenant, started_s)
+            ticket = await self.limiter.admit(caller.tenant)
             body = await client.read_body(self.settings.max_body_bytes)
             async with client.watched():
                 request = await self._decode(dialect, body, client)
                 call = await self._identify(request, client, caller, entry, started_s)
                 await call.draft.shape(call.identity.previous)
                 new_tokens = call.draft.prompt.tokens - call.identity.visit.prompt_tokens
-                ticket.reserve(max(0, new_tokens), time.monotonic())
+                await self.limiter.reserve(ticket, max(0, new_tokens))
                 await self.dispatcher.deliver(call)
             entry.outcome = "ok"
         except ClientLeft:
@@ -72,7 +73,7 @@ class Pipeline:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
         ticket = None
         try:
-            ticket = self.limiter.admit(caller.tenant, time.monotonic())
+            ticket = await self.limiter.admit(caller.tenant)
             as_sent = await self._decode("chat", await client.read_body(self.settings.max_body_bytes), client)
             policy = self.settings.policies[self.settings.policy_for(caller.tenant, as_sent.model, None)]
             draft = await self.drafter.read(caller.tenant, *self._aim(as_sent, caller), policy)

@@ -57,7 +57,6 @@ async def running_pipeline(
     memory = Memory(visits, settings.tree_bytes * 7 // 8, peers)
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties, peers)
     drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database, peers), peers)
-    quotas = Quotas(Limiter(settings.tenant), peers)
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)
@@ -78,7 +77,7 @@ async def running_pipeline(
             settings,
             store.secret,
             fleet,
-            quotas.limiter,
+            Quotas(Limiter(settings.tenant), peers),
             drafter,
             memory,
             Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),

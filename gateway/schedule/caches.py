@@ -43,7 +43,7 @@ def _cached(resident: Resident, now_s: float) -> Cached | None:
         resident.tenant,
         head,
         head_tokens,
-        resident.tokens,
+        resident.tokens if resident.active else resident.tokens - resident.lost_tokens,
         resident.rank,
         resident.sequel,
         resident.guessed,

@@ -129,7 +129,8 @@ class Scheduler:
 
     def note_arrival(self, ticket: Ticket) -> None:
         """Learn from a call that has come to another gateway."""
-        self._lapse_claims(ticket.submitted_s)
+        if not self._line:
+            self._lapse_claims(ticket.submitted_s)
         if home := self.seats.get(ticket.demand.warm_on or ""):
             self._welcome_back(ticket, home)
 
@@ -140,6 +141,7 @@ class Scheduler:
             self.redirect(ticket, where)
             return
         if ticket in self._line:
+            self._lapse_claims(now_s)
             self._line.remove(ticket)
         ticket.rank = (ticket.demand.batch, turn)
         if isinstance(where, str):

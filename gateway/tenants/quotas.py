@@ -8,7 +8,7 @@ from gateway.tenants.limits import Balances, Limiter, Spent, Ticket
 
 class Quotas:
     def __init__(self, limiter: Limiter, peers: Peers) -> None:
-        self.limiter, self._peers = limiter, peers
+        self._limiter, self._peers = limiter, peers
         limiter.tell = peers.tell
         peers.on(Spent, lambda gateway, news: limiter.hear_spent(gateway, news, time.monotonic()))
         peers.on(Balances, lambda gateway, news: limiter.hear_balances(gateway, news, time.monotonic()))
@@ -19,9 +19,9 @@ class Quotas:
         """Raises 429, which costs the tenant nothing. The ticket must be closed."""
 
         def admit() -> Ticket:
-            return self.limiter.admit(tenant, time.monotonic())
+            return self._limiter.admit(tenant, time.monotonic())
 
-        if not self._peers.count or not self.limiter.limits(tenant, time.monotonic()):
+        if not self._peers.count or not self._limiter.limits(tenant, time.monotonic()):
             return admit()
         return await self._peers.in_turn(admit, undo=lambda ticket: ticket.close(0, time.monotonic()))
 

@@ -12,6 +12,7 @@ import json
 import random
 import re
 import tempfile
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -55,11 +56,15 @@ def with_shuffled_tools(body):
 FAULTS = {None: lambda body: body, "clock": with_clock, "shuffle": with_shuffled_tools}
 
 
-def replay(gateway, conversations, concurrency=8, fault=None, first=0):
-    """Each conversation's calls, with no session header. `user` tags a call so that `figures` can find it."""
+def replay(gateway, conversations, concurrency=8, fault=None, first=0, fields=lambda *_: {}, pause_s=0.0):
+    """Each conversation's calls, with no session header. `user` tags a call so that `figures` can find it.
+
+    `fields` gives more of a body, from the numbers of its conversation and call.
+    """
     model = gateway.http.get("/v1/models").json()["data"][0]["id"]
 
     def call(body):
+        time.sleep(pause_s * random.Random(body["user"]).uniform(0.5, 1.5))
         sent = FAULTS[fault](body)
         return Replayed(body, sent, gateway.http.post("/v1/chat/completions", json=sent))
 
@@ -67,7 +72,7 @@ def replay(gateway, conversations, concurrency=8, fault=None, first=0):
         number, conversation = numbered
         common = {"model": model, "max_tokens": 1, "tools": conversation.get("tools")}
         return [
-            call({**common, "messages": messages, "user": f"{number}.{position}"})
+            call({**common, "messages": messages, "user": f"{number}.{position}", **fields(number, position)})
             for position, messages in enumerate(requests_in(conversation["messages"]))
         ]
 

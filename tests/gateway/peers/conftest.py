@@ -51,6 +51,9 @@ class Lasting:
     def finish(self):
         self._may_end.set()
 
+    def begin_again(self):
+        self._may_end.clear()
+
 
 @pytest.fixture
 def lasting(several):
