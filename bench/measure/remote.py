@@ -28,10 +28,9 @@ def remote_targets(options: Options) -> Generator[Target]:
         *(Arm(name, [url], headers=headers) for name, url in routers.items()),
         Arm(CACHE_OFF, replicas or list(routers.values())[:1], defeats_cache=True),
     ]
-    urls, notes = (
-        [*replicas, *routers.values()],
-        ["The cache-off arm gives each call a new start and a new salt."],
-    )
+    arms, urls, notes = options.chosen(arms), [*replicas, *routers.values()], []
+    if any(arm.defeats_cache for arm in arms):
+        notes.append("The cache-off arm gives each call a new start and a new salt.")
     with http_client(options.api_key) as http, _meter(options) as (meter, gpu_names):
         counters = Counters(http, replicas) if replicas else _own_counters(http, urls)
         if not counters:
@@ -39,7 +38,7 @@ def remote_targets(options: Options) -> Generator[Target]:
         if not meter:
             notes.append("GPU seconds, joules and cost are left out: give --gpu or --dcgm to have them.")
         yield Target(
-            arms=options.chosen(arms),
+            arms=arms,
             urls=urls,
             instruments=Instruments(counters, meter),
             engine=f"a running server ({engine_version(http, urls[0])})",

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from bench.measure.arms import NAMES
 from bench.report.model import Report, Result, Spread
 
 # Okabe and Ito's colours, which readers with any colour blindness can tell apart.
@@ -41,6 +42,7 @@ def savings(report: Report) -> str | None:
         # Hollow, so that arms with the same result all show.
         style |= {"markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.6, "elinewidth": 0.9}
         axes.errorbar(busy.mean, saved.mean, _bars([saved]), _bars([busy]), linestyle="", **style)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
 
     results = [each for each in report.results if {"busy_s", "saved_s"} <= each.per_turn.keys()]
     x_label = f"{report.setting.device} seconds per turn (less is better)"
@@ -97,7 +99,8 @@ def _chart(
     """A panel for each title, in which `draw` gets each arm's results."""
     if not results:
         return None
-    arms = list(dict.fromkeys(each.arm for each in report.results))
+    # An arm looks the same in every report.
+    arms = list(dict.fromkeys([*NAMES, *(each.arm for each in report.results)]))
     titles = list(dict.fromkeys(map(title, results)))
     columns = math.ceil(len(titles) / (rows := math.ceil(len(titles) / _COLUMNS)))
     with matplotlib.rc_context(_STYLE):
@@ -105,7 +108,7 @@ def _chart(
         legend: dict[str, Artist] = {}
         for place, name in enumerate(titles, 1):
             axes = figure.add_subplot(rows, columns, place)
-            axes.set_title(textwrap.fill(name, 32), fontsize=9.5, fontweight="bold")
+            axes.set_title(textwrap.fill(name, 26), fontsize=9.5, fontweight="bold")
             for n, arm in enumerate(arms):
                 if own := [each for each in results if each.arm == arm and title(each) == name]:
                     style = {"color": _COLOURS[n % len(_COLOURS)], "marker": _MARKERS[n % len(_MARKERS)]}

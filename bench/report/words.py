@@ -138,13 +138,13 @@ def capacity_title(report: Report) -> str:
 
 def method(report: Report) -> list[str]:
     setting, repeats = report.setting, max((result.repeats for result in report.results), default=0)
-    replicas = f"{setting.replicas} x " if setting.replicas else ""
+    replicas = f" in {setting.replicas} replicas" if (setting.replicas or 0) > 1 else ""
     runs = (
         f"the mean of {repeats} runs, ± half their range" if repeats > 1 else "from one run (see --repeats)"
     )
     lines = [] if report.complete else ["This bench was stopped early. Only what it finished is shown."]
     lines += [
-        f"Measured on {replicas}{setting.engine}, {setting.model}, {setting.hardware}; seed {setting.seed}.",
+        f"Measured on {setting.engine}{replicas}, {setting.model}, {setting.hardware}; seed {setting.seed}.",
         f"Each figure is {runs}. Every run starts cold. Figures are per completed turn, but first-token "
         "time is per call. Token counts and prefill seconds are the engines' own. Saved is against "
         "cache-off.",

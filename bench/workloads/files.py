@@ -21,7 +21,7 @@ def read_file(path: Path) -> Callable[[Source], list[Workload]]:
     if kind == CONVERSATIONS:
         if not (recordings := playable(records)):
             raise BenchError(f"{path} holds no call: a conversation needs a user's message")
-        description = f"drawn from {len(recordings):,} recorded conversations"
+        description = f"recorded conversations: {len(recordings):,}"
         return lambda source: [_drawn(path, description, recordings, recorded_calls, source)]
     scripts = read_mooncake(records) if kind == MOONCAKE else read_weka(records)
 
@@ -32,8 +32,8 @@ def read_file(path: Path) -> Callable[[Source], list[Workload]]:
                 f"{path} has no call that fits {source.context_tokens:,} tokens; lower --trace-scale"
             )
         description = (
-            f"drawn from the {len(fitting):,} of this {kind}'s {len(scripts):,} conversations that fit, at "
-            f"{source.sizes.trace_scale:g} of their size; each ends where it outgrows the context"
+            f"a {kind} at {source.sizes.trace_scale:g} of its size; conversations: {len(fitting):,} of "
+            f"{len(scripts):,} fit, each until it outgrows the context"
         )
         return [_drawn(path, description, fitting, traced_calls, source)]
 

@@ -84,7 +84,7 @@ def test_the_table_fits_80_columns_and_says_what_each_arm_is_worth():
     assert "sticky 2.00 ±50% 2.00 ±50% 8.00 ±25% 4.00 ±50% 200.0 ±50%" in prose
     assert "Round 2 4,000 1,000 800 200" in prose
     assert "The cache, over cache-off: tokens prefilled -40%, prefill time -80%, GPU seconds -80%." in prose
-    assert "Measured on 2 x vLLM (version 1.2), org/model, 2 x Fake GPU" in prose
+    assert "Measured on vLLM (version 1.2) in 2 replicas, org/model, 2 x Fake GPU" in prose
     assert max(map(len, text.splitlines())) <= 80
 
 
