@@ -150,8 +150,9 @@ class Accountant:
             shadow=shadow.sketch if shadow else None,
             shadow_tokens=_shadow_tokens(call, attempt, input_tokens),
         )
+        response_id = call.client.response_id or attempt.reply.id
         self._memory.keep(
-            call.tenant, call.draft.trail, call.identity.visit, call.trace, attempt.reply.id, replies
+            call.tenant, call.draft.trail, call.identity.visit, call.trace, response_id, replies
         )
 
     async def _diagnostics(self, call: Call, response_id: str) -> Mapping[str, Any]:

@@ -28,6 +28,7 @@ _IDLE: Json = {
     "repetition_penalty": 1,
     "logprobs": False,
     "top_logprobs": 0,
+    "verbosity": "medium",
     "modalities": ["text"],
     "continue_final_message": False,
     "add_generation_prompt": True,

@@ -8,16 +8,14 @@ import msgspec
 from gateway.conversation.message import as_parts
 from gateway.hosted.job import Job, Json, Translated, an_object, image_of, mark_places, text_of
 
-# They go as they came.
+# They go as they came. Spoken answers are not among them, since the next call could not name one.
 FIELDS = (
-    "audio",
     "frequency_penalty",
     "function_call",
     "functions",
     "logit_bias",
     "logprobs",
     "metadata",
-    "modalities",
     "moderation",
     "n",
     "parallel_tool_calls",

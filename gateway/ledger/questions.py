@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct, inspect, structs
 from sqlalchemy import Engine
 
 from gateway.ledger.explain import BadQuestion, Explain, Transcript
@@ -12,7 +13,7 @@ from gateway.ledger.scope import Report
 from gateway.ledger.usage import Usage
 from gateway.store.sql import snapshot
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Struct)
 
 REPORTS: dict[str, type[Usage | Series | Misses | Conversations | ReplicaUsage | Explain]] = {
     "usage": Usage,
@@ -38,6 +39,30 @@ def _parsed(parameters: Mapping[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(dict(parameters), kind, strict=False)
     except msgspec.ValidationError as error:
-        raise BadQuestion(
-            str(error).replace("`$.", "`").replace("Object contains", "The query has")
-        ) from None
+        # What is left is the question's own complaint, such as one about a day.
+        raise BadQuestion(next(_complaints(parameters, kind), str(error))) from None
+
+
+def _complaints(parameters: Mapping[str, Any], kind: type[Struct]) -> Iterator[str]:
+    fields = {field.name: field for field in structs.fields(kind)}
+    for name, value in parameters.items():
+        if name not in fields:
+            yield f"`{name}` is not a parameter here; it takes {', '.join(fields) or 'none'}"
+            continue
+        try:
+            msgspec.convert(value, fields[name].type, strict=False)
+        except msgspec.ValidationError:
+            yield f"`{name}` must be {_in_words(fields[name].type)}"
+    for name, field in fields.items():
+        if field.required and name not in parameters:
+            yield f"`{name}` is required"
+
+
+def _in_words(kind: Any) -> str:
+    match inspect.type_info(kind):
+        case inspect.LiteralType(values=values):
+            return f"one of {', '.join(map(str, values))}"
+        case inspect.IntType(ge=least, le=most):
+            return f"a whole number from {least} to {most}"
+        case _:
+            return "text"

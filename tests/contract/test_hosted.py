@@ -9,7 +9,7 @@ import pytest
 from tests.contract.client import BLOCK_TOKENS, CONTEXT_TOKENS, MODEL, fresh_salt
 from tests.fakes.background import wait_until
 from tests.support.gateway import RunningGateway
-from tests.support.messages import assistant, prose, system, user
+from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.talk import TOOLS
 
 NOTE_TOKENS = 40
@@ -36,7 +36,7 @@ def ask(gateway, messages, stream, **fields):
 
 
 def test_a_conversation_stays_cached_and_the_ledger_agrees_with_the_engine(gateway, vllm):
-    rules, history, before = f"{fresh_salt()} {prose(900)}", [], vllm.metrics()
+    rules, history, before = f"{fresh_salt()} {prose(500)}", [], vllm.metrics()
     for turn in range(4):
         history.append(user(prose(200, turn)))
         message = ask(
@@ -44,7 +44,6 @@ def test_a_conversation_stays_cached_and_the_ledger_agrees_with_the_engine(gatew
         )
         history.append(assistant(message.content))
     rows = gateway.rows(4)
-    print([(row.input_tokens, row.cached_tokens, row.cache_write_tokens) for row in rows])
     assert [(row.cause, row.estimated) for row in rows] == [("cold", False), *[(None, False)] * 3]
     assert all(
         now.cached_tokens > last.input_tokens - BLOCK_TOKENS - NOTE_TOKENS for last, now in pairwise(rows)
@@ -68,16 +67,19 @@ def test_a_conversation_stays_cached_and_the_ledger_agrees_with_the_engine(gatew
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_is_called_and_its_result_is_taken(gateway, stream):
-    schema = {"type": "object", "properties": {"path": {"enum": ["a.txt"]}}, "required": ["path"]}
-    function = {"name": "read", "parameters": schema | {"additionalProperties": False}}
-    tools, messages = [{"type": "function", "function": function}], [user("What is in a.txt?")]
-    named = {"type": "function", "function": {"name": "read"}}
-    message = ask(gateway, messages, stream, tools=[*tools], tool_choice=named, max_tokens=30)
+    # This model's template shows no calls, so the history spells them out, and the model copies them.
+    call, result = tool_round("Not found.")
+    markup = f"<tool_call>\n{json.dumps({'name': 'read', 'arguments': {'path': 'a.txt'}})}\n</tool_call>"
+    messages = [user("What is in a.txt?"), *[call | {"content": markup}, result] * 4]
+    message = ask(gateway, messages, stream, tools=TOOLS, max_tokens=40)
     [call] = message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("read", {"path": "a.txt"})
     messages += [message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "Rome."}]
-    assert ask(gateway, messages, stream, tools=TOOLS).content
-    assert [row.round for row in gateway.rows(2)] == [1, 2]
+    ask(gateway, messages, stream, tools=TOOLS, max_tokens=1)
+    first, second = gateway.rows(2, outcome="ok")
+    assert (
+        second.conversation == first.conversation and second.cached_tokens > first.input_tokens - BLOCK_TOKENS
+    )
 
 
 def test_an_answer_follows_its_schema(gateway):

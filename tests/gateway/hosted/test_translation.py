@@ -157,7 +157,8 @@ def test_the_operator_can_have_a_field_ignored_passed_or_limited():
 def test_every_field_of_openais_is_known():
     translated = {"model", "messages", "tools", "stream", "stream_options", "prompt_cache_key"}
     translated |= {"max_tokens", "max_completion_tokens"}
-    assert CompletionCreateParamsStreaming.__annotations__.keys() == translated | set(FIELDS)
+    refused = {"audio", "modalities"}
+    assert CompletionCreateParamsStreaming.__annotations__.keys() == translated | refused | set(FIELDS)
 
 
 @pytest.mark.parametrize("provider", [OPENAI, ANTHROPIC])

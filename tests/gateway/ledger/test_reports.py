@@ -179,14 +179,20 @@ def test_a_conversation_is_found_by_its_id_or_any_of_its_names(ledger):
 @pytest.mark.parametrize(
     ("parameters", "complaint"),
     [
-        ({"by": "colour"}, "by"),
+        ({"by": "colour"}, "^`by` must be one of cause, day, model, tenant$"),
         ({"since": "yesterday"}, "`since` must be a day"),
         ({"until": "2027-02-30"}, "`until` must be a day"),
         ({"since": "1d", "until": "2d"}, "later than"),
-        ({"limit": "0"}, "limit"),
-        ({"tenannt": "a"}, "unknown field `tenannt`"),
+        ({"limit": "0"}, "^`limit` must be a whole number from 1 to 100$"),
+        ({"limit": "many"}, "^`limit` must be a whole number from 1 to 100$"),
+        ({"tenannt": "a"}, "^`tenannt` is not a parameter here; it takes tenant, model, "),
     ],
 )
 def test_a_bad_question_is_refused_with_its_cause(parameters, complaint):
     with pytest.raises(BadQuestion, match=complaint):
         report(None, "usage", parameters)
+
+
+def test_a_missing_parameter_is_named():
+    with pytest.raises(BadQuestion, match=r"^`conversation` is required$"):
+        report(None, "explain", {})
