@@ -42,11 +42,23 @@ class Fleet:
         # The replica, and its boot, from which each model's traits were read.
         self._traits_source: dict[ModelFacts, tuple[str, int]] = {}
 
-    def require_models(self, name: str | None = None) -> None:
-        """Until a replica has listed its models, an unknown name may be one of them."""
-        expects_more = bool(self.replicas or self._settings.discover) and len(self.models) == len(self.hosted)
-        if not self.models or (expects_more and name is not None and name not in self._names):
-            raise unavailable("The gateway is waiting for its first replica.")
+    def require_models(self, name: str | None = None, tenant: str | None = None) -> None:
+        """Refuse with 503, which clients retry, while no model is served or `name` may soon be."""
+        settings, waiting = self._settings, "The gateway is waiting for its first replica."
+        if not self.models:
+            raise unavailable(waiting)
+        if name is None or name in self._names:
+            return
+        # A tenant must not learn that a model exists which it may not use.
+        askers = [tenant] if tenant else ["", *settings.tenants]
+        if not all(settings.tenant(asker).visible_models([name]) for asker in askers):
+            return
+        if (self.replicas or settings.discover) and len(self.models) == len(self.hosted):
+            raise unavailable(waiting)
+        # In a rollout, a model's only pod can be gone before the next is found.
+        served = settings.aliases.get(name, name)
+        if settings.discover and any(served in replica.cards for replica in self.replicas.former.values()):
+            raise unavailable(f"No replica of `{name}` is up.")
 
     def server(self, url: str) -> Replica:
         """The replica that an attempt went to, or what stands for a hosted model."""

@@ -5,8 +5,10 @@ import logging
 
 import pytest
 
+from gateway.api.errors import ApiError
 from gateway.config import Settings, SettingsError, load_settings
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.health import ModelCard
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
@@ -16,6 +18,7 @@ from tests.support.talk import Talk
 
 QUESTION = [user("Hello?")]
 KEYS = {name: f"{name}-key-0123456789abcdef" for name in ("red", "blue", "green", "grey")}
+SOURCE = "dns://localhost:9"
 HOSTING = {"provider": "openai", "base_url": "http://127.0.0.1:9", "context_tokens": 1000}
 
 
@@ -102,6 +105,20 @@ def test_it_serves_while_the_replicas_start(host):
     gateway, _ = host(FakeOpenAI(), [FakeEngine()])
     assert gateway.http.get("/ready").is_success and gateway.chat(QUESTION, model="far").is_success
     assert gateway.chat(QUESTION).json()["error"]["code"] == "no_replica_available"
+
+
+def test_a_model_between_two_pods_is_unavailable_to_those_who_may_use_it():
+    own = {"aliases": {"n": "near"}, "tenants": {"red": {"models": "far"}}, "discover": SOURCE}
+    fleet = Fleet(Settings(hosted={"far": HOSTING}, **own))
+    fleet.set_members({"http://127.0.0.1:9": False})
+    fleet.replicas["http://127.0.0.1:9"].cards = {"near": ModelCard("near")}
+    fleet.set_members({})
+    fleet.models["other"] = fleet.models["far"]
+    for name in ("near", "n"):
+        with pytest.raises(ApiError, match=f"No replica of `{name}` is up"):
+            fleet.require_models(name, "blue")
+    for name, tenant in (("near", "red"), ("near", None), ("never", "blue"), ("far", "red")):
+        assert fleet.require_models(name, tenant) is None
 
 
 def test_calls_go_through_the_proxy_that_is_set(host, running):

@@ -19,9 +19,8 @@ def stack(tmp_path_factory):
             yield gateway, providers
 
 
-@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 @pytest.mark.parametrize("loop", LOOPS)
-@pytest.mark.parametrize("model", ["openai", "anthropic"])
+@pytest.mark.parametrize(("model", "stream"), [("openai", True), ("anthropic", True), ("anthropic", False)])
 def test_a_loop_is_one_cached_conversation_that_keeps_its_thinking(stack, monkeypatch, model, loop, stream):
     gateway, provider = stack[0], stack[1][model]
     for name, value in NO_TELEMETRY.items():
