@@ -61,6 +61,8 @@ async def running_pipeline(
     warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)
     summaries = SummaryWriter(fleet, admission, lessons, own_calls, background)
+    # All that listens to the other gateways must exist before they tell their state.
+    quotas = Quotas(Limiter(settings.tenant), peers)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
@@ -77,7 +79,7 @@ async def running_pipeline(
             settings,
             store.secret,
             fleet,
-            Quotas(Limiter(settings.tenant), peers),
+            quotas,
             drafter,
             memory,
             Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),

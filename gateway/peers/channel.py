@@ -4,6 +4,7 @@ import asyncio
 import base64
 import zlib
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import psycopg
@@ -27,17 +28,14 @@ class Channel:
     def __init__(self, database: sqlalchemy.Engine) -> None:
         """This blocks, and raises `StoreError`."""
         try:
-            pooled = database.raw_connection()
-            connection: Any = pooled.driver_connection
-            pooled.detach()
-            self._connection: psycopg.Connection[Any] = connection
-            connection.autocommit = True
-            # Channels are the database's, and each of its schemas may hold a store.
-            key = zlib.crc32(f"gateways {self._value('select current_schema()')}".encode())
-            self._name = b"warmline_%d" % key
-            connection.execute(b"listen " + self._name)
-            self._value("select pg_advisory_lock_shared(%s::bigint)", key)
-            self.other_listeners: int = self._value(_LISTENERS, key) - 1
+            with ExitStack() as on_failure:
+                pooled = database.raw_connection()
+                connection: Any = pooled.driver_connection
+                pooled.detach()
+                self._connection: psycopg.Connection[Any] = connection
+                on_failure.callback(connection.close)
+                self._listen()
+                on_failure.pop_all()
         except (psycopg.Error, sqlalchemy.exc.SQLAlchemyError) as error:
             raise StoreError(reason(error)) from None
         self._pq = self._connection.pgconn
@@ -69,6 +67,17 @@ class Channel:
             self._loop.remove_writer(self._socket)
             self._connection.close()
             self._lost.set_result(why)
+
+    def _listen(self) -> None:
+        self._connection.autocommit = True
+        # The server keeps every notification until its slowest listener has it.
+        self._value("select set_config('tcp_user_timeout', '30s', false)")
+        # Channels are the database's, and each of its schemas may hold a store.
+        key = zlib.crc32(f"gateways {self._value('select current_schema()')}".encode())
+        self._name = b"warmline_%d" % key
+        self._connection.execute(b"listen " + self._name)
+        self._value("select pg_advisory_lock_shared(%s::bigint)", key)
+        self.other_listeners: int = self._value(_LISTENERS, key) - 1
 
     def _value(self, query: str, *values: object) -> Any:
         return self._connection.execute(query.encode(), values).fetchall()[0][0]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import socket
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -88,6 +88,11 @@ class Peers:
     @property
     def count(self) -> int:
         return len(self._known)
+
+    @property
+    def silent(self) -> Collection[str]:
+        """Those that missed a turn and have said nothing since. What is known of them may be stale."""
+        return self._turns.silent
 
     @property
     def introduced(self) -> int:

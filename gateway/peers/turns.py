@@ -44,6 +44,10 @@ class Turns:
     def are_needed(self) -> bool:
         return len(self._others) > len(self._silent)
 
+    @property
+    def silent(self) -> Collection[str]:
+        return self._silent
+
     def take(self, work: Callable[[], None]) -> None:
         if not self.are_needed:
             work()

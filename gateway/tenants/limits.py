@@ -1,7 +1,7 @@
 """Limits on a tenant's calls and tokens. No I/O; the clock is an argument."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -79,8 +79,9 @@ class _Account:
             self.running_calls += calls
             self.tell(Spent(self.tenant, requests, tokens, self.running_calls))
 
-    def check(self, now_s: float) -> None:
-        full = 0 < self.concurrency <= self.running_calls + sum(self.calls_elsewhere.values())
+    def check(self, now_s: float, silent: Collection[str]) -> None:
+        elsewhere = sum(calls for gateway, calls in self.calls_elsewhere.items() if gateway not in silent)
+        full = 0 < self.concurrency <= self.running_calls + elsewhere
         _refuse_for_longest(
             (self.requests.wait_s(now_s), "rate", self.requests.per_minute, "requests a minute"),
             (_SLOT_WAIT_S if full else 0.0, "concurrency", self.concurrency, "concurrent calls"),
@@ -138,10 +139,13 @@ class Limiter:
         # For the other gateways.
         self.tell: Callable[[Spent], None] = lambda _: None
 
-    def admit(self, tenant: str, now_s: float) -> Ticket:
-        """Raises 429, which costs the tenant nothing. The ticket must be closed."""
+    def admit(self, tenant: str, now_s: float, silent: Collection[str] = ()) -> Ticket:
+        """Raises 429, which costs the tenant nothing. The ticket must be closed.
+
+        Calls at `silent` gateways may have ended, and refuse nobody.
+        """
         account = self._account(tenant, now_s)
-        account.check(now_s)
+        account.check(now_s, silent)
         account.spend(now_s, requests=1, calls=1)
         return Ticket(account)
 

@@ -19,7 +19,7 @@ class Quotas:
         """Raises 429, which costs the tenant nothing. The ticket must be closed."""
 
         def admit() -> Ticket:
-            return self._limiter.admit(tenant, time.monotonic())
+            return self._limiter.admit(tenant, time.monotonic(), self._peers.silent)
 
         if not self._peers.count or not self._limiter.limits(tenant, time.monotonic()):
             return admit()
