@@ -47,6 +47,9 @@ class Steering(BackgroundServer):
         body = await request.json() if request.can_read_body else None
         if request.path == "/v1/chat/completions" and body.get("max_tokens") != 1:
             body["structured_outputs"] = {"choice": [as_hermes(self._reply(body))]}
+            # For a strict tool, vLLM would put its own grammar in place of the script.
+            for tool in body.get("tools", ()):
+                tool["function"].pop("strict", None)
         async with aiohttp.request(request.method, self._engine_url + request.path_qs, json=body) as answer:
             response = web.StreamResponse(status=answer.status, headers={"content-type": answer.content_type})
             await response.prepare(request)
