@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+import msgspec
 from msgspec import Raw
 
 from gateway.api.errors import ApiError
@@ -51,12 +52,16 @@ class MessagesTranslator(Translator):
 
     def _tell(self, step: Step) -> Iterator[Json]:
         block, place = step.block, {"index": step.block.index}
+        # SDKs fail on input that is not the start of an object, so that waits for the block's end.
+        is_held = block.kind == "call" and not _opens_object(block)
         if step.what == "open":
             yield {"type": "content_block_start", **place, "content_block": _empty_block(block)}
         elif step.what == "grow":
-            kind, name = _DELTAS[block.kind]
-            yield {"type": "content_block_delta", **place, "delta": {"type": kind, name: step.text}}
+            if not is_held:
+                yield _delta(block, step.text)
         else:
+            if is_held:
+                yield _delta(block, msgspec.json.encode(_whole_block(block)["input"]).decode())
             if block.kind == "reasoning":
                 delta = {"type": "signature_delta", "signature": block.signature or _SIGNATURE}
                 yield {"type": "content_block_delta", **place, "delta": delta}
@@ -109,6 +114,15 @@ def _usage(tokens: Tokens) -> Json:
         "cache_creation_input_tokens": written,
         "output_tokens": tokens.output,
     }
+
+
+def _opens_object(block: Block) -> bool:
+    return next(filter(None, map(str.lstrip, block.pieces)), "").startswith("{")
+
+
+def _delta(block: Block, text: str) -> Json:
+    kind, name = _DELTAS[block.kind]
+    return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
 
 
 def _empty_block(block: Block) -> Json:

@@ -9,6 +9,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_hexdigest
 
 from gateway.api.errors import invalid
+from gateway.conversation.order import decode_verbatim
 from gateway.dialects.chat import Json
 from gateway.dialects.reading import read, unsupported
 from gateway.dialects.responses.archive import Archive
@@ -85,7 +86,7 @@ def _named(items: Sequence[Raw]) -> dict[str, Raw]:
 
 def _listed(item_id: str, raw: Raw) -> Json:
     """A request may abbreviate an item, and a list may not."""
-    given = {name: value for name, value in msgspec.json.decode(raw).items() if value is not None}
+    given = {name: value for name, value in decode_verbatim(raw).items() if value is not None}
     item: Json = {"type": "message", "status": "completed", **given, "id": item_id}
     if item["type"] == "message":
         content = item["content"]

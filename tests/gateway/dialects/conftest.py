@@ -21,7 +21,7 @@ def gateway(_shared):
 @pytest.fixture
 def engine(_shared):
     _, engine = _shared
-    engine.reply, engine.reports_cached = None, True
+    engine.reply, engine.reports_cached, engine.token_s = None, True, 0.0
     engine.received.clear()
     engine.script.clear()
     return engine

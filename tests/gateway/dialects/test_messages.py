@@ -205,9 +205,12 @@ def test_a_stream_builds_the_message_that_a_whole_answer_is(api, client, engine)
     assert outline == [("message_start", None), *blocks, ("message_delta", None), ("message_stop", None)]
 
 
-def test_arguments_that_are_not_an_object_do_not_pass_for_none(api, engine):
+def test_arguments_that_are_not_an_object_do_not_pass_for_none(api, client, engine):
     engine.reply = {"tool_calls": [call("read", '{"b": ')]}
     assert api.create()["content"][0]["input"] == {"invalid_json": '{"b": '}
+    engine.reply, engine.token_s = {"tool_calls": [call("read", ' "a {b}"')]}, 0.01
+    with client.messages.stream(**api.defaults) as stream:
+        assert stream.get_final_message().content[0].input == {"invalid_json": ' "a {b}"'}
 
 
 def test_a_hosted_models_signature_goes_out_and_comes_back(api, client, engine):

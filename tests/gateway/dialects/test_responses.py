@@ -244,3 +244,12 @@ def test_tokens_are_counted_with_the_previous_response(api, engine, sdk):
     ask = {"model": MODEL, "input": prose(900), "previous_response_id": api.create(input=prose(3000))["id"]}
     counted = sdk(api.gateway).responses.input_tokens.count(**ask).input_tokens
     assert counted == pytest.approx(api.create(**ask)["usage"]["input_tokens"], rel=0.02)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_miss_is_explained_against_a_response(api, stream):
+    ask = {"input": prose(900, stream), "instructions": prose(900)}
+    first = api.create(**ask)
+    changed = ask | {"tools": [tool()], "prompt_cache_options": {"comparison_response_id": first["id"]}}
+    response = api.stream(**changed)[-1]["response"] if stream else api.create(**changed)
+    assert response["prompt_cache_diagnostics"]["reason"] == "tools_changed"

@@ -1,5 +1,6 @@
 """The real SDKs, each through a tool loop and a follow-up turn."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -64,3 +65,10 @@ def test_one_conversation_gives_the_same_prompts_and_ledger_totals_in_every_dial
     chat = seen("openai_chat")
     for loop in ("openai_responses", "openai_responses_chained", "anthropic_messages"):
         assert seen(loop) == chat, loop
+
+
+def test_the_tool_runner_is_refused_its_thread_once_and_then_sends_everything(stack, run):
+    refused = partial(stack[0].rows, outcome="unsupported_parameter")
+    before = len(refused())
+    run("anthropic_tool_runner", "What is the thread about?", False)
+    assert 0 < len(refused()) - before <= len(ANSWERS)
