@@ -115,7 +115,10 @@ class Pipeline:
     ) -> Call:
         (request, model), tenant = self._aim(as_sent, caller), caller.tenant
         if client.translator:
-            request = request.within(model.counter.context_tokens)
+            hosted = self.fleet.hosted.get(request.model)
+            provider = hosted.hosting.provider if hosted else None
+            fields = client.translator.fitted(request.fields, model.counter.context_tokens, provider)
+            request = replace(request, fields=fields)
         entry.model = request.model
         entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)
         draft = await self.drafter.read(tenant, request, model, self.settings.policies[entry.policy])

@@ -114,12 +114,6 @@ class Request:
         fields = {**self.fields, "model": Raw(msgspec.json.encode(model))}
         return replace(self, fields=fields, model=model, alias=self.model)
 
-    def within(self, context_tokens: int) -> "Request":
-        """Without a limit on the answer that the context makes idle, and that an engine would refuse."""
-        if (msgspec.json.decode(self.fields.get("max_tokens", _NULL)) or 0) < context_tokens:
-            return self
-        return replace(self, fields={name: raw for name, raw in self.fields.items() if name != "max_tokens"})
-
     @property
     def prompt_field(self) -> str:
         return "messages" if self.dialect == "chat" else "prompt"

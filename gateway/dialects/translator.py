@@ -9,6 +9,7 @@ from gateway.api.errors import ApiError
 from gateway.api.sse import DONE, EventParser
 from gateway.dialects.answer import Answer, Step
 from gateway.dialects.chat import Json
+from gateway.dialects.reading import Fields
 
 
 class Translator(ABC):
@@ -27,6 +28,13 @@ class Translator(ABC):
     @abstractmethod
     def count(self, tokens: int) -> Json:
         """The answer to a request for the prompt's size."""
+
+    def fitted(self, chat: Fields, context_tokens: int, provider: str | None) -> Fields:
+        """The chat request's fields for the model that it is going to. `provider` is a hosted one's."""
+        # Clients ask for long answers whatever the model, and an engine refuses a limit over its context.
+        if (msgspec.json.decode(chat.get("max_tokens", b"null")) or 0) < context_tokens:
+            return chat
+        return {name: raw for name, raw in chat.items() if name != "max_tokens"}
 
     async def whole(self, chat_reply: bytes) -> bytes:
         self._answer.add(chat_reply)

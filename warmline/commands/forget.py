@@ -13,7 +13,7 @@ def forget(
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """Delete a tenant's ledger rows, transcripts, responses and other stored text, for good. Its keys stay."""
+    """Delete a tenant's ledger rows, transcripts, responses and other text, for good. Its keys stay."""
     from gateway.ledger.deletion import forget_tenant
 
     if not tenant:

@@ -11,7 +11,7 @@ from gateway.api.request import split_fields
 from gateway.dialects.answer import Block, Step, Tokens
 from gateway.dialects.chat import Json
 from gateway.dialects.messages.request import as_chat, read_request, require_max_tokens
-from gateway.dialects.reading import aside
+from gateway.dialects.reading import Fields, aside
 from gateway.dialects.translator import Translator
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
@@ -34,9 +34,16 @@ class MessagesTranslator(Translator):
     def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
 
+    def fitted(self, chat: Fields, context_tokens: int, provider: str | None) -> Fields:
+        if provider == "anthropic" and self._thinking:
+            self.ignored -= {"thinking.budget_tokens", "thinking.display"}
+            chat = {**chat, "thinking": self._thinking}
+        return super().fitted(chat, context_tokens, provider)
+
     def _translate(self, body: bytes) -> bytes:
         fields = split_fields(body)
         self._options = read_request(fields)
+        self._thinking = fields["thinking"] if self._options.thinking else None
         if not self._counts_only:
             require_max_tokens(self._options)
         return as_chat(fields, self._options, self.ignored)

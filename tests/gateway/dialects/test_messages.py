@@ -5,7 +5,9 @@ import pytest
 
 from tests.fakes.template import MODEL
 from tests.support.dialects import Messages, call, scripted
+from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user
+from tests.support.providers import FakeAnthropic, hosting
 
 SCHEMA = {"type": "object", "properties": {"b": {"type": "string"}, "a": {"type": "number"}}}
 TOOL = {"name": "read", "description": "Reads.", "input_schema": SCHEMA}
@@ -136,6 +138,14 @@ def test_a_hint_without_effect_is_named(api):
     response = api.post(thinking={"type": "enabled", "budget_tokens": 2000})
     assert response.headers["x-warmline-ignored"] == "thinking.budget_tokens"
     assert "x-warmline-ignored" not in api.post(**MARK).headers
+
+
+def test_a_hosted_anthropic_model_gets_the_thinking_that_was_asked_for(running, tmp_path):
+    provider, thinking = running(FakeAnthropic()), {"type": "enabled", "budget_tokens": 1024}
+    gateway = running(RunningGateway([], tmp_path, hosted={"far": hosting(provider)}))
+    response = Messages(gateway).post(model="far", max_tokens=2000, thinking=thinking)
+    assert response.is_success and "x-warmline-ignored" not in response.headers
+    assert provider.bodies[-1]["thinking"] == thinking
 
 
 @pytest.mark.parametrize(
