@@ -85,6 +85,7 @@ def _running(
         yield Target(
             arms=[arm for arm in _arms(urls, stack.url) if arm.name in names],
             urls=[*urls, stack.url],
+            model=stack.served_model(),
             instruments=Instruments(Counters(http, urls), meter),
             engine=f"{first.engine.name} ({engine_version(http, urls[0])})",
             hardware=counted(gpus.values()) or _cpus(first),

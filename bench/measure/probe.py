@@ -59,6 +59,10 @@ def _card(http: httpx.Client, url: str, model: str | None) -> _Card:
         return next((card for card in cards if card.id == model), _Card(model))
     if not cards:
         raise BenchError(f"{url}/v1/models answered {response.status_code} and lists no model; name one")
+    # Among several, the first might be a hosted one that is paid for by the token.
+    if len(cards) > 1:
+        names = ", ".join(card.id for card in cards[:10])
+        raise BenchError(f"{url} serves several models; name one, as in `warmline bench MODEL …`: {names}")
     return cards[0]
 
 

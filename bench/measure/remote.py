@@ -40,6 +40,7 @@ def remote_targets(options: Options) -> Generator[Target]:
         yield Target(
             arms=arms,
             urls=urls,
+            model=next(iter(options.arguments), None),
             instruments=Instruments(counters, meter),
             engine=f"a running server ({engine_version(http, urls[0])})",
             hardware=counted(gpu_names) or "hardware that the bench cannot see",

@@ -52,8 +52,7 @@ class Session:
         with closing(targets):
             for target in targets:
                 with self._progress.step("Warming up"), http_client(options.api_key) as http:
-                    model = options.arguments[0] if options.is_remote and options.arguments else None
-                    served = probe(http, target.urls, model, options.api_key)
+                    served = probe(http, target.urls, target.model, options.api_key)
                 # Made once: an engine without its cache can choose another context length.
                 if source is None:
                     source = self._source(target, served)

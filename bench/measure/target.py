@@ -17,6 +17,8 @@ class Target:
     arms: Sequence[Arm]
     # Every URL that takes calls.
     urls: Sequence[str]
+    # None is the only one that the first URL lists.
+    model: str | None
     instruments: Instruments
     engine: str
     hardware: str

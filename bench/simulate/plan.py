@@ -71,13 +71,13 @@ def need(
     """The fewest replicas that meet the limit."""
 
     @cache
-    def run(replicas: int) -> Figures:
+    def run(replicas: int) -> Figures | None:
         say(f"{policy}, {replicas:,} replicas")
-        return replace(study, replicas=replicas).run(policy, conversations)
+        return replace(study, replicas=replicas).within(turn_limit_s, policy, conversations)
 
     # With a replica for every conversation, more cannot help. Hashing needs more to keep them apart.
     most = min(MOST_REPLICAS, 4 * conversations)
-    too_few = last_passing(lambda replicas: run(replicas).p95_turn_s > turn_limit_s, 1, most)
+    too_few = last_passing(lambda replicas: not run(replicas), 1, most)
     if too_few == most:
         return Need(policy)
     gpus = (replicas := too_few + 1) * study.profile.gpus

@@ -63,7 +63,9 @@ def _study(request: Request) -> tuple[Study, str, int]:
     else:
         name = f"agent turns of {file.fixed_tokens:,} fixed tokens and {file.rounds} rounds"
         name += f" with results of {file.result_tokens:,}"
-        whole = Workload(name, profile.block_tokens, agent_scripts(file, profile.block_tokens))
+        # Blocks are merged for speed, as far as their rounding stays a small part of a result.
+        block_tokens = profile.block_tokens * max(1, file.result_tokens // (16 * profile.block_tokens))
+        whole = Workload(name, block_tokens, agent_scripts(file, block_tokens))
     if not any(whole.scripts):
         raise BenchError(f"{name} holds no call: a conversation needs an answer, a trace a request")
     profile = replace(profile, block_tokens=whole.block_tokens)

@@ -28,21 +28,41 @@ class Timings:
     done_s: float = 0.0
 
 
+class TooSlow(Exception):
+    """The 95th-percentile turn is already known to be over the limit."""
+
+
 class Run:
     def __init__(self, policy: str, replicas: int, profile: Profile) -> None:
         self._clock, self._block_tokens = Environment(), profile.block_tokens
         self._fleet = {str(number): Replica(self._clock, profile) for number in range(replicas)}
         self._router = ROUTERS[policy](self._clock, list(self._fleet), profile)
         self._timings = Timings()
+        # By session, for each call in progress: now, less the time that its turn has taken.
+        self._turn_starts_s: dict[str, float] = {}
 
-    def play(self, arrivals: Sequence[Arrival]) -> Timings:
+    def play(self, arrivals: Sequence[Arrival], turn_limit_s: float | None = None) -> Timings:
+        """With a limit it may raise `TooSlow`, since an overloaded fleet takes long to simulate."""
         clock, timings = self._clock, self._timings
+        if turn_limit_s:
+            turns = sum(1 + sum(not call.calls_tool for call in each.script[:-1]) for each in arrivals)
+            clock.process(self._watch(turn_limit_s, turns))
         clock.run(clock.all_of([clock.process(self._client(arrival)) for arrival in arrivals]))
         totals = [replica.engine.totals for replica in self._fleet.values()]
         timings.prefilled_tokens = sum(each.prefilled_tokens for each in totals)
         timings.preemptions = sum(each.preemptions for each in totals)
         timings.refusals, timings.done_s = self._router.refusals, clock.now
         return timings
+
+    def _watch(self, limit_s: float, turns: int) -> Process:
+        seen = ended_late = 0
+        while True:
+            yield self._clock.timeout(max(1, limit_s))
+            ended_late += sum(turn_s > limit_s for turn_s in self._timings.turns_s[seen:])
+            seen, now_s = len(self._timings.turns_s), self._clock.now
+            running_late = sum(now_s - start_s > limit_s for start_s in self._turn_starts_s.values())
+            if ended_late + running_late > 0.05 * turns:
+                raise TooSlow
 
     def _client(self, arrival: Arrival) -> Process:
         clock, timings, router = self._clock, self._timings, self._router
@@ -53,6 +73,7 @@ class Run:
             yield clock.timeout(call.pause_s if index else arrival.start_s)
             conversation, home = (f"{session}.{index}", None) if call.parent is None else visits[call.parent]
             tokens, asked_s = call.prompt_tokens, clock.now
+            self._turn_starts_s[session] = asked_s - turn_s
             demand = Demand(
                 conversation, tokens, home, call.warm_tokens, head=call.head, head_tokens=call.head_tokens
             )
@@ -75,6 +96,7 @@ class Run:
             timings.sent_tokens += tokens
             timings.cached_tokens += cached_tokens
             turn_s += clock.now - asked_s
+            del self._turn_starts_s[session]
             if not call.calls_tool or index == len(arrival.script) - 1:
                 timings.turns_s.append(turn_s)
                 turn_s = 0.0

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from bench.capacity import last_passing
 from bench.errors import BenchError
 from bench.simulate.profile import Profile
-from bench.simulate.run import Run, Timings
+from bench.simulate.run import Run, Timings, TooSlow
 from bench.simulate.script import Script
 from bench.simulate.workload import Arrival, draw, floor_tokens
 
@@ -51,11 +51,19 @@ class Study:
     # If set, KV memory is sized so that the conversations' final sizes sum to this many times the fleet's.
     pressure: float | None = None
 
-    def run(self, policy: str, conversations: int) -> Figures:
+    def within(self, turn_limit_s: float, policy: str, conversations: int) -> Figures | None:
+        """The run, if its 95th-percentile turn is within the limit."""
+        try:
+            figures = self.run(policy, conversations, turn_limit_s)
+        except TooSlow:
+            return None
+        return figures if figures.p95_turn_s <= turn_limit_s else None
+
+    def run(self, policy: str, conversations: int, turn_limit_s: float | None = None) -> Figures:
         profile, arrivals = self.profile, draw(self.scripts, conversations, self.window_s, self.seed)
         if self.pressure:
             profile = replace(profile, kv_tokens=self._kv_tokens_for(arrivals, self.pressure))
-        timings = Run(policy, self.replicas, profile).play(arrivals)
+        timings = Run(policy, self.replicas, profile).play(arrivals, turn_limit_s)
         return _figures(policy, conversations, profile, timings, floor_tokens(arrivals, profile.block_tokens))
 
     def _kv_tokens_for(self, arrivals: Sequence[Arrival], pressure: float) -> int:

@@ -250,3 +250,11 @@ def test_gpu_seconds_joules_and_cost_come_from_nvml(engines, monkeypatch):
     figures = [means(report, name)["sticky"] for name in ("busy_s", "joules", "cost")]
     assert figures == pytest.approx([2 * 0.3, 2 * 40, 2 * 0.3])
     assert (report.setting.device, report.setting.hardware) == ("GPU", "1 x Fake GPU")
+
+
+def test_among_several_models_none_is_guessed(engines):
+    engines[0].adapters = ["other"]
+    with pytest.raises(BenchError, match="several models"):
+        measure(engines[:1])
+    assert not engines[0].received
+    assert measure(engines[:1], arguments=["other"], arms=["sticky"]).setting.model == "other"

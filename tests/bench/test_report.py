@@ -95,7 +95,7 @@ def test_an_arm_with_failed_calls_claims_no_saving():
 
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):
-    name = "<script>$x_^$</script>.jsonl"
+    name = "<script>$x_^$</script>"
     report = report_of(
         ARMS, name, replace(SETTING, model=name, turn_limit_s=5), [SERIAL, Load(concurrency=4)]
     )
