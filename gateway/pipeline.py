@@ -102,7 +102,7 @@ class Pipeline:
     def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
         """The request as its tenant may send it, and the model that it is for."""
         request, tenant = isolate(as_sent, self.secret, caller), caller.tenant
-        self.fleet.require_models(as_sent.model)
+        self.fleet.require_models(as_sent.model, tenant)
         self.settings.tenant(tenant).check_model(as_sent.model, names := self.fleet.names())
         request = request.aimed_at(names[as_sent.model])
         if caller.keyed and not self.settings.shares_cache(tenant):

@@ -80,7 +80,7 @@ def add_routes(
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, object]:
-        fleet.require_models(name)
+        fleet.require_models(name, request.user.tenant)
         settings.tenant(request.user.tenant).check_model(name, names := fleet.names())
         return _card(name, fleet.models[names[name]])
 
