@@ -7,6 +7,7 @@ from typer.core import TyperGroup
 
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.measure import run
+from warmline.commands.overhead import overhead
 from warmline.commands.reports import compare, show
 from warmline.commands.simulate import calibrate, plan, simulate
 
@@ -29,3 +30,4 @@ bench.command()(compare)
 bench.command(context_settings=PASS_THROUGH)(calibrate)
 bench.command()(simulate)
 bench.command()(plan)
+bench.command()(overhead)

@@ -1,0 +1,92 @@
+"""Calls that cost their sender little, so that the router is what is measured."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+import msgspec
+from msgspec import Raw
+
+from bench.errors import BenchError
+from bench.overhead.stub import Hint
+from bench.workloads.text import Filler
+
+# Of filler text, with its space.
+_WORD_BYTES = 5.7
+
+
+class _Choice(msgspec.Struct):
+    message: Raw
+
+
+class _Answer(msgspec.Struct):
+    choices: list[_Choice]
+
+
+class Caller:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._session, self._url, self._model = session, f"{url}/v1/chat/completions", model
+
+    def body(self, messages: list[Raw], hint: Hint, **fields: Any) -> bytes:
+        return msgspec.json.encode({"model": self._model, "messages": messages, "user": str(hint), **fields})
+
+    @asynccontextmanager
+    async def post(self, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with self._session.post(self._url, data=body) as response:
+                if response.status != 200:
+                    raise BenchError(
+                        f"{self._url} answered {response.status}: {(await response.text())[:300]}"
+                    )
+                yield response
+        except aiohttp.ClientError as error:
+            raise BenchError(f"a call to {self._url} failed: {error!r}") from error
+
+    async def stream(self, talk: "Talk", chunks: int, chunk_ms: int) -> list[float]:
+        """When each piece of the answer came."""
+        hint, times_s, words = Hint(talk.tokens, 0, chunk_ms), [], 0
+        async with self.post(self.body(talk.messages, hint, stream=True, max_tokens=chunks)) as response:
+            async for piece, _ in response.content.iter_chunks():
+                times_s.append(time.monotonic())
+                words += piece.count(b'" word"')
+        # A word can be split between two pieces.
+        if words < 0.9 * chunks:
+            raise BenchError(f"{self._url} passed on {words} of {chunks} chunks")
+        return times_s
+
+
+@asynccontextmanager
+async def calling(url: str, model: str) -> AsyncIterator[Caller]:
+    connector, headers = aiohttp.TCPConnector(limit=0), {"content-type": "application/json"}
+    async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
+        yield Caller(session, url, model)
+
+
+class Talk:
+    """A conversation of about that size, whose text no other has. It ends with a question."""
+
+    def __init__(self, filler: Filler, messages: int, message_bytes: int) -> None:
+        self._filler, self._words = filler, max(1, round((message_bytes - 30) / _WORD_BYTES))
+        self.messages: list[Raw] = []
+        self.tokens = self._cached_tokens = 0
+        for number in range(messages | 1):
+            self._add("assistant" if number % 2 else "user")
+
+    async def go_on(self, caller: Caller) -> float:
+        """Send it, and add the answer and another question. Returns the call's seconds."""
+        body = caller.body(self.messages, Hint(self.tokens, self._cached_tokens))
+        started_s = time.monotonic()
+        async with caller.post(body) as response:
+            answer = await response.read()
+        took_s, self._cached_tokens = time.monotonic() - started_s, self.tokens
+        self.messages.append(msgspec.json.decode(answer, type=_Answer).choices[0].message)
+        self._add("user")
+        return took_s
+
+    def _add(self, role: str) -> None:
+        self.messages.append(
+            Raw(msgspec.json.encode({"role": role, "content": self._filler.text(self._words)}))
+        )
+        self.tokens += self._words

@@ -1,0 +1,45 @@
+"""`warmline bench overhead`."""
+
+from typing import Annotated
+
+import typer
+
+from warmline.commands.common import interrupt_on_signals, reported
+
+Peer = Annotated[str | None, typer.Option(help="This router's executable, to measure it in the same run.")]
+
+
+def overhead(
+    smg: Peer = None,
+    vllm_router: Peer = None,
+    litellm: Peer = None,
+    tokenizer: Annotated[
+        str, typer.Option(help="The model whose tokenizer the gateway counts with: a hub name or a folder.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    repeats: Annotated[int, typer.Option(min=1, max=100, help="Runs of each kind of work.")] = 3,
+    check: Annotated[
+        list[str] | None,
+        typer.Option(help="Run this check instead: scaling, stall, streams or memory. Repeatable."),
+    ] = None,
+    calls: Annotated[
+        int, typer.Option(min=100, max=10**8, help="The calls of the memory check.")
+    ] = 1_000_000,
+) -> None:
+    """Measure the gateway's own CPU time and added latency, in front of a stub engine."""
+    interrupt_on_signals()
+    from bench.errors import BenchError
+    from bench.overhead import run, servers
+    from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+    from serving.progress import Progress
+
+    given = {servers.SMG: smg, servers.VLLM_ROUTER: vllm_router, servers.LITELLM: litellm}
+    peers = {name: path for name, path in given.items() if path}
+    with reported("bench overhead", BenchError, NoTokenizer, OSError):
+        if check and peers:
+            raise BenchError("--check measures Warmline alone; leave the other routers out")
+        # Without it the gateway would only estimate, which is cheaper.
+        load_tokenizer(tokenizer)
+        if check:
+            run.check_bounds(tokenizer, check, calls, typer.echo)
+        else:
+            typer.echo(run.compare_costs(tokenizer, peers, repeats, Progress()))
