@@ -12,6 +12,7 @@ from gateway.admission import Admission
 from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.errors import ApiError
+from gateway.api.occupancy import Hold, Occupancy
 from gateway.api.replicas import add_replica_routes
 from gateway.api.routes import add_routes
 from gateway.background.chores import Chores
@@ -34,6 +35,8 @@ from gateway.tenants.keys import Caller
 from gateway.wiring import running_pipeline
 
 _LAST_WORD_S = 1.0
+# They are answered however full the gateway is.
+_PROBES = ("/health", "/ready", "/metrics")
 _STOPPING = ApiError(
     503,
     "The gateway is shutting down.",
@@ -51,6 +54,7 @@ class Gateway:
         self._fleet = Fleet(settings)
         self._roster = Roster(settings, self._fleet, self._store.database)
         self._stopping = asyncio.Event()
+        self.occupancy = Occupancy(settings.max_open_requests, settings.max_open_bytes)
         self._telemetry = Telemetry(settings, self._fleet)
         self._admission = Admission(self._fleet, Scheduler(settings.max_wait_s))
         self.background, self._calls = Chores(), Chores()
@@ -78,12 +82,10 @@ class Gateway:
         if refusal:
             self._telemetry.metrics.count_refusal(caller.tenant if caller else None, refusal.code)
             await client.send_error(refusal)
-        # Inference goes around the framework, which would add its own work to every streamed chunk.
-        elif caller and scope["method"] == "POST" and (route := ROUTES.get(scope["path"])):
-            client.translator = route.translator(client.request_id, caller.tenant, self._archive)
-            await self._serve(route, client, caller)
-        else:
+        elif caller is None or scope["path"] in _PROBES:
             await self._api({**scope, "user": caller}, receive, client.send_for_framework)
+        else:
+            await self._hold_and_answer(scope, receive, client, caller)
 
     async def drain(self) -> None:
         """Take no new call, and give those in progress `drain_s` to finish."""
@@ -93,6 +95,25 @@ class Gateway:
     def _scrape(self) -> CollectorRegistry:
         self._loads.refresh()
         return self._telemetry.metrics.registry
+
+    async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
+        route = ROUTES.get(scope["path"]) if scope["method"] == "POST" else None
+        try:
+            client.hold = hold = Hold(self.occupancy, caller.tenant)
+        except ApiError as full:
+            is_call = route and not route.counts_only
+            await (self._pipeline.refuse(client, caller, full) if is_call else client.send_error(full))
+            return
+        try:
+            # Inference goes around the framework, which would add its own work to every streamed chunk.
+            if route:
+                client.translator = route.translator(client.request_id, caller.tenant, self._archive, hold)
+                await self._serve(route, client, caller)
+            else:
+                scope = {**scope, "user": caller, "state": {"client": client}}
+                await self._api(scope, receive, client.send_for_framework)
+        finally:
+            hold.release()
 
     async def _serve(self, route: Route, client: Client, caller: Caller) -> None:
         if route.counts_only:

@@ -11,6 +11,33 @@ _SURROGATES = re.compile(
 )
 
 
+# Each value that is read becomes an object of some fifty times the two bytes that can spell it.
+MAX_VALUES = 500_000
+# Small enough that no step keeps other threads waiting.
+_PIECE_BYTES = 65_536
+_NOT_MARKS = bytes(set(range(256)) - set(b',[{"'))
+
+
+def has_too_many_values(text: bytes | str) -> bool:
+    """Without reading any: a value follows each comma and opening bracket that is outside a string."""
+    if len(text) <= 2 * MAX_VALUES:
+        return False
+    data = text.encode() if isinstance(text, str) else text
+    starts = range(0, len(data), _PIECE_BYTES)
+    if sum(len(data[at : at + _PIECE_BYTES].translate(None, _NOT_MARKS)) for at in starts) <= MAX_VALUES:
+        return False
+    values, in_string, is_escaped = 0, False, False
+    for at in starts:
+        piece = data[at + is_escaped : at + _PIECE_BYTES].replace(b"\\\\", b"")
+        is_escaped = piece.endswith(b"\\")
+        runs = piece.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
+        values += sum(map(len, runs[in_string::2]))
+        in_string ^= len(runs) % 2 == 0
+        if values > MAX_VALUES:
+            return True
+    return False
+
+
 def mend_surrogates(text: bytes) -> bytes:
     """Replace each lone surrogate escape, left by a client that cut a string inside an emoji, by U+FFFD."""
     return _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], text)
@@ -30,7 +57,10 @@ def canonical(value: Any) -> str:
 
 
 def respell(text: str | msgspec.Raw) -> str:
-    """The canonical spelling of JSON text. Text that is not JSON is its own."""
+    """The canonical spelling of JSON text. Text that is not JSON, or has too many values, is its own."""
+    # A body's own values were counted as it came, but not those in its strings.
+    if isinstance(text, str) and has_too_many_values(text):
+        return text
     try:
         return canonical(_decode_values(text))
     except (msgspec.DecodeError, RecursionError):

@@ -4,9 +4,14 @@ import asyncio
 import logging
 import socket
 import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 
+from gateway.api.connection import Connection, Connections
+from gateway.api.descriptors import make_room_for, max_connections
 from gateway.app import Gateway
 from gateway.config import Settings, SettingsError
 from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
@@ -18,12 +23,22 @@ log = logging.getLogger(__name__)
 _KEEP_ALIVE_S = 75
 # For the requests that are left after the drain, which carry no inference.
 _CLOSE_S = 1
+_TICKS_A_SECOND = 10
+# Left to itself, the kernel takes megabytes for a reader that has stalled, and hides a slow one's progress.
+_UNSENT_BYTES = 131_072
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, settings: Settings) -> None:
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, settings: Settings, crowd: Connections
+    ) -> None:
         super().__init__(config)
-        self._gateway, self._settings = gateway, settings
+        self._gateway, self._settings, self._crowd = gateway, settings, crowd
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % _TICKS_A_SECOND == 0:
+            self._crowd.inspect(self.server_state.connections)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that /ready and /health can be asked."""
@@ -53,8 +68,12 @@ class _Server(uvicorn.Server):
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
+    crowd = Connections(max_connections(settings.max_open_requests), settings.client_timeout_s)
+    protocol: Any = partial(Connection, crowd=crowd)
     config = uvicorn.Config(
         gateway,
+        http=protocol,
+        backlog=settings.max_open_requests + 128,
         host=settings.host,
         port=settings.port,
         lifespan="on",
@@ -65,12 +84,13 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_CLOSE_S,
     )
-    return _Server(config, gateway, settings)
+    return _Server(config, gateway, settings, crowd)
 
 
 def serve(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM. Raises `SettingsError` for a setting that turns out not to work."""
     configure_logs(settings.log_format)
+    settings = settings.model_copy(update={"max_open_requests": make_room_for(settings.max_open_requests)})
     try:
         if settings.tokenizer:
             load_tokenizer(settings.tokenizer)
@@ -85,5 +105,7 @@ def serve(settings: Settings) -> None:
         )
     except OSError as error:
         raise SettingsError(f"host, port: cannot listen on {address}: {error.strerror}") from None
+    with suppress(AttributeError, OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     log.info("listening on http://%s/v1", address)
     build_server(gateway, settings).run([listener])

@@ -17,7 +17,7 @@ from gateway.store.errors import reason
 
 log = logging.getLogger(__name__)
 
-_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 # Reports share the database's connections with the request path, and must leave it some.
 _MAX_QUERIES = 4
 _FLUSH_TIMEOUT_S = 0.5
@@ -29,9 +29,9 @@ def add_admin_routes(app: FastAPI, ledger: Ledger) -> None:
     def answer(name: str, parameters: dict[str, str]) -> Response:
         if name == "transcript":
             lines = questions.transcript(ledger.database, parameters)
-            return StreamingResponse(lines, headers=_HEADERS, media_type="application/x-ndjson")
+            return StreamingResponse(lines, headers=PRIVATE_HEADERS, media_type="application/x-ndjson")
         report = questions.report(ledger.database, name, parameters)
-        return Response(msgspec.json.encode(report), headers=_HEADERS, media_type="application/json")
+        return Response(msgspec.json.encode(report), headers=PRIVATE_HEADERS, media_type="application/json")
 
     def route(name: str) -> Callable[[Request], Response]:
         # Not `async`, so that the framework runs it in a thread.
@@ -48,7 +48,7 @@ def add_admin_routes(app: FastAPI, ledger: Ledger) -> None:
             except SQLAlchemyError as fault:
                 log.warning("a report failed: %s", reason(fault))
                 error = ApiError(503, f"The ledger cannot be read: {reason(fault)}", code="store_unavailable")
-            return Response(error.body(), error.status, _HEADERS, "application/json")
+            return Response(error.body(), error.status, PRIVATE_HEADERS, "application/json")
 
         return endpoint
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
 
 from starlette.types import Message, Receive, Scope, Send
 
+from gateway.api.body import read_body
 from gateway.api.errors import ApiError
+from gateway.api.errors import ClientLeft as ClientLeft
+from gateway.api.occupancy import Hold
 from gateway.api.sse import encode_event
 from gateway.dialects.translator import Translator
 
@@ -21,17 +24,15 @@ _STREAM_HEADERS = {
 _IGNORED_HEADER = "x-warmline-ignored"
 
 
-class ClientLeft(Exception):
-    pass
-
-
 class Client:
     """It is told chat replies and chunks. With a translator, it hears them in its own dialect."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+        self._scope, self._receive, self._send = scope, receive, send
         self._path: str = scope["path"]
         self.translator: Translator | None = None
+        # Set once the request is let in.
+        self.hold: Hold
         self.request_headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
@@ -48,18 +49,9 @@ class Client:
         """What the client knows the answer by, where that is not the engine's id."""
         return self.translator.response_id if self.translator else None
 
-    async def read_body(self, max_bytes: int) -> bytes:
-        chunks: list[bytes] = []
-        size_bytes, declared_bytes = 0, int(self.request_headers.get("content-length", 0))
-        while max(size_bytes, declared_bytes) <= max_bytes:
-            message = await self._receive()
-            if message["type"] == "http.disconnect":
-                raise ClientLeft
-            chunks.append(message.get("body", b""))
-            size_bytes += len(chunks[-1])
-            if not message.get("more_body") and size_bytes <= max_bytes:
-                return b"".join(chunks)
-        raise ApiError(413, f"The body is over the limit of {max_bytes:,} bytes.", code="request_too_large")
+    def read_body(self, max_bytes: int) -> Awaitable[bytes]:
+        declared_bytes = int(self.request_headers.get("content-length", 0))
+        return read_body(self._scope, self._receive, declared_bytes, max_bytes, self.hold)
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:

@@ -59,6 +59,10 @@ class ContextOverflow(ApiError):
         self.counts_output = bool(_REQUESTED_OUTPUT.search(message))
 
 
+class ClientLeft(Exception):
+    pass
+
+
 class ReplicaFailed(Exception):
     """A replica could not answer a call that another one might."""
 
@@ -73,6 +77,14 @@ class ReplicaDeclined(ReplicaFailed):
 
 def invalid(param: str, message: str) -> ApiError:
     return ApiError(400, message, code="invalid_value", param=param)
+
+
+def too_large(message: str, param: str | None = None) -> ApiError:
+    return ApiError(413, message, code="request_too_large", param=param)
+
+
+def too_deep() -> ApiError:
+    return ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json")
 
 
 def unavailable(message: str) -> ApiError:

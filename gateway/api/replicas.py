@@ -10,6 +10,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 
+from gateway.api.admin import PRIVATE_HEADERS
 from gateway.api.errors import ApiError, invalid
 from gateway.config import Settings, replica_url
 from gateway.replicas.fleet import Fleet
@@ -17,7 +18,6 @@ from gateway.replicas.health import Replica
 from gateway.replicas.roster import Action, Roster
 from gateway.tenants.origins import is_loopback
 
-_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 _MAX_BODY_BYTES = 16_384
 
 
@@ -30,7 +30,7 @@ def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, roster: R
     @app.get("/admin/replicas")
     async def listing() -> Response:
         rows = [_row(replica, fleet) for replica in fleet.replicas.with_leaving()]
-        return JSONResponse({"replicas": rows}, headers=_HEADERS)
+        return JSONResponse({"replicas": rows}, headers=PRIVATE_HEADERS)
 
     def add_route(action: Action) -> None:
         @app.post(f"/admin/replicas/{action}")
@@ -86,11 +86,7 @@ async def _read(request: Request) -> _Change:
     # A form cannot send this type, even from a browser too old to name its origin.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body as `application/json`.", code="invalid_json")
-    body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_BODY_BYTES:
-            message = f"The body is over the limit of {_MAX_BODY_BYTES:,} bytes."
-            raise ApiError(413, message, code="request_too_large")
+    body = await request.state.client.read_body(_MAX_BODY_BYTES)
     try:
         asked = msgspec.json.decode(body, type=_Change)
         return _Change(replica_url(asked.url), asked.replica_api_key)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.api.errors import ApiError, invalid
+from gateway.api.errors import ApiError, invalid, too_large
 from gateway.conversation.names import safe_name
 from gateway.jsontext import mend_surrogates, respell
 
@@ -39,6 +39,8 @@ _PARAMETERS = (
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PRIORITY_HEADER = "x-warmline-priority"
 _NULL = Raw(b"null")
+MAX_FIELDS = 1000
+MAX_COUNTS = {"messages": 50_000, "input": 50_000, "tools": 5000}
 
 Positive = Annotated[int, Meta(ge=1)]
 
@@ -165,6 +167,9 @@ def decode_request(
     tools = _field(fields, "tools", list[_Tool] | None) if chat and "tools" in fields else None
     if chat and "documents" in fields:
         _field(fields, "documents", list[Raw] | None)
+    messages = _field(fields, "messages", _MESSAGES) if chat else ()
+    check_count("messages", len(messages))
+    check_count("tools", len(tools or ()))
     return Request(
         dialect=dialect,
         fields=fields,
@@ -179,7 +184,7 @@ def decode_request(
         name=safe_name(given) if (given := session or options.prompt_cache_key) else None,
         comparison_id=(options.prompt_cache_options or _CacheOptions()).comparison_response_id,
         size_bytes=len(body),
-        messages=_field(fields, "messages", _MESSAGES) if chat else (),
+        messages=messages,
         tools=fields["tools"] if tools else None,
         tool_names=[tool.function.name for tool in tools or ()],
         prompt=b"" if chat else _prompt(fields),
@@ -196,13 +201,21 @@ def split_fields(body: bytes) -> dict[str, Raw]:
     try:
         body.decode()
         try:
-            return _decode_fields(body)
+            fields = _decode_fields(body)
         except msgspec.DecodeError:
-            return _decode_fields(mend_surrogates(body))
+            fields = _decode_fields(mend_surrogates(body))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(
             400, f"The body must be a JSON object in UTF-8: {error}", code="invalid_json"
         ) from None
+    if len(fields) > MAX_FIELDS:
+        raise too_large(f"The body has {len(fields):,} fields, over the limit of {MAX_FIELDS:,}.")
+    return fields
+
+
+def check_count(name: str, count: int) -> None:
+    if count > MAX_COUNTS[name]:
+        raise too_large(f"`{name}` has {count:,} entries, over the limit of {MAX_COUNTS[name]:,}.", name)
 
 
 def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from gateway.api.errors import ApiError
+from gateway.api.errors import ApiError, ClientLeft, too_deep
 from gateway.config import Settings
 from gateway.dialects.paths import ROUTES
 from gateway.replicas.fleet import Fleet
@@ -87,6 +87,14 @@ def add_routes(
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:
         return _error_response(request, error)
+
+    @app.exception_handler(RecursionError)
+    async def nested(request: Request, _: RecursionError) -> Response:
+        return _error_response(request, too_deep())
+
+    @app.exception_handler(ClientLeft)
+    async def left(request: Request, _: ClientLeft) -> Response:
+        return Response(status_code=400)
 
     @app.exception_handler(Exception)
     async def failed(request: Request, _: Exception) -> Response:

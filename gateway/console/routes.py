@@ -7,6 +7,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from gateway.api.admin import PRIVATE_HEADERS
 from gateway.console.fleet import fleet_report
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.scheduler import Scheduler
@@ -19,12 +20,7 @@ _POLICY = (
     # With no policy to make trusted types, the browser refuses to parse any string as markup.
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_HEADERS = {
-    "content-security-policy": _POLICY,
-    "cache-control": "no-store",
-    "referrer-policy": "no-referrer",
-    "x-content-type-options": "nosniff",
-}
+_HEADERS = {**PRIVATE_HEADERS, "content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
 
 
 def add_console_routes(app: FastAPI, fleet: Fleet, scheduler: Scheduler) -> None:

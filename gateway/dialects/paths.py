@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from gateway.api.occupancy import Hold
 from gateway.api.request import PATHS, Dialect
 from gateway.dialects.messages.translator import MessagesTranslator
 from gateway.dialects.responses.archive import Archive
@@ -15,9 +16,9 @@ class Route(NamedTuple):
     spoken: Literal["responses", "messages"] | None = None
     counts_only: bool = False
 
-    def translator(self, request_id: str, tenant: str, archive: Archive) -> Translator | None:
+    def translator(self, request_id: str, tenant: str, archive: Archive, hold: Hold) -> Translator | None:
         if self.spoken == "responses":
-            return ResponsesTranslator(request_id, tenant, archive)
+            return ResponsesTranslator(request_id, tenant, archive, hold)
         return MessagesTranslator(request_id, self.counts_only) if self.spoken else None
 
 

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict, deque
 import msgspec
 from xxhash import xxh3_64
 
-from gateway.api.errors import invalid
+from gateway.api.errors import invalid, too_large
 from gateway.conversation.message import as_parts
 from gateway.hosted.job import Job, Json, an_object, image_of, text_of
 from gateway.hosted.thinking import FIELD, unseal
+from gateway.jsontext import MAX_VALUES, has_too_many_values
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([\w/+.-]{1,100})(?:;[^;,]{1,100}){0,4}?;base64,")
@@ -140,6 +141,8 @@ class Turns:
 def _input(function: Json) -> Json:
     """It must be an object, whatever the model once wrote."""
     arguments = function.get("arguments") or {}
+    if isinstance(arguments, str) and has_too_many_values(arguments):
+        raise too_large(f"A tool call's arguments are over the limit of {MAX_VALUES:,} values.", "messages")
     try:
         return arguments if isinstance(arguments, dict) else msgspec.json.decode(arguments, type=Json)
     except msgspec.DecodeError:

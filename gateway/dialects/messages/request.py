@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.api.errors import ApiError, invalid
+from gateway.api.request import check_count
 from gateway.dialects.chat import Json, chat_body, function_tool, named_choice, schema_format
 from gateway.dialects.messages.blocks import Blocks, chat_messages
 from gateway.dialects.reading import (
@@ -113,6 +114,8 @@ def read_request(fields: Fields) -> Options:
         raise error
     refuse_set(fields, _UNSERVED)
     options = read_options(fields, Options)
+    check_count("messages", len(options.messages))
+    check_count("tools", len(options.tools))
     for index, edit in enumerate(options.context_management.edits if options.context_management else ()):
         # Claude Code asks for this edit, which changes nothing.
         if not (edit.type.startswith("clear_thinking_") and edit.keep in ("all", {"type": "all"})):

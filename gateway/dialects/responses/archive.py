@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
-from gateway.api.errors import ApiError
+from gateway.api.errors import ApiError, too_large
 from gateway.config import Settings
 from gateway.dialects.chat import Json
 from gateway.dialects.reading import read
@@ -74,8 +74,9 @@ class Archive:
                 raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
             whole = earlier + whole
         if sum(map(len, whole)) > self._max_bytes:
-            message = f"With its stored items, the request is over the limit of {self._max_bytes:,} bytes."
-            raise ApiError(413, message, code="request_too_large")
+            raise too_large(
+                f"With its stored items, the request is over the limit of {self._max_bytes:,} bytes."
+            )
         return whole
 
     async def save(self, tenant: str, response: Json, items: Sequence[Raw]) -> None:

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.api.errors import invalid
+from gateway.api.request import check_count
 from gateway.dialects.chat import Json, chat_body, present, schema_format
 from gateway.dialects.reading import Fields, others, read_options, refuse_set, unsupported
 from gateway.dialects.responses.items import chat_messages
@@ -104,6 +105,8 @@ class Options(Struct):
 def read_request(fields: Fields) -> Options:
     refuse_set(fields, _UNSERVED)
     options = read_options(fields, Options)
+    check_count("input", len(options.items))
+    check_count("tools", len(options.tools))
     if not options.items and not options.previous_response_id:
         raise invalid("input", "`input` must not be empty.")
     if _LOGPROBS in options.include:

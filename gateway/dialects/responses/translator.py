@@ -7,8 +7,10 @@ from itertools import count
 
 from msgspec import Raw
 
+from gateway.api.body import SMALL_BYTES
 from gateway.api.errors import ApiError
-from gateway.api.request import split_fields
+from gateway.api.occupancy import Hold
+from gateway.api.request import check_count, split_fields
 from gateway.dialects.answer import Step
 from gateway.dialects.chat import Json
 from gateway.dialects.reading import aside, read
@@ -24,10 +26,10 @@ _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesTranslator(Translator):
-    def __init__(self, request_id: str, tenant: str, archive: Archive) -> None:
+    def __init__(self, request_id: str, tenant: str, archive: Archive, hold: Hold) -> None:
         super().__init__(f"resp_{request_id}", request_id)
         self._request_id, self._tenant, self._archive = request_id, tenant, archive
-        self._created_s = int(time.time())
+        self._hold, self._created_s = hold, int(time.time())
         self._numbers = count()
 
     async def chat_body(self, body: bytes) -> bytes:
@@ -39,8 +41,12 @@ class ResponsesTranslator(Translator):
         self._items = await archive.conversation(
             self._tenant, options.previous_response_id, options.items, references
         )
+        check_count("input", len(self._items))
+        # A short request can bring back a long conversation.
+        if (items_bytes := sum(map(len, self._items))) > SMALL_BYTES:
+            self._hold.grow_to(items_bytes)
         translate = partial(as_chat, self._fields, options, self._output.tools, self._items, self.ignored)
-        return await aside(len(body) + sum(map(len, self._items)), translate)
+        return await aside(len(body) + items_bytes, translate)
 
     def count(self, tokens: int) -> Json:
         return {"object": "response.input_tokens", "input_tokens": tokens}
