@@ -1,6 +1,8 @@
 """JSON as clients really write it."""
 
 import re
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -16,6 +18,12 @@ MAX_VALUES = 500_000
 # Small enough that no step keeps other threads waiting.
 _PIECE_BYTES = 65_536
 _NOT_MARKS = bytes(set(range(256)) - set(b',[{"'))
+
+
+@cache
+def decoder_of(kind: Any) -> Callable[[msgspec.Raw | bytes], Any]:
+    """`msgspec.json.decode` would work the type out anew on every call."""
+    return msgspec.json.Decoder(kind).decode
 
 
 def has_too_many_values(text: bytes | str) -> bool:

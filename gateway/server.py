@@ -80,6 +80,7 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         ws="none",
         log_config=None,
         access_log=False,
+        proxy_headers=False,
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_CLOSE_S,

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.api.errors import ApiError, invalid, too_large
 from gateway.conversation.names import safe_name
-from gateway.jsontext import mend_surrogates, respell
+from gateway.jsontext import decoder_of, mend_surrogates, respell
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -135,9 +135,7 @@ class Request:
         body = {name: value for name, value in fields.items() if value is not None}
         if for_vllm and self.stream and "stream" in body:
             # Running usage counts a call that is stopped halfway.
-            options = msgspec.json.decode(
-                self.fields.get("stream_options", _NULL), type=dict[str, Raw] | None
-            )
+            options = decoder_of(_STREAM_OPTIONS)(self.fields.get("stream_options", _NULL))
             body["stream_options"] = {
                 **(options or {}),
                 "include_usage": True,
@@ -164,7 +162,7 @@ def decode_request(
     chat = dialect == "chat"
     if chat and options.max_tokens == 0:
         raise invalid("max_tokens", "`max_tokens` must be at least 1.")
-    tools = _field(fields, "tools", list[_Tool] | None) if chat and "tools" in fields else None
+    tools = _field(fields, "tools", _TOOLS) if chat and "tools" in fields else None
     if chat and "documents" in fields:
         _field(fields, "documents", list[Raw] | None)
     messages = _field(fields, "messages", _MESSAGES) if chat else ()
@@ -192,6 +190,8 @@ def decode_request(
 
 
 _OPTION_FIELDS = msgspec.structs.fields(_Options)
+_TOOLS = list[_Tool] | None
+_STREAM_OPTIONS = dict[str, Raw] | None
 _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -199,7 +199,8 @@ _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 def split_fields(body: bytes) -> dict[str, Raw]:
     body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        body.decode()
+        if not body.isascii():
+            body.decode()
         try:
             fields = _decode_fields(body)
         except msgspec.DecodeError:
@@ -222,7 +223,7 @@ def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
     if name not in fields:
         raise ApiError(400, f"`{name}` is required.", code="missing_required_parameter", param=name)
     try:
-        return msgspec.json.decode(fields[name], type=kind)
+        return decoder_of(kind)(fields[name])
     except msgspec.DecodeError as error:
         raise invalid(name, f"`{name}` is invalid: {error}") from None
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.api.errors import ApiError, invalid
+from gateway.jsontext import decoder_of
 
 T = TypeVar("T")
 
@@ -23,14 +24,9 @@ class _Typed(Struct):
     type: str | None = None
 
 
-@cache
-def _decoder(kind: Any) -> Callable[[Raw | bytes], Any]:
-    return msgspec.json.Decoder(kind).decode
-
-
 def read_as(raw: Raw | bytes, kind: Any, param: str) -> Any:
     try:
-        return _decoder(kind)(raw)
+        return decoder_of(kind)(raw)
     except msgspec.DecodeError as error:
         raise invalid(param, f"`{param}` is invalid: {error}") from None
 
