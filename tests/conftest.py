@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.postgres"]
 
+_SHARING_FOLDERS = ("tests/contract/", "tests/serving/cpu/", "tests/gateway/dialects/")
+
 # The tests start many processes. Without bytecode, each would compile all that it imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
@@ -14,6 +16,16 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Under `--dist loadgroup` a worker takes a whole file, or all the files that share a costly fixture."""
+    if hasattr(config, "workerinput"):
+        for item in items:
+            file = item.nodeid.partition("::")[0]
+            group = next((folder for folder in _SHARING_FOLDERS if file.startswith(folder)), file)
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
