@@ -45,14 +45,13 @@ def choose_engine(gpus: list[Gpu]) -> Engine:
     if _installed("torch") and _installed("transformers"):
         caveat = "The CPU engine is for trying and testing, not for traffic."
         if gpus:
-            caveat = (
-                "This machine has a GPU but vLLM is not installed. To use it, run with `uv run --extra gpu`."
-            )
+            caveat = "This machine has a GPU but vLLM is not installed. To use it, install the `gpu` extra."
         return Engine((sys.executable, "-m", "serving.cpu"), False, caveat=caveat)
     missing = (
         "vLLM is not installed" if gpus else "there is no NVIDIA GPU and the CPU engine is not installed"
     )
-    raise ServingError(f"{missing}. Install it with: uv sync --extra {'gpu' if gpus else 'cpu'}")
+    extra = "gpu" if gpus else "cpu"
+    raise ServingError(f"{missing}. Install warmline[{extra}], or in a clone run: uv sync --extra {extra}")
 
 
 def _installed(module: str) -> bool:

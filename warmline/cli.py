@@ -1,5 +1,7 @@
 """The `warmline` command."""
 
+from typing import Annotated
+
 import typer
 
 from warmline.commands.bench import bench
@@ -27,8 +29,20 @@ app.add_typer(replicas, name="replicas")
 app.command()(forget)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"warmline {version('warmline')}")
+        raise typer.Exit
+
+
 @app.callback()
-def warmline() -> None:
+def warmline(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Self-hosted vLLM behind a gateway that keeps the prefix cache warm."""
 
 

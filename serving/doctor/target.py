@@ -75,5 +75,7 @@ def _ask(url: str, key: str | None) -> _Ready:
     except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError, UnicodeError):
         raise ServingError(f"no gateway answers at {url}; give its --url, or each --replica") from None
     if not ready.replicas:
-        raise ServingError(f"{url} names its replicas only to an admin; give a --key, or each --replica")
+        raise ServingError(
+            f"{url} has no replica, or names them only to an admin; give a --key, or each --replica"
+        )
     return ready

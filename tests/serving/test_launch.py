@@ -76,7 +76,7 @@ def have(monkeypatch, modules):
     ("gpus", "modules", "module", "default_model", "caveat"),
     [
         (GPUS, "vllm torch transformers", "vllm.entrypoints.cli.main", engines.GPU_MODEL, ""),
-        (GPUS, "torch transformers", "serving.cpu", engines.CPU_MODEL, "--extra gpu"),
+        (GPUS, "torch transformers", "serving.cpu", engines.CPU_MODEL, "`gpu` extra"),
         ([], "vllm torch transformers", "serving.cpu", engines.CPU_MODEL, "trying and testing"),
     ],
 )

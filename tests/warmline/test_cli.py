@@ -1,16 +1,23 @@
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+from typer.testing import CliRunner
 
 from tests.fakes.background import wait_until
+from warmline.cli import app
 
 
 def test_the_command_line_imports_nothing_that_it_runs():
     code = "import sys, warmline.cli; print(*{name.split('.')[0] for name in sys.modules})"
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"gateway", "serving", "bench", "torch", "httpx"} & set(imported.stdout.split())
+
+
+def test_it_tells_its_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"warmline {version('warmline')}\n"
 
 
 def test_engine_becomes_the_engine_and_passes_flags_through(sandbox):

@@ -22,7 +22,18 @@ EngineArguments = Annotated[
     ),
 ]
 
+Key = Annotated[
+    str | None, typer.Option(help="An admin key of the gateway at --url.", envvar="WARMLINE_ADMIN_KEY")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
 # The gateway's settings. None leaves one to the environment, the file or its default.
+Replicas = Annotated[
+    list[str] | None, typer.Option(metavar="URL", help="An engine's address. Repeat it for each replica.")
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="A hub name or a folder.", show_default="the one that the replicas name")
+]
 Host = Annotated[str | None, typer.Option(help="The gateway's address.", show_default="127.0.0.1")]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The gateway's port.", show_default="8000")]
 DataDir = Annotated[

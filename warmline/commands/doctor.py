@@ -5,28 +5,23 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import Config, DataDir, reported
+from warmline.commands.common import AsJson, Config, DataDir, Key, Replicas, Tokenizer, reported
 
 
 def doctor(
-    replica: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="An engine's address. Repeat it for each replica.")
-    ] = None,
+    replica: Replicas = None,
     url: Annotated[
         str | None,
         typer.Option(help="A gateway to ask for its replicas.", show_default="http://127.0.0.1:8000"),
     ] = None,
-    key: Annotated[str | None, typer.Option(help="An admin key of that gateway, if it has keys.")] = None,
+    key: Key = None,
     config: Config = None,
     data_dir: DataDir = None,
-    tokenizer: Annotated[
-        str | None,
-        typer.Option(help="As given to the gateway.", show_default="the one that the replicas name"),
-    ] = None,
+    tokenizer: Tokenizer = None,
     request: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The JSON body of a typical chat request.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Check replicas, templates and settings for what defeats the cache. A fault gives exit code 1."""
     import asyncio

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import Config, DataDir
-from warmline.commands.ledger import AsJson, Key, Source, Url
+from warmline.commands.common import AsJson, Config, DataDir, Key
+from warmline.commands.ledger import Source, Url
 
 
 def explain(

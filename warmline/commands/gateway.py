@@ -4,18 +4,26 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import Config, DataDir, Host, NoAuth, Policy, Port, reported
+from warmline.commands.common import (
+    Config,
+    DataDir,
+    Host,
+    NoAuth,
+    Policy,
+    Port,
+    Replicas,
+    Tokenizer,
+    reported,
+)
 
 
 def gateway(
-    replica: Annotated[
-        list[str] | None, typer.Option(metavar="URL", help="An engine's address. Repeat it for each replica.")
-    ] = None,
+    replica: Replicas = None,
     discover: Annotated[
         list[str] | None,
         typer.Option(
             metavar="ADDRESS",
-            help="Find replicas at kubernetes://SERVICE.NAMESPACE:PORT or dns://NAME:PORT. Repeatable.",
+            help="Find replicas at kubernetes://SERVICE or dns://NAME:PORT. Repeatable.",
         ),
     ] = None,
     host: Host = None,
@@ -24,9 +32,7 @@ def gateway(
     config: Config = None,
     policy: Policy = None,
     no_auth: NoAuth = False,
-    tokenizer: Annotated[
-        str | None, typer.Option(help="Hub name or folder.", show_default="the one that the replicas name")
-    ] = None,
+    tokenizer: Tokenizer = None,
 ) -> None:
     """Run the gateway in front of engines that are started elsewhere."""
     from gateway.config import SettingsError, load_settings

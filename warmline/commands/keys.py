@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from warmline.commands.common import Config, DataDir, reported
+from warmline.commands.common import AsJson, Config, DataDir, reported
 from warmline.commands.ledger import stored
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def create(
 
 @keys.command("list")
 def list_keys(
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:

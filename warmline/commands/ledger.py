@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     import sqlalchemy
 
 Url = Annotated[str | None, typer.Option(help="Ask this running gateway instead of reading its database.")]
-Key = Annotated[str | None, typer.Option(help="An admin key for --url.", envvar="WARMLINE_ADMIN_KEY")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Failure(Exception):

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from warmline.commands.common import reported
-from warmline.commands.ledger import AsJson, Failure, Key, ask_gateway
+from warmline.commands.common import AsJson, Key, reported
+from warmline.commands.ledger import Failure, ask_gateway
 
 replicas = typer.Typer(no_args_is_help=True, help="List and change a running gateway's replicas.")
 

@@ -227,11 +227,13 @@ def test_a_gateway_names_its_replicas_and_its_tokenizer(running, troubles, tmp_p
     assert troubles("--url", f"{gateway.url}/v1") == {"caching": "fault", "counts": "fault"}
 
 
-def test_a_gateway_with_keys_names_its_replicas_to_an_admin(running, doctor, troubles, tmp_path):
+def test_a_gateway_with_keys_names_its_replicas_to_an_admin(running, doctor, troubles, tmp_path, monkeypatch):
     key = "an-admins-long-key"
     gateway = running(RunningGateway([running(FakeEngine()).url], tmp_path / "data", keys=f"ops:{key}:admin"))
     assert "only to an admin" in doctor("--url", gateway.url).stderr
     assert troubles("--url", gateway.url, "--key", key) == {}
+    monkeypatch.setenv("WARMLINE_ADMIN_KEY", key)
+    assert troubles("--url", gateway.url) == {}
 
 
 def test_the_text_report(running, doctor):
