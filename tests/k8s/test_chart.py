@@ -40,6 +40,8 @@ def test_the_gateway_takes_the_rendered_settings(example, tmp_path):
         ({"gateway": {"replicas": 2}}, "several gateways cannot share SQLite"),
         ({"gateway": {"replica": 2}}, "'replica' not allowed"),
         ({"gateway": {"settings": {"no_auth": True}}}, "the chart sets this"),
+        ({"gateway": {"settings": {"polcy": "agent"}}}, "polcy: the gateway has no such setting"),
+        ({"engineDefaults": {"extraArgs": ["--port=9"]}}, "--port cannot be set"),
         ({"images": {"registry": ""}}, "images.registry"),
         ({"models": [{"name": "a"}]}, "missing property 'model'"),
         ({"models": [{"model": "a/m", "gpu": 2}]}, "'gpu' not allowed"),

@@ -24,6 +24,7 @@ from tests.serving.sandbox import sandbox as sandbox
 from tests.support.messages import user
 
 KEY = "app-0123456789abcdef"
+PACKAGES = ("warmline", "gateway", "serving", "bench")
 
 
 class Image:
@@ -70,21 +71,33 @@ def _copy(names, folder):
             shutil.copy(ROOT / name, folder)
 
 
+def package_files(root):
+    paths = (path for name in PACKAGES for path in (root / name).rglob("*"))
+    return {path.relative_to(root) for path in paths if path.is_file() and path.suffix != ".pyc"}
+
+
 def answers(process, url):
     assert process.poll() is None
     with suppress(httpx.TransportError):
         return httpx.get(url, trust_env=False).is_success
 
 
-def test_the_gateways_image_has_no_torch_needs_keys_and_serves(tmp_path):
+def test_the_gateways_image_has_every_file_and_no_torch_needs_keys_and_serves(tmp_path):
     from huggingface_hub.constants import HF_HUB_CACHE
 
     require("uv")
     image, port = Image("Dockerfile", tmp_path), free_port()
-    assert not list(tmp_path.glob("opt/warmline/lib/*/site-packages/torch"))
+    [installed] = tmp_path.glob("opt/warmline/lib/*/site-packages")
+    assert not (installed / "torch").exists()
+    # uv installs through a wheel, and the source is gone, so this is what any user of the wheel gets.
+    assert package_files(installed) == package_files(ROOT)
     with image.running(json.loads(image.last["CMD"]), {"WARMLINE_DISCOVER": "dns://localhost:1"}) as process:
         assert process.wait() == 2
-    variables = {"WARMLINE_KEYS": f"app:{KEY}", "WARMLINE_HOST": "127.0.0.1", "WARMLINE_PORT": str(port)}
+    variables = {
+        "WARMLINE_KEYS": f"app:{KEY}:admin",
+        "WARMLINE_HOST": "127.0.0.1",
+        "WARMLINE_PORT": str(port),
+    }
     variables |= {"HF_HUB_CACHE": HF_HUB_CACHE, "HF_HUB_OFFLINE": "1"}
     service = yaml.safe_load((ROOT / "compose.yaml").read_text())["services"]["gateway"]
     with FakeEngine() as engine:
@@ -96,6 +109,7 @@ def test_the_gateways_image_has_no_torch_needs_keys_and_serves(tmp_path):
                 assert http.post(
                     "/v1/chat/completions", json={"model": MODEL, "messages": [user("hi")]}
                 ).is_success
+                assert "<title>" in http.get("/console").text
             check = [word.replace("8000", str(port)) for word in service["healthcheck"]["test"][1:]]
             run(*check, env=image.variables)
     with pytest.raises(Failed, match="ConnectionRefused"):

@@ -7,6 +7,11 @@
 {{- fail (printf "gateway.settings.%s: the chart sets this. See auth, database, listenAddress and gateway in values.yaml" $setting) }}
 {{- end }}
 {{- end }}
+{{- range $setting, $_ := .Values.gateway.settings }}
+{{- if not (has $setting ($.Files.Lines "files/settings.txt")) }}
+{{- fail (printf "gateway.settings.%s: the gateway has no such setting. See docs/settings.md" $setting) }}
+{{- end }}
+{{- end }}
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "ingress.host: give the name under which clients call" }}
 {{- end }}
@@ -22,10 +27,15 @@
 {{- fail (printf "models: %s needs a `name` of its own" .model) }}
 {{- end }}
 {{- $names = append $names .name }}
+{{- range .extraArgs }}
+{{- if regexMatch "^--port(=|$)" . }}
+{{- fail "extraArgs: --port cannot be set, since the probes and the gateways call the chart's port" }}
+{{- end }}
+{{- end }}
 {{- $most := int (ternary .autoscaling.maxReplicas .replicas .autoscaling.enabled) }}
 {{- $shared := or (gt $most 1) (ne (toString .rollout.maxSurge) "0") }}
 {{- if and $shared .storage.size (not .storage.existingClaim) (eq .storage.accessMode "ReadWriteOnce") }}
-{{- fail (printf "models: the pods of %s would share a ReadWriteOnce volume, which only one node can mount. Set storage.accessMode to ReadWriteMany, or give an existingClaim" .name) }}
+{{- fail (printf "models: the pods of %s would share a ReadWriteOnce volume, which only one node can mount. Give an existingClaim that is ReadWriteMany, or leave out storage.size. A new model can set storage.accessMode" .name) }}
 {{- end }}
 {{- if and .autoscaling.enabled (not (and $.Values.monitoring.serviceMonitors $.Values.monitoring.prometheusUrl)) }}
 {{- fail (printf "models: the autoscaling of %s needs monitoring.serviceMonitors and monitoring.prometheusUrl" .name) }}
