@@ -7,18 +7,17 @@ The truth comes from the injection and from the fake engines, never from the gat
 
 import argparse
 import copy
-import gzip
 import json
 import random
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
-from itertools import islice
 
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL, render, text_of
 from tests.support.gateway import RunningGateway
+from tests.support.recording import conversations_in
 from tests.support.talk import tool
 
 OTHER_MODEL = "other"
@@ -157,8 +156,7 @@ def main():
     parser.add_argument("--conversations", type=int)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with gzip.open(options.file, "rt", encoding="utf-8") as lines:
-        print(json.dumps(score(map(json.loads, islice(lines, options.conversations)), options.seed)))
+    print(json.dumps(score(conversations_in(options.file, options.conversations), options.seed)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ import json
 import math
 import os
 import sqlite3
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +24,7 @@ import msgspec
 
 from bench.simulate.profile import load_profile
 from gateway.ledger.tables import calls
+from serving.process import Process
 from tests.contract.client import Metrics
 from tests.fakes.background import free_port
 from tests.support import peer_routers
@@ -54,26 +54,19 @@ _START_S = 180
 @contextmanager
 def running(command, log):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WARMLINE_")}
-    with log.open("wb") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment)
+    process = Process(list(map(str, command)), environment, log, grace_s=15)
 
     def wait_for(answers):
         deadline_s = time.monotonic() + _START_S
-        while process.poll() is None and time.monotonic() < deadline_s:
+        while process.exit_code is None and time.monotonic() < deadline_s:
             with suppress(httpx.TransportError):
                 if answers():
                     return
             time.sleep(0.2)
         sys.exit(f"{command[0]} did not come up:\n{log.read_text(errors='replace')[-2000:]}")
 
-    try:
+    with process:
         yield wait_for
-    finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(15)
-        process.kill()
-        process.wait()
 
 
 def engine_command(options, port, kv_tokens):

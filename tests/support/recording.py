@@ -1,10 +1,10 @@
 """Recorded agents as calls, and those calls as the timed engine reads and answers them."""
 
-import gzip
-import json
 from itertools import count, islice
+from pathlib import Path
 from typing import NamedTuple
 
+from bench.records import records
 from bench.simulate.engine import Engine
 from tests.fakes.template import encode, render
 from tests.support.messages import requests_in
@@ -18,17 +18,19 @@ class Call(NamedTuple):
     reply: dict
 
 
+def conversations_in(path, limit=None):
+    return [record.read(dict) for record in islice(records(Path(path)), limit)]
+
+
 def load_agents(path, agents, rounds):
     """The file's first agents, each as its first calls."""
-    with gzip.open(path, "rt", encoding="utf-8-sig") as lines:
-        runs = [json.loads(line) for line in islice(filter(str.strip, lines), agents)]
     numbers = count()
     return [
         [
             Call(next(numbers), messages, run.get("tools"), run["messages"][len(messages)])
             for messages in requests_in(run["messages"])[:rounds]
         ]
-        for run in runs
+        for run in conversations_in(path, agents)
     ]
 
 
