@@ -78,9 +78,9 @@ class Admission:
 
     def _is_routine(self, demand: Demand, urls: Sequence[str]) -> bool:
         """A call needs no turn if it would fit though every gateway started as much at the same moment."""
-        tokens = demand.prompt_tokens + (0 if self.peers.has_told_all else self._untold_tokens)
-        rules, unseen_tokens = self.scheduler.rules, self.peers.count * tokens
-        is_routine = demand.warm_on in urls and rules.is_routine(demand, unseen_tokens, time.monotonic())
+        rules, now_s = self.scheduler.rules, time.monotonic()
+        tokens = rules.added_tokens(demand, now_s) + (0 if self.peers.has_told_all else self._untold_tokens)
+        is_routine = demand.warm_on in urls and rules.is_routine(demand, self.peers.count * tokens, now_s)
         self._untold_tokens = tokens if is_routine else 0
         return is_routine
 
@@ -122,14 +122,17 @@ class Admission:
     def _advance(self) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._wants_turn or not self.scheduler.waiting_calls:
+        if self.scheduler.next_due_s is None:
             return
-        due_s = self.scheduler.next_due_s
-        if due_s is not None and due_s <= time.monotonic():
-            self._wants_turn = True
-            self.peers.take_turn(self._take_turn)
-        else:
-            self._set_timer()
+        if not self.peers.count:
+            self._decide()
+        elif self.scheduler.would_decide(time.monotonic()):
+            # A gateway with no call in the line leaves it to those that have one.
+            if self.scheduler.waiting_calls and not self._wants_turn:
+                self._wants_turn = True
+                self.peers.take_turn(self._take_turn)
+            return
+        self._set_timer()
 
     def _take_turn(self) -> None:
         self._wants_turn = False
@@ -137,7 +140,9 @@ class Admission:
         self._set_timer()
 
     def _set_timer(self) -> None:
-        if self.scheduler.waiting_calls and (due_s := self.scheduler.next_due_s) is not None:
+        if self._timer:
+            self._timer.cancel()
+        if (due_s := self.scheduler.next_due_s) is not None:
             self._timer = asyncio.get_running_loop().call_later(due_s - time.monotonic(), self._advance)
 
     def _decide(self) -> None:

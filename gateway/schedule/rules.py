@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 from gateway.schedule.demand import Demand
 from gateway.schedule.line import Line
+from gateway.schedule.residency import Resident
 from gateway.schedule.seat import Seat
 from gateway.schedule.ticket import Ticket
 
@@ -35,16 +37,26 @@ class Rules:
         other = self._cheapest(ticket, seats(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home
 
+    def added_tokens(self, demand: Demand, now_s: float) -> int:
+        """The most that the call takes of its replica's room, beyond any claim."""
+        resident = self._claimed(demand, now_s)
+        return max(0, demand.prompt_tokens - (resident.head.tokens + resident.tokens if resident else 0))
+
     def is_routine(self, demand: Demand, unseen_tokens: int, now_s: float) -> bool:
         """Whether the call stays on its replica at once, even if `unseen_tokens` more have started there."""
         home = self._seats.get(demand.warm_on or "")
-        if home is None or home.has_evicted(demand) or self._line.first(home.url):
+        if home is None or home.has_evicted(demand) or home.backlog.wait_s(now_s) > _LEAST_WAIT_TO_MOVE_S:
             return False
+        if resident := self._claimed(demand, now_s):
+            # Also under pressure, where its claim could lapse while it waited for a turn.
+            larger = replace(demand, prompt_tokens=demand.prompt_tokens + unseen_tokens)
+            return self._may_stay(
+                Ticket(larger, now_s, (demand.batch, resident.rank[1]), resident.head), home
+            )
         capacity, agents = home.capacity, home.residency.active.conversations + 1
         wanted = unseen_tokens + demand.prompt_tokens + capacity.output_tokens
         wanted += capacity.margin_tokens(agents) + capacity.headroom_tokens(agents)
-        is_quick = home.backlog.wait_s(now_s) <= _LEAST_WAIT_TO_MOVE_S
-        return is_quick and home.residency.pinned.tokens + wanted <= capacity.tokens
+        return not self._line.first(home.url) and home.residency.pinned.tokens + wanted <= capacity.tokens
 
     def next_for(self, seat: Seat) -> tuple[Ticket | None, float]:
         """The call that the replica takes next, and when: at once if it fits, else when claims give way."""
@@ -70,6 +82,12 @@ class Rules:
 
     def known(self, replicas: Iterable[str]) -> list[Seat]:
         return [self._seats[url] for url in replicas if url in self._seats]
+
+    def _claimed(self, demand: Demand, now_s: float) -> Resident | None:
+        home = self._seats.get(demand.warm_on or "")
+        resident = home.resident(demand) if home else None
+        is_claimed = resident and (resident.claim_until_s or 0) > now_s and resident.head.key == demand.head
+        return resident if is_claimed else None
 
     def _cheapest(self, ticket: Ticket, seats: Iterable[Seat], now_s: float, pressed: bool) -> Seat | None:
         roomy = [seat for seat in open_to(ticket, seats) if seat.may_have_room(ticket)]

@@ -103,6 +103,17 @@ class Scheduler:
                 decided += self._fill(self.seats[url], now_s)
         return decided
 
+    def would_decide(self, now_s: float) -> bool:
+        """Whether `advance` would admit or refuse a call. If not, this does all that it would have done.
+
+        Each gateway looks when one alone would, or it would later let a call into room that is only passing.
+        """
+        self._lapse_claims(now_s)
+        self._line.reorder()
+        for url in [url for url, at_s in self._offers_s.items() if at_s <= now_s]:
+            self._offers_s[url] = self.rules.next_for(self.seats[url])[1]
+        return (due_s := self.next_due_s) is not None and due_s <= now_s
+
     @property
     def next_due_s(self) -> float | None:
         """None while no call waits. It may lie in the past."""

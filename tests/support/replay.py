@@ -70,6 +70,8 @@ def replay(gateway, conversations, concurrency=8, fault=None, first=0, fields=la
 
     def run(numbered):
         number, conversation = numbered
+        if number - first < concurrency:
+            time.sleep((number - first) * pause_s)
         common = {"model": model, "max_tokens": 1, "tools": conversation.get("tools")}
         return [
             call({**common, "messages": messages, "user": f"{number}.{position}", **fields(number, position)})

@@ -9,13 +9,15 @@ It starts a PostgreSQL server of its own. Without --replica it uses the simulato
 import argparse
 import gzip
 import json
+import random
+import sys
 import tempfile
 import uuid
 from collections import Counter
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 
 from bench.simulate.profile import Profile
 from tests.fakes.background import wait_until
@@ -99,6 +101,7 @@ def main():
     parser.add_argument("--kv-tokens", type=int, default=2**21, help="of each of those")
     parser.add_argument("--token-s", type=float, default=1e-5, help="their prefill time")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=0, help="of the first repeat's order of conversations")
     parser.add_argument("--unshared", action="store_true", help="also three gateways with no common store")
     options = parser.parse_args()
     with gzip.open(options.file, "rt", encoding="utf-8") as lines:
@@ -109,8 +112,16 @@ def main():
     )
     arms = {"one": 1, "three": 3} | ({"unshared": 3} if options.unshared else {})
     totals = Counter()
+    # The gateways are threads here, and would each wait 5 ms for the interpreter at every step of a turn.
+    sys.setswitchinterval(2e-4)
     with Postgres() as postgres:
-        for arm, gateways in [*arms.items()] * options.repeats:
+        for seed, (arm, gateways) in product(
+            range(options.seed, options.seed + options.repeats), arms.items()
+        ):
+            # Under pressure, the order in which they start changes the prefill by more than the arms differ.
+            workload = replace(
+                workload, conversations=random.Random(seed).sample(conversations, len(conversations))
+            )
             with ExitStack() as stack:
                 count = 0 if options.replica else options.engines
                 engines = timed_engines(workload, count, options.kv_tokens, options.token_s)
@@ -118,7 +129,7 @@ def main():
                 database_url = None if arm == "unshared" else postgres.new_database()
                 result = play(workload, gateways, urls, database_url, answers_whole=bool(engines))
             totals[arm] += result["prefilled_tokens"]
-            print(json.dumps({"arm": arm} | result), flush=True)
+            print(json.dumps({"seed": seed, "arm": arm} | result), flush=True)
     print(json.dumps({f"{arm}_over_one": round(totals[arm] / totals["one"], 4) for arm in list(arms)[1:]}))
 
 

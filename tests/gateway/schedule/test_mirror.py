@@ -45,12 +45,18 @@ class Fleet:
                 if name != sender:
                     mirror.hear(sender, wired(news))
 
+    def would_decide(self):
+        (agreed,) = {scheduler.would_decide(self.now_s) for scheduler in self.schedulers}
+        return agreed
+
     def pass_time(self, seconds, decider):
         until_s = self.now_s + seconds
         while (due_s := decider.next_due_s) is not None and due_s <= until_s:
             self.now_s = max(self.now_s, due_s)
-            decider.advance(self.now_s)
-            self.deliver()
+            if len(self.schedulers) == 1 or self.would_decide():
+                decider.advance(self.now_s)
+                self.deliver()
+                assert decider.next_due_s is None or not self.would_decide()
         self.now_s = until_s
 
     def loads(self, scheduler):
@@ -58,7 +64,7 @@ class Fleet:
         return [(load.queued_tokens, load.claimed_tokens, load.resident_conversations) for load in loads]
 
 
-def play(fleet, seed, steps=400, deciders=1):
+def play(fleet, seed, steps=400):
     """Each call's fate, in the order in which they were decided."""
     rng, balancer = random.Random(seed), random.Random(0)
     homes, waiting, running, fates = {}, [], [], []
@@ -83,7 +89,7 @@ def play(fleet, seed, steps=400, deciders=1):
             _, owner, ticket = waiting.pop(rng.randrange(len(waiting)))
             owner.withdraw(ticket)
         fleet.deliver()
-        fleet.pass_time(rng.expovariate(2), balancer.choice(fleet.schedulers[:deciders]))
+        fleet.pass_time(rng.expovariate(2), balancer.choice(fleet.schedulers))
         for entry in [entry for entry in waiting if entry[2].lease or entry[2].retry_after_s]:
             waiting.remove(entry)
             since, _, ticket = entry
@@ -106,7 +112,7 @@ def test_three_start_each_call_when_and_where_one_would(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_one_that_joins_sees_the_same_claims_and_one_that_dies_leaves_no_call(seed):
     fleet = Fleet(2)
-    play(fleet, seed, steps=150, deciders=2)
+    play(fleet, seed, steps=150)
     joined = fleet.join()
     claimed = [[load[1] for load in fleet.loads(scheduler)] for scheduler in fleet.schedulers]
     assert claimed[0] == claimed[1] == pytest.approx(claimed[2], rel=0.05) and any(claimed[2])
@@ -115,6 +121,27 @@ def test_one_that_joins_sees_the_same_claims_and_one_that_dies_leaves_no_call(se
     assert all(map(joined.is_idle, URLS))
     fleet.now_s += 600
     assert [load[:2] for load in fleet.loads(joined)] == [(0, 0)] * 3
+
+
+@pytest.mark.parametrize(
+    ("conversation", "prompt_tokens", "unseen_tokens", "after_s", "is_routine"),
+    [
+        ("senior", 4500, 1000, 0, True),
+        ("junior", 4500, 1000, 0, True),
+        ("junior", 4500, 2000, 0, False),
+        ("junior", 7000, 0, 0, False),
+        ("senior", 7000, 1000, 0, True),
+        ("senior", 4500, 6000, 600, False),
+        ("new", 100, 0, 0, False),
+    ],
+)
+def test_which_calls_need_no_turn(conversation, prompt_tokens, unseen_tokens, after_s, is_routine):
+    (scheduler,) = Fleet(1, kv_tokens=10_000).schedulers
+    for name in ("senior", "junior"):
+        scheduler.submit(Demand(name, 4000), ["a"], 0).lease.release(0, Outcome(Sequel.ROUND))
+    demand = Demand(conversation, prompt_tokens, None if conversation == "new" else "a", 4000)
+    assert scheduler.rules.is_routine(demand, unseen_tokens, after_s) == is_routine
+    assert not is_routine or scheduler.submit(demand, URLS, after_s).lease.replica == "a"
 
 
 def test_a_call_that_is_started_just_as_its_client_leaves_holds_nothing():
