@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import TypeVar
@@ -19,6 +20,7 @@ from gateway.ledger.trace import Trace
 from gateway.lessons import Lessons
 from gateway.peers.peers import Peers
 from gateway.prompt.composer import Composer, Prompt
+from gateway.prompt.effort import TooMuchWork, within
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
 from gateway.prompt.sketch import Sketch
@@ -33,6 +35,8 @@ T = TypeVar("T")
 
 # Tokenizing more than this on the event loop would stall other streams.
 _INLINE_BYTES = 16_384
+# And so would the passes over a request larger than either, even if all of it has been seen before.
+_INLINE_BODY_BYTES, _INLINE_MESSAGES = 2**20, 1000
 
 
 @dataclass(slots=True)
@@ -162,4 +166,8 @@ class Drafter:
 
 
 async def _run(request: Request, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if request.size_bytes > _INLINE_BYTES else work()
+    """In place if that is quick, since handing work to a thread costs more than most calls' work."""
+    if request.size_bytes <= _INLINE_BODY_BYTES and len(request.messages) <= _INLINE_MESSAGES:
+        with suppress(TooMuchWork):
+            return within(_INLINE_BYTES, work)
+    return await asyncio.to_thread(work)

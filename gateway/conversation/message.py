@@ -73,7 +73,7 @@ class WireMessage(Struct):
     def __post_init__(self) -> None:
         if self.role not in _ROLES:
             raise ValueError(f"`role` must be one of {', '.join(_ROLES)}")
-        for index, part in enumerate(self.parts):
+        for index, part in enumerate(self.content if isinstance(self.content, list) else ()):
             if not isinstance(part.get("type"), str):
                 raise ValueError(f"`content[{index}]` needs a `type`")
             if (name := TEXT_FIELDS.get(part["type"])) and not isinstance(part.get(name), str):
@@ -89,11 +89,15 @@ class WireMessage(Struct):
 
     @property
     def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
         # Joined as vLLM joins them.
         return "\n".join(part[name] for part in self.parts if (name := TEXT_FIELDS.get(part["type"])))
 
     @property
     def media(self) -> list[Part]:
+        if isinstance(self.content, str):
+            return []
         return [part for part in self.parts if part["type"] not in TEXT_FIELDS]
 
     @property

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import pairwise
 
 from gateway.conversation.message import Message
 
@@ -30,8 +31,8 @@ def outline(history: Sequence[Message]) -> list[Step]:
     steps: list[Step] = []
     previous: Step | None = None
     system_steps = 0
-    for span in _spans(history):
-        step = Step(_kind(history[span.start], previous), span)
+    for start, stop in pairwise([*_starts(history, 0), len(history)]):
+        step = Step(_kind(history[start], previous), range(start, stop))
         steps.append(step)
         if step.kind is Kind.SYSTEM:
             system_steps += 1
@@ -46,15 +47,17 @@ def outline(history: Sequence[Message]) -> list[Step]:
     return steps
 
 
-def running_turn(history: Sequence[Message]) -> list[Step]:
-    """The steps of the latest turn, for the work of that turn alone."""
+def running_turn(history: Sequence[Message]) -> list[int]:
+    """Where each step of the latest turn starts, for the work of that turn alone."""
     start = len(history)
-    while start and (history[start - 1].role != "assistant" or history[start - 1].call_ids):
+    while start and ((message := history[start - 1]).role != "assistant" or message.call_ids):
         start -= 1
-    return [
-        Step(step.kind, range(start + step.messages.start, start + step.messages.stop), step.opens_turn)
-        for step in outline(history[start:])
-    ]
+    return _starts(history, start)
+
+
+def opens_round(first: Message) -> bool:
+    """Of the first message of a step."""
+    return first.role == "tool" or (first.role == "assistant" and bool(first.call_ids))
 
 
 def latest_reply(history: Sequence[Message]) -> int:
@@ -64,7 +67,7 @@ def latest_reply(history: Sequence[Message]) -> int:
 
 def round_number(history: Sequence[Message]) -> int:
     """Of the call that is sent this history, in its turn and from 1."""
-    return 1 + sum(step.kind is Kind.ROUND for step in running_turn(history))
+    return 1 + sum([opens_round(history[start]) for start in running_turn(history)])
 
 
 def count_turns(history: Sequence[Message]) -> int:
@@ -77,20 +80,21 @@ def _kind(first: Message, previous: Step | None) -> Kind:
     if first.role == "user":
         in_tool_loop = previous and previous.kind in (Kind.ROUND, Kind.STEERING)
         return Kind.STEERING if in_tool_loop else Kind.QUESTION
-    return Kind.ROUND if first.call_ids or first.role == "tool" else Kind.ANSWER
+    return Kind.ROUND if opens_round(first) else Kind.ANSWER
 
 
-def _spans(history: Sequence[Message]) -> list[range]:
+def _starts(history: Sequence[Message], first: int) -> list[int]:
     """Split the history wherever no tool result after the split answers a call before it."""
     starts: list[int] = []
     # Clients reuse call ids, so a result answers the latest call with its id.
     callers: dict[str | None, int] = {}
-    for index, message in enumerate(history):
+    for index, message in enumerate(history[first:], first):
         if message.role == "tool" and starts:
             caller = callers.get(message.answers, index)
             while starts[-1] > caller:
                 starts.pop()
         else:
             starts.append(index)
-            callers.update(dict.fromkeys(message.call_ids, index))
-    return [range(*ends) for ends in zip(starts, [*starts[1:], len(history)], strict=False)]
+            for call_id in message.call_ids:
+                callers[call_id] = index
+    return starts

@@ -2,11 +2,11 @@
 
 import hmac
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 import msgspec
 from cachetools import LRUCache
+from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from gateway.conversation.message import Message
@@ -26,11 +26,10 @@ def link(key: bytes, more: bytes) -> bytes:
 
 def hash_chain(seed: bytes, history: Sequence[Message]) -> list[bytes]:
     """For each message, a key for the history up to and including it."""
-    return list(accumulate((message.digest for message in history), link, initial=seed))[1:]
+    return list(accumulate([message.digest for message in history], link, initial=seed))[1:]
 
 
-@dataclass(frozen=True, slots=True)
-class Trail:
+class Trail(Struct, frozen=True):
     seed: bytes
     # The whole history, and a hash of the head that it was sent with.
     request: bytes
@@ -91,7 +90,7 @@ def chat_trail(
     )
 
 
-class TextEnd(msgspec.Struct, array_like=True):
+class TextEnd(Struct, array_like=True):
     """A raw prompt ended so far past its last whole block."""
 
     block: bytes

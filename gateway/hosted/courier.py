@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -162,7 +162,9 @@ def _translate(job: Job) -> tuple[bytes, Translator]:
 
 def _with_parameters(prompt: Prompt, job: Job) -> Prompt:
     marks = parameter_marks({name: job.fields[name] for name in _PARAMETERS if name in job.fields})
-    return replace(prompt, sketch=structs.replace(prompt.sketch, parameters=prompt.sketch.parameters | marks))
+    return structs.replace(
+        prompt, sketch=structs.replace(prompt.sketch, parameters=prompt.sketch.parameters | marks)
+    )
 
 
 def _held_tokens(attempt: Attempt, job: Job) -> int | None:

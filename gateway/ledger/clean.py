@@ -13,9 +13,12 @@ _MAX_TEXT_BYTES = 512
 # Far beyond any real count, and small enough that sums cannot overflow.
 _MAX_NUMBER = 2**32
 _MAX_TIME_S = 2**35
+_NUMBER = (int, float)
 
 
 def clean_text(text: str) -> str:
+    if len(text) <= _MAX_TEXT_BYTES and text.isascii() and "\0" not in text:
+        return text
     data = text.replace("\0", "\ufffd").encode(errors="replace")
     if len(data) <= _MAX_TEXT_BYTES:
         return data.decode()
@@ -33,10 +36,8 @@ def clean_entry(values: Mapping[str, Any]) -> Entry:
         if kind is str:
             cleaned[name] = clean_text(str(value))
         elif name == "at_s":
-            cleaned[name] = (
-                value if isinstance(value, int | float) and 0 <= value < _MAX_TIME_S else time.time()
-            )
-        elif isinstance(value, int | float) and abs(value) < _MAX_NUMBER:
+            cleaned[name] = value if isinstance(value, _NUMBER) and 0 <= value < _MAX_TIME_S else time.time()
+        elif isinstance(value, _NUMBER) and abs(value) < _MAX_NUMBER:
             cleaned[name] = kind(value)
         else:
             doubtful = True

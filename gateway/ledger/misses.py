@@ -1,7 +1,8 @@
 """Judge a call against an earlier one: what it could have reused, and why it did not."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gateway.ledger.causes import Cause
 from gateway.ledger.changes import Change, first_change
@@ -21,8 +22,7 @@ class Miss(NamedTuple):
     lost_tokens: int
 
 
-@dataclass(frozen=True, slots=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     """Counts are in the engine's tokens."""
 
     change: Change | None

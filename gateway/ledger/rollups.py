@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import add, attrgetter
 from typing import Any, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, Table, select
+from sqlalchemy import ColumnElement, Connection, Row, Table, bindparam, select
 
 from gateway.ledger import tables
 from gateway.ledger.entry import Entry
@@ -42,6 +42,8 @@ def _grouped(entries: Iterable[Entry], key: Callable[[Entry], K]) -> dict[K, lis
 
 
 def _sums(entries: Sequence[Entry], measures: Callable[[Entry], Any] = _brief_measures) -> Sums:
+    if len(entries) == 1:
+        return [1, *[value or 0 for value in measures(entries[0])]]
     return [
         len(entries),
         *(sum(filter(None, column)) for column in zip(*map(measures, entries), strict=True)),
@@ -149,9 +151,10 @@ def _stored(
     connection: Connection, table: Table, keys: Iterable[tuple[Any, ...]], *conditions: ColumnElement[bool]
 ) -> dict[tuple[Any, ...], Row[Any]]:
     """The rows of these keys' conversations, by key."""
-    query, width = select(table).where(*conditions), len(table.primary_key)
+    named = table.c.conversation.in_(bindparam("named", expanding=True))
+    query, width = select(table).where(named, *conditions), len(table.primary_key)
     return {
         row[:width]: row
         for chunk in chunks(sorted({key[0] for key in keys}))
-        for row in connection.execute(query.where(table.c.conversation.in_(chunk)))
+        for row in connection.execute(query, {"named": chunk}).all()
     }

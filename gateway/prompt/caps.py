@@ -1,7 +1,6 @@
 """How many tokens each tool result may keep. It depends on its own round alone, so it never changes."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from math import inf
 
 from gateway.conversation.message import Message
@@ -23,10 +22,15 @@ def fair_level(sizes: Sequence[float], total: float) -> float:
 
 def result_allowances(history: Sequence[Message], limits: Limits) -> dict[int, int]:
     """By position, the tokens allowed to each result that is over a cap."""
-    allowances = {}
-    for is_result, run in groupby(enumerate(history), key=lambda entry: entry[1].role == "tool"):
-        if is_result:
-            sizes = {index: message.text_tokens for index, message in run}
+    rounds: list[dict[int, int]] = []
+    for index, message in enumerate(history):
+        if message.role == "tool":
+            if not rounds or index - 1 not in rounds[-1]:
+                rounds.append({})
+            rounds[-1][index] = message.text_tokens
+    allowances, least_cap = {}, min(limits.result_tokens, limits.round_tokens)
+    for sizes in rounds:
+        if sum(sizes.values()) > least_cap:
             level = fair_level(
                 [min(size, limits.result_tokens) for size in sizes.values()], limits.round_tokens
             )

@@ -1,13 +1,14 @@
 """From a stable transcript to the prompt that the engine gets, and the sketch that is kept of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from gateway.conversation.message import Message, role_of
 from gateway.conversation.outline import latest_reply
 from gateway.prompt.edits import Edits
+from gateway.prompt.effort import spend
 from gateway.prompt.guards import Trip
 from gateway.prompt.inline import place_instructions
 from gateway.prompt.note import closing_note, escape_fence, with_note
@@ -21,22 +22,21 @@ from gateway.prompt.traits import Traits
 from gateway.prompt.window import Window
 
 
-@dataclass(frozen=True, slots=True)
-class Prompt:
+class Prompt(Struct, frozen=True):
     # The gateway's own count.
     tokens: int
     sketch: Sketch
     # None where the request goes on as it came.
     messages: Sequence[Raw] | None = None
     tools: Raw | None = None
-    edits: Edits = field(default_factory=Edits)
+    edits: Edits = Edits()
     trip: Trip | None = None
     head_tokens: int = 0
     capped_tokens: int = 0
     # Of the request, before caps and cuts.
     whole_chars: int = 0
     history: Sequence[Message] = ()
-    window: Window = field(default_factory=Window)
+    window: Window = Window()
 
     @property
     def changed_fields(self) -> dict[str, Sequence[Raw] | Raw]:
@@ -72,6 +72,7 @@ class Composer:
 
         # From the first call of a policy that may write a note, or the first one would rewrite the history.
         if (note_lines or policy.guards == "enforce") and any(message.has_fence for message in history):
+            spend(sum(map(len, messages)))
             escaped = [escape_fence(raw) for raw in messages[head_messages:]]
             edits = edits._replace(escaped=sum(map(Raw.__ne__, escaped, messages[head_messages:])))
             messages = [*messages[:head_messages], *escaped]
@@ -80,7 +81,7 @@ class Composer:
             edits = edits._replace(inlined=inlined)
         note_tokens = passing_tokens = 0
         if note_lines:
-            note = closing_note(note_lines)
+            spend(len(note := closing_note(note_lines)))
             messages, note_tokens = _noted(messages, note), self.counter.text(note)
             passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
         return Prompt(
@@ -93,7 +94,7 @@ class Composer:
             head_tokens=transcript.head.tokens,
             capped_tokens=shaped.capped_tokens,
             whole_chars=transcript.head.chars
-            + sum(m.chars for m in history)
+            + sum([message.chars for message in history])
             + sum(map(len, stable.note_lines)),
             history=history,
             window=shaped.window,

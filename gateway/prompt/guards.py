@@ -1,10 +1,11 @@
 """Guards: notice a tool loop that runs too long or goes round in circles."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from gateway.conversation.message import Message
-from gateway.conversation.outline import Kind, Step, running_turn
+from gateway.conversation.outline import opens_round, running_turn
 from gateway.prompt.policy import Policy
 
 _ANSWER_NOW = "Do not call a tool again. Answer the user now with what you have, and say what is left undone."
@@ -27,20 +28,18 @@ class Trip(NamedTuple):
 
 def tripped(history: Sequence[Message], policy: Policy, may_enforce: bool) -> Trip | None:
     """`may_enforce` is false when the request requires a tool call, or rules one out by itself."""
-    steps = [step for step in running_turn(history) if step.kind is not Kind.SYSTEM]
-    enforced = may_enforce and policy.guards == "enforce"
-    rounds = sum(step.kind is Kind.ROUND for step in steps)
-    if 0 < policy.max_rounds <= rounds:
+    starts, enforced = running_turn(history), may_enforce and policy.guards == "enforce"
+    if 0 < policy.max_rounds <= sum([opens_round(history[start]) for start in starts]):
         return Trip("rounds", policy.max_rounds, enforced)
     # Steering among them gives the model something new to go on.
-    latest = steps[-policy.max_repeats :]
-    all_rounds = 0 < policy.max_repeats == sum(step.kind is Kind.ROUND for step in latest)
-    if all_rounds and len({_outcome(history, step) for step in latest}) == 1:
+    steps = zip(reversed(starts), [len(history), *reversed(starts)], strict=False)
+    spoken = (history[start:stop] for start, stop in steps if history[start].role != "system")
+    rounds = [step for step in islice(spoken, policy.max_repeats) if opens_round(step[0])]
+    if 0 < policy.max_repeats == len(rounds) and len(set(map(_outcome, rounds))) == 1:
         return Trip("repeats", policy.max_repeats, enforced)
     return None
 
 
-def _outcome(history: Sequence[Message], step: Step) -> tuple[bytes, ...]:
+def _outcome(step: Sequence[Message]) -> tuple[bytes, ...]:
     """A round's calls and results, in whatever order and with whatever remark the model made them."""
-    results = sorted(history[index].digest for index in step.messages if history[index].role == "tool")
-    return history[step.messages.start].calls_digest, *results
+    return step[0].calls_digest, *sorted(message.digest for message in step if message.role == "tool")

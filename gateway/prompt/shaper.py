@@ -2,11 +2,10 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from gateway.conversation.message import Content, Role, as_parts, parse_message, role_of, with_content
@@ -22,9 +21,11 @@ from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window import Window, fold_window
 
+# Finding where to cut a text counts parts of it several times.
+_SHORTENING_PASSES = 4
 
-@dataclass(frozen=True, slots=True)
-class Shaped:
+
+class Shaped(Struct, frozen=True):
     # These two run in step, and include the head.
     messages: Sequence[Raw]
     roles: Sequence[Role]
@@ -62,6 +63,7 @@ class Shaper:
             summary, summary_tokens = self._summaries.get(
                 (summarised, written.texts.get(covered)),
                 partial(self._summary, transcript, window, written, covered, limits.summary_tokens),
+                sum(map(len, transcript.raw_history[covered : window.start])),
             )
         front, tail_start = self._front(transcript, window, summary)
         tail = list(transcript.raw_history[tail_start:])
@@ -88,7 +90,7 @@ class Shaper:
                 shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
                 summarised=covered - sum(index < covered for index in window.pinned),
                 cuts=window.cuts,
-                tokens_removed=sum(message.tokens for message in history) - window.tokens,
+                tokens_removed=sum([message.tokens for message in history]) - window.tokens,
             ),
             window=window,
             cut=xxh3_64_digest(msgspec.msgpack.encode(cut)) if window.cuts else b"",
@@ -146,7 +148,11 @@ class Shaper:
             text = shorten(wire.text, max_tokens, self._counter.text)
             return with_content(raw, [*as_parts(text), *wire.media] if wire.media else text)
 
-        return self._shortened.get((transcript.trail.seed, xxh3_128_digest(raw), max_tokens), shortened)
+        return self._shortened.get(
+            (transcript.trail.seed, xxh3_128_digest(raw), max_tokens),
+            shortened,
+            _SHORTENING_PASSES * len(raw),
+        )
 
 
 _USER = Raw(b'{"role":"user"}')

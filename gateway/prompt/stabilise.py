@@ -1,7 +1,9 @@
 """Give a request the form that its conversation began with, and move what changes to the closing note."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.prompt.clocks import ClockWatch, watch_clocks
 from gateway.prompt.edits import Edits
@@ -10,22 +12,20 @@ from gateway.prompt.sketch import MARK_BYTES, Sketch, shared_marks
 from gateway.prompt.transcript import Head, Reader, Transcript
 
 
-@dataclass(frozen=True, slots=True)
-class Shared:
+class Shared(Struct, frozen=True):
     """What conversations with the same head have taught. None where this call may not adopt it."""
 
     tool_order: bytes | None = None
     clocks: frozenset[bytes] | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Stable:
+class Stable(Struct, frozen=True):
     transcript: Transcript
     meanings: bytes
     argument_orders: list[bytes]
     watch: ClockWatch | None = None
     note_lines: Sequence[str] = ()
-    edits: Edits = field(default_factory=Edits)
+    edits: Edits = Edits()
 
 
 def as_it_came(transcript: Transcript) -> Stable:

@@ -1,12 +1,11 @@
 """A request's head and history, read and counted. Only what was not seen before is parsed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
@@ -14,14 +13,14 @@ from gateway.conversation.arguments import with_argument_order
 from gateway.conversation.message import BadMessage, Message, parse_message, role_of
 from gateway.conversation.trail import Trail, chat_trail, hash_chain, link
 from gateway.jsontext import respell
+from gateway.prompt.effort import spend
 from gateway.prompt.instructions import Instructions, read_instructions
 from gateway.prompt.memo import Memo
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
 
 
-@dataclass(frozen=True, slots=True)
-class Inputs:
+class Inputs(Struct, frozen=True):
     """What of a request reaches the chat template."""
 
     model: str
@@ -31,8 +30,7 @@ class Inputs:
     parameters: Mapping[str, Raw]
 
 
-@dataclass(frozen=True, slots=True)
-class Head:
+class Head(Struct, frozen=True):
     raw_messages: Sequence[Raw]
     raw_tools: Raw | None
     tools: ToolSet | None
@@ -48,15 +46,14 @@ class Head:
 
     @property
     def tokens(self) -> int:
-        return self.other_tokens + sum(message.tokens for message in self.messages)
+        return self.other_tokens + sum([self.read(raw).tokens for raw in self.raw_messages])
 
     @property
     def chars(self) -> int:
         return sum(message.chars for message in self.messages) + (self.tools.chars if self.tools else 0)
 
 
-@dataclass(frozen=True, slots=True)
-class Transcript:
+class Transcript(Struct, frozen=True):
     model: str
     head: Head
     instructions: Instructions
@@ -89,10 +86,14 @@ class Reader:
         raw_head = list(takewhile(lambda raw: role_of(raw) == "system", inputs.messages))
         digest = xxh3_128_digest(b"".join(map(xxh3_128_digest, raw_head)))
         instructions = self._instructions.get(
-            (seed, digest, patterns), partial(_read_instructions, raw_head, patterns)
+            (seed, digest, patterns), partial(_read_instructions, raw_head, patterns), sum(map(len, raw_head))
         )
         raw_history = inputs.messages[len(raw_head) :]
-        history = [self._message(seed, index, raw) for index, raw in enumerate(raw_history, len(raw_head))]
+        known = self._messages.recent([seed + digest for digest in map(xxh3_128_digest, raw_history)])
+        history = [
+            message or self._message(seed, index, inputs.messages[index])
+            for index, message in enumerate(known, len(raw_head))
+        ]
         head = self._head(seed, raw_head, inputs)
         chain = hash_chain(seed, history)
         setting = [inputs.model, head.tools and head.tools.digest, head.parameters]
@@ -106,15 +107,15 @@ class Reader:
             tools, spelled = read_tools(raw)
             return replace(tools, tokens=self._count(seed, tools.digest, spelled), chars=len(spelled))
 
-        return self._tools.get(seed + xxh3_128_digest(raw), read)
+        return self._tools.get(seed + xxh3_128_digest(raw), read, len(raw))
 
     def tools_in_order(self, seed: bytes, raw: Raw, order: bytes) -> Raw:
         key = (seed, self.tools(seed, raw).digest, xxh3_128_digest(order))
-        return self._reordered.get(key, partial(tools_in_order, raw, order))
+        return self._reordered.get(key, partial(tools_in_order, raw, order), len(raw))
 
     def arguments_in_order(self, seed: bytes, raw: Raw, order: bytes) -> Raw:
         key = (seed, xxh3_128_digest(raw), xxh3_128_digest(order))
-        return self._reordered.get(key, partial(with_argument_order, raw, order))
+        return self._reordered.get(key, partial(with_argument_order, raw, order), len(raw))
 
     def _head(self, seed: bytes, raw_head: Sequence[Raw], inputs: Inputs) -> Head:
         tools = self.tools(seed, inputs.tools) if inputs.tools else None
@@ -125,18 +126,19 @@ class Reader:
         return Head(raw_head, inputs.tools, tools, parameters, other_tokens, partial(self._message, seed, 0))
 
     def _count(self, seed: bytes, digest: bytes, spelled: str) -> int:
-        return self._counts.get(seed + digest, partial(self._counter.tools, spelled))
+        return self._counts.get(seed + digest, partial(self._counter.tools, spelled), len(spelled))
 
     def _message(self, seed: bytes, index: int, raw: Raw) -> Message:
         try:
             return self._messages.get(
-                seed + xxh3_128_digest(raw), lambda: self._counter.message(parse_message(raw))
+                seed + xxh3_128_digest(raw), lambda: self._counter.message(parse_message(raw)), len(raw)
             )
         except msgspec.DecodeError as error:
             raise BadMessage(index, error) from None
 
 
 def parameter_marks(parameters: Mapping[str, Raw]) -> dict[str, bytes]:
+    spend(sum(map(len, parameters.values())))
     return {name: xxh3_64_digest(respell(raw).encode()) for name, raw in parameters.items()}
 
 

@@ -1,9 +1,11 @@
 """The stepped window: a pure fold over the history, so that a longer history meets the same cuts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from math import inf
 from operator import add
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step, count_turns, outline
@@ -21,21 +23,20 @@ MAX_FORCED_DEPTH = max(_FORCED_SHARES)
 _INPUT_SHARE = 0.125
 
 
-@dataclass(frozen=True, slots=True)
-class Window:
+class Window(Struct, frozen=True):
     """Positions are in the history."""
 
     # Every message from here on is in the prompt.
     start: int = 0
     # Those before it that are too, with the tokens of text that each keeps.
-    pinned: Mapping[int, int] = field(default_factory=dict)
+    pinned: Mapping[int, int] = {}
     # Tool results that a placeholder stands for.
     cleared: frozenset[int] = frozenset()
     cuts: int = 0
     # The tokens of each message from `start` on, as it stands in the prompt.
     sizes: Sequence[int] = ()
-    size: Size = field(default_factory=lambda: Size(0, 0, 0, 0))
-    ceiling: Size = field(default_factory=Size)
+    size: Size = Size(0, 0, 0, 0)
+    ceiling: Size = Size()
     # If asked for and the next cut is near: how far that is expected to move `start`, at least.
     next_start: int = 0
 

@@ -3,9 +3,10 @@
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sqlalchemy import Connection, Engine, Table, func, select
+from sqlalchemy import Connection, Dialect, Engine, Table, func, select
 
 if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql, sqlite
@@ -26,27 +27,37 @@ def insert(connection: Connection, table: Table) -> "sqlite.Insert | postgresql.
 
 
 def put(
-    connection: Connection, table: Table, rows: Iterable[Sequence[Any]], adding: Collection[str] = ()
+    connection: Connection,
+    table: Table,
+    rows: Iterable[Sequence[Any]],
+    adding: Collection[str] = (),
+    keeping: Collection[str] = (),
 ) -> None:
     """Insert rows of all the columns in order, less a generated id.
 
-    A row whose key is there replaces it, except that the columns in `adding` are summed. The rows go straight
-    to the driver, which takes a third of the time.
+    A row whose key is there replaces it, except that the columns in `adding` are summed, and those in
+    `keeping` stay. The rows go straight to the driver, which takes a third of the time.
     """
-    quote = connection.dialect.identifier_preparer.quote
-    names = [quote(column.name) for column in table.columns if column is not table.autoincrement_column]
-    marks = ["?" if is_sqlite(connection) else "%s"] * len(names)
+    if values := list(map(tuple, rows)):
+        connection.exec_driver_sql(_upsert(connection.dialect, table, tuple(adding), tuple(keeping)), values)
+
+
+@lru_cache(256)
+def _upsert(dialect: Dialect, table: Table, adding: tuple[str, ...], keeping: tuple[str, ...]) -> str:
+    quote = dialect.identifier_preparer.quote
+    columns = [column for column in table.columns if column is not table.autoincrement_column]
+    names = [quote(column.name) for column in columns]
+    marks = ["?" if dialect.name == "sqlite" else "%s"] * len(names)
     statement = f"insert into {table.name} ({', '.join(names)}) values ({', '.join(marks)})"
-    if table.autoincrement_column is None:
-        key = [quote(column.name) for column in table.primary_key]
-        changes = (
-            f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if name.strip('"') in adding else "")
-            for name in names
-            if name not in key
-        )
-        statement += f" on conflict ({', '.join(key)}) do update set {', '.join(changes)}"
-    if values := [tuple(row) for row in rows]:
-        connection.exec_driver_sql(statement, values)
+    if table.autoincrement_column is not None:
+        return statement
+    changes = (
+        f"{name} = excluded.{name}" + (f" + {table.name}.{name}" if column.name in adding else "")
+        for name, column in zip(names, columns, strict=True)
+        if not column.primary_key and column.name not in keeping
+    )
+    key = ", ".join(quote(column.name) for column in table.primary_key)
+    return f"{statement} on conflict ({key}) do update set {', '.join(changes)}"
 
 
 def chunks(items: Sequence[T], size: int = 1000) -> Iterator[Sequence[T]]:

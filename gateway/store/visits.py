@@ -23,7 +23,7 @@ from gateway.conversation.trail import Trail
 from gateway.conversation.tree import Visit
 from gateway.ledger.trace import Trace
 from gateway.store.errands import Errands
-from gateway.store.sql import insert, lock_out_others
+from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import metadata
 
 visits = Table(
@@ -40,6 +40,8 @@ visits = Table(
     Column("trace", LargeBinary, nullable=False),
     Column("expires_s", Float, nullable=False, index=True),
 )
+_NAMED = visits.c.id.in_(bindparam("named", expanding=True))
+_CLOSE, _DELETE = visits.update().where(_NAMED).values(open=False), visits.delete().where(_NAMED)
 
 # Longer than any engine keeps a cache that is in use.
 _KEEP_S = 24 * 3600
@@ -131,28 +133,15 @@ def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Vis
 def _write(rows: Sequence[Row], connection: Connection) -> bool:
     # Gateways write each other's rows, in no common order, and could deadlock.
     lock_out_others(connection, "visits")
-    upsert = insert(connection, visits)
-    changing = {name: upsert.excluded[name] for name in ("answered", "response", "visit", "trace")}
-    connection.execute(
-        upsert.on_conflict_do_update(index_elements=["id"], set_=changing), [_values(row) for row in rows]
-    )
-    named = visits.c.id == bindparam("named")
-    if parents := [{"named": row.visit.parent} for row in rows if row.visit.parent]:
-        connection.execute(visits.update().where(named).values(open=False), parents)
-    if replaced := [{"named": row.replaces} for row in rows if row.replaces]:
-        connection.execute(visits.delete().where(named), replaced)
+    put(connection, visits, map(_values, rows), keeping=("tenant", "request", "open", "expires_s"))
+    if parents := [row.visit.parent for row in rows if row.visit.parent]:
+        connection.execute(_CLOSE, {"named": parents})
+    if replaced := [row.replaces for row in rows if row.replaces]:
+        connection.execute(_DELETE, {"named": replaced})
     return True
 
 
-def _values(row: Row) -> dict[str, object]:
-    return {
-        "id": row.visit.id,
-        "tenant": row.tenant,
-        "request": row.request,
-        "answered": row.answered,
-        "response": row.response,
-        "open": row.visit.open,
-        "visit": msgspec.msgpack.encode(row.visit),
-        "trace": msgspec.msgpack.encode(row.trace),
-        "expires_s": row.visit.at_s + _KEEP_S,
-    }
+def _values(row: Row) -> tuple[object, ...]:
+    visit, pack = row.visit, msgspec.msgpack.encode
+    keys = row.request, row.answered, row.response
+    return visit.id, row.tenant, *keys, visit.open, pack(visit), pack(row.trace), visit.at_s + _KEEP_S

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import fields
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any, Literal
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -19,14 +20,21 @@ from gateway.telemetry.context import current_request
 _calls = logging.getLogger("gateway.calls")
 
 _ENTRY_FIELDS = [field.name for field in fields(Entry)]
+_entry_values = attrgetter(*_ENTRY_FIELDS)
+_encode_line = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 _PLAIN_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
 # What any other error says can quote the data that caused it, as a KeyError does.
 _SAFE_TO_QUOTE = (OSError, ImportError, AttributeError, NameError)
 
 
 def log_call(entry: Entry, trace_id: str | None) -> None:
-    values = {name: value for name in _ENTRY_FIELDS if (value := getattr(entry, name)) is not None}
-    _calls.info("call", extra={"fields": (values | {"trace_id": trace_id}) if trace_id else values})
+    if not _calls.isEnabledFor(logging.INFO):
+        return
+    pairs = zip(_ENTRY_FIELDS, _entry_values(entry), strict=True)
+    values = {name: value for name, value in pairs if value is not None}
+    extra = {"fields": (values | {"trace_id": trace_id}) if trace_id else values}
+    # `info` would first search the stack for its caller.
+    _calls.handle(_calls.makeRecord(_calls.name, logging.INFO, "", 0, "call", (), None, extra=extra))
 
 
 class JsonFormatter(logging.Formatter):
@@ -41,7 +49,7 @@ class JsonFormatter(logging.Formatter):
         if stack := _stack(record):
             line["exception"] = stack
         # ASCII, so that nothing in a value can end the line or steer a terminal.
-        return json.dumps(line, separators=(",", ":"), default=str)
+        return _encode_line(line)
 
 
 class TextFormatter(logging.Formatter):
@@ -92,7 +100,7 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
 
 def _stack(record: logging.LogRecord) -> str:
     error = record.exc_info[1] if record.exc_info else None
-    return "".join(_frames(error, set())).rstrip()
+    return "".join(_frames(error, set())).rstrip() if error else ""
 
 
 def _frames(error: BaseException | None, seen: set[int]) -> Iterator[str]:

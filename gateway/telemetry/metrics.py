@@ -1,6 +1,7 @@
 """Prometheus metrics. No label takes a value that a client chose, or more than a fixed number of values."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from prometheus_client import (
     CollectorRegistry,
@@ -98,6 +99,8 @@ class Metrics:
         self._fleet = fleet
         self._tenants = _FirstSeen(MAX_TENANTS, configured_tenants)
         self._models, self._guards = _FirstSeen(MAX_MODELS), _FirstSeen(_MAX_GUARDS)
+        # The library's own look-up costs more than the counting. Every label is bounded, so this is too.
+        self._series = cache(lambda metric, *labels: metric.labels(*labels))
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         registry.register(_Replicas(fleet))
@@ -130,7 +133,7 @@ class Metrics:
     def count(self, entry: Entry) -> None:
         known = entry.model is None or entry.model in self._fleet.models
         who = self._tenants.label(entry.tenant), self._models.label(entry.model) if known else _OTHER
-        self._calls.labels(*who, entry.kind, _OUTCOMES.get(entry.outcome, _OTHER)).inc()
+        self._series(self._calls, *who, entry.kind, _OUTCOMES.get(entry.outcome, _OTHER)).inc()
         if entry.outcome in _REFUSALS:
             self.count_refusal(entry.tenant, entry.outcome)
         for counter, kind, amount in (
@@ -147,10 +150,10 @@ class Metrics:
         ):
             # A call that reached an engine makes every series, so that a ratio of two is never missing.
             if amount > 0 or entry.input_tokens:
-                counter.labels(*who, kind).inc(max(0, amount))
+                self._series(counter, *who, kind).inc(max(0, amount))
         if entry.cause in CAUSES:
-            self._misses.labels(*who, entry.cause).inc()
-            self._lost.labels(*who, entry.cause).inc(max(0, entry.lost_tokens))
+            self._series(self._misses, *who, entry.cause).inc()
+            self._series(self._lost, *who, entry.cause).inc(max(0, entry.lost_tokens))
         if entry.guard:
             self._tripped.labels(*who, self._guards.label(entry.guard)).inc()
         if entry.kind == "client":
@@ -158,8 +161,8 @@ class Metrics:
 
     def _time(self, entry: Entry, model: str) -> None:
         if entry.first_token_ms is not None:
-            self._first_token.labels(model).observe(entry.first_token_ms / 1000)
+            self._series(self._first_token, model).observe(entry.first_token_ms / 1000)
         # Quick refusals would flatter the latency.
         if entry.outcome == "ok":
-            self._duration.labels(model).observe(entry.elapsed_ms / 1000)
-            self._queue.labels(model).observe(entry.queue_ms / 1000)
+            self._series(self._duration, model).observe(entry.elapsed_ms / 1000)
+            self._series(self._queue, model).observe(entry.queue_ms / 1000)

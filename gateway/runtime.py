@@ -1,0 +1,17 @@
+"""Settings of the interpreter that suit a process which relays many streams."""
+
+import gc
+import sys
+
+# A stream needs the interpreter's lock several times a chunk, and waits this long each time for a thread
+# that is preparing a large prompt. The default is ten times as much.
+_SWITCH_INTERVAL_S = 0.0005
+# Calls leave few cycles, and a full collection stops every stream.
+_GC_THRESHOLDS = (5000, 20, 50)
+
+
+def tune_interpreter() -> None:
+    """Call it once the program is loaded: what exists by then is never searched for cycles again."""
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    gc.set_threshold(*_GC_THRESHOLDS)
+    gc.freeze()
