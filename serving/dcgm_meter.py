@@ -1,6 +1,5 @@
 """GPU busy seconds and joules of a cluster, from NVIDIA's DCGM exporters."""
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -12,7 +11,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.errors import ServingError
-from serving.meters import Usage
+from serving.meters import Poller, Usage
 
 POLL_S = 0.2
 # With fewer readings than this, their mean says little about a run.
@@ -55,8 +54,7 @@ class DcgmMeter:
         self._urls, self._only = [f"{url.removesuffix('/metrics')}/metrics" for url in urls], only
         self._readings = defaultdict[str, list[Reading]](list)
         self._names: dict[str, str] = {}
-        self._stopping = threading.Event()
-        self._poller: threading.Thread | None = None
+        self._poller = Poller(self._poll, POLL_S)
 
     @property
     def gpu_names(self) -> list[str]:
@@ -76,33 +74,24 @@ class DcgmMeter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_polling()
+        self._poller.stop()
         self._http.close()
 
     def start(self) -> None:
         self._readings.clear()
-        self._stopping.clear()
         self._started_s = time.monotonic()
-        self._poller = threading.Thread(target=self._poll, daemon=True)
         self._poller.start()
 
     def stop(self) -> Usage:
         duration_s = time.monotonic() - self._started_s
-        self._stop_polling()
+        self._poller.stop()
         return Usage.total([usage_of(self._readings[uuid], duration_s) for uuid in self._names])
 
     def _poll(self) -> None:
-        while not self._stopping.is_set():
-            for url in self._urls:
-                # A missed poll only widens the gap between two readings.
-                with suppress(ServingError):
-                    self._read(url)
-            self._stopping.wait(POLL_S)
-
-    def _stop_polling(self) -> None:
-        self._stopping.set()
-        if self._poller:
-            self._poller.join()
+        for url in self._urls:
+            # A missed poll only widens the gap between two readings.
+            with suppress(ServingError):
+                self._read(url)
 
     def _read(self, url: str) -> set[str]:
         """Returns the indexes and UUIDs of the exporter's GPUs."""

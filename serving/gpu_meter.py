@@ -4,7 +4,6 @@ The driver keeps a short ring of samples, each the share of the time since the o
 ran. They cover every process on the GPU, not only the engine.
 """
 
-import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -12,7 +11,7 @@ from typing import Any, Self
 import pynvml
 
 from serving.errors import ServingError
-from serving.meters import Usage, whole_sum
+from serving.meters import Poller, Usage, whole_sum
 
 POLL_S = 0.02
 # NVML documents sample periods from a sixth of a second up to this.
@@ -29,8 +28,7 @@ class GpuMeter:
     def __init__(self, uuids: Iterable[str]) -> None:
         self._uuids = sorted(set(uuids))  # Replicas that share a GPU name it twice.
         self._tallies: list[_Tally] = []
-        self._stopping = threading.Event()
-        self._poller: threading.Thread | None = None
+        self._poller = Poller(self._poll, POLL_S)
 
     def __enter__(self) -> Self:
         try:
@@ -41,18 +39,16 @@ class GpuMeter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop_polling()
+        self._poller.stop()
         pynvml.nvmlShutdown()
 
     def start(self) -> None:
         self._tallies = [_Tally(handle) for handle in self._handles]
-        self._stopping.clear()
-        self._poller = threading.Thread(target=self._poll, daemon=True)
         self._poller.start()
 
     def stop(self) -> Usage:
         """Waits for the sample that covers this moment, so start no new work until it returns."""
-        self._stop_polling()
+        self._poller.stop()
         joules = whole_sum([tally.joules() for tally in self._tallies])
         for tally in self._tallies:
             tally.take_samples()
@@ -64,15 +60,9 @@ class GpuMeter:
         return Usage(whole_sum([tally.busy_s for tally in self._tallies]), joules)
 
     def _poll(self) -> None:
-        while not self._stopping.wait(POLL_S):
-            for tally in self._tallies:
-                tally.take_samples()
-                tally.take_power()
-
-    def _stop_polling(self) -> None:
-        self._stopping.set()
-        if self._poller:
-            self._poller.join()
+        for tally in self._tallies:
+            tally.take_samples()
+            tally.take_power()
 
 
 class _Tally:

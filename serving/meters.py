@@ -1,6 +1,7 @@
 """What engines use over an interval, and the meter for machines without a GPU."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -34,6 +35,30 @@ class Meter(Protocol):
     def start(self) -> None: ...
 
     def stop(self) -> Usage: ...
+
+
+class Poller:
+    """Calls `poll` from a thread, at once and then every `period_s`, between `start` and `stop`."""
+
+    def __init__(self, poll: Callable[[], None], period_s: float) -> None:
+        self._poll, self._period_s = poll, period_s
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        self._stopping.clear()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._poll()
+            self._stopping.wait(self._period_s)
 
 
 class CpuMeter:

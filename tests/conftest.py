@@ -1,5 +1,6 @@
 import os
 import sys
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,3 +35,10 @@ def _no_gateway_variables(monkeypatch):
     for name in os.environ.copy():
         if name.startswith(("WARMLINE_", "OTEL_")) and name != "WARMLINE_VLLM":
             monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def running():
+    """Enter a context for the rest of the test."""
+    with ExitStack() as stack:
+        yield stack.enter_context

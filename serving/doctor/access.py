@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from ipaddress import ip_address
 
 import httpx
 import psutil
 
+from gateway.tenants.origins import is_loopback
 from serving.doctor.findings import Finding
 
 
@@ -29,7 +29,7 @@ def listeners(port: int | None) -> list[str]:
 
 def judge_open(host: str, local_listeners: Collection[str]) -> Finding:
     # An engine that is reached through loopback may listen on other addresses too.
-    exposed = next((each for each in (host, *local_listeners) if not _is_loopback(each)), None)
+    exposed = next((each for each in (host, *local_listeners) if not is_loopback(each)), None)
     if exposed is None:
         return Finding("key", "ok", "It asks for no key, and listens on loopback only.")
     message = f"It asks for no key at {exposed}, so whoever reaches it bypasses the gateway and its tenants."
@@ -38,10 +38,3 @@ def judge_open(host: str, local_listeners: Collection[str]) -> Finding:
         "the engine too, as vLLM's key does not guard every route."
     )
     return Finding("key", "fault", message, fix)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

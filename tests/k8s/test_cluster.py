@@ -4,7 +4,6 @@ import os
 import re
 import sys
 from base64 import b64decode
-from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -32,12 +31,6 @@ def cluster(tmp_path_factory):
     encode("This downloads the tokenizer while there is a network.")
     with own_network(), Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
-
-
-@pytest.fixture
-def running():
-    with ExitStack() as stack:
-        yield stack.enter_context
 
 
 def secret_of(cluster, namespace):

@@ -12,6 +12,7 @@ import typer
 
 from warmline.commands.common import AsJson, Config, DataDir, reported
 from warmline.commands.ledger import stored
+from warmline.commands.table import table
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -66,13 +67,7 @@ def list_keys(
     elif not rows:
         typer.echo(f"{_place(database)} holds no keys.", err=True)
     else:
-        lines = [
-            [name.upper() for name in rows[0]],
-            *([cell or "-" for cell in row.values()] for row in rows),
-        ]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        for line in lines:
-            typer.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+        typer.echo(table(list(rows[0]), rows))
 
 
 @keys.command()

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from warmline.commands.admin import Failure, ask_gateway
 from warmline.commands.common import AsJson, Key, reported
-from warmline.commands.ledger import Failure, ask_gateway
+from warmline.commands.table import table
 
 replicas = typer.Typer(no_args_is_help=True, help="List and change a running gateway's replicas.")
 
@@ -21,7 +22,7 @@ Replica = Annotated[str, typer.Argument(help="The engine's URL.")]
 def list_replicas(url: Gateway = _LOCAL, key: Key = None, as_json: AsJson = False) -> None:
     """Show each replica's state."""
     rows = _ask("list", url, key)
-    typer.echo(json.dumps(rows, indent=2) if as_json else _table(rows))
+    typer.echo(json.dumps(rows, indent=2) if as_json else table(_COLUMNS, rows))
 
 
 @replicas.command()
@@ -37,25 +38,25 @@ def add(
     ] = "",
 ) -> None:
     """Add a replica. It gets calls once it is healthy."""
-    typer.echo(_table(_ask("add", url, key, {"url": replica, "replica_api_key": replica_api_key})))
+    typer.echo(table(_COLUMNS, _ask("add", url, key, {"url": replica, "replica_api_key": replica_api_key})))
 
 
 @replicas.command()
 def cordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
     """Give a replica no new conversation. It keeps those that it has."""
-    typer.echo(_table(_ask("cordon", url, key, {"url": replica})))
+    typer.echo(table(_COLUMNS, _ask("cordon", url, key, {"url": replica})))
 
 
 @replicas.command()
 def uncordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
     """Give a replica new conversations again."""
-    typer.echo(_table(_ask("uncordon", url, key, {"url": replica})))
+    typer.echo(table(_COLUMNS, _ask("uncordon", url, key, {"url": replica})))
 
 
 @replicas.command()
 def remove(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
     """Give a replica no further call. Those in progress finish, and its conversations move."""
-    typer.echo(_table(_ask("remove", url, key, {"url": replica})))
+    typer.echo(table(_COLUMNS, _ask("remove", url, key, {"url": replica})))
 
 
 def _ask(
@@ -67,15 +68,3 @@ def _ask(
             return [dict.fromkeys(_COLUMNS) | row for row in json.loads(body)["replicas"]]
         except (ValueError, TypeError, KeyError):
             raise Failure("--url did not answer as a Warmline gateway does") from None
-
-
-def _table(rows: list[dict[str, Any]]) -> str:
-    from gateway.ledger.text import printable
-
-    def cell(value: object) -> str:
-        text = ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-        return printable(text) or "-"
-
-    lines = [[name.upper() for name in _COLUMNS], *([cell(row[name]) for name in _COLUMNS] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

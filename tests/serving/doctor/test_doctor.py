@@ -3,7 +3,6 @@
 import codecs
 import json
 import time
-from contextlib import ExitStack
 from datetime import date
 
 import pytest
@@ -24,12 +23,6 @@ from tests.support.messages import system, user
 from warmline.cli import app
 
 TODAY = date.today().strftime("%d %b %Y")
-
-
-@pytest.fixture
-def running():
-    with ExitStack() as stack:
-        yield stack.enter_context
 
 
 @pytest.fixture
