@@ -56,13 +56,22 @@ def records(path: Path) -> Iterator[Record]:
             if file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")) and file.is_file():
                 yield from records(file)
         return
+    opened = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as text:
-            yield from _records(path, (mend_surrogates(line.encode()) for line in text))
-    except UnicodeDecodeError:
-        raise BenchError(f"{path} is not UTF-8 text, nor a gzip of it named .gz") from None
+        # A bad byte is kept until its line's number is known.
+        with opened(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as text:
+            yield from _records(path, (_encoded(path, *each) for each in enumerate(text, 1)))
     except (OSError, EOFError, zlib.error) as error:
         raise BenchError(f"cannot read {path}: {error}") from None
+
+
+def _encoded(path: Path, number: int, line: str) -> bytes:
+    try:
+        return mend_surrogates(line.encode())
+    except UnicodeEncodeError:
+        raise BenchError(
+            f"{path}, line {number}: this is not UTF-8 text, nor a gzip of it named .gz"
+        ) from None
 
 
 def _records(path: Path, lines: Iterator[bytes]) -> Iterator[Record]:

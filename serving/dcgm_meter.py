@@ -11,11 +11,15 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from serving.errors import ServingError
-from serving.meters import Poller, Usage
+from serving.meters import Meter, Poller, Usage
 
-POLL_S = 0.2
+POLL_S = 0.1
 # With fewer readings than this, their mean says little about a run.
 LEAST_READINGS = 5
+# A refresh is timed to within a poll, which is then a small part of the span.
+LEAST_SPAN_S = 4.0
+# Enough for those readings at the exporter's default interval, 30 s.
+_PATIENCE_S = 200.0
 _BUSY_PERCENT, _ENERGY_MJ = "DCGM_FI_DEV_GPU_UTIL", "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
 
 
@@ -29,7 +33,7 @@ def usage_of(readings: Sequence[Reading], duration_s: float) -> Usage:
     """One GPU's, at its mean rates between the exporter's refreshes. `readings` has each poll."""
     # An exporter repeats itself between refreshes. Even an idle GPU's energy rises, so a change marks one.
     fresh = [after for before, after in pairwise(readings) if before[1:] != after[1:]]
-    if len(fresh) < LEAST_READINGS:
+    if len(fresh) < LEAST_READINGS or fresh[-1].at_s - fresh[0].at_s < LEAST_SPAN_S:
         return Usage(None)
     first, last = fresh[0], fresh[-1]
     scale = duration_s / (last.at_s - first.at_s)
@@ -39,15 +43,14 @@ def usage_of(readings: Sequence[Reading], duration_s: float) -> Usage:
     return Usage(busy_s * scale, (last.energy_mj - first.energy_mj) / 1000 * scale)
 
 
-class DcgmMeter:
+class DcgmMeter(Meter):
     """Sums over the exporters' GPUs, or over those of them that `only` names by index or UUID."""
 
     device = "GPU"
     resolves_calls = False
     method = (
-        "GPU seconds and joules are DCGM's, of whole runs and with any other work on those GPUs. They "
-        f"are left out of a run that saw fewer than {LEAST_READINGS} refreshes: set the exporter's "
-        "--collect-interval to 500."
+        "GPU seconds and joules are DCGM's, of whole runs and with any other work on those GPUs. A short "
+        f"run is played again until it has seen {LEAST_READINGS} refreshes and {LEAST_SPAN_S:g} s."
     )
 
     def __init__(self, urls: Sequence[str], only: Collection[str] = ()) -> None:
@@ -81,6 +84,10 @@ class DcgmMeter:
         self._readings.clear()
         self._started_s = time.monotonic()
         self._poller.start()
+
+    def needs_longer(self) -> bool:
+        is_known = all(usage_of(self._readings[uuid].copy(), 1).busy_s is not None for uuid in self._names)
+        return not is_known and time.monotonic() - self._started_s < _PATIENCE_S
 
     def stop(self) -> Usage:
         duration_s = time.monotonic() - self._started_s

@@ -11,14 +11,14 @@ from typing import Any, Self
 import pynvml
 
 from serving.errors import ServingError
-from serving.meters import Poller, Usage, whole_sum
+from serving.meters import Meter, Poller, Usage, whole_sum
 
 POLL_S = 0.02
 # NVML documents sample periods from a sixth of a second up to this.
 LONGEST_PERIOD_S = 1.0
 
 
-class GpuMeter:
+class GpuMeter(Meter):
     """Sums over the GPUs. Open it with `with`, then `start` and `stop` it as often as needed."""
 
     device = "GPU"

@@ -34,6 +34,10 @@ class Meter(Protocol):
 
     def start(self) -> None: ...
 
+    def needs_longer(self) -> bool:
+        """Whether the interval is still too short for it."""
+        return False
+
     def stop(self) -> Usage: ...
 
 
@@ -61,7 +65,7 @@ class Poller:
             self._stopping.wait(self._period_s)
 
 
-class CpuMeter:
+class CpuMeter(Meter):
     """CPU seconds of whole process trees."""
 
     device = "CPU"

@@ -1,4 +1,4 @@
-"""Stacks that the bench starts on this machine: one with the prefix cache, then one without."""
+"""Stacks that the bench starts on this machine: one without the prefix cache, then one with it."""
 
 import json
 import os
@@ -43,18 +43,18 @@ def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
     # The arms are known before the engines are, so that a wrong choice costs no start.
     wanted = [arm.name for arm in options.chosen(_arms([""] * len(launches), ""))]
     with _scratch_folder() as folder:
-        # The slow arm goes last, so that an interrupted run has the most to show.
-        if cached := [name for name in wanted if name != CACHE_OFF]:
-            with _running(launches, cached, options, folder / "on", progress) as target:
-                yield target
+        # Savings are told against it, so it goes first: an interrupted run then has them.
         if CACHE_OFF in wanted:
             off = _launches(options, progress, "--no-enable-prefix-caching")
             with _running(off, [CACHE_OFF], options, folder / "off", progress) as target:
                 yield target
+        if cached := [name for name in wanted if name != CACHE_OFF]:
+            with _running(launches, cached, options, folder / "on", progress) as target:
+                yield target
 
 
 def _arms(replicas: Sequence[str], gateway: str) -> list[Arm]:
-    return [*direct_arms(replicas), Arm(WARMLINE, [gateway]), Arm(CACHE_OFF, replicas)]
+    return [Arm(CACHE_OFF, replicas), *direct_arms(replicas), Arm(WARMLINE, [gateway])]
 
 
 def _launches(options: Options, progress: Progress, *flags: str) -> list[Launch]:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bench.measure.arms import Requests
@@ -11,6 +11,7 @@ from bench.measure.client import Answer, CallFailed, ChatClient
 from bench.measure.counters import Counters, Prefills
 from bench.measure.load import Load
 from bench.workloads.model import Call, Workload, chars_of
+from bench.workloads.text import marker
 from serving.meters import Meter, Usage
 
 _UNMETERED = Usage(None)
@@ -64,7 +65,11 @@ class Player:
         if whole_meter:
             whole_meter.start()
         started_s = time.monotonic()
-        asyncio.run(self._play_all(self._load.starts_s(conversations, seed), api_key))
+        while True:
+            asyncio.run(self._play_all(self._load.starts_s(conversations, seed), api_key))
+            if run.failures or not (whole_meter and whole_meter.needs_longer()):
+                break
+            self._requests = replace(self._requests, mark=marker())
         run.wall_s = time.monotonic() - started_s
         run.usage = whole_meter.stop() if whole_meter else Usage.total([each.usage for each in run.samples])
         if counters and before:

@@ -87,7 +87,8 @@ async def _try(url: str, card: _Card, api_key: str | None) -> Served:
                 short = await tokens(_SHORT_WORDS)
             long, with_tools = await tokens(_LONG_WORDS), await tokens(_SHORT_WORDS, TOOLS)
     except CallFailed as failure:
-        raise BenchError(f"a first call to {url} failed: {failure}") from None
+        hint = ". Every URL and replica must know the model by one name" if failure.status == 404 else ""
+        raise BenchError(f"a first call to {url} failed: {failure}{hint}") from None
     if long <= short:
         raise BenchError(f"{url} reports the same `prompt_tokens` for a short and a long prompt")
     tokens_per_word = (long - short) / (_LONG_WORDS - _SHORT_WORDS)

@@ -24,9 +24,9 @@ def remote_targets(options: Options) -> Generator[Target]:
     routers, replicas = _routers(options.urls), [base_url(url) for url in options.replica_urls]
     headers = {"x-warmline-policy": options.policy} if options.policy else {}
     arms = [
+        Arm(CACHE_OFF, replicas or list(routers.values())[:1], defeats_cache=True),
         *(direct_arms(replicas) if replicas else []),
         *(Arm(name, [url], headers=headers) for name, url in routers.items()),
-        Arm(CACHE_OFF, replicas or list(routers.values())[:1], defeats_cache=True),
     ]
     arms, urls, notes = options.chosen(arms), [*replicas, *routers.values()], []
     if any(arm.defeats_cache for arm in arms):

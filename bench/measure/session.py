@@ -59,6 +59,8 @@ class Session:
                     workloads = list(self._workloads(source, target.on_cpu))
                     self._setting = setting_of(options, target, served, source)
                     self._notes = notes_on(options, target, served)
+                # Those of the last stack, which has its cache on unless only cache-off runs.
+                self._setting.engine_flags = list(target.engine_flags)
                 for arm in target.arms:
                     for workload, scalable in workloads:
                         measure = partial(self._measure, target, served, source, arm, workload, scalable)

@@ -18,7 +18,6 @@ def setting_of(options: Options, target: Target, served: Served, source: Source)
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         model=served.model,
         engine=target.engine,
-        engine_flags=list(target.engine_flags),
         versions={"warmline": version("warmline"), "python": platform.python_version()},
         hardware=target.hardware,
         replicas=target.replicas,

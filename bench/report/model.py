@@ -87,6 +87,10 @@ class Report(Struct, kw_only=True):
     results: list[Result] = []
     capacities: list[Capacity] = []
 
+    def unanswered_arms(self) -> list[str]:
+        answered = {result.arm for result in self.results if result.calls}
+        return sorted({result.arm for result in self.results} - answered)
+
     def cases(self) -> list[list[Result]]:
         """The results that can be set side by side."""
         cases: dict[tuple[str, Load], list[Result]] = {}

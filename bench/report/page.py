@@ -59,20 +59,23 @@ def _figure(title: str, svg: str | None) -> str:
 def _case(case: Sequence[Result], device: str) -> str:
     rounds = (
         f"<details><summary>{escape(result.arm)}, round by round</summary>"
-        + _table("Round", {str(n): each for n, each in enumerate(result.per_round, 1)}, device)
+        + _tables("Round", {str(n): each for n, each in enumerate(result.per_round, 1)}, device)
         + "</details>"
         for result in case
     )
     return (
         f'<h3>{escape(case[0].title)}</h3><p class="quiet">{escape(words.about(case))}</p>'
-        + _table("Arm", {result.arm: result.per_turn for result in case}, device)
+        + _tables("Arm", {result.arm: result.per_turn for result in case}, device)
         + _list(words.verdicts(case, device))
         + "".join(rounds)
     )
 
 
-def _table(corner: str, rows: Mapping[str, Figures], device: str) -> str:
-    names = words.columns(list(rows.values()))
+def _tables(corner: str, rows: Mapping[str, Figures], device: str) -> str:
+    return "".join(_table(corner, rows, names, device) for names in words.column_groups(list(rows.values())))
+
+
+def _table(corner: str, rows: Mapping[str, Figures], names: Sequence[str], device: str) -> str:
     head = "".join(f"<th>{escape(words.label(name, device).replace('-', ' '))}</th>" for name in names)
     body = "".join(
         f"<tr><th>{escape(title)}</th>"

@@ -28,11 +28,9 @@ def _case(case: Sequence[Result], device: str | None, by_round: bool) -> Iterato
 
 
 def _tables(corner: str, rows: Mapping[str, Figures], device: str | None) -> Iterator[str]:
-    """One for the counts and one for the rest, each split again if it is too wide."""
+    """Each group of columns is split again if it is too wide."""
     first = ["", corner, *rows]
-    names = words.columns(list(rows.values()))
-    counts = [name for name in names if name.endswith(("_chars", "_tokens"))]
-    for group in (counts, [name for name in names if name not in counts]):
+    for group in words.column_groups(list(rows.values())):
         table = [first]
         for name in group:
             top, _, bottom = words.label(name, device).partition(" ")
@@ -41,8 +39,7 @@ def _tables(corner: str, rows: Mapping[str, Figures], device: str | None) -> Ite
                 yield _drawn(table)
                 table = [first]
             table.append(column)
-        if len(table) > 1:
-            yield _drawn(table)
+        yield _drawn(table)
 
 
 def _drawn(columns: Sequence[Sequence[str]]) -> str:

@@ -35,12 +35,19 @@ def label(name: str, device: str | None) -> str:
     return _LABELS[name].format(device=device or "GPU")
 
 
-def columns(rows: Sequence[Figures]) -> list[str]:
+def _columns(rows: Sequence[Figures]) -> list[str]:
     """The figures that any row has. One call at a time, a turn's time says nothing new."""
     serial = any("prefill_s" in row for row in rows)
     return [
         name for name in _LABELS if any(name in row for row in rows) and not (serial and "turn_s" in name)
     ]
+
+
+def column_groups(rows: Sequence[Figures]) -> list[list[str]]:
+    """Times and costs, then counts. One table would be too wide for both."""
+    names = _columns(rows)
+    counts = [name for name in names if name.endswith(("_chars", "_tokens"))]
+    return [group for group in ([name for name in names if name not in counts], counts) if group]
 
 
 def number(name: str, value: float) -> str:
@@ -116,7 +123,7 @@ def _worth(result: Result, base: Result, device: str | None) -> str:
     changes = _changes(result, base)
     same_tokens = "sent_tokens" not in changes and abs(changes.get("prefilled_tokens", 1)) < _SAME_TOKENS
     if same_tokens and (result.load.is_serial or abs(changes.get("turn_s", 0)) < _SAME_TIME):
-        return "worth nothing here, as the same tokens are prefilled"
+        return "worth nothing here, as about as many tokens are prefilled"
     names = {"sent_tokens": "tokens sent", "prefilled_tokens": "tokens prefilled"}
     names |= (
         {"prefill_s": "prefill time"} if "prefill_s" in changes else {"first_token_s": "first-token time"}

@@ -12,7 +12,7 @@ from msgspec import Raw, json
 from bench.errors import BenchError
 from bench.records import Record
 from bench.simulate.script import Call, Script, shared_blocks
-from bench.workloads.recorded import Recording, read_recording
+from bench.workloads.recorded import conversations_in, distinct_calls
 from gateway.config import Settings
 from gateway.conversation.message import BadMessage, Message, parse_message
 from gateway.conversation.trail import link
@@ -32,11 +32,11 @@ _SEED = bytes(16)
 
 def read_conversations(records: Iterable[Record], context_tokens: int, block_tokens: int) -> list[Script]:
     player, scripts = _Player(context_tokens, block_tokens), []
-    for record in records:
+    for branches in conversations_in(records):
         try:
-            scripts.append(player.script(read_recording(record)))
+            scripts.append(player.script(branches))
         except BadMessage as error:
-            raise BenchError(f"{record.place}: {error}") from None
+            raise BenchError(f"{branches[0].place}: {error}") from None
     return scripts
 
 
@@ -50,15 +50,17 @@ class _Player:
         self._numbers: defaultdict[Hashable, int] = defaultdict(count().__next__)
         self._random = random.Random(0)
 
-    def script(self, conversation: Recording) -> Script:
-        """The request before each assistant message is one call."""
-        messages, script = [Raw(json.encode(message)) for message in conversation.messages], Script()
-        tools = Raw(json.encode(conversation.tools)) if conversation.tools else None
+    def script(self, branches: Sequence[Record]) -> Script:
+        """A call that has no answer is left out, since its length is not known."""
+        script, branch = Script(), None
         tree, indexes, sketch = ConversationTree(self._settings.tree_bytes), dict[str | None, int](), None
-        history = self._read(messages, tools).history
-        for end, reply in enumerate(history, len(messages) - len(history)):
-            if reply.role != "assistant" or not end:
+        for recording, end in distinct_calls(branches):
+            if recording is not branch:
+                branch, messages = recording, [Raw(json.encode(message)) for message in recording.messages]
+                tools = Raw(json.encode(recording.tools)) if recording.tools else None
+            if end == len(messages):
                 continue
+            reply = self._read(messages[: end + 1], tools).history[-1]
             transcript = self._read(messages[:end], tools)
             visit = tree.identify(transcript.trail, None, 0.0)
             tree.add_reply(transcript.trail, visit, reply.digest)

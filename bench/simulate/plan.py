@@ -27,7 +27,8 @@ class Need(Struct):
 class Plan(Struct, kw_only=True):
     simulated: bool = True
     workload: str
-    calls_too_long: int
+    # Of the file's calls: those that outgrow the context or a replica's cache.
+    left_out_share: float
     conversations: int
     window_s: float
     turn_limit_s: float
@@ -44,8 +45,11 @@ class Plan(Struct, kw_only=True):
             "Policy", "Replicas", "GPUs", "Mean turn s", "p95 turn s", "Cached", "Cost/hour"
         )
         notes = f"Simulated, not measured: {self.workload}, seed {self.seed}. No spare replica is included. "
-        if self.calls_too_long:
-            notes += f"{self.calls_too_long:,} calls are left out, as they outgrow the context or the cache. "
+        if self.left_out_share:
+            title += (
+                f". NOT PLANNED FOR: {self.left_out_share:.1%} of the file's calls, which outgrow the "
+                "context or a replica's KV memory"
+            )
         notes += f"Profile: {self.profile.source or 'from a file'}."
         return "\n".join([wrap(title), heading, "-" * WIDTH, *map(_row, self.needs), "", wrap(notes)])
 

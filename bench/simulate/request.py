@@ -85,9 +85,12 @@ def plan(request: Request, gpu_hour_price: float | None, say: Callable[[str], No
         request.turn_limit_s,
     )
     assert limit_s
+    left_out_share = 1 - sum(map(len, study.scripts)) / calls
+    if left_out_share and not isinstance(request.file, Path):
+        raise BenchError("an agent's later rounds outgrow --context-tokens or a replica's KV memory")
     return Plan(
         workload=name,
-        calls_too_long=calls - sum(map(len, study.scripts)),
+        left_out_share=left_out_share,
         conversations=conversations,
         window_s=request.window_s,
         turn_limit_s=limit_s,

@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from bench.workloads.model import TOOLS, Call, Message, Workload, text_message
+from bench.workloads.model import INSTRUCTIONS, TOOLS, Call, Message, Workload, text_message
 
-_INSTRUCTIONS = ("system", "developer")
 _CLOCK_START = datetime(2027, 1, 4, 9)
 
 
 def with_opening(messages: Sequence[Message], line: str) -> list[Message]:
     """With this line at the top of the system prompt."""
     first = messages[0]
-    if first["role"] not in _INSTRUCTIONS:
+    if first["role"] not in INSTRUCTIONS:
         return [text_message("system", line), *messages]
     content = first.get("content") or ""
     opened = f"{line}\n{content}" if isinstance(content, str) else [{"type": "text", "text": line}, *content]
@@ -26,7 +25,7 @@ def slid(messages: Sequence[Message], window: int) -> Sequence[Message]:
     replies = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
     if len(replies) < window:
         return messages
-    head = next(n for n, message in enumerate(messages) if message["role"] not in _INSTRUCTIONS)
+    head = next(n for n, message in enumerate(messages) if message["role"] not in INSTRUCTIONS)
     start = replies[-window] + 1
     if start < len(messages) and messages[start]["role"] == "user":
         return [*messages[:head], *messages[start:]]

@@ -8,7 +8,7 @@ from bench.errors import BenchError
 from bench.records import CONVERSATIONS, MOONCAKE, open_records
 from bench.simulate.traces import read_mooncake, read_weka
 from bench.workloads.model import Call, Workload
-from bench.workloads.recorded import playable, recorded_calls
+from bench.workloads.recorded import conversations_in, recorded_calls
 from bench.workloads.source import Source
 from bench.workloads.traced import traced_calls
 
@@ -19,7 +19,7 @@ def read_file(path: Path) -> Callable[[Source], list[Workload]]:
     """The file is read and checked now. Its workload is made once the model is known."""
     kind, records = open_records(path)
     if kind == CONVERSATIONS:
-        if not (recordings := playable(records)):
+        if not (recordings := conversations_in(records)):
             raise BenchError(f"{path} holds no call: a conversation needs a user's message")
         description = f"recorded conversations: {len(recordings):,}"
         return lambda source: [_drawn(path, description, recordings, recorded_calls, source)]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 Tool = dict[str, Any]
 
+INSTRUCTIONS = ("system", "developer")
+
 
 class Call(NamedTuple):
     messages: Sequence[Message]

@@ -1,6 +1,7 @@
 """Recorded conversations, in OpenAI's format or ShareGPT's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -8,8 +9,9 @@ from msgspec import Struct, field
 
 from bench.errors import BenchError
 from bench.records import Record
-from bench.workloads.model import Call, Message, Tool, text_message
+from bench.workloads.model import INSTRUCTIONS, Call, Message, Tool, text_message
 from bench.workloads.source import Source
+from gateway.conversation.trail import link
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -52,6 +54,10 @@ class _Checked(Struct):
 class _OpenAi(Struct):
     messages: list[Message]
     tools: list[Tool] | None = None
+
+
+class _Branch(Struct):
+    warmline_conversation: str | None = None
 
 
 class _Said(Struct):
@@ -98,15 +104,39 @@ def call_ends(messages: list[Message]) -> list[int]:
     return ends
 
 
-def playable(records: Iterable[Record]) -> list[Record]:
-    """Reads each, so that a bad one stops the bench before it starts. Those with no call are left out."""
-    return [record for record in records if call_ends(read_recording(record).messages)]
+def conversations_in(records: Iterable[Record]) -> list[list[Record]]:
+    """Each as its branches. This reads every record, so that a bad one stops the bench before it starts."""
+    conversations: dict[str | int, list[Record]] = {}
+    for number, record in enumerate(records):
+        if call_ends(read_recording(record).messages):
+            conversations.setdefault(record.read(_Branch).warmline_conversation or number, []).append(record)
+    return list(conversations.values())
 
 
-def recorded_calls(record: Record, source: Source) -> Iterator[Call]:
-    (messages, tools), sizes = read_recording(record), source.sizes
-    ends, rng = call_ends(messages), source.random("pauses", len(record.text))
-    for end in ends:
-        pause_s = 0.0 if end == ends[0] else sizes.pause_s(messages[end - 1]["role"] == "tool", rng)
-        ends_turn = end == ends[-1] or not messages[end].get("tool_calls")
+def distinct_calls(branches: Sequence[Record]) -> Iterator[tuple[Recording, int]]:
+    """Each call's branch and end. One that an earlier branch has too, with the same reply, was made once."""
+    played = set[bytes]()
+    for recording in map(read_recording, branches):
+        # A branch with another head shares the calls that were made under the earlier one.
+        said = (
+            b"" if message["role"] in INSTRUCTIONS else _meaning(message) for message in recording.messages
+        )
+        keys = list(accumulate(said, lambda key, more: link(key, more) if more else key, initial=b""))
+        for end in call_ends(recording.messages):
+            if (key := keys[min(end + 1, len(keys) - 1)]) not in played:
+                played.add(key)
+                yield recording, end
+
+
+def _meaning(message: Message) -> bytes:
+    return msgspec.json.encode(
+        [message["role"], message.get("content") or None, message.get("tool_calls") or None]
+    )
+
+
+def recorded_calls(branches: Sequence[Record], source: Source) -> Iterator[Call]:
+    sizes, rng = source.sizes, source.random("pauses", len(branches[0].text))
+    for number, ((messages, tools), end) in enumerate(distinct_calls(branches)):
+        pause_s = sizes.pause_s(messages[end - 1]["role"] == "tool", rng) if number else 0.0
+        ends_turn = end == len(messages) or not messages[end].get("tool_calls")
         yield Call(messages[:end], tools, sizes.output_tokens, pause_s, ends_turn)

@@ -29,7 +29,7 @@ class _Call(NamedTuple):
         return list(accumulate(self.messages, lambda a, b: xxh3_128_digest(a + b), initial=tools))
 
 
-def branch_lines(steps: Sequence[Step], texts: Mapping[bytes, bytes]) -> Iterator[bytes]:
+def branch_lines(conversation: str, steps: Sequence[Step], texts: Mapping[bytes, bytes]) -> Iterator[bytes]:
     """A line for each reply that no call continued, and for each unanswered prompt that none extended.
 
     The steps are replayed on each pass, since all the calls at once would take quadratic memory.
@@ -50,7 +50,7 @@ def branch_lines(steps: Sequence[Step], texts: Mapping[bytes, bytes]) -> Iterato
         for tail in tails if prompt in answered or echoes else [[]]:
             if (prompt, *tail) not in written:
                 written.add((prompt, *tail))
-                yield _line(call.fields, [*call.messages, *tail], texts)
+                yield _line(conversation, call.fields, [*call.messages, *tail], texts)
 
 
 def _replay(steps: Iterable[Step]) -> Iterator[_Call]:
@@ -70,10 +70,13 @@ def _meaning(text: bytes) -> bytes:
         return text
 
 
-def _line(fields: Mapping[str, bytes], messages: Sequence[bytes], texts: Mapping[bytes, bytes]) -> bytes:
+def _line(
+    conversation: str, fields: Mapping[str, bytes], messages: Sequence[bytes], texts: Mapping[bytes, bytes]
+) -> bytes:
     request = {
         "tools": [],
         **{name: Raw(texts.get(digest, _MISSING)) for name, digest in fields.items()},
+        "warmline_conversation": conversation,
         "messages": [Raw(texts.get(digest, _MISSING)) for digest in messages],
     }
     # In JSON a raw line break is only ever spacing.

@@ -96,4 +96,4 @@ class Transcript(Named):
 def _lines(database: Engine, key: Key) -> Iterator[bytes]:
     with snapshot(database) as connection:
         steps, texts = read_transcript(connection, *key)
-    return branch_lines(steps, texts)
+    return branch_lines(key[1], steps, texts)

@@ -30,7 +30,7 @@ def test_bench_compares_five_arms_on_fresh_stacks_whatever_the_users_gateway_set
     assert "Prefill time saved against CPU seconds" in (out / "report.html").read_text()
 
     starts = sandbox.journal("start")
-    assert ["--no-enable-prefix-caching" in start["words"] for start in starts] == [False, False, True, True]
+    assert ["--no-enable-prefix-caching" in start["words"] for start in starts] == [True, True, False, False]
     assert sandbox.processes() == []
     assert list((sandbox.folder / "tmp").iterdir()) == []
 
@@ -42,7 +42,7 @@ def test_an_interrupted_bench_keeps_the_arms_that_it_finished_and_nothing_else(s
     bench.signal(signal.SIGTERM)
     assert bench.wait() != 0
     report = read_report(out)
-    assert (report.complete, report.results[0].arm) == (False, "sticky")
+    assert (report.complete, report.results[0].arm) == (False, "cache-off")
     assert "stopped early" in bench.stdout
     assert "stopped early" in (out / "report.html").read_text()
     assert "Traceback" not in bench.stderr

@@ -15,7 +15,7 @@ from bench.report import tables
 from bench.workloads import synthetic
 from bench.workloads.model import Workload
 from serving import gpu_meter
-from serving.meters import Usage
+from serving.meters import Meter, Usage
 from tests.bench.benching import means, measure, session, source
 from tests.fakes.engine import PREFILL_S_PER_TOKEN, FakeEngine, event
 from tests.serving import fake_nvml
@@ -79,7 +79,7 @@ def test_warmline_repairs_a_fault_that_defeats_stickiness(engines, tmp_path, fau
     assert prefilled["warmline"] < 0.6 * prefilled["sticky"]
 
 
-class KnownMeter:
+class KnownMeter(Meter):
     resolves_calls = True
 
     def start(self):
@@ -219,7 +219,7 @@ def test_a_cache_that_hits_when_it_should_be_off_is_refused(engines):
         ({"workloads": ["agnet"]}, "no file, nor one of agent"),
         ({"faults": ["slow"]}, "not one of none, clock"),
         ({"arms": ["round-robin"]}, "at least two replicas"),
-        ({"arms": ["warmline"]}, "not one of sticky"),
+        ({"arms": ["warmline"]}, "not one of cache-off"),
         ({"concurrencies": [4]}, "need --workload fleet or a file"),
         ({"concurrencies": [4], "rates": [1.0]}, "not both"),
         ({"gpu_hour_price": float("nan")}, "finite"),
@@ -258,3 +258,13 @@ def test_among_several_models_none_is_guessed(engines):
         measure(engines[:1])
     assert not engines[0].received
     assert measure(engines[:1], arguments=["other"], arms=["sticky"]).setting.model == "other"
+
+
+def test_a_run_too_short_for_its_meter_is_played_again_from_a_cold_cache(engines):
+    meter = KnownMeter()
+    meter.resolves_calls, meter.needs_longer = False, lambda: len(engines[0].received) < 25
+    requests = Requests(Arm("", [engines[0].url]), engines[0].model, 20, is_vllm=True)
+    [workload] = synthetic.agent(source())
+    run = Player(workload, SERIAL, requests, Instruments(meter=meter), str).play(1, 0, None)
+    assert (run.usage, len(run.turns_s)) == (Usage(0.5, 100), 3)
+    assert [sample.answer.cached_tokens for sample in run.samples if sample.round == 1] == [0, 0, 0]

@@ -141,6 +141,18 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
     assert agent[0].tools == RECORDED[0]["tools"]
 
 
+def test_the_branches_of_a_transcript_are_one_conversation_whose_shared_calls_are_played_once(tmp_path):
+    branches = [
+        [system("09:00"), *CHAT[:4]],
+        [system("09:00"), *CHAT[:3], assistant("regenerated")],
+        [system("09:01"), *CHAT, assistant("c")],
+    ]
+    lines = (json.dumps({"warmline_conversation": "x", "messages": each}) for each in branches)
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    [calls] = calls_in(path)
+    assert [call.messages for call in calls] == [branches[0][:2], *[branches[0][:4]] * 2, branches[2][:6]]
+
+
 def test_sharegpt_is_played_as_chat(tmp_path):
     said = [("gpt", "Welcome"), ("human", "1"), ("gpt", "a"), ("Human", "2"), ("gpt", "b")]
     items = [{"system": "rules", "conversations": [{"from": who, "value": text} for who, text in said]}]
@@ -153,6 +165,7 @@ def test_sharegpt_is_played_as_chat(tmp_path):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ('{"messages": "\udce9"}', "line 4: .*not UTF-8"),
         ('{"messages": [', "line 4: .*truncated"),
         ('{"messages": [{"content": "x"}]}', "line 4: .*`role`"),
         ('{"messages": [{"role": "user", "content": 5}]}', r"line 4: .*messages\[0\].content"),
@@ -160,7 +173,7 @@ def test_sharegpt_is_played_as_chat(tmp_path):
     ],
 )
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, message):
-    (path := tmp_path / "a.jsonl").write_text(f"{LINES}\n{line}\n")
+    (path := tmp_path / "a.jsonl").write_text(f"{LINES}\n{line}\n", errors="surrogateescape")
     with pytest.raises(BenchError, match=message):
         read_file(path)
 

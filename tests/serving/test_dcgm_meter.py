@@ -26,6 +26,7 @@ def polled(percents, watts=300):
         (polled([0, 10, 100, 100, 50, 50]), 6, Usage(4.5, 1800)),
         (polled([0, 90, 80, 100, 80, 100], watts=None), 4, Usage(3.6, None)),
         (polled([0, 100, 100]), 3, Usage(None)),
+        ([Reading(n / 10, 50, n) for n in range(30)], 3, Usage(None)),
         ([], 3, Usage(None)),
     ],
 )
@@ -56,11 +57,12 @@ class Exporter(BackgroundServer):
 )
 def test_the_meter_sums_the_chosen_gpus_once_each(monkeypatch, only, gpus, busy_share):
     monkeypatch.setattr(dcgm_meter, "POLL_S", 0.005)
+    monkeypatch.setattr(dcgm_meter, "LEAST_SPAN_S", 0.05)
     with Exporter() as exporter, DcgmMeter([f"{exporter.url}/metrics"], only) as meter:
         before_s = time.monotonic()
         meter.start()
         started_s = time.monotonic()
-        wait_until(lambda: exporter.scrapes > 10)
+        wait_until(lambda: not meter.needs_longer())
         stopping_s, usage = time.monotonic(), meter.stop()
         assert stopping_s - started_s <= usage.busy_s / busy_share <= time.monotonic() - before_s
         assert usage.joules > 0

@@ -3,6 +3,7 @@
 import csv
 import json
 import threading
+from unittest.mock import ANY
 
 import httpx
 import pytest
@@ -99,7 +100,7 @@ def test_explain_gives_each_miss_its_cause_party_place_and_remedy(folder):
     assert CAUSES["system_changed"].remedy in text
     assert text.count("Miss (") == 1
     line = warmline("explain", "c1", "--transcript", "--data-dir", folder)
-    assert json.loads(line) == {"tools": [], "messages": [MESSAGE]}
+    assert json.loads(line) == {"tools": [], "warmline_conversation": ANY, "messages": [MESSAGE]}
 
 
 @pytest.mark.parametrize(

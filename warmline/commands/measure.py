@@ -178,3 +178,6 @@ def run(
                 typer.echo(tables.render(session.report, by_round))
                 progress.say(f"\nThe report is {folder.html}, with report.json beside it.")
             folder.remove_if_empty()
+        assert session.report
+        if unanswered := session.report.unanswered_arms():
+            raise BenchError(f"no call was answered for {', '.join(unanswered)}")

@@ -37,7 +37,12 @@ def test_a_turn_time_that_one_conversation_cannot_meet_has_no_plan():
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [("--context-tokens 4096", "no call that fits"), ("a.json", "own sizes")]
+    ("words", "message"),
+    [
+        ("--context-tokens 4096", "no call that fits"),
+        ("--kv-tokens 16000", "later rounds outgrow"),
+        ("a.json", "own sizes"),
+    ],
 )
 def test_a_plan_that_cannot_be_made_says_why(words, message):
     asked = ["plan", *AGENTS.split(), "--conversations", "3", "--turn-limit", "9", *words.split()]

@@ -54,7 +54,8 @@ def test_a_conversation_is_one_line_however_its_replies_come_back(ledger):
     send(ledger, [user("Q1"), echo, user("Q2")], [], fields={"tools": TOOLS, "max_tokens": 8}, outcome="503")
     send(ledger, [user("Q1"), echo, user("Q2")], [reply("A2")], fields={"tools": TOOLS, "max_tokens": 7})
     messages = [SYSTEM, user("Q1"), echo, user("Q2"), reply("A2")]
-    assert [*map(json.loads, lines(ledger))] == [{"tools": TOOLS, "max_tokens": 7, "messages": messages}]
+    [line] = map(json.loads, lines(ledger))
+    assert line == {"tools": TOOLS, "max_tokens": 7, "warmline_conversation": "c", "messages": messages}
 
 
 def test_each_branch_and_each_head_has_a_line(ledger):
