@@ -13,6 +13,7 @@ from gateway.api.admin import add_admin_routes
 from gateway.api.client import Client
 from gateway.api.errors import ApiError
 from gateway.api.occupancy import Hold, Occupancy
+from gateway.api.openapi import add_description_route
 from gateway.api.replicas import add_replica_routes
 from gateway.api.routes import add_routes
 from gateway.background.chores import Chores
@@ -60,9 +61,10 @@ class Gateway:
         self.background, self._calls = Chores(), Chores()
         self.ledger = Ledger(self._store, settings)
         self._archive = Archive(self._store.database, settings)
-        # The generated API pages load scripts from other hosts, and would lack the inference routes.
+        # The framework's API pages load scripts from other hosts, and its description lacks inference.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
         add_routes(self._api, settings, self._fleet, self._scrape, self._stopping)
+        add_description_route(self._api)
         add_response_routes(self._api, self._archive)
         add_replica_routes(self._api, settings, self._fleet, self._roster)
         add_admin_routes(self._api, self.ledger)

@@ -33,7 +33,7 @@ class Gate:
         browsable = method in _READS and (_under("/console", path) or _under("/admin", path))
         keys = list(_keys(headers, basic=browsable))
         caller = next(filter(None, map(self._keyring.caller, keys)), None)
-        if caller and (caller.admin or _under("/v1", path)):
+        if caller and (caller.admin or _is_for_clients(path)):
             return Verdict(caller)
         needs_admin = "This needs an admin key."
         if caller and not (browsable and _scheme(headers) == "basic"):
@@ -51,7 +51,9 @@ class Gate:
     def _by_origin(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
         # Beyond loopback, programs come under any name. A page cannot POST without giving its origin.
         any_host = (
-            self._settings.no_auth and "origin" not in headers and (_under("/v1", path) or path == "/metrics")
+            self._settings.no_auth
+            and "origin" not in headers
+            and (_is_for_clients(path) or path == "/metrics")
         )
         if not (any_host or is_own_host(headers.get("host", ""), self._settings.allowed_hosts)):
             message = "Without keys, the gateway answers under this host name only if `allowed_hosts` has it."
@@ -61,6 +63,10 @@ class Gate:
             message = "Without keys, the gateway does not answer web pages of other origins."
             return Verdict(None, ApiError(403, message, code="origin_not_allowed"))
         return Verdict(KEYLESS)
+
+
+def _is_for_clients(path: str) -> bool:
+    return _under("/v1", path) or path == "/openapi.json"
 
 
 def _under(folder: str, path: str) -> bool:
