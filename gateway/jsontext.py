@@ -3,16 +3,18 @@
 import re
 from collections.abc import Callable
 from functools import cache
+from itertools import islice
 from typing import Any
 
 import msgspec
 
-# An escaped backslash and a whole pair are matched first, so that only a lone half reaches the group.
-_SURROGATES = re.compile(
-    rb"\\(?:\\|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2}))"
-)
+# What msgspec raises for bytes that it cannot read.
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u[dD](?:%b(?!\\u[dD]%b)|%b(?<!\\u[dD]%b.{6}))" % (_HIGH, _LOW, _LOW, _HIGH))
+# Two for each of the most messages that a request may have.
+_MAX_MENDED = 100_000
 # Each value that is read becomes an object of some fifty times the two bytes that can spell it.
 MAX_VALUES = 500_000
 # Small enough that no step keeps other threads waiting.
@@ -26,13 +28,13 @@ def decoder_of(kind: Any) -> Callable[[msgspec.Raw | bytes], Any]:
     return msgspec.json.Decoder(kind).decode
 
 
-def has_too_many_values(text: bytes | str) -> bool:
+def has_too_many_values(text: bytes | str, most: int = MAX_VALUES) -> bool:
     """Without reading any: a value follows each comma and opening bracket that is outside a string."""
-    if len(text) <= 2 * MAX_VALUES:
+    if len(text) <= 2 * most:
         return False
     data = text.encode() if isinstance(text, str) else text
     starts = range(0, len(data), _PIECE_BYTES)
-    if sum(len(data[at : at + _PIECE_BYTES].translate(None, _NOT_MARKS)) for at in starts) <= MAX_VALUES:
+    if sum(len(data[at : at + _PIECE_BYTES].translate(None, _NOT_MARKS)) for at in starts) <= most:
         return False
     values, in_string, is_escaped = 0, False, False
     for at in starts:
@@ -41,14 +43,18 @@ def has_too_many_values(text: bytes | str) -> bool:
         runs = piece.replace(b'\\"', b"").translate(None, _NOT_MARKS).split(b'"')
         values += sum(map(len, runs[in_string::2]))
         in_string ^= len(runs) % 2 == 0
-        if values > MAX_VALUES:
+        if values > most:
             return True
     return False
 
 
 def mend_surrogates(text: bytes) -> bytes:
     """Replace each lone surrogate escape, left by a client that cut a string inside an emoji, by U+FFFD."""
-    return _SURROGATES.sub(lambda match: rb"\ufffd" if match[1] else match[0], text)
+    mended = bytearray(text)
+    # What follows an escaped backslash is no escape.
+    for match in islice(_LONE_SURROGATE.finditer(text.replace(b"\\\\", b"__")), _MAX_MENDED):
+        mended[match.start() : match.end()] = rb"\ufffd"
+    return bytes(mended)
 
 
 def _number(text: str) -> float:

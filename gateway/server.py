@@ -15,6 +15,7 @@ from gateway.api.descriptors import make_room_for, max_connections
 from gateway.app import Gateway
 from gateway.config import Settings, SettingsError
 from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+from gateway.runtime import tune_interpreter
 from gateway.telemetry.logs import configure_logs
 
 log = logging.getLogger(__name__)
@@ -109,4 +110,5 @@ def serve(settings: Settings) -> None:
     with suppress(AttributeError, OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     log.info("listening on http://%s/v1", address)
+    tune_interpreter()
     build_server(gateway, settings).run([listener])

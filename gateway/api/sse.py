@@ -1,6 +1,10 @@
 """Server-sent events, as bytes: a network chunk may end anywhere, even inside a character."""
 
+from gateway.api.errors import ReplicaFailed
+
 DONE = b"[DONE]"
+# The log probabilities of a long prompt come in one event.
+MAX_EVENT_BYTES = 128 * 2**20
 
 
 def encode_event(data: bytes) -> bytes:
@@ -11,6 +15,7 @@ class EventParser:
     def __init__(self) -> None:
         self._partial_line = bytearray()
         self._data: list[bytes] = []
+        self._bytes_since_event = 0
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of each event that this chunk completes."""
@@ -27,4 +32,10 @@ class EventParser:
             elif not line and self._data:
                 events.append(b"\n".join(self._data))
                 self._data.clear()
+        if events or not (self._data or self._partial_line):
+            self._bytes_since_event = 0
+        else:
+            self._bytes_since_event += len(chunk)
+            if self._bytes_since_event > MAX_EVENT_BYTES:
+                raise ReplicaFailed(f"sent an event of over {MAX_EVENT_BYTES:,} bytes")
         return events

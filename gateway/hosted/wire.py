@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from typing import Protocol
 
 import aiohttp
-import msgspec
 
 from gateway.api.errors import ApiError, ReplicaFailed
 from gateway.api.sse import EventParser
 from gateway.hosted.failures import ProviderFailed, error_of, problem_in
 from gateway.hosted.settings import Hosting
+from gateway.jsontext import UNREADABLE
 
 # Long enough to spare most rounds a TLS handshake.
 _KEEP_ALIVE_S = 30.0
@@ -45,7 +45,7 @@ class ProviderResponse:
             while self._unread:
                 try:
                     chunks += self._translator.chunks(self._unread[0])
-                except (ApiError, msgspec.DecodeError):
+                except (ApiError, *UNREADABLE):
                     # What came before a failure goes first.
                     if chunks:
                         break
@@ -101,7 +101,7 @@ class Providers:
             raise ProviderFailed("could not be reached") from None
         except aiohttp.ClientError:
             raise ProviderFailed("broke the connection") from None
-        except msgspec.DecodeError:
+        except UNREADABLE:
             raise ProviderFailed("sent a malformed reply") from None
         except ReplicaFailed as failure:
             raise ProviderFailed(str(failure)) from None

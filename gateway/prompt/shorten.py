@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from gateway.prompt.shorten_json import compact_json, shorten_json
+from gateway.prompt.shorten_json import JsonShortener, compact_json
 
 Count = Callable[[str], int]
 
@@ -14,7 +14,7 @@ _TRIES = 6
 def shorten_result(text: str, max_tokens: int, count: Count) -> str:
     if compact := compact_json(text):
         notice = f"Too long: parts of this result of {len(text):,} characters were left out.{_ADVICE}"
-        return _fit(partial(shorten_json, compact, notice), len(compact), max_tokens, count)
+        return _fit(JsonShortener(compact, notice).shortened, len(compact), max_tokens, count)
     return _fit(partial(_start_and_end, text, _ADVICE), len(text), max_tokens, count)
 
 

@@ -1,18 +1,30 @@
 """Servers for tests, each on a loopback socket and a thread of its own."""
 
 import asyncio
+import itertools
+import os
+import random
 import socket
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
+# Below the range from which the kernel picks, so a port stays free while its server starts or is stopped.
+# Each of pytest's workers has a lane of its own.
+_LANES = 16
+_LANE = (int(os.environ.get("PYTEST_XDIST_WORKER", "gw-1")[2:]) + 1) % _LANES
+_PORTS = range(12_000 + _LANE, 32_000, _LANES)
+_ports = itertools.cycle(random.SystemRandom().sample(_PORTS, len(_PORTS)))
+
 
 def free_port():
-    with socket.socket() as sock:
-        sock.bind(("127.0.0.1", 0))
-        return sock.getsockname()[1]
+    for port in itertools.islice(_ports, len(_PORTS)):
+        with socket.socket() as sock, suppress(OSError):
+            sock.bind(("127.0.0.1", port))
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, timeout_s=30):

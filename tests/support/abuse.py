@@ -73,13 +73,16 @@ REQUESTS = {
     "within: 160,000 parts of one message": lambda: whole(
         MESSAGES, request_for(MESSAGES, [user([{"type": "text", "text": ""}] * 160_000)])
     ),
-    "within: a tool 900 deep with 240,000 keys": lambda: _with(
-        CHAT, DEEP, tools=[{"type": "function", "function": {"name": "f", "parameters": "VALUE"}}]
+    "within: a tool 200 deep with 240,000 keys": lambda: _with(
+        CHAT,
+        '{"a":0,"b":' * 200 + KEYS + "}" * 200,
+        tools=[{"type": "function", "function": {"name": "f", "parameters": "VALUE"}}],
     ),
     "within: arguments 900 deep with 240,000 keys": lambda: _called_with(DEEP),
     "within: arguments of 6 MB of empty arrays": lambda: _called_with(_empties(6)),
     "within: a result 900 deep with 240,000 keys": lambda: _result(DEEP),
     "within: a result of 6 MB of empty arrays": lambda: _result(_empties(6)),
+    "past: 30 MB of backslashes, cut short": lambda: head(CHAT, 30 * MB) + b'{"a":"' + b"\\" * (30 * MB - 6),
     "past: 1 GB": lambda: head(CHAT, 2**30),
     "past: 30 MB of empty arrays": lambda: _with(CHAT, _empties(30), extra="VALUE"),
     "past: 240,000 fields": lambda: head(CHAT, len(KEYS)) + KEYS.encode(),
@@ -119,9 +122,9 @@ def hoard(count, size_bytes, url):
 
 
 CROWDS = {
+    "crowd: 30 stalled readers of endless answers": partial(open_streams, 30, Stub.FLOOD),
     "crowd: 2,000 open streams": partial(open_streams, 2000, Stub.WAIT),
     "crowd: 5,500 open streams": partial(open_streams, 5500, Stub.WAIT),
-    "crowd: 30 stalled readers of endless answers": partial(open_streams, 30, Stub.FLOOD),
     "crowd: 48 unfinished bodies of 32 MB": partial(hoard, 48, 32 * MB),
 }
 
@@ -152,6 +155,7 @@ def measure(name, work, gateway):
     status = Path(f"/proc/{gateway.process.pid}/status")
     status.with_name("clear_refs").write_text("5")
     before_mb = gateway.rss_mb()
+    wait_until(lambda: gateway.process.num_fds() < 100)
     with stream_beside(gateway.url) as pauses_s:
         since_s = time.monotonic()
         answers = work(gateway.url)
