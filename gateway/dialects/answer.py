@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
+from gateway.api.errors import ApiError
+from gateway.jsontext import UNREADABLE
+
 Kind = Literal["reasoning", "text", "call"]
 
 
@@ -132,7 +135,11 @@ class Answer:
         return self.finish_reason in ("length", "content_filter")
 
     def add(self, data: bytes) -> None:
-        chunk = _decode_chunk(data)
+        try:
+            chunk = _decode_chunk(data)
+        except UNREADABLE:
+            message = "The call failed: the engine sent a malformed reply."
+            raise ApiError(502, message, code="replica_failed") from None
         self.diagnostics = chunk.prompt_cache_diagnostics or self.diagnostics
         if chunk.usage:
             self._count(chunk.usage)

@@ -63,7 +63,8 @@ class JsonShortener:
         if opening == b'"':
             text = self._read(raw, str)
             half = len(text) * max_bytes // len(raw) // 2
-            return f"{text[:half]}[... {len(text) - 2 * half:,} characters left out ...]{text[len(text) - half :]}"
+            marker = f"[... {len(text) - 2 * half:,} characters left out ...]"
+            return text[:half] + marker + text[len(text) - half :]
         if opening == b"[" and depth < _MAX_DEPTH:
             return self._shrink_array(self._read(raw, list[Raw]), max_bytes, depth + 1)
         if opening == b"{" and depth < _MAX_DEPTH:

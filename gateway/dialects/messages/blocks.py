@@ -145,7 +145,8 @@ def _add_results(history: History, blocks: Blocks, param: str) -> list[Part]:
 
 def _as_error(parts: list[Part]) -> list[Part]:
     """Chat has no flag for a tool that failed, so the text must say it."""
-    return parts if parts[0].get("text", "").startswith(_ERROR) else [text_part(f"{_ERROR}:"), *parts]
+    says_so = parts and parts[0].get("text", "").startswith(_ERROR)
+    return parts if says_so else [text_part(f"{_ERROR}:"), *parts]
 
 
 def _parts(blocks: Blocks, param: str) -> list[Part]:
