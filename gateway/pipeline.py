@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import msgspec
 
 from gateway.api.client import Client, ClientLeft
-from gateway.api.errors import ApiError
+from gateway.api.errors import ApiError, too_deep
 from gateway.api.request import Dialect, Request, decode_request
 from gateway.call import Call
 from gateway.config import Settings
@@ -20,6 +20,7 @@ from gateway.prompt.tokens import ESTIMATE
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.model import ServedModel
+from gateway.tenants.catalog import model_named, needs_salt
 from gateway.tenants.isolation import isolate
 from gateway.tenants.keys import Caller
 from gateway.tenants.limits import charged_tokens
@@ -101,12 +102,9 @@ class Pipeline:
 
     def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
         """The request as its tenant may send it, and the model that it is for."""
-        request, tenant = isolate(as_sent, self.secret, caller), caller.tenant
-        self.fleet.require_models(as_sent.model, tenant)
-        self.settings.tenant(tenant).check_model(as_sent.model, names := self.fleet.names())
-        request = request.aimed_at(names[as_sent.model])
-        if caller.keyed and not self.settings.shares_cache(tenant):
-            self.fleet.check_salted(request.model, tenant)
+        request = isolate(as_sent, self.secret, caller)
+        request = request.aimed_at(model_named(as_sent.model, self.settings, self.fleet, caller))
+        if needs_salt(self.settings, caller):
             request = replace(request, salted=True)
         return request, self.fleet.models[request.model]
 
@@ -135,6 +133,6 @@ def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, ApiError):
         return fault
     if isinstance(fault, RecursionError):
-        return ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json")
+        return too_deep()
     log.error("a call failed inside the gateway", exc_info=fault)
     return ApiError(500, "The gateway failed; its log has the cause.", code="internal_error")

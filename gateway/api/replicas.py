@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from gateway.api.admin import PRIVATE_HEADERS
 from gateway.api.errors import ApiError, invalid
 from gateway.config import Settings, replica_url
+from gateway.console.fleet import replica_state
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
 from gateway.replicas.roster import Action, Roster
@@ -63,11 +64,8 @@ def _row(replica: Replica, fleet: Fleet) -> dict[str, object]:
 def _state(replica: Replica, fleet: Fleet) -> str:
     if replica.url not in fleet.replicas:
         return "leaving"
-    if not replica.up:
-        return "down" if replica.fault else "starting"
-    if replica.cordoned:
-        return "draining" if replica.pulse.flights else "cordoned"
-    return "up"
+    state = replica_state(replica, fleet)
+    return "draining" if state == "cordoned" and replica.pulse.flights else state
 
 
 def _check_sender(request: Request) -> None:

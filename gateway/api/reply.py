@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.api.errors import EngineError, ReplicaFailed, from_engine
+from gateway.jsontext import UNREADABLE
 
 
 class _PromptDetails(Struct):
@@ -62,7 +63,7 @@ _decode_event = msgspec.json.Decoder(Event).decode
 def error_in(body: bytes) -> EngineError | str | None:
     try:
         return _decode_event(body).error
-    except msgspec.DecodeError:
+    except UNREADABLE:
         return None
 
 
@@ -105,7 +106,7 @@ class Reply:
         """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
         try:
             event = _decode_event(data)
-        except msgspec.DecodeError:
+        except UNREADABLE:
             raise ReplicaFailed("sent a malformed reply") from None
         if event.error is not None:
             code = event.error.code if isinstance(event.error, EngineError) else None

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -14,17 +15,31 @@ from gateway.config import Settings
 from gateway.dialects.paths import ROUTES
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.model import ServedModel
+from gateway.tenants.catalog import model_named, usable_names
 from gateway.tenants.keys import Caller
 
 
-def _card(name: str, model: ServedModel) -> dict[str, object]:
-    return {
+def _is_anthropic(request: Request) -> bool:
+    return "anthropic-version" in request.headers
+
+
+def _card(name: str, model: ServedModel, request: Request) -> dict[str, object]:
+    card = {
         "id": name,
         "object": "model",
         "created": model.created_s,
         "owned_by": "warmline",
         "max_model_len": model.counter.context_tokens,
     }
+    if _is_anthropic(request):
+        card |= {
+            "type": "model",
+            "display_name": name,
+            "created_at": datetime.fromtimestamp(model.created_s, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": model.counter.context_tokens,
+        }
+    return card
 
 
 def _error_response(request: Request, error: ApiError) -> Response:
@@ -72,17 +87,17 @@ def add_routes(
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:
         fleet.require_models()
-        names = fleet.names()
-        visible = settings.tenant(request.user.tenant).visible_models(names)
-        if request.user.keyed and not settings.shares_cache(request.user.tenant):
-            visible = [name for name in visible if fleet.can_salt(names[name], request.user.tenant)]
-        return {"object": "list", "data": [_card(name, fleet.models[names[name]]) for name in visible]}
+        names, usable = fleet.names(), usable_names(settings, fleet, request.user)
+        cards = [_card(name, fleet.models[names[name]], request) for name in usable]
+        listing: dict[str, object] = {"object": "list", "data": cards}
+        if _is_anthropic(request):
+            first, last = (usable[0], usable[-1]) if usable else (None, None)
+            listing |= {"has_more": False, "first_id": first, "last_id": last}
+        return listing
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, object]:
-        fleet.require_models(name, request.user.tenant)
-        settings.tenant(request.user.tenant).check_model(name, names := fleet.names())
-        return _card(name, fleet.models[names[name]])
+        return _card(name, fleet.models[model_named(name, settings, fleet, request.user)], request)
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

@@ -11,7 +11,7 @@ def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, 
     return {
         "waiting_calls": scheduler.waiting_calls,
         "replicas": [
-            _replica(replica, _state(replica, fleet), scheduler.load(url, now_s))
+            _replica(replica, replica_state(replica, fleet), scheduler.load(url, now_s))
             for url, replica in fleet.replicas.items()
         ],
         "hosted": [_hosted(model) for model in fleet.hosted.values()],
@@ -30,7 +30,7 @@ def _hosted(model: HostedModel) -> dict[str, object]:
     }
 
 
-def _state(replica: Replica, fleet: Fleet) -> str:
+def replica_state(replica: Replica, fleet: Fleet) -> str:
     if replica.up and fleet.models.keys() & replica.cards:
         return "cordoned" if replica.cordoned else "up"
     return "down" if replica.fault else "starting"

@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from gateway.conversation.message import ToolCall
 from gateway.conversation.order import decode_verbatim, in_order, order_of
+from gateway.jsontext import has_too_many_values
 
 
 def argument_order(calls: Sequence[ToolCall]) -> bytes:
@@ -30,6 +31,8 @@ def with_argument_order(message: Raw, order: bytes) -> Raw:
 
 
 def _parsed(arguments: str | dict[str, Any] | None) -> Any:
+    if isinstance(arguments, str) and has_too_many_values(arguments):
+        return None
     try:
         return decode_verbatim(arguments) if isinstance(arguments, str) else arguments
     except msgspec.DecodeError:

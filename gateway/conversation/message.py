@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
-from gateway.jsontext import canonical, respell
+from gateway.jsontext import canonical, has_too_many_values, respell
 
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -47,6 +47,8 @@ class Function(Struct):
 
     def parsed(self) -> Any:
         """The arguments as an engine hands them to its template."""
+        if isinstance(self.arguments, str) and has_too_many_values(self.arguments):
+            return None
         try:
             return msgspec.json.decode(self.arguments) if isinstance(self.arguments, str) else self.arguments
         except (msgspec.DecodeError, RecursionError):

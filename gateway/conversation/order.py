@@ -11,7 +11,8 @@ decode_verbatim = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
 
 def order_of(value: Any) -> bytes:
     """Empty when no object in the value has two keys."""
-    ranks = list(_ranks(value))
+    ranks: list[int] = []
+    _add_ranks(value, ranks)
     return msgspec.msgpack.encode(ranks) if ranks else b""
 
 
@@ -20,17 +21,17 @@ def in_order(value: Any, order: bytes) -> Any:
     return _arranged(value, iter(msgspec.msgpack.decode(order, type=list[int]))) if order else value
 
 
-def _ranks(value: Any) -> Iterator[int]:
+def _add_ranks(value: Any, found: list[int]) -> None:
     """For each object, in the sorted value's order, where its keys stand when sorted."""
     if isinstance(value, dict):
         ranks = {key: rank for rank, key in enumerate(sorted(value))}
         if len(value) > 1:
-            yield from (ranks[key] for key in value)
+            found += (ranks[key] for key in value)
         value = [value[key] for key in ranks]
     if isinstance(value, list):
         for item in value:
             if isinstance(item, dict | list):
-                yield from _ranks(item)
+                _add_ranks(item, found)
 
 
 def _arranged(value: Any, ranks: Iterator[int]) -> Any:

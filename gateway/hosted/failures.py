@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.api.errors import ApiError, ContextOverflow
+from gateway.jsontext import UNREADABLE
 
 _OVERFLOW = re.compile(
     r"prompt is too long|exceeds? (the )?context (window|limit)|maximum (context|model) length"
@@ -71,7 +72,7 @@ class StaleThinking(ApiError):
 def problem_in(body: bytes) -> Problem:
     try:
         return msgspec.json.decode(body, type=_Body).error
-    except msgspec.DecodeError:
+    except UNREADABLE:
         return Problem()
 
 

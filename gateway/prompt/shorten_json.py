@@ -61,7 +61,7 @@ class JsonShortener:
             return raw
         opening = memoryview(raw)[:1].tobytes()
         if opening == b'"':
-            text = self._read(raw, str)
+            text: str = self._read(raw, str)
             half = len(text) * max_bytes // len(raw) // 2
             marker = f"[... {len(text) - 2 * half:,} characters left out ...]"
             return text[:half] + marker + text[len(text) - half :]

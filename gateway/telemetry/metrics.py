@@ -53,7 +53,7 @@ _OUTCOMES = {
     **dict.fromkeys(_REFUSALS, "refused"),
     **dict.fromkeys(("invalid_json", "invalid_value", "missing_required_parameter"), "bad_request"),
     **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),
-    **dict.fromkeys(("400", "413", "415"), "bad_request"),
+    **dict.fromkeys(("400", "413", "415", "request_timeout", "invalid_http"), "bad_request"),
 }
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 

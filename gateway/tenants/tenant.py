@@ -36,19 +36,19 @@ class Tenant(BaseModel):
     def over(self, defaults: "Tenant") -> "Tenant":
         return defaults.model_copy(update={name: getattr(self, name) for name in self.model_fields_set})
 
-    def visible_models(self, served: Iterable[str]) -> list[str]:
-        return [name for name in served if self.models is None or name in self.models]
+    def may_use(self, name: str) -> bool:
+        return self.models is None or name in self.models
 
-    def check_model(self, name: str, served: Collection[str]) -> None:
-        allowed = self.models is None or name in self.models
-        if allowed and name in served:
-            return
-        choice = ", ".join(self.visible_models(served)) or "none"
-        if not allowed:
+    def visible_models(self, served: Iterable[str]) -> list[str]:
+        return list(filter(self.may_use, served))
+
+    def model_refusal(self, name: str, usable: Iterable[str]) -> ApiError:
+        choice = ", ".join(usable) or "none"
+        if not self.may_use(name):
             message = f"This key may not use that model. It may use: {choice}."
-            raise ApiError(403, message, code="model_not_allowed", param="model")
+            return ApiError(403, message, code="model_not_allowed", param="model")
         message = f"The model `{name}` is not served here. Served: {choice}."
-        raise ApiError(404, message, code="model_not_found", param="model")
+        return ApiError(404, message, code="model_not_found", param="model")
 
     def choose_policy(self, asked: str | None, fallback: str, defined: Collection[str]) -> str:
         """`fallback` is the model's policy, or else the gateway's."""

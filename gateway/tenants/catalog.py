@@ -1,0 +1,26 @@
+"""The models that a caller may use. The list of models, one model's card and a call all ask here."""
+
+from gateway.config import Settings
+from gateway.replicas.fleet import Fleet
+from gateway.tenants.keys import Caller
+
+
+def needs_salt(settings: Settings, caller: Caller) -> bool:
+    return caller.keyed and not settings.shares_cache(caller.tenant)
+
+
+def usable_names(settings: Settings, fleet: Fleet, caller: Caller) -> list[str]:
+    names, salted = fleet.names(), needs_salt(settings, caller)
+    visible = settings.tenant(caller.tenant).visible_models(names)
+    return [name for name in visible if not salted or fleet.can_salt(names[name], caller.tenant)]
+
+
+def model_named(name: str, settings: Settings, fleet: Fleet, caller: Caller) -> str:
+    """The served model that a name stands for. A refusal lists only usable names."""
+    fleet.require_models(name, caller.tenant)
+    tenant, model = settings.tenant(caller.tenant), fleet.names().get(name)
+    if model is None or not tenant.may_use(name):
+        raise tenant.model_refusal(name, usable_names(settings, fleet, caller))
+    if needs_salt(settings, caller):
+        fleet.check_salted(model, caller.tenant)
+    return model
