@@ -68,7 +68,8 @@ def play(workload, gateways, urls, database_url, answers_whole=True, meanwhile=n
             rotation,
             concurrency=workload.concurrency,
             fault=workload.fault,
-            fields=lambda *numbers: common | {"seed": _seed(*numbers)},
+            # It picks the recorded reply. On vLLM's CPU build, a seed and a long prompt crash the engine.
+            fields=lambda *numbers: common | ({"seed": _seed(*numbers)} if answers_whole else {}),
             pause_s=workload.pause_s,
         )
         # The first goes alone, or chance would decide how many start before its fault is learned. It counts.
