@@ -7,7 +7,6 @@ Each line of the file is {"tools": [...], "messages": [...]}. Without --replica 
 """
 
 import argparse
-import gzip
 import json
 import random
 import re
@@ -29,6 +28,7 @@ from tests.fakes.engine import FakeEngine
 from tests.fakes.template import text_of
 from tests.support.gateway import RunningGateway
 from tests.support.messages import holds, is_well_formed, requests_in
+from tests.support.recording import conversations_in
 from tests.support.talk import shuffled_tools
 
 BLOCK_TOKENS = 32
@@ -164,8 +164,7 @@ def main():
     )
     parser.add_argument("--policy", default="default")
     options = parser.parse_args()
-    with gzip.open(options.file, "rt", encoding="utf-8") as lines:
-        conversations = [json.loads(line) for line in lines]
+    conversations = conversations_in(options.file)
     with ExitStack() as stack:
         fakes = [FakeEngine(options.context_tokens, BLOCK_TOKENS) for _ in range(0 if options.replica else 4)]
         urls = options.replica or [stack.enter_context(fake).url for fake in fakes]

@@ -7,7 +7,6 @@ It starts a PostgreSQL server of its own. Without --replica it uses the simulato
 """
 
 import argparse
-import gzip
 import json
 import random
 import sys
@@ -17,13 +16,13 @@ from collections import Counter
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice, product
+from itertools import product
 
 from bench.simulate.profile import Profile
 from tests.fakes.background import wait_until
 from tests.support.messages import requests_in
 from tests.support.postgres import Postgres
-from tests.support.recording import Manner
+from tests.support.recording import Manner, conversations_in
 from tests.support.replay import BLOCK_TOKENS, FAULTS, engines_counts, replay
 from tests.support.rotation import Rotation
 from tests.support.timed_engine import TimedEngine
@@ -105,9 +104,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first repeat's order of conversations")
     parser.add_argument("--unshared", action="store_true", help="also three gateways with no common store")
     options = parser.parse_args()
-    with gzip.open(options.file, "rt", encoding="utf-8") as lines:
-        whole = map(json.loads, islice(lines, options.conversations))
-        conversations = [each | {"messages": each["messages"][: options.messages]} for each in whole]
+    whole = conversations_in(options.file, options.conversations)
+    conversations = [each | {"messages": each["messages"][: options.messages]} for each in whole]
     workload = Workload(
         conversations, options.concurrency, options.fault, options.pause_s, options.context_tokens
     )
