@@ -82,7 +82,7 @@ def play(workload, gateways, urls, database_url, answers_whole=True, meanwhile=n
         "calls": len(calls),
         "failed": sum(not call.is_success for call in calls),
         "conversations_seen": len({call.headers.get("x-warmline-conversation") for call in calls}),
-        "waited": sum(row.queue_ms > 250 for row in rows if row.queue_ms),
+        "waited": sum(gateway.app._admission.waited_calls for gateway in rotation.gateways),
         "causes": Counter(row.cause for row in rows if row.cause),
     }
 
