@@ -143,7 +143,7 @@ class Accountant:
             seat=seat_of(self._fleet.server(attempt.replica)),
             input_tokens=input_tokens,
             held_tokens=attempt.held_tokens,
-            turn=turn_number(attempt.prompt, previous),
+            turn=_turn(call),
             homes=(previous.homes if previous else {}) | {call.request.model: attempt.replica},
             ended_s=time.time(),
             called=attempt.reply.has_calls,
@@ -167,10 +167,14 @@ class Accountant:
         return prompt_cache_diagnostics(miss, before.left_tokens)
 
 
+def _turn(call: Call) -> int:
+    return call.trace.turn if call.trace else turn_number(call.draft.prompt, call.identity.previous)
+
+
 def _describe(entry: Entry, call: Call) -> None:
     prompt = call.draft.prompt
     entry.conversation, entry.name = call.identity.visit.conversation, call.request.name
-    entry.turn, entry.round = turn_number(prompt, call.identity.previous), round_number(prompt.history)
+    entry.turn, entry.round = _turn(call), round_number(prompt.history)
     entry.sent_chars, entry.queue_ms = call.draft.sent_chars, _ms(call.waited_s)
     if prompt.sketch.systems or prompt.sketch.tools:
         entry.head = call.draft.trail.family[:8].hex()

@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
 
 from bench.overhead.costs import Work, cost_of, growing
 from bench.overhead.servers import Server
@@ -11,12 +13,20 @@ from bench.overhead.traffic import Caller, Talk, calling
 from bench.workloads.text import Filler
 
 _MESSAGE_BYTES, _GIANT_BYTES = 840, 4 * 2**20
+_STALL_RUNS = 5
 _OPEN_STREAMS, _CALLS_A_CONVERSATION, _CLIENTS = 2000, 10, 16
 
-Check = Callable[[Server, str, Filler, int], AsyncIterator[str]]
+
+class Bench(NamedTuple):
+    gateway: Server
+    engine: Server
+    model: str
+    filler: Filler
+    calls: int
 
 
-async def scaling(server: Server, model: str, filler: Filler, _: int) -> AsyncIterator[str]:
+async def scaling(bench: Bench) -> AsyncIterator[str]:
+    server, _, model, filler, _ = bench
     for messages, steps in [(50, 40), (500, 6), (5000, 2)]:
         work = Work("", 1, steps, growing(messages, _MESSAGE_BYTES))
         cpu_ms, size_kb = (
@@ -27,23 +37,40 @@ async def scaling(server: Server, model: str, filler: Filler, _: int) -> AsyncIt
         yield f"{size}: {cpu_ms:.2f} ms of CPU a call, {1000 * cpu_ms / size_kb:.1f} µs a KB"
 
 
-async def stall(server: Server, model: str, filler: Filler, _: int) -> AsyncIterator[str]:
-    """A stream of a chunk each millisecond runs beside one new prompt. Its longest gap is the stall."""
-    giants = {
-        "no other call": None,
-        "4 MB in one message": Talk(filler, 1, _GIANT_BYTES),
-        "4 MB in 5,000 messages": Talk(filler, 5000, _MESSAGE_BYTES),
-    }
-    async with calling(server.url, model) as caller:
-        for name, giant in giants.items():
-            stream = asyncio.create_task(caller.stream(Talk(filler, 1, 100), 5000, 1))
-            await asyncio.sleep(0.5)
-            took = f", which took {await giant.go_on(caller):.2f} s" if giant else ""
-            gap_s = max(later - earlier for earlier, later in pairwise(await stream))
-            yield f"Longest gap in a stream beside {name}{took}: {1000 * gap_s:.0f} ms"
+async def stall(bench: Bench) -> AsyncIterator[str]:
+    """The sender and the stub stall the stream too, so it is also measured without the gateway."""
+    for name, messages in {"in one message": 1, "in 5,000 messages": 5000}.items():
+        through, direct = [
+            [await _longest_gap_ms(server, bench, messages) for _ in range(_STALL_RUNS)]
+            for server in (bench.gateway, bench.engine)
+        ]
+        yield (
+            f"Longest gap in a stream beside 4 MB {name}: {median(through):.0f} ms (worst of {_STALL_RUNS}: "
+            f"{max(through):.0f}); without the gateway {median(direct):.0f} ms"
+        )
 
 
-async def streams(server: Server, model: str, filler: Filler, _: int) -> AsyncIterator[str]:
+async def _longest_gap_ms(server: Server, bench: Bench, messages: int) -> float:
+    """Streams of a chunk each millisecond run for as long as a new prompt takes."""
+    giant, gaps_s = Talk(bench.filler, messages, _GIANT_BYTES // messages), []
+    async with calling(server.url, bench.model) as caller:
+
+        async def send() -> None:
+            await asyncio.sleep(0.1)
+            await giant.go_on(caller)
+            await asyncio.sleep(0.3)
+
+        sending = asyncio.create_task(send())
+        while not sending.done():
+            times_s = await caller.stream(Talk(bench.filler, 1, 100), 2000, 1)
+            gaps_s += [later - earlier for earlier, later in pairwise(times_s)]
+        await sending
+    return 1000 * max(gaps_s)
+
+
+async def streams(bench: Bench) -> AsyncIterator[str]:
+    server, _, model, filler, _ = bench
+
     async def stream(caller: Caller, number: int) -> list[float]:
         await asyncio.sleep(number / 500)
         return await caller.stream(Talk(filler, 1, 1000), 20, 1000)
@@ -59,7 +86,9 @@ async def streams(server: Server, model: str, filler: Filler, _: int) -> AsyncIt
     yield f"The latest of their chunks was {1000 * late_s:.0f} ms late"
 
 
-async def memory(server: Server, model: str, filler: Filler, calls: int) -> AsyncIterator[str]:
+async def memory(bench: Bench) -> AsyncIterator[str]:
+    server, _, model, filler, calls = bench
+
     async def client(caller: Caller, conversations: list[None]) -> None:
         while conversations:
             conversations.pop()
@@ -78,4 +107,9 @@ async def memory(server: Server, model: str, filler: Filler, calls: int) -> Asyn
             )
 
 
-CHECKS: dict[str, Check] = {"scaling": scaling, "stall": stall, "streams": streams, "memory": memory}
+CHECKS: dict[str, Callable[[Bench], AsyncIterator[str]]] = {
+    "scaling": scaling,
+    "stall": stall,
+    "streams": streams,
+    "memory": memory,
+}

@@ -14,7 +14,7 @@ import uvloop
 
 from bench.errors import BenchError
 from bench.layout import WIDTH, wrap
-from bench.overhead.bounds import CHECKS
+from bench.overhead.bounds import CHECKS, Bench
 from bench.overhead.costs import WORKS, Cost, cost_of
 from bench.overhead.servers import LITELLM, SMG, WARMLINE, Rig, Server
 from bench.workloads.text import Filler
@@ -99,11 +99,11 @@ def check_bounds(model: str, names: Sequence[str], calls: int, say: Callable[[st
     if unknown := [name for name in names if name not in CHECKS]:
         raise BenchError(f"--check: {unknown[0]!r} is not one of {', '.join(CHECKS)}")
 
-    async def check(name: str, gateway: Server) -> None:
-        async for line in CHECKS[name](gateway, model, Filler(name), calls):
+    async def check(name: str, gateway: Server, engine: Server) -> None:
+        async for line in CHECKS[name](Bench(gateway, engine, model, Filler(name), calls)):
             say(line)
 
     with _rig(model) as rig, rig.engine(_LONG_CONTEXT_TOKENS) as engine:
         for name in names:
             with rig.router(WARMLINE, sys.executable, engine) as gateway:
-                uvloop.run(check(name, gateway))
+                uvloop.run(check(name, gateway, engine))

@@ -1,8 +1,8 @@
 """The closing note: what the model must read on this call only, at the very end of the prompt."""
 
-import re
 from collections.abc import Sequence
 
+import regex
 from msgspec import Raw
 
 from gateway.conversation.message import TEXT_FIELDS, parse_message, with_content
@@ -10,7 +10,9 @@ from gateway.conversation.message import TEXT_FIELDS, parse_message, with_conten
 TAG = "live_note"
 
 _BLANK = r"[\s/\\_\-\u00ad\u200b-\u200f\u2060\ufeff]*+"
-_FENCE = re.compile(f"[<＜](?={_BLANK}{_BLANK.join(TAG.replace('_', ''))})", re.IGNORECASE)
+_FENCE = regex.compile(f"[<＜](?={_BLANK}{_BLANK.join(TAG.replace('_', ''))})", regex.IGNORECASE)
+# A search of more than this lets go of the interpreter's lock, so that it stalls no stream.
+_LONG_CHARS = 2**16
 
 
 def closing_note(lines: Sequence[str]) -> str:
@@ -32,7 +34,8 @@ def with_note(message: Raw, note: str) -> Raw:
 
 
 def looks_like_fence(text: str) -> bool:
-    return _FENCE.search(text) is not None
+    has_bracket = "<" in text or "＜" in text
+    return has_bracket and _FENCE.search(text, concurrent=len(text) > _LONG_CHARS) is not None
 
 
 def escape_fence(message: Raw) -> Raw:

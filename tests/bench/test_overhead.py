@@ -1,0 +1,43 @@
+"""That the overhead bench runs and counts. What it finds is for the benchmarks, not for a test."""
+
+import sys
+
+import pytest
+import uvloop
+
+from bench.errors import BenchError
+from bench.overhead import costs
+from bench.overhead.run import check_bounds, compare_costs
+from bench.overhead.servers import WARMLINE, Rig
+from bench.workloads.text import Filler
+from gateway.ledger.tables import calls
+from gateway.store.folder import existing_database
+from serving.progress import Progress
+from tests.fakes.template import MODEL
+
+
+def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "SETTLE_S", 0)
+    monkeypatch.setattr(costs, "_CHUNK_MS", 0)
+    rig, filler = Rig(MODEL, tmp_path), Filler("seed")
+    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine) as gateway:
+        small, large, chunk = [
+            uvloop.run(costs.cost_of(work, gateway, MODEL, filler, 0.01)) for work in costs.WORKS
+        ]
+    assert small.latency_s and large.latency_s and chunk.latency_s is None
+    with existing_database(next(tmp_path.glob("data-*"))) as database, database.connect() as connection:
+        rows = connection.execute(
+            calls.select().where(calls.c.outcome == "ok", calls.c.sent_chars > 500)
+        ).all()
+    smalls, larges = ([row for row in rows if (row.sent_chars > 10_000) == big] for big in (False, True))
+    assert [row.sent_chars for row in smalls] == pytest.approx([1000] * 40, rel=0.1)
+    assert [row.sent_chars for row in larges] == pytest.approx([390_000] * 42, rel=0.12)
+    assert [row.cause for row in larges].count(None) == 40
+    assert len({row.conversation for row in larges}) == 2
+
+
+def test_wrong_options_are_refused_before_anything_starts():
+    with pytest.raises(BenchError, match="not an executable"):
+        compare_costs(MODEL, {"smg": "/no/such/smg"}, 1, Progress())
+    with pytest.raises(BenchError, match="not one of scaling"):
+        check_bounds(MODEL, ["speed"], 100, print)
