@@ -10,7 +10,8 @@ from typing import Any
 
 import uvicorn
 
-from gateway.api.connection import Connection, Connections
+from gateway.api.connection import Connection
+from gateway.api.crowd import Crowd
 from gateway.api.descriptors import make_room_for, max_connections
 from gateway.app import Gateway
 from gateway.config import Settings, SettingsError
@@ -30,9 +31,7 @@ _UNSENT_BYTES = 131_072
 
 
 class _Server(uvicorn.Server):
-    def __init__(
-        self, config: uvicorn.Config, gateway: Gateway, settings: Settings, crowd: Connections
-    ) -> None:
+    def __init__(self, config: uvicorn.Config, gateway: Gateway, settings: Settings, crowd: Crowd) -> None:
         super().__init__(config)
         self._gateway, self._settings, self._crowd = gateway, settings, crowd
 
@@ -69,8 +68,10 @@ class _Server(uvicorn.Server):
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
-    crowd = Connections(max_connections(settings.max_open_requests), settings.client_timeout_s)
-    protocol: Any = partial(Connection, crowd=crowd)
+    crowd = Crowd(
+        max_connections(settings.max_open_requests), settings.max_open_bytes, settings.client_timeout_s
+    )
+    protocol: Any = partial(Connection, on_open=crowd.make_room)
     config = uvicorn.Config(
         gateway,
         http=protocol,

@@ -1,14 +1,15 @@
 """A client's connection, with the limits that uvicorn lacks: on a request's head, and on slow clients.
 
-No request has a timer. The server calls `Connections.inspect` once a second.
+No request has a timer. Each connection is inspected once a second.
 """
 
 import asyncio
-import heapq
 import logging
 import time
+from collections.abc import Callable
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from gateway.api.body import BODY_FAULT
@@ -21,18 +22,19 @@ MIN_BYTES_PER_S = 8192
 MAX_PIPELINED = 16
 # Closing a socket with unread input resets it, and the client may then never see its refusal.
 _LINGER_S = 2.0
+_NOT_HTTP = "The request is not valid HTTP/1.1."
 _HEAD_TOO_LARGE = f"The request line and headers are over the limit of {MAX_HEAD_BYTES:,} bytes."
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *args: Any, crowd: "Connections", **kwargs: Any) -> None:
+    def __init__(self, *args: Any, on_open: Callable[[set[Any]], None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._crowd = crowd
+        self._on_open = on_open
         # When it was opened, or its latest request's head was whole.
         self.active_s = time.monotonic()
         # Bytes since the last that were a body's: a head, or a chunk's framing, or trailers.
         self._framing_bytes = 0
-        self._body_bytes = self._unsent_bytes = 0
+        self._body_bytes = self.unsent_bytes = 0
         self._is_mid_request = self._is_refused = False
         # By when the client must send more, and read more. None while it owes nothing.
         self._send_by_s: float | None = None
@@ -46,7 +48,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._crowd.make_room(self.connections)
+        self._on_open(self.connections)
 
     def connection_lost(self, exc: Exception | None) -> None:
         for cycle in self._earlier:
@@ -55,11 +57,18 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if not self._is_refused:
-            self._framing_bytes += len(data)
-            super().data_received(data)
-            if self._framing_bytes > MAX_HEAD_BYTES:
-                self._refuse(ApiError(431, _HEAD_TOO_LARGE, code="request_too_large"))
+        if self._is_refused:
+            return
+        self._unset_keepalive_if_required()
+        self._framing_bytes += len(data)
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserError:
+            self._refuse(ApiError(400, _NOT_HTTP, code="invalid_http"))
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self._refuse(ApiError(431, _HEAD_TOO_LARGE, code="request_too_large"))
 
     def on_headers_complete(self) -> None:
         if self._framing_bytes > MAX_HEAD_BYTES and self._head_bytes() > MAX_HEAD_BYTES:
@@ -69,6 +78,8 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
         if self._is_refused:
             raise ConnectionAbortedError  # The only way to stop the parser.
+        if self.parser.should_upgrade():
+            return
         if self.is_serving:
             self._earlier = [cycle for cycle in (*self._earlier, self.cycle) if not cycle.response_complete]
         super().on_headers_complete()
@@ -81,26 +92,24 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._framing_bytes, self._is_mid_request, self._send_by_s = 0, False, None
-        super().on_message_complete()
+        if self._is_mid_request:
+            self._framing_bytes, self._is_mid_request, self._send_by_s = 0, False, None
+            super().on_message_complete()
 
     def resume_writing(self) -> None:
         self._read_by_s = None
         super().resume_writing()
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(ApiError(400, "The request is not valid HTTP/1.1.", code="invalid_http"))
-
     def inspect(self, now_s: float, timeout_s: float) -> None:
         unsent_bytes = self.transport.get_write_buffer_size()
         if not unsent_bytes:
             self._read_by_s = None
-        elif self._read_by_s is None or unsent_bytes < self._unsent_bytes:
+        elif self._read_by_s is None or unsent_bytes < self.unsent_bytes:
             self._read_by_s = now_s + timeout_s
         elif now_s >= self._read_by_s:
             log.info("dropped a client that read nothing for %g s", timeout_s)
             return self.transport.abort()
-        self._unsent_bytes, earned_s, self._body_bytes = unsent_bytes, self._body_bytes / MIN_BYTES_PER_S, 0
+        self.unsent_bytes, earned_s, self._body_bytes = unsent_bytes, self._body_bytes / MIN_BYTES_PER_S, 0
         if not self._owes_bytes():
             self._send_by_s = None
         elif self._send_by_s is None:
@@ -111,6 +120,16 @@ class Connection(HttpToolsProtocol):
             if now_s >= self._send_by_s:
                 self._time_out(timeout_s)
         return None
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """The parser skips the body after an offer of HTTP/2, so read the head anew without the offer."""
+        if (method := self.parser.get_method()) == b"CONNECT":
+            self._refuse(ApiError(400, _NOT_HTTP, code="invalid_http"))
+            return
+        lines = [b"%b %b HTTP/%b" % (method, self.url, self.parser.get_http_version().encode())]
+        lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser, self._framing_bytes = httptools.HttpRequestParser(self), 0
+        self.data_received(b"\r\n".join([*lines, b"", rest]))
 
     def _owes_bytes(self) -> bool:
         if not self.is_serving:
@@ -165,24 +184,3 @@ class Connection(HttpToolsProtocol):
         self.url, self._send_by_s = b"", time.monotonic() + _LINGER_S
         if self.headers:
             self.headers.clear()
-
-
-class Connections:
-    """The limits that hold across a server's connections."""
-
-    def __init__(self, max_connections: int, timeout_s: float) -> None:
-        self._max_connections, self._timeout_s = max_connections, timeout_s
-
-    def inspect(self, connections: set[Any]) -> None:
-        now_s = time.monotonic()
-        for connection in tuple(connections):
-            connection.inspect(now_s, self._timeout_s)
-
-    def make_room(self, connections: set[Any]) -> None:
-        """Close those unused for longest, so that idle ones cannot keep a new client or a probe out."""
-        if len(connections) > self._max_connections:
-            idle = (connection for connection in connections if not connection.is_serving)
-            # Many at once, since finding them takes a look at all.
-            for connection in heapq.nsmallest(1 + len(connections) // 16, idle, lambda c: c.active_s):
-                connections.discard(connection)
-                connection.transport.abort()

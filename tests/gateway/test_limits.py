@@ -6,6 +6,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from http.client import IncompleteRead
 from itertools import product
 
 import pytest
@@ -122,9 +123,10 @@ def test_a_head_just_under_the_limit_with_a_long_body(gateway):
     [
         (b"\x16\x03\x01 hello", (400, "invalid_http")),
         (b"GET http://[ HTTP/1.1\r\n\r\n", (400, "invalid_http")),
+        (b"CONNECT a:1 HTTP/1.1\r\n\r\n", (400, "invalid_http")),
         (head(CHAT, None) + b"zz\r\n", (400, "invalid_http")),
     ],
-    ids=["tls", "target", "chunk size"],
+    ids=["tls", "target", "tunnel", "chunk size"],
 )
 def test_what_is_not_http_is_told_so(gateway, sent, refusal):
     with connect(gateway.url, sent) as sock:
@@ -269,6 +271,34 @@ def test_a_stalled_reader_holds_back_its_upstream_and_is_dropped(start, running)
     wait_until(lambda: not flood.open_calls and holds(gateway) == (0, 0))
     # What was sent is in the kernel's buffers, which can hold some megabytes each.
     assert max(flood.sent_bytes) < Flood.MAX_BYTES / 2
+
+
+def test_whole_answers_that_are_not_read_share_a_limit(start, running):
+    gateway, engine = start(settings={"max_body_mb": 1, "max_open_mb": 13})
+    answer = json.dumps({"choices": [{"message": {"content": "a"}}], "padding": "a" * 12 * 2**20}).encode()
+
+    async def long_answer(_):
+        return web.Response(body=answer)
+
+    engine.script += [long_answer] * 2
+    socks = [running(connect(gateway.url, whole(CHAT, request_for(CHAT)))) for _ in range(2)]
+    gateway.rows(2)
+    connections = gateway._server.server_state.connections
+    wait_until(lambda: sum(bool(connection.unsent_bytes) for connection in connections.copy()) == 1)
+    read = []
+    for sock in socks:
+        with suppress(IncompleteRead, ConnectionResetError):
+            read.append(response_on(sock).read())
+    assert read == [answer]
+
+
+def test_a_request_that_offers_http_2_keeps_its_body(gateway):
+    """Java's client does so by default."""
+    offer = ("connection: Upgrade, HTTP2-Settings", "upgrade: h2c", "http2-settings: AAEAAEAA")
+    with connect(gateway.url) as sock:
+        for text in ("hi", "word " * 50_000):
+            sock.sendall(whole(CHAT, request_for(CHAT, [user(text)]), *offer))
+            assert "choices" in json.load(response_on(sock))
 
 
 def test_a_client_that_leaves_behind_a_pipelined_request_stops_its_call(start):

@@ -22,6 +22,29 @@ _OPTIONS = [
 ]
 
 
+def with_real_names(url, replica_url):
+    """The description, naming things that exist. Or nearly every request would end at a 404."""
+    with httpx.Client(base_url=url, trust_env=False) as http:
+        api = json.loads(http.get("/openapi.json").text.replace("my-model", MODEL))
+        made = [http.post("/v1/responses", json={"model": MODEL, "input": f"hi {n}"}) for n in range(20)]
+    names = {
+        "name": [MODEL],
+        "response_id": [response.json()["id"] for response in made],
+        "conversation": [response.headers["x-warmline-conversation"] for response in made],
+    }
+    for item in api["paths"].values():
+        for parameter in item.get("parameters", []) + item.get("get", {}).get("parameters", []):
+            if parameter["name"] in names:
+                parameter["schema"] = {"type": "string", "enum": names[parameter["name"]]}
+    schemas = api["components"]["schemas"]
+    schemas["Model"]["enum"] = [MODEL]
+    schemas["ResponseRequest"]["properties"]["previous_response_id"]["enum"] = [None, *names["response_id"]]
+    for action in ("uncordon", "remove"):
+        body = api["paths"][f"/admin/replicas/{action}"]["post"]["requestBody"]
+        body["content"]["application/json"]["schema"]["properties"]["url"]["enum"] = [replica_url]
+    return api
+
+
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -29,11 +52,7 @@ def main():
             engine_process(folder) as engine,
             gateway_process(folder, [engine.url], transcripts=1) as gateway,
         ):
-            api = httpx.get(f"{gateway.url}/openapi.json", trust_env=False).text
-            api = json.loads(api.replace("my-model", MODEL))
-            # Or nearly every call would end at `model_not_found`.
-            api["components"]["schemas"]["Model"]["enum"] = [MODEL]
-            (folder / "api.json").write_text(json.dumps(api))
+            (folder / "api.json").write_text(json.dumps(with_real_names(gateway.url, engine.url)))
             command = ["uvx", "schemathesis@4.32.5", "run", "api.json", "--url", gateway.url]
             failed = subprocess.run([*command, *_OPTIONS, *sys.argv[1:]], cwd=folder).returncode
         errors = [line for line in gateway.log.read_text().splitlines() if "Traceback" in line]

@@ -40,7 +40,7 @@ REQUESTS = {
             user(
                 [
                     {"type": "input_text", "text": "a"},
-                    {"type": "input_image", "image_url": _URL, "detail": "low"},
+                    {"type": "input_image", "image_url": _URL, "detail": "auto"},
                 ]
             ),
             {"type": "reasoning", "summary": [{"text": "r"}], "encrypted_content": "e"},
@@ -77,9 +77,10 @@ REQUESTS = {
                     {"type": "document", "title": "t", "source": {"type": "content", "content": [_TEXT]}},
                 ]
             ),
-            assistant([{"type": "thinking", "thinking": "t", "signature": "s"}, _TEXT, _USE]),
-            user([{"type": "tool_result", "tool_use_id": "c", "is_error": True, "content": [_IMAGE]}]),
-            user([{"type": "search_result", "source": "s", "title": "t", "content": [_TEXT]}]),
+            assistant(
+                [{"type": "thinking", "thinking": "t", "signature": "s"}, _TEXT, _USE, _USE | {"id": "d"}]
+            ),
+            user([{"type": "tool_result", "tool_use_id": "d", "is_error": True, "content": [_IMAGE]}]),
             user(
                 [
                     {
@@ -90,8 +91,8 @@ REQUESTS = {
                     }
                 ]
             ),
+            user([{"type": "search_result", "source": "s", "title": "t", "content": [_TEXT]}]),
             system("s") | {"clear_at": "never"},
-            assistant("So"),
         ],
         system=[_TEXT],
         tools=[{"name": "f", "input_schema": _SCHEMA, "input_examples": [{}]}],
