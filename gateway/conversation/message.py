@@ -13,6 +13,8 @@ Part = dict[str, Any]
 Content = str | list[Part]
 Role = Literal["system", "user", "assistant", "tool"]
 
+BLANK_USER = Raw(b'{"role":"user"}')
+
 _ROLES: dict[str, Role] = {
     "system": "system",
     "developer": "system",

@@ -8,6 +8,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from gateway.conversation.names import printable
+
 Report = Mapping[str, Any]
 
 _USAGE_COLUMNS = {
@@ -39,11 +41,6 @@ _CALL_COLUMNS = {
     "Prefill s": "prefill_s",
 }
 _OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
-
-
-def printable(text: str) -> str:
-    """With control, format and line-breaking characters spelled out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def usage_text(report: Report) -> str:

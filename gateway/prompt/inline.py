@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import Content, as_parts, parse_message
+from gateway.conversation.message import BLANK_USER, Content, as_parts, parse_message
 from gateway.prompt.traits import Traits
 
 _LABEL = "system_message"
@@ -20,7 +20,6 @@ class _Role(msgspec.Struct):
 
 _read_role = msgspec.json.Decoder(_Role).decode
 _read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_USER = Raw(b'{"role":"user"}')
 
 
 def place_instructions(
@@ -65,7 +64,7 @@ def _folded(history: Sequence[Raw], roles: Sequence[str]) -> list[Raw]:
     placed = list(history[:start])
     for group in _groups(roles, start):
         spoken = [index for index in group if roles[index] != "system"]
-        carrier = history[spoken[0]] if spoken else _USER
+        carrier = history[spoken[0]] if spoken else BLANK_USER
         if spoken == group and (roles[group[0]] == "assistant" or not _find_label(carrier)):
             placed.append(carrier)
             continue

@@ -8,7 +8,15 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from gateway.conversation.message import Content, Role, as_parts, parse_message, role_of, with_content
+from gateway.conversation.message import (
+    BLANK_USER,
+    Content,
+    Role,
+    as_parts,
+    parse_message,
+    role_of,
+    with_content,
+)
 from gateway.conversation.trail import link
 from gateway.prompt.caps import result_allowances
 from gateway.prompt.edits import Edits
@@ -122,7 +130,7 @@ class Shaper:
             contents.insert(int(has_task), summary)
         if not contents:
             return systems, tail_start
-        return [*systems, with_content(users[-1] if users else _USER, _joined(contents))], tail_start
+        return [*systems, with_content(users[-1] if users else BLANK_USER, _joined(contents))], tail_start
 
     def _summary(
         self, transcript: Transcript, window: Window, written: Written, covered: int, max_tokens: int
@@ -153,9 +161,6 @@ class Shaper:
             shortened,
             _SHORTENING_PASSES * len(raw),
         )
-
-
-_USER = Raw(b'{"role":"user"}')
 
 
 def _joined(contents: Sequence[Content]) -> Content:

@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
+from gateway.conversation.names import printable
 from gateway.ledger.entry import Entry
 from gateway.telemetry.context import current_request
 
@@ -57,8 +58,8 @@ class TextFormatter(logging.Formatter):
         shown = {name: value for name, value in _fields(record).items() if value and name != "at_s"}
         pairs = (f"{name}={_spelled(value)}" for name, value in shown.items())
         when = self.formatTime(record, "%Y-%m-%dT%H:%M:%S")
-        line = " ".join([when, record.levelname, _printable(_message(record)), *pairs])
-        return "\n  ".join([line, *map(_printable, _stack(record).splitlines())])
+        line = " ".join([when, record.levelname, printable(_message(record)), *pairs])
+        return "\n  ".join([line, *map(printable, _stack(record).splitlines())])
 
 
 def configure_logs(style: Literal["auto", "json", "text"]) -> None:
@@ -119,7 +120,3 @@ def _frames(error: BaseException | None, seen: set[int]) -> Iterator[str]:
 def _spelled(value: object) -> str:
     text = f"{value:.4g}" if isinstance(value, float) else str(value)
     return text if _PLAIN_VALUE.fullmatch(text) else json.dumps(text)
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

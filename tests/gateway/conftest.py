@@ -1,17 +1,8 @@
-from contextlib import ExitStack
-
 import openai
 import pytest
 
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway
-
-
-@pytest.fixture
-def running():
-    """Enter a context for the rest of the test."""
-    with ExitStack() as stack:
-        yield stack.enter_context
 
 
 @pytest.fixture

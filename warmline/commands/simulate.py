@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import AsJson, EngineArguments, interrupt_on_signals, reported
 
 _FILE = "A Mooncake or WEKA trace, conversations in OpenAI's or ShareGPT's format, or a folder of them."
 Policies = Annotated[
@@ -25,7 +25,6 @@ CpuTokens = Annotated[
 ]
 ContextTokens = Annotated[int, typer.Option(min=1024, help="The model's context length.")]
 Seed = Annotated[int, typer.Option(help="Picks the conversations and their starts.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _say(line: str) -> None:
@@ -62,7 +61,7 @@ def simulate(
         ),
     ] = None,
     seed: Seed = 0,
-    json: Json = False,
+    json: AsJson = False,
 ) -> None:
     """Compare routing policies on a simulated fleet. It needs no engine and no GPU."""
     from bench.errors import BenchError
@@ -111,7 +110,7 @@ def plan(
     cpu_tokens: CpuTokens = None,
     context_tokens: ContextTokens = 262_144,
     seed: Seed = 0,
-    json: Json = False,
+    json: AsJson = False,
 ) -> None:
     """Find how many GPUs a workload needs under each routing policy, by simulation."""
     from dataclasses import replace

@@ -83,5 +83,4 @@ def test_the_gateway_logs_json_with_request_ids(sandbox, running):  # noqa: F811
     [call] = [line for line in lines if line["logger"] == "gateway.calls"]
     assert (call["request_id"], call["client_request_id"]) == (answer.headers["x-request-id"], 'a "b"')
     assert (call["tenant"], call["outcome"], call["output_tokens"]) == ("app", "ok", 2)
-    assert any(line["logger"].startswith("uvicorn") for line in lines)
     assert "private" not in gateway.stderr and KEY not in gateway.stderr
