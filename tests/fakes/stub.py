@@ -16,9 +16,9 @@ class Stub(FakeEngine):
     async def _call(self, request):
         if request.headers.get("user-agent") == TRIAL_AGENT:
             return await super()._call(request)
-        opening = (await request.read())[:1000].decode(errors="replace")
+        body = await request.read()
         for word, chars, pause_s in ((self.TICK, 1, 0.005), (self.WAIT, 1, 600), (self.FLOOD, 4000, 0)):
-            if word in opening:
+            if word.encode() in body:
                 response = web.StreamResponse(headers={"content-type": "text/event-stream"})
                 await response.prepare(request)
                 while True:

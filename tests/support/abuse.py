@@ -98,10 +98,10 @@ def ask(sent, url):
         return response_on(sock).status
 
 
-def open_streams(count, manner, url):
+def open_streams(count, manner, url, **more):
     with ExitStack() as stack:
         paths = [DIALECTS[n % 3] for n in range(count)]
-        fields = [request_for(p, [user(f"{manner} {n}")], stream=True) for n, p in enumerate(paths)]
+        fields = [request_for(p, [user(f"{manner} {n}")], stream=True, **more) for n, p in enumerate(paths)]
         socks = [stack.enter_context(connect(url, whole(*call))) for call in zip(paths, fields, strict=True)]
         statuses = Counter(response_on(sock).status for sock in socks)
         time.sleep(3)
@@ -125,6 +125,7 @@ CROWDS = {
     "crowd: 30 stalled readers of endless answers": partial(open_streams, 30, Stub.FLOOD),
     "crowd: 2,000 open streams": partial(open_streams, 2000, Stub.WAIT),
     "crowd: 5,500 open streams": partial(open_streams, 5500, Stub.WAIT),
+    "crowd: 150 open streams of 4 MB": partial(open_streams, 150, Stub.WAIT, padding="a" * 4 * MB),
     "crowd: 48 unfinished bodies of 32 MB": partial(hoard, 48, 32 * MB),
 }
 
