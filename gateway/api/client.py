@@ -97,6 +97,8 @@ class Client:
         await self._write_stream(b": waiting\n\n", last=False)
 
     async def send_error(self, error: ApiError) -> None:
+        # Its frames refer to it and to the request, which would stay in memory until the collector came.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         translator = self.translator
         error = translator.own_words(error) if translator else error
         if self._is_open:

@@ -1,9 +1,11 @@
+import gc
 import json
 import resource
 import select
 import subprocess
 import sys
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.client import IncompleteRead
@@ -214,6 +216,25 @@ def test_bodies_share_a_limit_that_short_calls_pass(start, running):
     socks[0].close()
     wait_until(lambda: holds(gateway) == (1, 2**20 - 1))
     assert gateway.http.post(RESPONSES, json=follow_up).is_success
+
+
+@pytest.mark.parametrize("path", DIALECTS)
+def test_a_refused_calls_body_is_freed_without_the_collector(gateway, path):
+    def held_bytes():
+        return sum(trace.size for trace in tracemalloc.take_snapshot().traces if trace.size > 400_000)
+
+    faults = ({"model": "other"}, {"temperature": "hot"}, {"max_tokens": "many"})
+    requests = [whole(path, request_for(path, padding="a" * 500_000, **fault)) for fault in faults]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for sent in requests:
+            with connect(gateway.url, sent) as sock:
+                assert refusal_on(sock, path)[0] in (400, 404)
+        wait_until(lambda: not held_bytes(), timeout_s=10)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_idle_connections_make_way_for_new_ones(start, running):
