@@ -173,7 +173,8 @@ class Dispatcher:
             raise
 
     def _note_failure(self, call: Call, replica: str, failure: ReplicaFailed) -> None:
-        call.failures[replica], call.output_to_fit = failure, False
+        # A copy, since the traceback would tie the call and its body into a cycle.
+        call.failures[replica], call.output_to_fit = type(failure)(*failure.args), False
         if not isinstance(failure, ReplicaUnreachable):
             log.warning("replica %s %s", replica, failure)
 
