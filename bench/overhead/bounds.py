@@ -53,7 +53,7 @@ async def stall(bench: Bench) -> AsyncIterator[str]:
 async def _longest_gap_ms(server: Server, bench: Bench, messages: int) -> float:
     """Streams of a chunk each millisecond run for as long as a new prompt takes."""
     giant, gaps_s = Talk(bench.filler, messages, _GIANT_BYTES // messages), []
-    async with calling(server.url, bench.model) as caller:
+    async with calling(server, bench.model) as caller:
 
         async def send() -> None:
             await asyncio.sleep(0.1)
@@ -75,7 +75,7 @@ async def streams(bench: Bench) -> AsyncIterator[str]:
         await asyncio.sleep(number / 500)
         return await caller.stream(Talk(filler, 1, 1000), 20, 1000)
 
-    async with calling(server.url, model) as caller:
+    async with calling(server, model) as caller:
         every = asyncio.gather(*(stream(caller, number) for number in range(_OPEN_STREAMS)))
         await asyncio.wait([every], timeout=15)
         resident_mb, times_s = server.resident_mb(), await every
@@ -97,7 +97,7 @@ async def memory(bench: Bench) -> AsyncIterator[str]:
                 await talk.go_on(caller)
 
     tenth, started_s = max(1, calls // _CALLS_A_CONVERSATION // 10), time.monotonic()
-    async with calling(server.url, model) as caller:
+    async with calling(server, model) as caller:
         for part in range(1, 11):
             conversations = [None] * tenth
             await asyncio.gather(*(client(caller, conversations) for _ in range(_CLIENTS)))

@@ -77,7 +77,7 @@ WORKS = (
 async def cost_of(work: Work, server: Server, model: str, filler: Filler, share: float = 1.0) -> Cost:
     """Of one unit. `share` is of the usual number of steps."""
     meter = CpuMeter([server.pid])
-    async with calling(server.url, model) as caller:
+    async with calling(server, model) as caller:
         steps = [
             await work.prepare(caller, filler) for _ in range(math.ceil(work.clients * work.steps * share))
         ]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ class Server:
     pid: int
     # From its launch to its first answer.
     ready_s: float
+    api_key: str | None = None
 
     def resident_mb(self) -> float:
         return (
@@ -46,7 +48,7 @@ class Rig:
     def engine(self, context_tokens: int) -> Iterator[Server]:
         [port] = free_ports(1)
         argv = [sys.executable, "-m", stub.__name__, str(port), self.model, str(context_tokens)]
-        with self._running("direct", argv, port, {}) as server:
+        with self._running("direct", argv, port) as server:
             yield server
 
     @contextmanager
@@ -83,27 +85,28 @@ class Rig:
             VLLM_ROUTER: ["--log-level", "warning", *rust],
             LITELLM: ["--config", str(config), *own],
         }
-        # LiteLLM would fetch a price list.
-        with self._running(
-            name, [executable, *words[name]], port, {"LITELLM_LOCAL_MODEL_COST_MAP": "True"}
-        ) as server:
+        # LiteLLM does not start without a key.
+        api_key = f"sk-{secrets.token_hex(24)}" if name == LITELLM else None
+        with self._running(name, [executable, *words[name]], port, api_key) as server:
             yield server
 
     @contextmanager
     def _running(
-        self, name: str, argv: Sequence[str], port: int, variables: Mapping[str, str]
+        self, name: str, argv: Sequence[str], port: int, api_key: str | None = None
     ) -> Iterator[Server]:
         # The operator's own gateway settings would change what is measured.
         inherited = {
             key: value for key, value in os.environ.items() if not key.upper().startswith("WARMLINE_")
         }
+        # LiteLLM would also fetch a price list.
+        variables = {"LITELLM_MASTER_KEY": api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"} if api_key else {}
         url, log, started_s = local_url(LOOPBACK, port), self.folder / f"{name}.log", time.monotonic()
-        with Process(argv, inherited | dict(variables), log, grace_s=5) as process, http_client() as http:
+        with Process(argv, inherited | variables, log, grace_s=5) as process, http_client(api_key) as http:
             while not self._answers(http, url):
                 if process.exit_code is not None or time.monotonic() - started_s > _START_LIMIT_S:
                     raise BenchError(f"{name} did not start:\n{logs.cause(logs.tail(log))}")
                 time.sleep(0.05)
-            yield Server(name, url, process.pid, time.monotonic() - started_s)
+            yield Server(name, url, process.pid, time.monotonic() - started_s, api_key)
 
     def _answers(self, http: httpx.Client, url: str) -> bool:
         body = {"model": self.model, "messages": [{"role": "user", "content": "Are you there?"}]}

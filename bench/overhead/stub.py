@@ -87,7 +87,12 @@ class Stub:
         await (response := web.StreamResponse(headers={"content-type": "text/event-stream"})).prepare(http)
         for sent in range(1, request.max_tokens + 1):
             why = "length" if sent == request.max_tokens else None
-            choice = {"index": 0, "delta": {"content": " word"}, "logprobs": None, "finish_reason": why}
+            choice = {
+                "index": 0,
+                "delta": {"content": f" word{sent}"},
+                "logprobs": None,
+                "finish_reason": why,
+            }
             running = {"usage": usage(sent)} if request.stream_options.get("continuous_usage_stats") else {}
             await response.write(event([choice], **running))
             self._generated += 1

@@ -10,6 +10,8 @@ import msgspec
 from msgspec import Raw
 
 from bench.errors import BenchError
+from bench.measure.client import bearer
+from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.workloads.text import Filler
 
@@ -50,7 +52,7 @@ class Caller:
         async with self.post(self.body(talk.messages, hint, stream=True, max_tokens=chunks)) as response:
             async for piece, _ in response.content.iter_chunks():
                 times_s.append(time.monotonic())
-                words += piece.count(b'" word"')
+                words += piece.count(b'" word')
         # A word can be split between two pieces.
         if words < 0.9 * chunks:
             raise BenchError(f"{self._url} passed on {words} of {chunks} chunks")
@@ -58,10 +60,13 @@ class Caller:
 
 
 @asynccontextmanager
-async def calling(url: str, model: str) -> AsyncIterator[Caller]:
-    connector, headers = aiohttp.TCPConnector(limit=0), {"content-type": "application/json"}
+async def calling(server: Server, model: str) -> AsyncIterator[Caller]:
+    connector, headers = (
+        aiohttp.TCPConnector(limit=0),
+        {"content-type": "application/json", **bearer(server.api_key)},
+    )
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
-        yield Caller(session, url, model)
+        yield Caller(session, server.url, model)
 
 
 class Talk:
