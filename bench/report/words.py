@@ -62,8 +62,11 @@ def cell(name: str, spread: Spread | None) -> str:
     """The mean, and half the range of the repeats as a share of it."""
     if spread is None:
         return "n/a"
-    share = (spread.high - spread.low) / 2 / abs(spread.mean) if spread.mean else 0
-    return number(name, spread.mean) + (f" ±{share:.0%}" if share >= 0.005 else "")
+    half, mean = (spread.high - spread.low) / 2, number(name, spread.mean)
+    # A saving can be near zero, and a share of it then says nothing.
+    if half > abs(spread.mean):
+        return f"{mean} ±{number(name, half)}"
+    return f"{mean} ±{half / abs(spread.mean):.0%}" if half > 0.005 * abs(spread.mean) else mean
 
 
 def about(case: Sequence[Result]) -> str:
