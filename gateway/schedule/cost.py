@@ -13,6 +13,8 @@ _ATTENTION_TOKENS = 32_768
 _DECODE_TOKENS = 50
 # How much the fit leans on those typical ratios where its own samples say nothing.
 _PRIOR_WEIGHT = 1e-4
+# And at first, when it has whole answers: a few of those cannot tell prefill from the far longer decode.
+_FIRST_PRIOR_WEIGHT = 0.1
 # Noise can hide the cost of a prefilled token, but it is never nothing.
 _LEAST_SHARES = (0.0, 0.002, 0.0, 0.0)
 _FORGETTING = 0.998
@@ -63,7 +65,8 @@ class CostModel:
     def _fit(self) -> None:
         total = sum(map(sum, self._products))
         typical_s = sum(self._sums) / total
-        prior = _PRIOR_WEIGHT * total / min(self._samples, 1 / (1 - _FORGETTING))
+        first_weight = _FIRST_PRIOR_WEIGHT / self._samples**2 if self._work[3] else 0
+        prior = max(_PRIOR_WEIGHT, first_weight) * total / min(self._samples, 1 / (1 - _FORGETTING))
         seconds = self._seconds if self._samples > 1 else [typical_s for _ in _TERMS]
         for _ in range(_SWEEPS):
             for i, row in enumerate(self._products):

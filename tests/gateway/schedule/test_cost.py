@@ -67,3 +67,12 @@ def test_spans_count_each_second_once_in_any_order():
         seconds = range(start := rng.randrange(200), start + rng.randrange(25))
         assert spans.add(Span(seconds.start, seconds.stop)) == len(set(seconds) - seen)
         seen.update(seconds)
+
+
+@pytest.mark.parametrize("times_s", [(1.2, 1.3, 1.2), (1.3, 1.1, 1.4), (1.1, 1.2, 1.0)])
+def test_noise_in_the_first_whole_answers_does_not_swing_the_cost_of_prefill(times_s):
+    model, costs_s = CostModel(), []
+    for number, (new, cached, took_s) in enumerate(zip((37, 28, 50), (0, 64, 96), times_s, strict=True)):
+        model.observe(new, cached, 39, Span(10 * number, 10 * number + took_s), 0)
+        costs_s.append(model.prefill_s(40, 0))
+    assert max(costs_s) < 2 * min(costs_s)
