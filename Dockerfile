@@ -5,9 +5,9 @@ WORKDIR /src
 ENV UV_PROJECT_ENVIRONMENT=/opt/warmline UV_COMPILE_BYTECODE=1 UV_NO_CACHE=1
 # The dependencies come first, so that a change to the source reuses their layer.
 COPY pyproject.toml uv.lock ./
-RUN uv sync --frozen --no-dev --no-install-project --python python3
+RUN uv sync --frozen --no-dev --group alone --no-install-project --python python3
 COPY . .
-RUN uv sync --frozen --no-dev --no-editable --python python3
+RUN uv sync --frozen --no-dev --group alone --no-editable --python python3
 
 FROM python:3.13-slim-trixie
 # Group 0 can write too, for platforms that choose the user.

@@ -1,8 +1,10 @@
 """Load a model's tokenizer."""
 
 import logging
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import tiktoken
 import tokenizers
@@ -47,13 +49,21 @@ def _own(source: str) -> Tokenizer:
         # The local copy first: a host with no route to the hub must not wait for it.
         cached = try_to_load_from_cache(source, _FILE)
         path = cached if isinstance(cached, str) else hf_hub_download(source, _FILE)
-    tokenizer = tokenizers.Tokenizer.from_file(path)
+    counter = _counter_of_0_x if tokenizers.__version__.startswith("0.") else _counter
+    return Tokenizer(source, counter(tokenizers.Tokenizer.from_file(path)))
+
+
+def _counter(tokenizer: Any) -> Callable[[str], int]:
+    encode = partial(tokenizer.compile().encode, add_special_tokens=False, padding=None, truncation=None)
+    return lambda text: len(encode(text))
+
+
+def _counter_of_0_x(tokenizer: Any) -> Callable[[str], int]:
+    """For a gateway that shares its environment with an engine."""
     tokenizer.no_truncation()
     tokenizer.no_padding()
     # The batch call releases the GIL.
-    return Tokenizer(
-        source, lambda text: len(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
-    )
+    return lambda text: len(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
 
 
 def _tiktoken(source: str) -> Tokenizer:

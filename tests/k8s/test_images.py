@@ -15,6 +15,7 @@ from string import Template
 import httpx
 import pytest
 import yaml
+from tokenizers import Tokenizer
 
 from tests.fakes.background import free_port, wait_until
 from tests.fakes.engine import FakeEngine
@@ -31,7 +32,7 @@ class Image:
     """Only `uv sync` is run. Base images, users and owners would need a container engine."""
 
     def __init__(self, dockerfile, root):
-        self._root, self.last = root, {}
+        self.root, self.last = root, {}
         source, self.variables = root / "src", {}
         source.mkdir(parents=True)
         for word, rest in re.findall(r"^([A-Z]+) (.*)", (ROOT / dockerfile).read_text(), re.M):
@@ -54,7 +55,7 @@ class Image:
     @contextmanager
     def running(self, arguments, variables):
         words = [*json.loads(self.last["ENTRYPOINT"]), *arguments]
-        with subprocess.Popen(words, env=self.variables | variables, cwd=self._root) as process:
+        with subprocess.Popen(words, env=self.variables | variables, cwd=self.root) as process:
             try:
                 yield process
             finally:
@@ -82,12 +83,33 @@ def answers(process, url):
         return httpx.get(url, trust_env=False).is_success
 
 
-def test_the_gateways_image_has_every_file_and_no_torch_needs_keys_and_serves(tmp_path):
+@pytest.fixture(scope="module")
+def gateway_image(tmp_path_factory):
+    require("uv")
+    return Image("Dockerfile", tmp_path_factory.mktemp("image"))
+
+
+def test_the_gateways_image_counts_with_tokenizers_1_as_an_engine_does_with_0(gateway_image, tmp_path):
+    tokenizer = Tokenizer.from_pretrained(MODEL)
+    texts = ["", " ", "<|im_start|>user\n", "東京は晴れ ☀️ é 1234567", (ROOT / "README.md").read_text()]
+    counts = [len(tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+    # Some models' files come with these set.
+    tokenizer.enable_truncation(8)
+    tokenizer.enable_padding(length=8)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    program = (
+        "import sys, tokenizers; from gateway.replicas.tokenizer import load_tokenizer; "
+        "print(tokenizers.__version__[0], *map(load_tokenizer(sys.argv[1]).count, sys.argv[2:]))"
+    )
+    said = run("python", "-c", program, tmp_path, *texts, env=gateway_image.variables, cwd=tmp_path)
+    assert list(map(int, said.split())) == [1, *counts]
+
+
+def test_the_gateways_image_has_every_file_and_no_torch_needs_keys_and_serves(gateway_image):
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    require("uv")
-    image, port = Image("Dockerfile", tmp_path), free_port()
-    [installed] = tmp_path.glob("opt/warmline/lib/*/site-packages")
+    image, port = gateway_image, free_port()
+    [installed] = image.root.glob("opt/warmline/lib/*/site-packages")
     assert not (installed / "torch").exists()
     # uv installs through a wheel, and the source is gone, so this is what any user of the wheel gets.
     assert package_files(installed) == package_files(ROOT)
