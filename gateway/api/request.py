@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.api.errors import ApiError, invalid, too_large
 from gateway.conversation.names import safe_name
-from gateway.jsontext import decoder_of, mend_surrogates, respell
+from gateway.jsontext import NULL, decoder_of, mend_surrogates, respell
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -38,7 +38,6 @@ _PARAMETERS = (
 )
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PRIORITY_HEADER = "x-warmline-priority"
-_NULL = Raw(b"null")
 MAX_FIELDS = 1000
 MAX_COUNTS = {"messages": 50_000, "input": 50_000, "tools": 5000}
 
@@ -122,12 +121,12 @@ class Request:
 
     @property
     def parameters(self) -> dict[str, Raw]:
-        return {name: self.fields[name] for name in _PARAMETERS if self.fields.get(name, _NULL) != _NULL}
+        return {name: self.fields[name] for name in _PARAMETERS if self.fields.get(name, NULL) != NULL}
 
     @property
     def tools_are_optional(self) -> bool:
         """Whether the model is offered tools and left to choose."""
-        return bool(self.tools) and respell(self.fields.get("tool_choice", _NULL)) in ("null", '"auto"')
+        return bool(self.tools) and respell(self.fields.get("tool_choice", NULL)) in ("null", '"auto"')
 
     def upstream_body(self, changes: Mapping[str, Any], for_vllm: bool = True) -> bytes:
         """A field that `changes` sets to None is left out."""
@@ -135,7 +134,7 @@ class Request:
         body = {name: value for name, value in fields.items() if value is not None}
         if for_vllm and self.stream and "stream" in body:
             # Running usage counts a call that is stopped halfway.
-            options = decoder_of(_STREAM_OPTIONS)(self.fields.get("stream_options", _NULL))
+            options = decoder_of(_STREAM_OPTIONS)(self.fields.get("stream_options", NULL))
             body["stream_options"] = {
                 **(options or {}),
                 "include_usage": True,
@@ -149,7 +148,7 @@ def decode_request(
 ) -> Request:
     fields = split_fields(body)
     for name in ENGINE_FIELDS:
-        if fields.get(name, _NULL) != _NULL and name not in allowed_fields:
+        if fields.get(name, NULL) != NULL and name not in allowed_fields:
             message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
             raise ApiError(400, message, code="unsupported_parameter", param=name)
     options = _Options(

@@ -3,6 +3,8 @@
 from gateway.api.errors import ReplicaFailed
 
 DONE = b"[DONE]"
+# The end of a response follows its last event at once.
+END_OF_BODY_S = 0.05
 # The log probabilities of a long prompt come in one event.
 MAX_EVENT_BYTES = 128 * 2**20
 

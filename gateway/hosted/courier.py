@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -14,6 +15,7 @@ from msgspec import Raw, structs
 from gateway.api.errors import ApiError, ContextOverflow
 from gateway.api.reply import Reply
 from gateway.call import Attempt, Call
+from gateway.dialects.reading import aside
 from gateway.hosted.failures import ProviderError, ProviderFailed, StaleThinking
 from gateway.hosted.from_anthropic import FromAnthropic
 from gateway.hosted.from_openai import FromOpenAI
@@ -31,8 +33,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_S = 0.25
-# Translating more than this on the event loop would stall other streams.
-_INLINE_BYTES = 65_536
 # These too decide what a provider can reuse, so a miss can be laid to them.
 _PARAMETERS = ("tool_choice", "parallel_tool_calls", "response_format", "thinking", "prompt_cache_key")
 # OpenAI caches no shorter prompt.
@@ -82,8 +82,7 @@ class Courier:
         self, take: Callable[[Response], Awaitable[T]], stream: bool, changes: Mapping[str, Raw]
     ) -> T:
         call, model, job = self.call, self.model, self._job(stream, changes)
-        is_large = call.request.size_bytes > _INLINE_BYTES
-        body, translator = await asyncio.to_thread(_translate, job) if is_large else _translate(job)
+        body, translator = await aside(call.request.size_bytes, partial(_translate, job))
         attempt = Attempt(
             model.stand_in.url, _with_parameters(call.draft.prompt, job), Reply("messages"), stream
         )

@@ -5,9 +5,9 @@ from msgspec import Raw
 
 from gateway.api.sse import DONE
 from gateway.hosted.failures import error_of, problem_in
+from gateway.jsontext import NULL
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_NULL = Raw(b"null")
 
 
 class FromOpenAI:
@@ -16,7 +16,7 @@ class FromOpenAI:
 
     def whole(self, body: bytes) -> bytes:
         fields = _decode_fields(body)
-        if fields.get("error", _NULL) != _NULL:
+        if fields.get("error", NULL) != NULL:
             raise error_of(problem_in(body))
         return msgspec.json.encode({**fields, "model": self._name})
 

@@ -11,11 +11,10 @@ from gateway.conversation.message import as_parts
 from gateway.hosted.job import Job, Json, an_object, image_of, text_of
 from gateway.hosted.thinking import FIELD, unseal
 from gateway.jsontext import MAX_VALUES, has_too_many_values
+from gateway.prompt.inline import LABEL, LOOKALIKE
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([\w/+.-]{1,100})(?:;[^;,]{1,100}){0,4}?;base64,")
-_LABEL = "system_message"
-_LOOKALIKE = re.compile(rf"<(?=/?{_LABEL})")
 
 
 class Turns:
@@ -58,7 +57,7 @@ class Turns:
             blocks = [self._result(message, blocks)]
         elif role != "user" and self.turns and blocks:
             # Few models take a later system message, and some of those ignore it.
-            text = "\n".join((f"<{_LABEL}>", *(block["text"] for block in blocks), f"</{_LABEL}>"))
+            text = "\n".join((f"<{LABEL}>", *(block["text"] for block in blocks), f"</{LABEL}>"))
             blocks, role, self._has_instructions = [{"type": "text", "text": text}], "user", True
         self._hash.update(msgspec.json.encode((role, blocks)))
         speaker = "user" if role == "tool" else role
@@ -81,7 +80,7 @@ class Turns:
             # Blank text is refused.
             elif text.strip() and part["type"] != "thinking":
                 # Once the model has seen a real instruction, nothing else may pass for one.
-                text = _LOOKALIKE.sub("&lt;", text) if is_input and self._has_instructions else text
+                text = LOOKALIKE.sub("&lt;", text) if is_input and self._has_instructions else text
                 blocks.append({"type": "text", "text": text})
         return blocks
 

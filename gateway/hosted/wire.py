@@ -9,7 +9,7 @@ from typing import Protocol
 import aiohttp
 
 from gateway.api.errors import ApiError, ReplicaFailed
-from gateway.api.sse import EventParser
+from gateway.api.sse import END_OF_BODY_S, EventParser
 from gateway.hosted.failures import ProviderFailed, error_of, problem_in
 from gateway.hosted.settings import Hosting
 from gateway.jsontext import UNREADABLE
@@ -17,7 +17,6 @@ from gateway.jsontext import UNREADABLE
 # Long enough to spare most rounds a TLS handshake.
 _KEEP_ALIVE_S = 30.0
 _CONNECT_S = 10.0
-_END_OF_BODY_S = 0.05
 _MAX_ERROR_BYTES = 65_536
 
 
@@ -55,7 +54,7 @@ class ProviderResponse:
 
     async def finish(self) -> None:
         with suppress(TimeoutError, aiohttp.ClientError):
-            async with asyncio.timeout(_END_OF_BODY_S):
+            async with asyncio.timeout(END_OF_BODY_S):
                 await self._http.content.read()
 
     async def _fill(self) -> bool:

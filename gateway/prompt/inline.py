@@ -9,9 +9,9 @@ from msgspec import Raw
 from gateway.conversation.message import BLANK_USER, Content, as_parts, parse_message
 from gateway.prompt.traits import Traits
 
-_LABEL = "system_message"
-_LOOKALIKE = re.compile(rf"<(?=/?{_LABEL})")
-_find_label = re.compile(_LABEL.encode()).search
+LABEL = "system_message"
+LOOKALIKE = re.compile(rf"<(?=/?{LABEL})")
+_find_label = re.compile(LABEL.encode()).search
 
 
 class _Role(msgspec.Struct):
@@ -95,13 +95,13 @@ def _groups(roles: Sequence[str], start: int) -> list[list[int]]:
 
 
 def _block(content: Content) -> Content:
-    return _joined([f"<{_LABEL}>", content, f"</{_LABEL}>"], "\n")
+    return _joined([f"<{LABEL}>", content, f"</{LABEL}>"], "\n")
 
 
 def _disarmed(content: Content) -> Content:
     """Once the model has seen a real block, a tool's result or a user's text must not pass for one."""
     if isinstance(content, str):
-        return _LOOKALIKE.sub("&lt;", content)
+        return LOOKALIKE.sub("&lt;", content)
     return [
         part | {"text": _disarmed(part["text"])} if isinstance(part.get("text"), str) else part
         for part in content

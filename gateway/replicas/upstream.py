@@ -9,7 +9,7 @@ from typing import Protocol
 import aiohttp
 
 from gateway.api.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnreachable
-from gateway.api.sse import EventParser
+from gateway.api.sse import END_OF_BODY_S, EventParser
 from gateway.call import Attempt
 from gateway.hosted.wire import Providers
 from gateway.replicas.health import Replica
@@ -19,8 +19,6 @@ from gateway.replicas.watchdog import BUSY_STATUSES
 # vLLM closes a connection after five idle seconds; a call must not race that.
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
-# The end of the response follows [DONE] at once.
-_END_OF_BODY_S = 0.05
 
 
 class Response(Protocol):
@@ -76,7 +74,7 @@ class _ReplicaResponse:
 
     async def finish(self) -> None:
         with suppress(TimeoutError, aiohttp.ClientError, ReplicaFailed):
-            async with asyncio.timeout(_END_OF_BODY_S):
+            async with asyncio.timeout(END_OF_BODY_S):
                 await self._http.content.read()
 
     def _abort(self, cause: str) -> None:

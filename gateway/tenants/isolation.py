@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from gateway.api.errors import invalid
 from gateway.api.request import Request
+from gateway.jsontext import NULL
 from gateway.tenants.keys import Caller
 
 # A length that no common hash or id has, so a keyless client's own values hardly ever look scoped.
@@ -17,7 +18,6 @@ _SCOPED_CHARS = 44
 _LOOKS_SCOPED = re.compile(f"[0-9a-f]{{{_SCOPED_CHARS}}}")
 # The key in each of its JSON spellings. Inside a string its last quote would be escaped.
 _UUID_KEY = re.compile(rb'"(?:u|\\u0075)(?:u|\\u0075)(?:i|\\u0069)(?:d|\\u0064)"')
-_NULL = Raw(b"null")
 
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_parts = msgspec.json.Decoder(list[dict[str, Raw]]).decode
@@ -36,7 +36,7 @@ def scope_uuids(secret: bytes, caller: Caller, messages: Sequence[Raw]) -> list[
 def isolate(request: Request, secret: bytes, caller: Caller) -> Request:
     """The request with both applied. Every byte that needs no change stays as it was."""
     try:
-        own_salt = msgspec.json.decode(request.fields.get("cache_salt", _NULL), type=str | None)
+        own_salt = msgspec.json.decode(request.fields.get("cache_salt", NULL), type=str | None)
     except msgspec.DecodeError:
         raise invalid("cache_salt", "`cache_salt` must be a string.") from None
     fields, messages = dict(request.fields), scope_uuids(secret, caller, request.messages)
@@ -55,7 +55,7 @@ def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:
         return raw  # It has no parts, or is refused when it is read.
     changed = False
     for part in parts:
-        if (spelled := part.get("uuid", _NULL)) != _NULL:
+        if (spelled := part.get("uuid", NULL)) != NULL:
             # vLLM takes a value of any type.
             is_text = bytes(spelled).startswith(b'"')
             uuid = msgspec.json.decode(spelled) if is_text else bytes(spelled).decode()

@@ -8,7 +8,8 @@ from typing import Any
 import httpx
 import msgspec
 
-from gateway.config import Settings, load_settings
+from gateway.config import Settings
+from gateway.config_sources import load_settings
 from gateway.replicas.model import ModelFacts
 from gateway.store.errors import StoreError
 from serving.doctor.heads import largest_heads

@@ -4,7 +4,8 @@ import logging
 
 import pytest
 
-from gateway.config import SettingsError, load_settings
+from gateway.config import SettingsError
+from gateway.config_sources import load_settings
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.strict import StrictServer

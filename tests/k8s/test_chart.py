@@ -5,7 +5,7 @@ import tomllib
 import pytest
 import yaml
 
-from gateway.config import load_settings
+from gateway.config_sources import load_settings
 from tests.k8s.programs import CHART, EXAMPLES, ROOT, Failed, of_kind, rendered, require, run, template
 
 

@@ -35,7 +35,8 @@ def gateway(
     tokenizer: Tokenizer = None,
 ) -> None:
     """Run the gateway in front of engines that are started elsewhere."""
-    from gateway.config import SettingsError, load_settings
+    from gateway.config import SettingsError
+    from gateway.config_sources import load_settings
     from gateway.server import serve
 
     flags = {

@@ -90,7 +90,8 @@ def revoke(
 def _created(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
     from sqlalchemy.exc import SQLAlchemyError
 
-    from gateway.config import SettingsError, load_settings
+    from gateway.config import SettingsError
+    from gateway.config_sources import load_settings
     from gateway.store.configured import open_configured_store
     from gateway.store.errors import StoreError, reason
 

@@ -23,7 +23,8 @@ def stored(
     command: str, data_dir: Path | None, config: Path | None
 ) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
     """The database and the data folder that a gateway with these settings would use."""
-    from gateway.config import SettingsError, load_settings
+    from gateway.config import SettingsError
+    from gateway.config_sources import load_settings
     from gateway.store.folder import StoreError, existing_database
 
     with reported(command, SettingsError, exit_code=2):

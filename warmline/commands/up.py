@@ -38,7 +38,8 @@ def up(
 ) -> None:
     """Run engines and the gateway on this machine, until Ctrl-C."""
     interrupt_on_signals()
-    from gateway.config import SettingsError, load_settings
+    from gateway.config import SettingsError
+    from gateway.config_sources import load_settings
     from serving.errors import ServingError
     from serving.flags import as_words
     from serving.launch import plan_launches

@@ -6,7 +6,8 @@ import logging
 import pytest
 
 from gateway.api.errors import ApiError
-from gateway.config import Settings, SettingsError, load_settings
+from gateway.config import Settings, SettingsError
+from gateway.config_sources import load_settings
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import ModelCard
 from tests.fakes.background import wait_until

@@ -5,7 +5,8 @@ import socket
 import pytest
 from lightkube.resources.discovery_v1 import EndpointSlice
 
-from gateway.config import SettingsError, load_settings, replica_url
+from gateway.config import SettingsError, replica_url
+from gateway.config_sources import load_settings
 from gateway.replicas import dns
 from gateway.replicas.health import Replica
 from gateway.replicas.members import Members
