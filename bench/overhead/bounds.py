@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bench.overhead.costs import Work, cost_of, growing
 from bench.overhead.servers import Server
+from bench.overhead.stub import Hint
 from bench.overhead.traffic import Caller, Talk, calling
 from bench.workloads.text import Filler
 
@@ -54,10 +55,13 @@ async def _longest_gap_ms(server: Server, bench: Bench, messages: int) -> float:
     """Streams of a chunk each millisecond run for as long as a new prompt takes."""
     giant, gaps_s = Talk(bench.filler, messages, _GIANT_BYTES // messages), []
     async with calling(server, bench.model) as caller:
+        # Made beforehand, since this process also times the stream.
+        body = caller.body(giant.messages, Hint(giant.tokens))
 
         async def send() -> None:
             await asyncio.sleep(0.1)
-            await giant.go_on(caller)
+            async with caller.post(body) as response:
+                await response.read()
             await asyncio.sleep(0.3)
 
         sending = asyncio.create_task(send())
