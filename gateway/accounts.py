@@ -54,7 +54,9 @@ class Accountant:
             place = place_of(miss.change, identity.previous_texts, call.draft.texts)
             is_counted = attempt.reply.cached_tokens is not None
             call.client.response_headers["x-warmline-miss"] = miss_header(miss, place, is_counted)
-        self._remember(call, attempt, verdict.counts.input_tokens, set())
+        # An answer that goes out whole is remembered at its end, which comes at once.
+        if call.request.stream:
+            self._remember(call, attempt, verdict.counts.input_tokens, set())
         self._memory.keep_texts(call.draft.trail, identity.visit, call.draft.texts, call.request.size_bytes)
 
     async def closing_fields(self, call: Call) -> Mapping[str, Any]:

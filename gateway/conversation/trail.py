@@ -2,7 +2,6 @@
 
 import hmac
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import msgspec
 from cachetools import LRUCache
@@ -26,7 +25,9 @@ def link(key: bytes, more: bytes) -> bytes:
 
 def hash_chain(seed: bytes, history: Sequence[Message]) -> list[bytes]:
     """For each message, a key for the history up to and including it."""
-    return list(accumulate([message.digest for message in history], link, initial=seed))[1:]
+    key = seed
+    # `link`, without a call for each message.
+    return [key := xxh3_128_digest(key + message.digest) for message in history]
 
 
 class Trail(Struct, frozen=True):

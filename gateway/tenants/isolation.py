@@ -4,6 +4,7 @@ import hmac
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import is_not
 
 import msgspec
 from msgspec import Raw
@@ -39,12 +40,14 @@ def isolate(request: Request, secret: bytes, caller: Caller) -> Request:
         own_salt = msgspec.json.decode(request.fields.get("cache_salt", NULL), type=str | None)
     except msgspec.DecodeError:
         raise invalid("cache_salt", "`cache_salt` must be a string.") from None
-    fields, messages = dict(request.fields), scope_uuids(secret, caller, request.messages)
+    changes, messages = {}, request.messages
     if (salt := cache_salt(secret, caller, own_salt)) != own_salt:
-        fields["cache_salt"] = _raw(salt)
-    if any(new is not old for new, old in zip(messages, request.messages, strict=True)):
-        fields["messages"] = _raw(messages)
-    return replace(request, fields=fields, messages=messages)
+        changes["cache_salt"] = _raw(salt)
+    if messages and _UUID_KEY.search(request.fields["messages"]):
+        messages = scope_uuids(secret, caller, messages)
+        if any(map(is_not, messages, request.messages)):
+            changes["messages"] = _raw(messages)
+    return replace(request, fields={**request.fields, **changes}, messages=messages) if changes else request
 
 
 def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
+from functools import lru_cache
 from ipaddress import ip_address
 
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([^:]*?)\.?(?::\d+)?")
@@ -21,10 +22,15 @@ def is_own_host(host_header: str, allowed_hosts: Collection[str]) -> bool:
     if not (match := _HOST.fullmatch(host_header.lower())):
         return False
     name = match[1] or match[2]
+    return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed_hosts or _is_address(name)
+
+
+@lru_cache(64)
+def _is_address(name: str) -> bool:
     try:
         ip_address(name)
     except ValueError:
-        return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed_hosts
+        return False
     return True
 
 
