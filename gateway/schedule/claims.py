@@ -10,11 +10,14 @@ from gateway.schedule.gaps import Gaps
 from gateway.schedule.residency import Head, Resident
 from gateway.schedule.seat import Seat
 
+_LEAST_SWEPT = 1024
+
 
 class Claims:
     def __init__(self) -> None:
         self.gaps, self._serial = Gaps(), itertools.count()
         self._deadlines: list[tuple[float, int, Seat, Resident]] = []
+        self._sweep_at = _LEAST_SWEPT
 
     @property
     def next_lapse_s(self) -> float:
@@ -29,6 +32,11 @@ class Claims:
     def watch(self, seat: Seat, resident: Resident) -> None:
         if resident.claim_until_s is not None:
             heapq.heappush(self._deadlines, (resident.claim_until_s, next(self._serial), seat, resident))
+        # Behind one long claim, the deadlines of all that were taken up meanwhile would pile up.
+        if len(self._deadlines) >= self._sweep_at:
+            self._deadlines = [each for each in self._deadlines if each[3].claim_until_s == each[0]]
+            heapq.heapify(self._deadlines)
+            self._sweep_at = max(_LEAST_SWEPT, 2 * len(self._deadlines))
 
     def came_back(self, seat: Seat, resident: Resident, now_s: float) -> bool:
         """Whether its work is in progress. A user who answers as quickly as a tool is an agent's harness."""

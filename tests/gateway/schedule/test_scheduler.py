@@ -1,3 +1,4 @@
+import tracemalloc
 from collections import Counter
 
 import pytest
@@ -57,6 +58,20 @@ def test_loops_that_end_without_a_sign_do_not_drive_calls_to_where_claims_are_sh
         fleet.answer(fleet.call(str(number), 10_000), Sequel.ROUND, None, None, None, True)
         fleet.after(3)
     assert Counter(url for url, _ in fleet.latest.values()) == {"a": 10, "b": 10}
+
+
+def test_rounds_behind_a_long_claim_take_no_memory_and_both_claims_still_lapse():
+    fleet = Fleet("a", 10_000_000)
+    fleet.answer(fleet.call("slow", 50_000))
+    tracemalloc.start()
+    for _ in range(5000):
+        fleet.after(1e-6)
+        fleet.answer(fleet.call("quick", 50_000))
+    grown_bytes = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert grown_bytes < 300_000 and fleet.load().claimed_tokens == 100_000
+    fleet.after(1000)
+    assert fleet.load().claimed_tokens == 0
 
 
 def test_a_rare_head_is_reused_where_it_lies_once_no_replica_is_empty():
