@@ -46,8 +46,8 @@ async def stall(bench: Bench) -> AsyncIterator[str]:
             for server in (bench.gateway, bench.engine)
         ]
         yield (
-            f"Longest gap in a stream beside 4 MB {name}: {median(through):.0f} ms (worst of {_STALL_RUNS}: "
-            f"{max(through):.0f}); without the gateway {median(direct):.0f} ms"
+            f"Longest gap in a stream beside 4 MB {name}: {max(through):.0f} ms in {_STALL_RUNS} runs "
+            f"(median {median(through):.0f}); without the gateway {max(direct):.0f} ms"
         )
 
 
@@ -79,10 +79,13 @@ async def streams(bench: Bench) -> AsyncIterator[str]:
         await asyncio.sleep(number / 500)
         return await caller.stream(Talk(filler, 1, 1000), 20, 1000)
 
+    async def resident_mb_midway() -> float:
+        await asyncio.sleep(15)
+        return server.resident_mb()
+
     async with calling(server, model) as caller:
         every = asyncio.gather(*(stream(caller, number) for number in range(_OPEN_STREAMS)))
-        await asyncio.wait([every], timeout=15)
-        resident_mb, times_s = server.resident_mb(), await every
+        times_s, resident_mb = await asyncio.gather(every, resident_mb_midway())
     last_start_s = max(each[0] for each in times_s)
     open_at_once = sum(each[-1] > last_start_s for each in times_s)
     late_s = max(later - earlier - 1 for each in times_s for earlier, later in pairwise(each))

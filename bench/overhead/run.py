@@ -7,7 +7,9 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
+from platform import python_version
 from statistics import median
 
 import uvloop
@@ -61,8 +63,9 @@ def compare_costs(model: str, peers: Mapping[str, str], repeats: int, progress: 
         tables = [_table(work.name, engine, routers, costs) for work in WORKS]
         starts = [f"{each.name} {each.ready_s:.1f} s and {each.resident_mb():.0f} MB" for each in routers]
     method = (
-        f"Measured on {usable_cores()} cores of {cpu_name()}, in front of a stub engine, with the "
-        f"tokenizer of {model}. Each figure is the median of its runs: {repeats}. Added latency is over a "
+        f"Measured on {usable_cores()} cores of {cpu_name()}, in front of a stub engine, with Python "
+        f"{python_version()}, tokenizers {version('tokenizers')} and the tokenizer of {model}. Each figure "
+        f"is {f'the median of {repeats} runs' if repeats > 1 else 'from one run'}. Added latency is over a "
         "direct call, one call at a time."
     )
     return "\n\n".join(

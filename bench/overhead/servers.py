@@ -104,7 +104,8 @@ class Rig:
         with Process(argv, inherited | variables, log, grace_s=5) as process, http_client(api_key) as http:
             while not self._answers(http, url):
                 if process.exit_code is not None or time.monotonic() - started_s > _START_LIMIT_S:
-                    raise BenchError(f"{name} did not start:\n{logs.cause(logs.tail(log))}")
+                    how = "in time" if process.exit_code is None else f"(exit code {process.exit_code})"
+                    raise BenchError(f"{name} did not start {how}:\n{logs.cause(logs.tail(log))}")
                 time.sleep(0.05)
             yield Server(name, url, process.pid, time.monotonic() - started_s, api_key)
 

@@ -36,6 +36,11 @@ def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, 
     assert len({row.conversation for row in larges}) == 2
 
 
+def test_a_peer_that_ends_at_once_is_named_with_its_exit_code():
+    with pytest.raises(BenchError, match=r"smg did not start \(exit code 1\)"):
+        compare_costs(MODEL, {"smg": "false"}, 1, Progress())
+
+
 def test_wrong_options_are_refused_before_anything_starts():
     with pytest.raises(BenchError, match="not an executable"):
         compare_costs(MODEL, {"smg": "/no/such/smg"}, 1, Progress())
