@@ -1,3 +1,4 @@
+import gc
 import tracemalloc
 from collections import Counter
 
@@ -67,8 +68,11 @@ def test_rounds_behind_a_long_claim_take_no_memory_and_both_claims_still_lapse()
     for _ in range(5000):
         fleet.after(1e-6)
         fleet.answer(fleet.call("quick", 50_000))
-    grown_bytes = tracemalloc.get_traced_memory()[0]
+    # Neither the interpreter's free lists nor other tests' threads are the scheduler's.
+    gc.collect()
+    own = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gateway/schedule/*")])
     tracemalloc.stop()
+    grown_bytes = sum(trace.size for trace in own.traces)
     assert grown_bytes < 300_000 and fleet.load().claimed_tokens == 100_000
     fleet.after(1000)
     assert fleet.load().claimed_tokens == 0
