@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from gateway.api.client import Client, ClientLeft
-from gateway.api.errors import ApiError, too_deep
+from gateway.api.client import Client
+from gateway.api.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.api.request import Dialect, Request, decode_request
 from gateway.call import Call
 from gateway.config import Settings
@@ -135,4 +135,4 @@ def _as_api_error(fault: Exception) -> ApiError:
     if isinstance(fault, RecursionError):
         return too_deep()
     log.error("a call failed inside the gateway", exc_info=fault)
-    return ApiError(500, "The gateway failed; its log has the cause.", code="internal_error")
+    return internal_error()

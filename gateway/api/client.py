@@ -8,8 +8,7 @@ from contextlib import asynccontextmanager
 from starlette.types import Message, Receive, Scope, Send
 
 from gateway.api.body import read_body
-from gateway.api.errors import ApiError
-from gateway.api.errors import ClientLeft as ClientLeft
+from gateway.api.errors import ApiError, ClientLeft
 from gateway.api.occupancy import Hold
 from gateway.api.sse import encode_event
 from gateway.dialects.translator import Translator

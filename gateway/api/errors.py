@@ -87,6 +87,10 @@ def too_deep() -> ApiError:
     return ApiError(400, "The body's JSON is nested too deeply.", code="invalid_json")
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "The gateway failed; its log has the cause.", code="internal_error")
+
+
 def unavailable(message: str) -> ApiError:
     return ApiError(503, message, code="no_replica_available", headers={"retry-after": "1"})
 

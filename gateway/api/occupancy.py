@@ -21,8 +21,7 @@ class _Pool:
             raise ApiError(429, self._refusal, code="overloaded", headers={"retry-after": "1"})
 
     def take(self, tenant: str, amount: int) -> None:
-        if self.total + amount > self._limit:
-            self.check(tenant, amount)
+        self.check(tenant, amount)
         self.total += amount
         self._by_tenant[tenant] += amount
 

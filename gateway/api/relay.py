@@ -4,16 +4,14 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec import Raw
 
 from gateway.api.client import Client
 from gateway.api.errors import ApiError, ReplicaFailed, from_engine
 from gateway.api.reply import Event, Reply, error_in
 from gateway.api.request import Request
 from gateway.api.sse import DONE, encode_event
+from gateway.jsontext import decode_fields
 from gateway.replicas.upstream import Response
-
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 class Hooks(NamedTuple):
@@ -88,7 +86,7 @@ def _released(request: Request, held: list[tuple[Event, bytes]], added: Mapping[
 
 
 def _with_fields(data: bytes, added: Mapping[str, Any]) -> bytes:
-    return msgspec.json.encode({**_decode_fields(data), **added}) if added else data
+    return msgspec.json.encode({**decode_fields(data), **added}) if added else data
 
 
 def _as_asked(request: Request, event: Event, data: bytes) -> bytes:
@@ -97,6 +95,6 @@ def _as_asked(request: Request, event: Event, data: bytes) -> bytes:
         return encode_event(data)
     if not event.choices:
         return encode_event(data) if request.final_usage else b""
-    fields = _decode_fields(data)
+    fields = decode_fields(data)
     del fields["usage"]
     return encode_event(msgspec.json.encode(fields))

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 
 from gateway.api.errors import ApiError, invalid, too_large
 from gateway.conversation.names import safe_name
-from gateway.jsontext import NULL, decoder_of, mend_surrogates, respell
+from gateway.jsontext import NULL, decode_fields, decoder_of, mend_surrogates, respell
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -192,7 +192,6 @@ _OPTION_FIELDS = msgspec.structs.fields(_Options)
 _TOOLS = list[_Tool] | None
 _STREAM_OPTIONS = dict[str, Raw] | None
 _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def split_fields(body: bytes) -> dict[str, Raw]:
@@ -201,9 +200,9 @@ def split_fields(body: bytes) -> dict[str, Raw]:
         if not body.isascii():
             body.decode()
         try:
-            fields = _decode_fields(body)
+            fields = decode_fields(body)
         except msgspec.DecodeError:
-            fields = _decode_fields(mend_surrogates(body))
+            fields = decode_fields(mend_surrogates(body))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(
             400, f"The body must be a JSON object in UTF-8: {error}", code="invalid_json"

@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
-from gateway.api.errors import ApiError, ClientLeft, too_deep
+from gateway.api.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.config import Settings
 from gateway.dialects.paths import ROUTES
 from gateway.replicas.fleet import Fleet
@@ -114,8 +114,7 @@ def add_routes(
     @app.exception_handler(Exception)
     async def failed(request: Request, _: Exception) -> Response:
         # The framework raises it again, and the server logs it.
-        message = "The gateway failed; its log has the cause."
-        return _error_response(request, ApiError(500, message, code="internal_error"))
+        return _error_response(request, internal_error())
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
-from gateway.jsontext import canonical, has_too_many_values, respell
+from gateway.jsontext import canonical, decode_fields, has_too_many_values, respell
 
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -171,5 +171,5 @@ def as_parts(content: Content) -> list[Part]:
 
 def with_content(message: Raw, content: Content) -> Raw:
     """The message with other content, and every other field as the client wrote it."""
-    fields = msgspec.json.decode(message, type=dict[str, Raw])
+    fields = decode_fields(message)
     return Raw(msgspec.json.encode({**fields, "content": content}))

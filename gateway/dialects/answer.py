@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.api.errors import ApiError
-from gateway.jsontext import UNREADABLE
+from gateway.jsontext import UNREADABLE, decode_fields
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -65,7 +65,6 @@ class _Chunk(Struct):
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
-_decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 @dataclass(slots=True)
@@ -100,7 +99,7 @@ class Block:
         if not self.pieces or self.pieces[-1].rstrip()[-1:] not in "}":
             return False
         try:
-            _decode_object(self.text)
+            decode_fields(self.text)
         except (msgspec.DecodeError, RecursionError):
             return False
         return True

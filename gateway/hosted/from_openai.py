@@ -1,13 +1,10 @@
 """OpenAI's replies, under the name that the gateway serves the model by."""
 
 import msgspec
-from msgspec import Raw
 
 from gateway.api.sse import DONE
 from gateway.hosted.failures import error_of, problem_in
-from gateway.jsontext import NULL
-
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+from gateway.jsontext import NULL, decode_fields
 
 
 class FromOpenAI:
@@ -15,7 +12,7 @@ class FromOpenAI:
         self._name = name
 
     def whole(self, body: bytes) -> bytes:
-        fields = _decode_fields(body)
+        fields = decode_fields(body)
         if fields.get("error", NULL) != NULL:
             raise error_of(problem_in(body))
         return msgspec.json.encode({**fields, "model": self._name})

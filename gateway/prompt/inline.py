@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from gateway.conversation.message import BLANK_USER, Content, as_parts, parse_message
+from gateway.jsontext import decode_fields
 from gateway.prompt.traits import Traits
 
 LABEL = "system_message"
@@ -19,7 +20,6 @@ class _Role(msgspec.Struct):
 
 
 _read_role = msgspec.json.Decoder(_Role).decode
-_read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
 def place_instructions(
@@ -115,7 +115,7 @@ def _content(message: Raw) -> Content:
 
 
 def _with(message: Raw, **changes: Content) -> Raw:
-    return Raw(msgspec.json.encode({**_read_fields(message), **changes}))
+    return Raw(msgspec.json.encode({**decode_fields(message), **changes}))
 
 
 def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:

@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from gateway.api.errors import invalid
 from gateway.api.request import Request
-from gateway.jsontext import NULL
+from gateway.jsontext import NULL, decode_fields
 from gateway.tenants.keys import Caller
 
 # A length that no common hash or id has, so a keyless client's own values hardly ever look scoped.
@@ -20,7 +20,6 @@ _LOOKS_SCOPED = re.compile(f"[0-9a-f]{{{_SCOPED_CHARS}}}")
 # The key in each of its JSON spellings. Inside a string its last quote would be escaped.
 _UUID_KEY = re.compile(rb'"(?:u|\\u0075)(?:u|\\u0075)(?:i|\\u0069)(?:d|\\u0064)"')
 
-_decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_parts = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 
 
@@ -52,7 +51,7 @@ def isolate(request: Request, secret: bytes, caller: Caller) -> Request:
 
 def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:
     try:
-        message = _decode_fields(raw)
+        message = decode_fields(raw)
         parts = _decode_parts(message.get("content", b"[]"))
     except msgspec.ValidationError:
         return raw  # It has no parts, or is refused when it is read.

@@ -19,6 +19,7 @@ from gateway.dialects.chat import Json
 from gateway.dialects.reading import read
 from gateway.dialects.responses.items import Heading
 from gateway.dialects.responses.output import origin_of
+from gateway.jsontext import decode_fields
 from gateway.ledger.tables import DAY_S
 from gateway.store import responses
 from gateway.store.errors import reason
@@ -89,7 +90,7 @@ class Archive:
         if found is None:
             raise _not_found(response_id)
         head = msgspec.json.decode(found.head, type=_Head)
-        body = msgspec.json.decode(found.body, type=dict[str, Raw])
+        body = decode_fields(found.body)
         return msgspec.json.encode({**body, "instructions": head.instructions, "tools": head.tools})
 
     async def input_items(self, tenant: str, response_id: str) -> list[Raw]:
