@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from serving import model_files, vllm_flags
 from serving.engines import Engine, choose_engine
-from serving.families import parsers_for
 from serving.flags import ExtraFlags, Flags, split_model, with_dashes
 from serving.hardware import find_gpus, usable_cores
+from serving.model_flags import model_flags
 from serving.placement import Placement, place
 from serving.ports import LOOPBACK
 from serving.progress import Progress
@@ -60,21 +60,8 @@ def _flags(
     if not engine.is_vllm:
         defaults: Flags = {"--shutdown-timeout": str(vllm_flags.DRAIN_S)}
         return [[with_dashes(word) for word in extra.over(defaults)] for _ in placements]
-    offered = offered_flags(engine, progress)
-    revision = extra.value("--revision")
-    with progress.step(f"Reading the configuration of {model}"):
-        model_type, template = (
-            model_files.model_type(model, revision),
-            model_files.chat_template(model, revision),
-        )
-    parsers = parsers_for(model, model_type, template)
-    if own := extra.value("--chat-template"):
-        template = model_files.given_template(own)
-    on_gpu = bool(engine.gpus)
-    return [
-        extra.over(vllm_flags.vllm_flags(offered, parsers, on_gpu, placement.memory_fraction, template))
-        for placement in placements
-    ]
+    flags_for = model_flags(engine, offered_flags(engine, progress), model, extra, progress)
+    return [extra.over(flags_for(placement.memory_fraction)) for placement in placements]
 
 
 def _environment(
