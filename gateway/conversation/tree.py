@@ -2,11 +2,10 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gateway.conversation.trail import Trail
 
@@ -18,25 +17,24 @@ _NODE_BYTES, _VISIT_BYTES = 350, 850
 _ABANDONED_S = 30.0
 
 
-@dataclass(slots=True, weakref_slot=True)
-class Visit:
+class Visit(Struct, weakref=True, tag_field="version", tag=1):
     """One call, as the tree remembers it."""
 
-    conversation: str
-    session: str | None
-    head: bytes
-    family: bytes
-    at_s: float
-    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    conversation: str = field(name="conversation")
+    session: str | None = field(name="session")
+    head: bytes = field(name="head")
+    family: bytes = field(name="family")
+    at_s: float = field(name="at_s")
+    id: str = field(name="id", default_factory=lambda: secrets.token_hex(8))
     # The visit that this one continues or branches from.
-    parent: str | None = None
+    parent: str | None = field(name="parent", default=None)
     # Until the call is placed, these are its predecessor's: where the conversation is warm, and how much.
-    replica: str | None = None
-    prompt_tokens: int = 0
+    replica: str | None = field(name="replica", default=None)
+    prompt_tokens: int = field(name="prompt_tokens", default=0)
     # Many conversations can share a node, as all that open with "hi" do. Each continues one visit.
-    open: bool = True
+    open: bool = field(name="open", default=True)
     # The family of the call that continued it, if that was not its own.
-    detour: bytes | None = None
+    detour: bytes | None = field(name="detour", default=None)
 
 
 class Followed(Struct, array_like=True):

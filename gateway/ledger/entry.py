@@ -1,4 +1,7 @@
-"""The account of one call to an engine, or of one refusal. It holds no message text."""
+"""The account of one call to an engine, or of one refusal. It holds no message text.
+
+A field's name is also its column in the ledger, its tag in a spill file and its key in the API.
+"""
 
 import secrets
 import time

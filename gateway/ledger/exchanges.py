@@ -2,9 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from xxhash import xxh3_128_digest
 
 from gateway.ledger.clean import clean_text
@@ -18,15 +19,15 @@ _MAX_REMEMBERED = 200_000
 class Exchange(Struct):
     """One call on its way to the store."""
 
-    tenant: str
-    conversation: str
-    at_s: float
+    tenant: str = field(name="tenant")
+    conversation: str = field(name="conversation")
+    at_s: float = field(name="at_s")
     # The request's other fields by name, and then its messages and the replies, as digests.
-    fields: list[str]
-    digests: list[bytes]
-    replies: int
+    fields: list[str] = field(name="fields")
+    digests: list[bytes] = field(name="digests")
+    replies: int = field(name="replies")
     # The texts that no recent exchange carried.
-    texts: dict[bytes, bytes]
+    texts: dict[bytes, bytes] = field(name="texts")
 
     @property
     def size_bytes(self) -> int:
@@ -41,6 +42,8 @@ class Step(Struct, array_like=True):
     fields: list[str]
     replies: int
     parts: list[bytes | tuple[int, int]]
+    # Last, where a reader that knows of no version skips it.
+    version: Literal[1] = 1
 
     @property
     def new_digests(self) -> list[bytes]:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gateway.ledger.clean import clean_entry
 from gateway.ledger.exchanges import Exchange
@@ -27,10 +27,10 @@ Wanted = Callable[[str, float], bool]
 MAX_HELD_BYTES = 64 * 2**20
 
 
-class Batch(Struct):
+class Batch(Struct, tag_field="version", tag=1):
     # The fields of entries, not yet cleaned.
-    entries: list[Any]
-    exchanges: list[Exchange]
+    entries: list[Any] = field(name="entries")
+    exchanges: list[Exchange] = field(name="exchanges")
 
 
 decode_batch = msgspec.msgpack.Decoder(Batch).decode

@@ -1,6 +1,6 @@
 """What a call left in an engine's cache, as the next call of its conversation needs to know it."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gateway.prompt.sketch import Sketch
 
@@ -13,25 +13,25 @@ class Seat(Struct, frozen=True, array_like=True):
     rendering: int = 0
 
 
-class Trace(Struct, frozen=True, omit_defaults=True):
+class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1):
     """It holds no text."""
 
-    sketch: Sketch
-    seat: Seat
-    input_tokens: int
-    turn: int = 1
+    sketch: Sketch = field(name="sketch")
+    seat: Seat = field(name="seat")
+    input_tokens: int = field(name="input_tokens")
+    turn: int = field(name="turn", default=1)
     # By model, the replica that last served the conversation.
-    homes: dict[str, str] = {}
+    homes: dict[str, str] = field(name="homes", default_factory=dict)
     # When it was answered, and whether with a tool call.
-    ended_s: float = 0.0
-    called: bool = False
+    ended_s: float = field(name="ended_s", default=0.0)
+    called: bool = field(name="called", default=False)
     # The cut that was prefilled after it, as in a sketch.
-    warmed_cut: bytes | None = None
+    warmed_cut: bytes | None = field(name="warmed_cut", default=None)
     # Under an observing policy: the prompt that would have been sent, and its size.
-    shadow: Sketch | None = None
-    shadow_tokens: int = 0
+    shadow: Sketch | None = field(name="shadow", default=None)
+    shadow_tokens: int = field(name="shadow_tokens", default=0)
     # How much of its prompt a provider took into its cache, where that is known.
-    held_tokens: int | None = None
+    held_tokens: int | None = field(name="held_tokens", default=None)
 
     @property
     def left_tokens(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from gateway.prompt.instructions import Instructions
@@ -57,11 +57,11 @@ class _Step(NamedTuple):
 
 
 class ClockWatch(Struct, frozen=True, omit_defaults=True):
-    clocks: frozenset[bytes] = frozenset()
-    readings: tuple[_Reading, ...] = ()
+    clocks: frozenset[bytes] = field(name="clocks", default=frozenset())
+    readings: tuple[_Reading, ...] = field(name="readings", default=())
     # What the latest call adds to the clocks that conversations share, and what it takes from them.
-    proven: frozenset[bytes] = frozenset()
-    withdrawn: frozenset[bytes] = frozenset()
+    proven: frozenset[bytes] = field(name="proven", default=frozenset())
+    withdrawn: frozenset[bytes] = field(name="withdrawn", default=frozenset())
 
 
 def watch_clocks(

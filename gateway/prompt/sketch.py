@@ -1,6 +1,6 @@
 """What is remembered of a prompt: the forms that it took, and enough to tell where another one differs."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gateway.prompt.clocks import ClockWatch
 
@@ -10,34 +10,34 @@ MARK_BYTES = 8
 class Sketch(Struct, frozen=True, omit_defaults=True):
     """It holds hashes, orders and counts, and no text."""
 
-    model: str
-    parameters: dict[str, bytes] = {}
+    model: str = field(name="model")
+    parameters: dict[str, bytes] = field(name="parameters", default_factory=dict)
     # A hash of what the window and the caps were told: the policy, and whether the request turned it off.
-    rules: bytes = b""
+    rules: bytes = field(name="rules", default=b"")
     # The leading system messages as the client wrote them, and each as it was sent.
-    instructions: bytes = b""
-    systems: tuple[bytes, ...] = ()
-    watch: ClockWatch | None = None
-    tool_set: bytes = b""
-    tool_order: bytes = b""
+    instructions: bytes = field(name="instructions", default=b"")
+    systems: tuple[bytes, ...] = field(name="systems", default=())
+    watch: ClockWatch | None = field(name="watch", default=None)
+    tool_set: bytes = field(name="tool_set", default=b"")
+    tool_order: bytes = field(name="tool_order", default=b"")
     # A mark of each tool as it was sent, and one that no order of its keys changes.
-    tools: tuple[bytes, ...] = ()
-    tool_meanings: tuple[bytes, ...] = ()
+    tools: tuple[bytes, ...] = field(name="tools", default=())
+    tool_meanings: tuple[bytes, ...] = field(name="tool_meanings", default=())
     # For each message of the history: a mark of what it means, one of how it is written, and its key order.
-    meanings: bytes = b""
-    spellings: bytes = b""
-    argument_orders: list[bytes] = []
+    meanings: bytes = field(name="meanings", default=b"")
+    spellings: bytes = field(name="spellings", default=b"")
+    argument_orders: list[bytes] = field(name="argument_orders", default_factory=list)
     # How many messages there are up to the latest reply.
-    answered: int = 0
+    answered: int = field(name="answered", default=0)
     # Hashes of all that cuts have done, and of the messages that the summary stands for.
-    cut: bytes = b""
-    summarised: bytes = b""
+    cut: bytes = field(name="cut", default=b"")
+    summarised: bytes = field(name="summarised", default=b"")
     # How many messages the written summary covers, and each later one that was asked for, newest last.
-    written: int = 0
-    drafts: tuple[int, ...] = ()
+    written: int = field(name="written", default=0)
+    drafts: tuple[int, ...] = field(name="drafts", default=())
     # At the prompt's end, and for this call only: the closing note and what follows it.
-    passing_tokens: int = 0
-    edited: bool = False
+    passing_tokens: int = field(name="passing_tokens", default=0)
+    edited: bool = field(name="edited", default=False)
 
     @property
     def messages(self) -> int:

@@ -11,6 +11,7 @@ import sqlalchemy
 from gateway.store import sqlite
 from gateway.store.errors import StoreError as StoreError
 from gateway.store.errors import reason
+from gateway.store.migrate import is_newest, migrate
 from gateway.store.secret import secret_in_database, secret_in_folder
 
 _FILE = "warmline.db"
@@ -28,9 +29,6 @@ class Store:
 
 def open_store(folder: Path, secret: str | None, database_url: str | None = None) -> Store:
     """Without a URL, the database is in the folder. Without a `secret`, one is generated once and kept."""
-    # Alembic takes longer to import than a report takes to run.
-    from gateway.store.migrate import migrate
-
     database = _postgres(database_url) if database_url else sqlite.connect(folder / _FILE)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -53,7 +51,7 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
 
 @contextmanager
 def existing_database(folder: Path, database_url: str | None = None) -> Iterator[sqlalchemy.Engine]:
-    """The database that a gateway made. This creates and migrates nothing, and failures are `StoreError`."""
+    """The database that a gateway made. This creates none, and failures are `StoreError`."""
     try:
         if not database_url:
             _check_is_sqlite(folder)
@@ -65,6 +63,8 @@ def existing_database(folder: Path, database_url: str | None = None) -> Iterator
     with _explained(database):
         if not sqlalchemy.inspect(database).has_table("alembic_version"):
             raise StoreError(f"no gateway has used {_place(database)}")
+        if not is_newest(database):
+            migrate(database, _place(database))
         yield database
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 from sqlalchemy import (
@@ -25,6 +26,8 @@ from gateway.ledger.trace import Trace
 from gateway.store.errands import Errands
 from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import metadata
+
+T = TypeVar("T")
 
 visits = Table(
     "visits",
@@ -117,17 +120,25 @@ class StoredVisits:
         packed = await self._errands.read(
             lambda connection: connection.scalar(select(visits.c.trace).where(which))
         )
-        return msgspec.msgpack.decode(packed, type=Trace) if packed else None
+        return _unpacked(packed, Trace) if packed else None
 
 
 def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Visit, list[bytes]]]:
     query = select(visits.c.visit, visits.c.open, visits.c.request, visits.c.answered).where(which)
     found = []
     for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_FOUND)):
-        visit = msgspec.msgpack.decode(row.visit, type=Visit)
-        visit.open = row.open
-        found.append((visit, [key for key in (row.request, row.answered) if key]))
+        if visit := _unpacked(row.visit, Visit):
+            visit.open = row.open
+            found.append((visit, [key for key in (row.request, row.answered) if key]))
     return found[::-1]
+
+
+def _unpacked(packed: bytes, kind: type[T]) -> T | None:
+    """None for another version or a damaged value, which then costs a miss and fails no call."""
+    try:
+        return msgspec.msgpack.decode(packed, type=kind)
+    except msgspec.DecodeError:
+        return None
 
 
 def _write(rows: Sequence[Row], connection: Connection) -> bool:

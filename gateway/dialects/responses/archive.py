@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeVar
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -33,16 +33,16 @@ _TIMEOUT_S = 10.0
 _THREADS = 4
 
 
-class _Head(Struct):
+class _Head(Struct, tag_field="version", tag=1):
     """What a client may change on every call, so it is kept apart from the items that only grow."""
 
-    instructions: str | None
-    tools: list[Raw]
-    leading: list[Raw]
+    instructions: str | None = field(name="instructions")
+    tools: list[Raw] = field(name="tools")
+    leading: list[Raw] = field(name="leading")
 
 
 class _Body(Struct):
-    output: list[Raw]
+    output: list[Raw] = field(name="output")
 
 
 class Archive:
@@ -114,7 +114,7 @@ class Archive:
             (n for n, role in enumerate(roles) if role not in ("system", "developer")), len(items) - 1
         )
         head = _Head(response["instructions"], response["tools"], list(items[:start]))
-        body = {name: value for name, value in response.items() if name not in _Head.__struct_fields__}
+        body = {name: value for name, value in response.items() if name not in _Head.__struct_encode_fields__}
         kept = responses.Kept(msgspec.json.encode(body), msgspec.json.encode(head), items[start:])
         responses.save(self._database, tenant, response["id"], kept, time.time() + self._keep_s)
 

@@ -11,6 +11,7 @@ from alembic.migration import MigrationContext
 from gateway.store import postgres as driver
 from gateway.store.cuts import ForcedCuts
 from gateway.store.folder import StoreError, existing_database, open_store
+from gateway.store.migrate import VERSIONS
 from gateway.store.tables import whole_metadata
 from tests.support.postgres import PASSWORD
 
@@ -18,7 +19,7 @@ from tests.support.postgres import PASSWORD
 def test_the_migrations_build_exactly_the_tables_that_the_code_expects(tmp_path, database_url):
     metadata = whole_metadata()
     with open_store(tmp_path, None, database_url).database.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection), [metadata, VERSIONS]) == []
         # Alembic does not compare primary keys.
         for name, table in metadata.tables.items():
             key = sqlalchemy.inspect(connection).get_pk_constraint(name)["constrained_columns"]
