@@ -6,11 +6,23 @@ import platform
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import pynvml
+
+from serving.errors import ServingError
+
+_MOST_SLICES = 7
+_NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_REMEDIES = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "Install NVIDIA's driver, or give the container a GPU.",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "Load NVIDIA's driver, or give the container a GPU.",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "The driver has changed since it was loaded, so reboot.",
+    pynvml.NVML_ERROR_NO_PERMISSION: "Let this user read and write /dev/nvidia*.",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "Reboot, or name the other GPUs by UUID in CUDA_VISIBLE_DEVICES.",
+}
 
 
 @dataclass(frozen=True)
@@ -18,6 +30,11 @@ class Gpu:
     selector: str  # What names it in CUDA_VISIBLE_DEVICES.
     uuid: str
     name: str
+    # None where NVML does not tell, as for a MIG slice or for memory that is shared with the CPU.
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    architecture: str = ""  # Its compute capability, which decides vLLM's kernels.
+    host_share: float = 1  # One over the machine's GPUs.
 
 
 @contextmanager
@@ -30,17 +47,59 @@ def nvml() -> Iterator[None]:
 
 
 def find_gpus() -> list[Gpu]:
-    """The visible NVIDIA GPUs; none without a driver."""
+    """The visible NVIDIA GPUs. It is an error if the machine has one that NVML cannot read."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is not None and (not chosen.strip() or chosen.strip().startswith("-")):
+        return []
+    installed, faults = [], {}
     try:
         with nvml():
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            installed = [
-                Gpu(str(index), pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
-                for index, handle in enumerate(handles)
-            ]
-    except pynvml.NVMLError:
-        return []
-    return visible(installed, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            count = pynvml.nvmlDeviceGetCount()
+            for index in range(count):
+                try:
+                    installed.append(_read_gpu(index, count))
+                except pynvml.NVMLError as error:
+                    faults[index] = error
+    except pynvml.NVMLError as error:
+        if error.value in _NO_DRIVER and not has_nvidia_card():
+            return []
+        raise _explained("this machine's NVIDIA GPUs", error) from error
+    gpus = visible(installed, chosen)
+    # A broken GPU does not matter to an operator who has named others.
+    if faults and (chosen is None or len(gpus) <= chosen.count(",")):
+        raise _explained(f"GPU {min(faults)}", faults[min(faults)])
+    return gpus
+
+
+def _read_gpu(index: int, count: int) -> Gpu:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    gpu = Gpu(str(index), pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle))
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    gpu = replace(gpu, architecture=f"{major}.{minor}", host_share=1 / count)
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        if error.value in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION):
+            return gpu
+        raise
+    return replace(gpu, total_bytes=memory.total, free_bytes=memory.free)
+
+
+def _explained(what: str, error: pynvml.NVMLError) -> ServingError:
+    remedy = _REMEDIES.get(error.value, "See what `nvidia-smi` and `dmesg` say.")
+    return ServingError(
+        f"NVML cannot read {what}: {error}. {remedy} To run without a GPU, set CUDA_VISIBLE_DEVICES=-1"
+    )
+
+
+def has_nvidia_card(devices: Path = Path("/sys/bus/pci/devices")) -> bool:
+    """Whether there is one on the bus, with or without a driver. Class 3 is a display or 3D controller."""
+    for device in devices.glob("*"):
+        with suppress(OSError):
+            vendor, kind = (device / "vendor").read_text(), (device / "class").read_text()
+            if vendor.strip() == "0x10de" and kind.startswith("0x03"):
+                return True
+    return False
 
 
 def visible(installed: Sequence[Gpu], cuda_visible_devices: str | None) -> list[Gpu]:
@@ -50,7 +109,9 @@ def visible(installed: Sequence[Gpu], cuda_visible_devices: str | None) -> list[
     chosen: list[Gpu] = []
     for entry in map(str.strip, cuda_visible_devices.split(",")):
         if entry.startswith("MIG-"):
-            matches = [Gpu(entry, entry, "MIG slice")]
+            architecture = ",".join(sorted({gpu.architecture for gpu in installed}))
+            host_share = 1 / _MOST_SLICES / max(1, len(installed))
+            matches = [Gpu(entry, entry, "MIG slice", architecture=architecture, host_share=host_share)]
         elif entry.startswith("GPU-"):
             matches = [gpu for gpu in installed if gpu.uuid.startswith(entry)]
         else:

@@ -1,6 +1,7 @@
 """A driver behind pynvml's functions, whose GPUs report what a test tells them to."""
 
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import pynvml
 
@@ -14,6 +15,10 @@ class FakeGpu:
     energy_mj: int | None = 5_000_000
     power_mw: int | None = None
     has_samples: bool = True
+    total_gib: float | None = 80
+    used_gib: float = 0
+    capability: tuple = (9, 0)
+    fault: int | None = None
     ring: list = field(default_factory=list)
 
     def sample(self, *percents):
@@ -39,12 +44,27 @@ def _samples(gpu, kind, after_us):
     return pynvml.NVML_VALUE_TYPE_UNSIGNED_INT, fresh
 
 
-def install(monkeypatch, *gpus):
+def _handle(gpu):
+    if gpu.fault:
+        raise pynvml.NVMLError(gpu.fault)
+    return gpu
+
+
+def _memory(gpu):
+    total_bytes = int(_supported(gpu.total_gib) * 2**30)
+    return SimpleNamespace(total=total_bytes, free=total_bytes - int(gpu.used_gib * 2**30))
+
+
+def install(monkeypatch, *gpus, cuda=13000, driver="580.65"):
     functions = {
         "nvmlInit": lambda: None,
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: len(gpus),
-        "nvmlDeviceGetHandleByIndex": lambda index: gpus[index],
+        "nvmlDeviceGetHandleByIndex": lambda index: _handle(gpus[index]),
+        "nvmlDeviceGetMemoryInfo": _memory,
+        "nvmlDeviceGetCudaComputeCapability": lambda gpu: gpu.capability,
+        "nvmlSystemGetCudaDriverVersion": lambda: cuda,
+        "nvmlSystemGetDriverVersion": lambda: driver,
         "nvmlDeviceGetHandleByUUID": lambda uuid: _supported({gpu.uuid: gpu for gpu in gpus}.get(uuid)),
         "nvmlDeviceGetUUID": lambda gpu: gpu.uuid,
         "nvmlDeviceGetName": lambda gpu: gpu.name,
