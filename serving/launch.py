@@ -2,17 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from serving import model_files, vllm_flags
+from serving import model_files, tiers, vllm_flags
 from serving.engines import Engine, choose_engine
+from serving.errors import ServingError
 from serving.flags import ExtraFlags, Flags, split_model, with_dashes
 from serving.hardware import find_gpus, usable_cores
+from serving.leases import Lease
 from serving.model_flags import model_flags
 from serving.placement import Placement, place
 from serving.ports import LOOPBACK
 from serving.progress import Progress
+from serving.tiers import SIZE_FLAG, RamTier
+from serving.vllm_flags import Offered
 from serving.vllm_help import offered_flags
+from serving.weights import weights_bytes
 
 
 @dataclass(frozen=True)
@@ -24,15 +29,24 @@ class Launch:
     flags: list[str]
     environment: dict[str, str]
     placement: Placement
+    tier: RamTier
 
     def argv(self, host: str, port: int) -> list[str]:
         return [*self.engine.command, self.model, "--host", host, "--port", str(port), *self.flags]
 
+    def without_tier(self) -> "Launch":
+        flags = ExtraFlags(self.flags).replacing(SIZE_FLAG, None).words
+        return replace(self, flags=flags, tier=RamTier(None, "no RAM tier: it did not start with one"))
+
 
 def plan_launches(
-    arguments: Sequence[str], progress: Progress, replicas: int = 1, host: str = LOOPBACK
+    arguments: Sequence[str],
+    progress: Progress,
+    replicas: int = 1,
+    host: str = LOOPBACK,
+    lease: Lease | None = None,
 ) -> list[Launch]:
-    """`arguments` is the operator's `[MODEL] [FLAGS]...`."""
+    """`arguments` is the operator's `[MODEL] [FLAGS]...`. The tiers' memory is reserved on `lease`."""
     named, words = split_model(arguments)
     extra = ExtraFlags(words)
     engine = choose_engine(find_gpus())
@@ -43,41 +57,65 @@ def plan_launches(
     else:
         local_gpus = len(engine.gpus) if extra.spans_machines else extra.gpus_per_replica
         placements = place(replicas, engine.gpus, local_gpus)
-    private = host == LOOPBACK and not extra.spans_machines
+    asked_gib = tiers.asked_gib(extra)
+    offered = offered_flags(engine, progress) if engine.is_vllm else {}
+    flags = _flags(engine, offered, model, extra, placements, progress)
+    if obstacle := tiers.obstacle(engine, offered, flags[0]):
+        if asked_gib and SIZE_FLAG not in offered:
+            raise ServingError(f"{SIZE_FLAG} cannot be used: {obstacle}")
+        ram_tiers = [tiers.left_alone(extra, obstacle)] * replicas
+    else:
+        ram_tiers = tiers.size_ram_tiers(placements, flags, weights_bytes(model, extra), lease)
     return [
         Launch(
-            engine, model, flags, _environment(engine, placement, replicas, private, os.environ), placement
+            engine,
+            model,
+            own_flags.replacing(SIZE_FLAG, tier.gib).words,
+            _environment(engine, placement, extra, replicas, host, os.environ),
+            placement,
+            tier,
         )
-        for placement, flags in zip(
-            placements, _flags(engine, model, extra, placements, progress), strict=True
-        )
+        for placement, own_flags, tier in zip(placements, flags, ram_tiers, strict=True)
     ]
 
 
 def _flags(
-    engine: Engine, model: str, extra: ExtraFlags, placements: list[Placement], progress: Progress
-) -> list[list[str]]:
+    engine: Engine,
+    offered: Offered,
+    model: str,
+    extra: ExtraFlags,
+    placements: list[Placement],
+    progress: Progress,
+) -> list[ExtraFlags]:
     if not engine.is_vllm:
         defaults: Flags = {"--shutdown-timeout": str(vllm_flags.DRAIN_S)}
-        return [[with_dashes(word) for word in extra.over(defaults)] for _ in placements]
-    flags_for = model_flags(engine, offered_flags(engine, progress), model, extra, progress)
-    return [extra.over(flags_for(placement.memory_fraction)) for placement in placements]
+        return [ExtraFlags([with_dashes(word) for word in extra.over(defaults)]) for _ in placements]
+    flags_for = model_flags(engine, offered, model, extra, progress)
+    return [ExtraFlags(extra.over(flags_for(placement.memory_fraction))) for placement in placements]
 
 
 def _environment(
-    engine: Engine, placement: Placement, replicas: int, private: bool, inherited: Mapping[str, str]
+    engine: Engine,
+    placement: Placement,
+    flags: ExtraFlags,
+    replicas: int,
+    host: str,
+    inherited: Mapping[str, str],
 ) -> dict[str, str]:
     defaults = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     if engine.is_vllm:
         defaults |= vllm_flags.ENVIRONMENT
-        if private:
+        if host == LOOPBACK and not flags.spans_machines:
             # Its workers' own sockets would otherwise use the machine's outward address.
             defaults["VLLM_HOST_IP"] = LOOPBACK
+        if flags.ranks > 1:
+            # Each rank is a process.
+            defaults["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
     if placement.gpus:
         selectors = ",".join(gpu.selector for gpu in placement.gpus)
         # NVML counts GPUs in bus order, and CUDA by default does not.
         return {**defaults, **inherited, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": selectors}
-    defaults["OMP_NUM_THREADS"] = str(max(1, usable_cores() // replicas))
+    defaults["OMP_NUM_THREADS"] = str(max(1, usable_cores() // (replicas * flags.gpus_per_replica)))
     # Threads that spin while they wait slow each other badly as soon as anything else wants a core,
     # and their spinning would count as CPU seconds.
     defaults["OMP_WAIT_POLICY"] = "PASSIVE"

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import textwrap
 from pathlib import Path
 
 _TAIL_BYTES = 256 * 1024
@@ -49,3 +50,12 @@ def ending(exit_code: int) -> str:
     if number in set(signal.Signals):
         return f"was ended by {signal.Signals(number).name}"
     return f"exited with status {exit_code}"
+
+
+def exit_report(name: str, exit_code: int, log: Path | None) -> str:
+    report = f"{name} {ending(exit_code)}"
+    if not log:
+        return report
+    if not 0 <= exit_code <= 128:  # A signal leaves no last words, and older errors would mislead.
+        return f"{report}. Its log is {log}"
+    return f"{report}. From its log, {log}:\n{textwrap.indent(cause(tail(log)), '  ')}"

@@ -17,6 +17,9 @@ class Placement:
     # vLLM sizes its cache by watching free memory change, so those on one GPU start one wave after another.
     wave: int = 0
 
+    def shares_a_gpu_with(self, other: "Placement") -> bool:
+        return not set(self.gpus).isdisjoint(other.gpus)
+
 
 def place(replicas: int, gpus: Sequence[Gpu], gpus_per_replica: int) -> list[Placement]:
     """Deal replicas out over groups of GPUs, sharing a group only when there are too few."""

@@ -14,18 +14,27 @@ from serving import keeper
 
 
 class Process:
-    """Output goes to `log`, or without one to this process's stderr."""
+    """Output goes to `log`, or without one to this process's stderr, and its stdout if `shares_stdout`.
+
+    The files that the glob `leftovers` matches are removed when it ends, even if this process has by then.
+    """
 
     def __init__(
-        self, argv: Sequence[str], environment: Mapping[str, str], log: Path | None, grace_s: float
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        log: Path | None,
+        grace_s: float,
+        leftovers: str = "",
+        shares_stdout: bool = False,
     ) -> None:
         self.log = log
         with log.open("wb") if log else nullcontext(sys.__stderr__) as output:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-m", keeper.__name__, str(grace_s), *argv],
+                [sys.executable, "-m", keeper.__name__, str(grace_s), leftovers, *argv],
                 env=environment,
                 stdin=subprocess.PIPE,
-                stdout=output,
+                stdout=None if shares_stdout else output,
                 stderr=output,
                 # Out of reach of the terminal's Ctrl-C, so that the gateway can drain before its engines go.
                 start_new_session=True,
@@ -48,6 +57,10 @@ class Process:
         """SIGTERM now, and SIGKILL when the grace period is over."""
         assert self._keeper.stdin
         self._keeper.stdin.close()
+
+    def send_signal(self, number: int) -> None:
+        """One of `keeper.PASSED_ON`, which reaches the command with no time limit."""
+        self._keeper.send_signal(number)
 
     def kill(self) -> None:
         self.ask_to_stop()

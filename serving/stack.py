@@ -1,11 +1,10 @@
 """Engines and a gateway on this machine, started and stopped as one."""
 
 import sys
-import textwrap
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,6 +18,8 @@ from serving.model_files import downloading_bytes
 from serving.ports import LOOPBACK, check_port, free_ports, local_url
 from serving.process import Process
 from serving.progress import POLL_S, Progress
+from serving.replica import Replica
+from serving.restarts import Restarts
 
 # Time to exit with nothing left to finish. The gateway drains first, so that is all an engine needs.
 EXIT_S = 10
@@ -34,13 +35,6 @@ class GatewayPlan:
     flags: Sequence[str] = ()
     log: Path | None = None  # None shows its lines on stderr.
     drain_s: float = 0  # How long calls in progress get when the stack stops.
-
-
-@dataclass(frozen=True)
-class Replica:
-    number: int
-    url: str
-    process: Process
 
 
 class Stack:
@@ -83,17 +77,12 @@ class Stack:
         return str(self._client.get(f"{self.replicas[0].url}/v1/models").json()["data"][0]["id"])
 
     def watch(self) -> None:
-        """Report replicas as they die. Raises when the gateway or the last replica has."""
-        alive = list(self.replicas)
+        """Restart replicas as they die. Raises when the gateway has."""
+        restarts = Restarts(self.replicas, self._progress)
         while True:
             self._raise_if_gateway_ended()
-            for replica in [replica for replica in alive if replica.process.exit_code is not None]:
-                alive.remove(replica)
-                report = _obituary(f"replica {replica.number}", replica.process)
-                if not alive:
-                    raise ServingError(f"no replica is left: {report}")
-                self._progress.say(f"Going on with {len(alive)} of {len(self.replicas)} replicas: {report}")
-            time.sleep(POLL_S)
+            restarts.step(time.monotonic())
+            time.sleep(2 * POLL_S)
 
     def _check(self) -> None:
         check_port(self._plan.host, self._plan.port)
@@ -112,11 +101,8 @@ class Stack:
             due = [launch for launch in self._launches if launch.placement.wave == wave]
             ports = free_ports(len(due), besides=self._plan.port)
             started = [self._start_engine(launch, port) for launch, port in zip(due, ports, strict=True)]
-            for replica in started:
-                self._progress.say(f"Replica {replica.number} logs to {replica.process.log}")
             with self._progress.step(f"Starting {first.engine.name}") as show:
-                while started := [replica for replica in started if not self._is_healthy(replica)]:
-                    self._raise_if_replica_ended()
+                while started := [replica for replica in started if not replica.has_started()]:
                     if (size_bytes := downloading_bytes(first.model)) is not None:
                         show(f"downloading the model, {size_bytes / 1e6:,.0f} MB so far")
                     else:
@@ -130,8 +116,12 @@ class Stack:
         log = self._log_dir / f"engine-{self._plan.port}-{number}.log"
         # vLLM would demand this key of the gateway, which has none to give.
         environment = {name: value for name, value in launch.environment.items() if name != "VLLM_API_KEY"}
-        process = Process(launch.argv(LOOPBACK, port), environment, log, EXIT_S)
-        self.replicas.append(Replica(number, local_url(LOOPBACK, port), process))
+        launch = replace(launch, environment=environment)
+        self._progress.say(f"Replica {number} has {launch.tier.summary}")
+        self._progress.say(f"Replica {number} logs to {log}")
+        self.replicas.append(
+            Replica(f"replica {number}", launch, LOOPBACK, port, log, EXIT_S, self._progress)
+        )
         return self.replicas[-1]
 
     def _start_gateway(self) -> None:
@@ -149,12 +139,6 @@ class Stack:
                 raise ServingError(f"the gateway did not become ready; its last answer was {readiness}")
             time.sleep(POLL_S)
 
-    def _is_healthy(self, replica: Replica) -> bool:
-        try:
-            return self._client.get(f"{replica.url}/health", timeout=1).is_success
-        except httpx.TransportError:
-            return False
-
     def _readiness(self) -> dict[str, Any]:
         try:
             return dict(self._client.get(f"{self.url}/ready").json())
@@ -162,17 +146,20 @@ class Stack:
             return {}
 
     def _all_usable(self, readiness: dict[str, Any]) -> bool:
-        # An admin may have added others.
-        return int(readiness.get("replicas_up", 0)) >= len(self.replicas)
+        # Each rank of an engine is listed, and an admin may have added others. Only an admin gets the list.
+        if "replicas" not in readiness:
+            return int(readiness.get("replicas_up", 0)) >= len(self.replicas)
+        up = {entry["url"].partition("#")[0] for entry in readiness["replicas"] if entry["up"]}
+        return all(replica.url in up for replica in self.replicas)
 
     def _raise_if_replica_ended(self) -> None:
         for replica in self.replicas:
             if replica.process.exit_code is not None:
-                raise ServingError(_obituary(f"replica {replica.number}", replica.process))
+                raise ServingError(replica.exit_report())
 
     def _raise_if_gateway_ended(self) -> None:
         if self._gateway and self._gateway.exit_code is not None:
-            raise ServingError(_obituary("the gateway", self._gateway))
+            raise ServingError(logs.exit_report("the gateway", self._gateway.exit_code, self._gateway.log))
 
     def _kill(self) -> None:
         processes = [replica.process for replica in self.replicas] + (
@@ -185,15 +172,6 @@ class Stack:
                     process.kill()
                 for process in processes:
                     process.wait()
+        for replica in self.replicas:
+            replica.close()
         self._client.close()
-
-
-def _obituary(name: str, process: Process) -> str:
-    assert process.exit_code is not None
-    report = f"{name} {logs.ending(process.exit_code)}"
-    if not process.log:
-        return report
-    if not 0 <= process.exit_code <= 128:  # A signal leaves no last words, and older errors would mislead.
-        return f"{report}. Its log is {process.log}"
-    cause = textwrap.indent(logs.cause(logs.tail(process.log)), "  ")
-    return f"{report}. From its log, {process.log}:\n{cause}"

@@ -37,7 +37,11 @@ def parser():
     parser.add_argument("--port", type=int)
     parser.add_argument("--max-model-len", default="auto", help="A number, or 'auto' for what fits.")
     parser.add_argument("--tool-call-parser", metavar="{hermes,llama3_json,openai,qwen3_coder}")
-    parser.add_argument("--fault", choices=["crash", "hang", "deaf"])
+    parser.add_argument("--fault", choices=["crash", "hang", "deaf", "tier", "drain"])
+    # Only on request, so that other tests reserve none of the machine's memory.
+    if os.environ.get("FAKE_VLLM_TIERS"):
+        parser.add_argument("--kv-offloading-size", type=float)
+        parser.add_argument("--kv-transfer-config", type=json.loads)
     for flag in SWITCHES:
         parser.add_argument(flag, action=argparse.BooleanOptionalAction)
     for flag in OPTIONS:
@@ -50,18 +54,34 @@ def note(event, **details):
         print(json.dumps({"event": event, "pid": os.getpid(), **details}), file=journal)
 
 
+def drain(*_):
+    """It takes until the test says so."""
+    note("draining")
+    while not Path(os.environ["FAKE_VLLM_JOURNAL"]).with_name("drained").exists():
+        time.sleep(0.02)
+    os._exit(0)
+
+
 def main(words):
     if words == ["--help=all"]:
         note("help")
         parser().print_help()
         return
     options = parser().parse_args(words)
+    if options.fault == "drain":
+        signal.signal(signal.SIGTERM, drain)
+    if config := getattr(options, "kv_transfer_config", None):
+        # It stays, as the real one's does when that is killed.
+        Path(f"/dev/shm/vllm_offload_{config['engine_id']}.mmap").touch()
     if options.fault == "deaf":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # In a session of its own, so that signalling a process group does not reach it.
     subprocess.Popen(["sleep", "600"], start_new_session=True)
     note("start", words=words, gpus=os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if options.fault == "crash":
+    print("fake vLLM on stdout", flush=True)
+    if options.fault == "tier" and config:
+        raise RuntimeError("Insufficient space in /dev/shm for CPU KV offload regions.")
+    if options.fault == "crash" or Path(os.environ["FAKE_VLLM_JOURNAL"]).with_name("crash").exists():
         raise ValueError("No available memory for the cache blocks.")
     if options.fault != "hang":
         from tests.fakes.engine import FakeEngine
@@ -75,4 +95,4 @@ def main(words):
 
 
 if __name__ == "__main__":
-    main(sys.argv[2:])
+    print("0.0.fake") if sys.argv[1:] == ["--version"] else main(sys.argv[2:])

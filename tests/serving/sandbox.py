@@ -63,7 +63,9 @@ class Sandbox:
         vllm.chmod(0o755)
         (folder / "tmp").mkdir()
         self.environment = {
-            name: value for name, value in os.environ.items() if not name.startswith("WARMLINE_")
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("WARMLINE_", "KUBERNETES_"))
         }
         # The hub's cache would otherwise move with XDG_CACHE_HOME.
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

@@ -1,4 +1,6 @@
 import signal
+import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,6 +42,17 @@ def test_a_process_that_ends_by_itself_keeps_its_exit_code_and_leaves_nothing(sa
         process.wait()
         assert process.exit_code == exit_code
         assert sandbox.processes() == []
+
+
+def test_a_killed_process_leaves_none_of_pythons_shared_memory(sandbox):
+    program = "from multiprocessing.shared_memory import *; print(SharedMemory(None, True, 1).name); "
+    argv = [sys.executable, "-uc", program + "import time; time.sleep(600)"]
+    with Process(argv, sandbox.environment, log := sandbox.folder / "log", grace_s=0) as process:
+        segment = Path("/dev/shm", wait_until(lambda: log.read_text().strip()))
+        assert segment.exists()
+        psutil.Process(process.pid).children()[0].suspend()
+        process.kill()
+    assert not segment.exists()
 
 
 def test_replicas_on_one_gpu_start_one_after_the_other(sandbox, monkeypatch):

@@ -20,14 +20,13 @@ def test_it_tells_its_version():
     assert CliRunner().invoke(app, ["--version"]).output == f"warmline {version('warmline')}\n"
 
 
-def test_engine_becomes_the_engine_and_passes_flags_through(sandbox):
+def test_engine_passes_flags_through_and_ends_as_the_engine_does(sandbox):
     engine = sandbox.warmline("engine", "--max_model_len=99", "-tp", "1", "--port", sandbox.port)
     assert engine.wait() == 2  # The fake has neither flag, and its exit code is the command's.
     assert "unrecognized arguments: --max_model_len=99 -tp 1" in engine.stderr
 
     engine = sandbox.warmline("engine", "--port", sandbox.port, "--no-enable-prefix-caching")
     [start] = wait_until(lambda: sandbox.journal("start"))
-    assert start["pid"] == engine.process.pid
     address = ["--host", "127.0.0.1", "--port", str(sandbox.port)]
     assert start["words"][:5] == ["HuggingFaceTB/SmolLM2-135M-Instruct", *address]
     assert "--no-enable-prefix-caching" in start["words"]

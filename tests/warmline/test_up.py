@@ -94,19 +94,33 @@ def test_a_taken_port_is_reported_before_any_engine_starts(sandbox):
     assert sandbox.journal("help", "start") == []
 
 
-def test_the_stack_outlives_one_replica_but_not_the_last(sandbox):
+def test_a_dead_replica_comes_back_on_its_port_and_its_logs_are_kept(sandbox):
+    def replicas():
+        ready = httpx.get(f"{sandbox.url}/ready", trust_env=False).json()
+        return {replica["url"]: replica["up"] for replica in ready["replicas"]}
+
     up = sandbox.up("--replicas", 2)
     up.wait_for(READY)
     assert f"Base URL: {sandbox.url}/v1" in up.stdout
-    replicas = httpx.get(f"{sandbox.url}/ready", trust_env=False).json()["replicas"]
-    assert [replica["up"] for replica in replicas] == [True, True]
+    before = replicas()
+    assert list(before.values()) == [True, True]
 
     first, second = sandbox.journal("start")
+    (sandbox.folder / "crash").touch()
     os.kill(first["pid"], signal.SIGKILL)
-    up.wait_for("Going on with 1 of 2 replicas")
+    up.wait_for("was killed (SIGKILL)")
+    assert post_the_suggested_request(up).json()["choices"][0]["message"]["content"]
+    up.wait_for("ValueError: No available memory")
+    (sandbox.folder / "crash").unlink()
+    os.kill(second["pid"], signal.SIGKILL)
+    up.wait_for("Replica 1 is back")
+    up.wait_for("Replica 2 is back")
+    wait_until(lambda: replicas() == before, timeout_s=120)
     assert post_the_suggested_request(up).json()["choices"][0]["message"]["content"]
 
-    os.kill(second["pid"], signal.SIGKILL)
-    assert up.wait() == 1
-    assert "no replica is left" in up.stderr
+    logs = sandbox.folder / "data" / "logs"
+    assert ["ValueError" in log.read_text() for log in logs.glob("*.died.log")] == [False, False]
+    assert ["ValueError" in log.read_text() for log in logs.glob("*.failed.log")] == [True]
+    up.signal(signal.SIGTERM)
+    assert up.wait() == 0
     assert sandbox.processes() == []

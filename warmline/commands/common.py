@@ -1,10 +1,12 @@
 """What the commands have in common."""
 
+import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -64,3 +66,16 @@ def interrupt_on_signals() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def exit_on_signals() -> None:
+    """Without a handler, the first process of a container would ignore SIGTERM."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def exit_as(exit_code: int) -> NoReturn:
+    """End as a child did. To systemd, an end by SIGTERM is clean and its exit code of 143 is not."""
+    if (number := exit_code - 128) in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+        os.kill(os.getpid(), number)
+    raise typer.Exit(exit_code if exit_code >= 0 else 128 - exit_code)

@@ -4,7 +4,7 @@ import json
 import os
 import shlex
 import sys
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,6 +43,7 @@ def up(
     from serving.errors import ServingError
     from serving.flags import as_words
     from serving.launch import plan_launches
+    from serving.leases import Lease
     from serving.ports import check_port
     from serving.progress import Progress
     from serving.stack import GatewayPlan, Stack
@@ -63,9 +64,9 @@ def up(
     gateway = GatewayPlan(settings.host, settings.port, environment, flags, drain_s=settings.drain_s)
 
     progress = Progress()
-    with reported("up", ServingError, OSError):
+    with reported("up", ServingError, OSError), closing(Lease()) as lease:
         check_port(settings.host, settings.port)
-        launches = plan_launches(arguments or [], progress, replicas)
+        launches = plan_launches(arguments or [], progress, replicas, lease=lease)
         progress.say(f"Serving {launches[0].model} with {launches[0].engine.name}, replicas: {replicas}")
         if caveat := launches[0].engine.caveat:
             progress.say(caveat)
@@ -75,6 +76,7 @@ def up(
             Stack(launches, gateway, settings.data_dir / "logs", progress) as stack,
         ):
             try:
+                lease.reserve(0)
                 new_key = _new_key_command(settings.data_dir, config) if _needs_key(settings) else None
                 typer.echo(_welcome(stack.url, stack.served_model(), new_key))
                 stack.watch()
