@@ -4,11 +4,15 @@ name: warmline
 services:
   engine:
     build: {context: ., dockerfile: Dockerfile.gpu}
-    command: ["${MODEL:-Qwen/Qwen3-4B-Instruct-2507}", "--shutdown-timeout=120"]
+    command:
+      - ${MODEL:-Qwen/Qwen3-4B-Instruct-2507}
+      - --shutdown-timeout=120
+      - --kv-offloading-size=${KV_OFFLOADING_SIZE:-auto}
     environment: [HF_TOKEN]
     # It checks no key, so it publishes no port.
     volumes: [models:/models]
-    shm_size: 4gb
+    # A ceiling, which takes no memory. The RAM tier lives here, and is sized from what the host has spare.
+    shm_size: 2048gb
     deploy:
       resources:
         reservations:

@@ -23,6 +23,9 @@ models:
     name: coder
     gpus: 2
     maxModelLen: 131072
+    # Room for a RAM tier beside GPUs of 80 GB.
+    resources:
+      requests: {memory: 224Gi}
     autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 8}
   - model: Qwen/Qwen3-4B-Instruct-2507
     name: fast

@@ -10,7 +10,9 @@ models:
     servedName: llama-70b
     gpus: 4
     maxModelLen: 65536
-    shmGiB: 16
+    # Room for a RAM tier beside GPUs of 80 GB.
+    resources:
+      requests: {memory: 384Gi}
     storage: {size: 300Gi}
     startupSeconds: 3600
     lingerSeconds: 0

@@ -889,6 +889,9 @@ spec:
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: "warmline", key: "engine-key"}
+            - name: POD_MEMORY_REQUEST_BYTES
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory, divisor: "1"}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -912,7 +915,7 @@ spec:
               nvidia.com/gpu: 2
             requests:
               cpu: "8"
-              memory: 28Gi
+              memory: 224Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: false
@@ -925,7 +928,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: "warmline-coder"}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 4Gi}
+          emptyDir: {medium: Memory, sizeLimit: 224Gi}
 ---
 # Source: warmline/templates/engines.yaml
 apiVersion: apps/v1

@@ -282,6 +282,9 @@ spec:
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: "warmline", key: "engine-key"}
+            - name: POD_MEMORY_REQUEST_BYTES
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory, divisor: "1"}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -301,7 +304,7 @@ spec:
               nvidia.com/gpu: 1
             requests:
               cpu: "4"
-              memory: 16Gi
+              memory: 128Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: false
@@ -314,7 +317,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: "warmline-qwen3-4b-instruct-2507"}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 4Gi}
+          emptyDir: {medium: Memory, sizeLimit: 128Gi}
 ---
 # Source: warmline/templates/gateway.yaml
 apiVersion: apps/v1

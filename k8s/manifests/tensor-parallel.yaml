@@ -288,6 +288,9 @@ spec:
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: "hugging-face", key: "token"}
+            - name: POD_MEMORY_REQUEST_BYTES
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory, divisor: "1"}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -307,7 +310,7 @@ spec:
               nvidia.com/gpu: 4
             requests:
               cpu: "16"
-              memory: 64Gi
+              memory: 384Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: false
@@ -320,7 +323,7 @@ spec:
         - name: models
           persistentVolumeClaim: {claimName: "warmline-llama-70b"}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: 16Gi}
+          emptyDir: {medium: Memory, sizeLimit: 384Gi}
 ---
 # Source: warmline/templates/gateway.yaml
 apiVersion: apps/v1

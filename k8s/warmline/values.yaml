@@ -65,9 +65,10 @@ engineDefaults:
   maxModelLen: 0
   # The KV cache on each GPU. 0 is all the memory that is free.
   kvCacheGiB: 0
-  # A second tier in host memory. The gateway can count it only if `kvCacheGiB` is set too.
-  kvOffloadGiB: 0
-  # /dev/shm. The offload tier lives there, and is added to this.
+  # The RAM tier. `auto` sizes it from the memory that you request in `resources`, and 0 is no tier.
+  # A number is added to the default request.
+  kvOffloadGiB: auto
+  # /dev/shm, besides the RAM tier.
   shmGiB: 4
   # More flags for vLLM. They override the chart's and Warmline's.
   extraArgs: []
@@ -90,7 +91,8 @@ engineDefaults:
     waitingCalls: 2
     # Each replica that goes takes warm conversations with it, so at most one goes in this time.
     scaleDownSeconds: 900
-  # Unless you set them, the requests are 4 cores and 12 GiB for each GPU, plus /dev/shm.
+  # Unless you set them, the requests are 4 cores and 12 GiB for each GPU, plus /dev/shm, which leaves no room
+  # for a RAM tier. For one, request at least 8 GiB for each GPU plus 1.25 times the GPUs' KV cache.
   resources: {}
   image: ""
   env: []

@@ -37,7 +37,7 @@ class Container:
             "HF_HUB_OFFLINE": "1",
             "KUBERNETES_SERVICE_HOST": "127.0.0.1",
             "KUBERNETES_SERVICE_PORT": str(PORT),
-            **self._variables(spec["env"]),
+            **self._variables(spec["env"], spec.get("resources")),
             **(variables or {}),
         }
         self.environment = environment
@@ -78,11 +78,14 @@ class Container:
         for name, text in files.items():
             (folder / name).write_text(text)
 
-    def _variables(self, entries):
+    def _variables(self, entries, resources):
         variables = {}
         for entry in entries:
-            if source := entry.get("valueFrom"):
-                reference = source["secretKeyRef"]
+            source = entry.get("valueFrom", {})
+            if reference := source.get("resourceFieldRef"):
+                assert reference["resource"] == "requests.memory"
+                value = str(int(resources["requests"]["memory"].removesuffix("Gi")) * 2**30)
+            elif reference := source.get("secretKeyRef"):
                 value = self._data("secrets", reference["name"])[reference["key"]]
             else:
                 value = re.sub(r"\$\((\w+)\)", lambda name: variables[name[1]], entry["value"])

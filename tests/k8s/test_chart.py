@@ -1,11 +1,21 @@
 """What the chart renders, and what it refuses."""
 
+import hashlib
+import json
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
 
 from gateway.config_sources import load_settings
+from serving.flags import ExtraFlags
+from serving.footprint import cache_bytes, footprint
+from serving.hardware import Gpu
+from serving.host_memory import GIB, POD_REQUEST, HostMemory
+from serving.placement import Placement
+from serving.ram_tier import room_for_tiers
+from serving.tiers import asked_gib, choose_tiers
 from tests.k8s.programs import CHART, EXAMPLES, ROOT, Failed, of_kind, rendered, require, run, template
 
 
@@ -43,6 +53,7 @@ def test_the_gateway_takes_the_rendered_settings(example, tmp_path):
         ({"gateway": {"settings": {"polcy": "agent"}}}, "polcy: the gateway has no such setting"),
         ({"engineDefaults": {"extraArgs": ["--port=9"]}}, "--port cannot be set"),
         ({"images": {"registry": ""}}, "images.registry"),
+        ({"engineDefaults": {"kvOffloadGiB": "plenty"}}, "kvOffloadGiB"),
         ({"models": [{"name": "a"}]}, "missing property 'model'"),
         ({"models": [{"model": "a/m", "gpu": 2}]}, "'gpu' not allowed"),
         ({"models": [{"model": "a/m"}, {"model": "b/m"}]}, "b/m needs a `name`"),
@@ -74,6 +85,49 @@ def test_an_engine_gets_its_gpus_and_room_for_its_offload_tier():
         "requests": {"cpu": "8", "memory": "128Gi"},
     }
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "104Gi"}} in pod["volumes"]
+
+
+# Values, and what version 0.1.0 of the chart rendered for an engine from them.
+RELEASED = yaml.safe_load(Path(__file__).with_name("released_engines.yaml").read_text())
+
+
+@pytest.mark.parametrize("case", RELEASED)
+def test_an_upgrade_changes_no_request_and_replaces_only_pods_that_can_have_a_tier(case):
+    [spec] = engines([{"model": "m", "image": "pinned"} | case["values"]])
+    [container] = spec["template"]["spec"]["containers"]
+    assert container["resources"] == case["resources"]
+    can_have_a_tier = any(each["name"] == POD_REQUEST for each in container["env"])
+    assert can_have_a_tier == case.get("gains", False)
+    digest = hashlib.sha256(json.dumps(spec["template"], sort_keys=True).encode()).hexdigest()[:12]
+    assert (digest != case["pod"]) == can_have_a_tier
+
+
+WEIGHTS_GIB = {"Qwen3-4B": 7.5, "Qwen3-Coder-30B": 56.9, "Llama-3.3-70B": 131.4}
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_each_example_has_room_for_a_tier_beside_gpus_of_80_gb(example):
+    def size_bytes(quantity):
+        return int(quantity.removesuffix("Gi")) * GIB
+
+    deployments = of_kind(rendered(example), "Deployment")
+    del deployments["llm-warmline"]
+    assert deployments
+    for deployment in deployments.values():
+        pod = deployment["spec"]["template"]["spec"]
+        [container] = pod["containers"]
+        model, flags = container["args"][0], ExtraFlags(container["args"][1:])
+        [weights_bytes] = [int(gib * GIB) for name, gib in WEIGHTS_GIB.items() if name in model]
+        gpus = [Gpu(str(index), "", "", 80 * GIB, 80 * GIB) for index in range(flags.gpus_per_replica)]
+        placement = Placement(tuple(gpus))
+        [shm] = [each["emptyDir"]["sizeLimit"] for each in pod["volumes"] if each["name"] == "shm"]
+        request_bytes = size_bytes(container["resources"]["requests"]["memory"])
+        assert asked_gib(flags) or POD_REQUEST in [each["name"] for each in container["env"]]
+        memory = HostMemory(1024 * GIB, 1024 * GIB, size_bytes(shm), None, request_bytes)
+        room = room_for_tiers(memory, footprint([placement], flags, weights_bytes), 0)
+        cache = cache_bytes(placement, flags, weights_bytes)
+        [tier] = choose_tiers(asked_gib(flags), [cache], 1, room)
+        assert 1.5 * cache < float(tier.gib) * GIB <= room.size_bytes
 
 
 def test_a_models_own_values_win_even_when_empty_and_reach_no_other_model():

@@ -14,7 +14,14 @@ spec:
 {{- range include "warmline.models" . | fromYamlArray }}
 {{- $labels := include "warmline.labels" (list $ "engine" .name) }}
 {{- $selector := include "warmline.selector" (list $ "engine" .name) }}
-{{- $shmGiB := add .shmGiB .kvOffloadGiB }}
+{{- $isAuto := eq (toString .kvOffloadGiB) "auto" }}
+{{- $tierGiB := ternary 0 .kvOffloadGiB $isAuto }}
+{{- $shmGiB := add .shmGiB $tierGiB }}
+{{- /* The launcher sizes a tier from this request. It is empty where it is the chart's, which has no room. */}}
+{{- $memory := "" }}
+{{- if $isAuto }}
+{{- $memory = (.resources.requests | default dict).memory | default (.resources.limits | default dict).memory }}
+{{- end }}
 {{- $graceSeconds := add .lingerSeconds .drainSeconds 30 }}
 ---
 apiVersion: apps/v1
@@ -68,7 +75,7 @@ spec:
             {{- with .kvCacheGiB }}
             - --kv-cache-memory-bytes={{ mulf . 1073741824 | int64 }}
             {{- end }}
-            {{- with .kvOffloadGiB }}
+            {{- with $tierGiB }}
             - --kv-offloading-size={{ . }}
             {{- end }}
             {{- range .extraArgs }}
@@ -81,6 +88,11 @@ spec:
             {{- include "warmline.fromSecret" (list "VLLM_API_KEY" (include "warmline.secretName" $) "engine-key") | nindent 12 }}
             {{- with $.Values.huggingFace.secret }}
             {{- include "warmline.fromSecret" (list "HF_TOKEN" . $.Values.huggingFace.key) | nindent 12 }}
+            {{- end }}
+            {{- if $memory }}
+            - name: POD_MEMORY_REQUEST_BYTES
+              valueFrom:
+                resourceFieldRef: {resource: requests.memory, divisor: "1"}
             {{- end }}
             {{- with .env }}
             {{- toYaml . | nindent 12 }}
@@ -127,7 +139,7 @@ spec:
           emptyDir: {}
           {{- end }}
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ $shmGiB }}Gi}
+          emptyDir: {medium: Memory, sizeLimit: {{ $memory | default (printf "%dGi" $shmGiB) | toYaml }}}
         {{- with .volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
