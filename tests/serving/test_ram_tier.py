@@ -137,8 +137,8 @@ def test_what_a_starting_engine_will_take_is_not_given_to_another(plan):
 
 def test_a_launch_removes_what_a_dead_launcher_left_and_nothing_else(plan, tmp_path):
     dead = "warmline-0123456789abcdef"
-    (tmp_path / f"{dead}.lease").write_text(str(999 * GIB))
     with closing(Lease()) as live:
+        (tmp_path / f"{dead}.lease").write_text(str(999 * GIB))
         for owner in (dead, live.name, "another-vllm"):
             (tmp_path / f"vllm_offload_{owner}_dp0.mmap.1").touch()
         assert sizes(plan(host(400))) == ["240"]
