@@ -8,6 +8,8 @@ services:
       - ${MODEL:-Qwen/Qwen3-4B-Instruct-2507}
       - --shutdown-timeout=120
       - --kv-offloading-size=${KV_OFFLOADING_SIZE:-auto}
+      - --kv-dir=${KV_DIR:-}
+      - --kv-dir-gib=${KV_DIR_GIB:-256}
     environment: [HF_TOKEN]
     # It checks no key, so it publishes no port.
     volumes: [models:/models]

@@ -3,17 +3,20 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from serving import model_files, tiers, vllm_flags
 from serving.engines import Engine, choose_engine
 from serving.errors import ServingError
 from serving.flags import ExtraFlags, Flags, split_model, with_dashes
 from serving.hardware import find_gpus, usable_cores
+from serving.kv_dir import KvDir
 from serving.leases import Lease
 from serving.model_flags import model_flags
 from serving.placement import Placement, place
 from serving.ports import LOOPBACK
 from serving.progress import Progress
+from serving.shared_tier import SharedTier, identify, pinned
 from serving.tiers import SIZE_FLAG, RamTier
 from serving.vllm_flags import Offered
 from serving.vllm_help import offered_flags
@@ -30,6 +33,17 @@ class Launch:
     environment: dict[str, str]
     placement: Placement
     tier: RamTier
+    shared: SharedTier | None = None
+
+    @property
+    def kv_folder(self) -> Path | None:
+        if not self.shared:
+            return None
+        return self.shared.folder(self.placement, ExtraFlags(self.flags), self.environment)
+
+    @property
+    def tiers_summary(self) -> str:
+        return self.tier.summary + (f"\nIt shares its KV cache in {self.kv_folder}" if self.shared else "")
 
     def argv(self, host: str, port: int) -> list[str]:
         return [*self.engine.command, self.model, "--host", host, "--port", str(port), *self.flags]
@@ -38,6 +52,13 @@ class Launch:
         flags = ExtraFlags(self.flags).replacing(SIZE_FLAG, None).words
         return replace(self, flags=flags, tier=RamTier(None, "no RAM tier: it did not start with one"))
 
+    def identified_again(self, progress: Progress) -> "Launch":
+        """The weights, or vLLM itself, may have been replaced since it was planned."""
+        if not self.shared:
+            return self
+        shared = identify(self.shared.kv_dir, self.engine, self.model, ExtraFlags(self.flags), progress)
+        return replace(self, shared=shared)
+
 
 def plan_launches(
     arguments: Sequence[str],
@@ -45,6 +66,7 @@ def plan_launches(
     replicas: int = 1,
     host: str = LOOPBACK,
     lease: Lease | None = None,
+    kv_dir: KvDir | None = None,
 ) -> list[Launch]:
     """`arguments` is the operator's `[MODEL] [FLAGS]...`. The tiers' memory is reserved on `lease`."""
     named, words = split_model(arguments)
@@ -58,14 +80,21 @@ def plan_launches(
         local_gpus = len(engine.gpus) if extra.spans_machines else extra.gpus_per_replica
         placements = place(replicas, engine.gpus, local_gpus)
     asked_gib = tiers.asked_gib(extra)
+    if kv_dir:
+        kv_dir.make_private()
+        extra = pinned(model, extra)
     offered = offered_flags(engine, progress) if engine.is_vllm else {}
     flags = _flags(engine, offered, model, extra, placements, progress)
+    shared = None
     if obstacle := tiers.obstacle(engine, offered, flags[0]):
+        if kv_dir:
+            raise ServingError(f"--kv-dir cannot be used: {obstacle}")
         if asked_gib and SIZE_FLAG not in offered:
             raise ServingError(f"{SIZE_FLAG} cannot be used: {obstacle}")
         ram_tiers = [tiers.left_alone(extra, obstacle)] * replicas
     else:
-        ram_tiers = tiers.size_ram_tiers(placements, flags, weights_bytes(model, extra), lease)
+        shared = identify(kv_dir, engine, model, extra, progress) if kv_dir else None
+        ram_tiers = tiers.size_ram_tiers(placements, flags, weights_bytes(model, extra), bool(kv_dir), lease)
     return [
         Launch(
             engine,
@@ -74,6 +103,7 @@ def plan_launches(
             _environment(engine, placement, extra, replicas, host, os.environ),
             placement,
             tier,
+            shared,
         )
         for placement, own_flags, tier in zip(placements, flags, ram_tiers, strict=True)
     ]

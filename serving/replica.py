@@ -40,6 +40,7 @@ class Replica:
         self.name, self.launch, self.url = name, launch, local_url(host, port)
         self._host, self._port, self._log, self._grace_s, self._progress = host, port, log, grace_s, progress
         self._has_served = False
+        self._changed: Path | None = None
         self._health = _health_client(self.url, ExtraFlags(launch.flags))
         self._spawn(launch)
 
@@ -47,7 +48,8 @@ class Replica:
         """Call it until it is true. An engine that ends first is started again without its default tier."""
         exit_code = self.process.exit_code
         if exit_code is None:
-            if not self._is_healthy():
+            is_healthy = self._is_healthy()
+            if self.stop_if_weights_changed(is_loaded=False) or not is_healthy:
                 return False
             if not self._has_served:
                 # Restarts try the tier only if it has worked.
@@ -57,19 +59,29 @@ class Replica:
             raise StartFailed(self.exit_report(keep_as="failed" if self._has_served else None))
         self._progress.say(f"With its default RAM tier, {self.exit_report(keep_as='tier')}")
         self._progress.say(f"Starting {self.name} without a RAM tier. {SIZE_FLAG} 0 skips the first try.")
-        self.process.kill()
-        self._lease.close()
+        self._end()
         self._spawn(self._running.without_tier())
         return False
 
+    def stop_if_weights_changed(self, is_loaded: bool = True) -> bool:
+        """An engine with other weights than its key's would read wrong values, and write them for others."""
+        if not self._changed and self._running.shared:
+            self._changed = self._running.shared.changed(is_loaded)
+            if self._changed:
+                self._progress.say(f"Stopping {self.name}: {self._changed} has changed since it was read")
+                self.process.kill()
+        return bool(self._changed)
+
     def restart(self) -> None:
-        self.process.kill()
-        self._lease.close()
+        self._end()
+        self.launch = self.launch.identified_again(self._progress)
         self._spawn(self.launch)
 
     def exit_report(self, keep_as: str | None = None) -> str:
         """Why the engine ended. With `keep_as`, its log moves out of the next start's way."""
         assert self.process.exit_code is not None
+        if self._changed:
+            return f"{self.name} was stopped, since --kv-dir is keyed by the files in {self._changed}"
         log = self._log
         if log and keep_as:
             with suppress(OSError):
@@ -77,16 +89,21 @@ class Replica:
         return logs.exit_report(self.name, self.process.exit_code, log)
 
     def close(self) -> None:
-        """Call it once the process has ended."""
-        self._lease.close()
+        self._end()
         self._health.close()
+
+    def _end(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._lease.close()
 
     def _spawn(self, launch: Launch) -> None:
         # A vLLM that is killed can leave its tier in /dev/shm. Under the lease's name, it is removed.
         self._running, self._lease = launch, Lease()
+        self._changed = None
         argv = launch.argv(self._host, self._port)
         if launch.tier.is_managed:
-            argv += connector_flags(self._lease.name)
+            argv += connector_flags(self._lease.name, launch.kv_folder)
         if not self._log:
             self._progress.say(f"Running {shlex.join(argv)}")
         self.process = Process(

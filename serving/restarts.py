@@ -48,6 +48,8 @@ class Restarts:
                 self._progress.say(f"{replica.name.capitalize()} is back")
         elif replica.process.exit_code is not None:
             self._back_off(replica, state, replica.exit_report(keep_as="died"), now_s)
+        else:
+            replica.stop_if_weights_changed()
 
     def _back_off(self, replica: Replica, state: _State, report: str, now_s: float) -> None:
         if state.serving_since_s is not None and now_s - state.serving_since_s >= STABLE_S:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +13,7 @@ import httpx
 from serving import logs
 from serving.errors import ServingError
 from serving.flags import ExtraFlags
+from serving.kv_sweep import sweeping
 from serving.launch import Launch
 from serving.model_files import downloading_bytes
 from serving.ports import LOOPBACK, check_port, free_ports, local_url
@@ -47,12 +48,15 @@ class Stack:
         self.replicas: list[Replica] = []
         self._launches, self._plan, self._log_dir, self._progress = launches, gateway, log_dir, progress
         self._gateway: Process | None = None
+        self._sweeper = ExitStack()
         # A proxy from the environment cannot reach this machine's loopback.
         self._client = httpx.Client(trust_env=False, timeout=5)
 
     def __enter__(self) -> Self:
         try:
             self._check()
+            if shared := self._launches[0].shared:
+                self._sweeper.enter_context(sweeping(shared.kv_dir, self._progress))
             self._start_engines()
             self._start_gateway()
         except BaseException:
@@ -117,7 +121,7 @@ class Stack:
         # vLLM would demand this key of the gateway, which has none to give.
         environment = {name: value for name, value in launch.environment.items() if name != "VLLM_API_KEY"}
         launch = replace(launch, environment=environment)
-        self._progress.say(f"Replica {number} has {launch.tier.summary}")
+        self._progress.say(f"Replica {number} has {launch.tiers_summary}")
         self._progress.say(f"Replica {number} logs to {log}")
         self.replicas.append(
             Replica(f"replica {number}", launch, LOOPBACK, port, log, EXIT_S, self._progress)
@@ -174,4 +178,5 @@ class Stack:
                     process.wait()
         for replica in self.replicas:
             replica.close()
+        self._sweeper.close()
         self._client.close()

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from serving import ram_tier
@@ -19,6 +19,10 @@ from serving.vllm_flags import Offered
 
 SIZE_FLAG = "--kv-offloading-size"
 CONNECTOR_FLAG = "--kv-transfer-config"
+
+# The shared folder is read through the RAM tier, so it needs one even where the GPU's cache is larger.
+_LEAST_STAGING_BYTES = GIB
+_UNKNOWN_CACHE_BYTES = 16 * GIB
 
 _OR_SET = f"or set {SIZE_FLAG} GIB"
 
@@ -57,7 +61,7 @@ def obstacle(engine: Engine, offered: Offered, flags: ExtraFlags) -> str | None:
         if flags.value(flag) not in (None, "native"):
             return f"your {flag} decides its tiers"
     if flags.spans_machines:
-        return f"it spans machines, whose memory is not known here; set {SIZE_FLAG} GIB on each"
+        return f"it spans machines, where a RAM tier needs {SIZE_FLAG} GIB on each and vLLM shares no folder"
     return None
 
 
@@ -68,7 +72,11 @@ def left_alone(flags: ExtraFlags, reason: str) -> RamTier:
 
 
 def size_ram_tiers(
-    placements: Sequence[Placement], flags: Sequence[ExtraFlags], weights_bytes: int, lease: Lease | None
+    placements: Sequence[Placement],
+    flags: Sequence[ExtraFlags],
+    weights_bytes: int,
+    has_kv_dir: bool,
+    lease: Lease | None,
 ) -> list[RamTier]:
     """One for each placement and its flags. What they will take is reserved on `lease`."""
     engines = footprint(placements, flags[0], weights_bytes)
@@ -76,6 +84,11 @@ def size_ram_tiers(
     with reservations() as reserved_bytes:
         room = ram_tier.room_for_tiers(read_host_memory(os.environ), engines, reserved_bytes)
         tiers = choose_tiers(asked_gib(flags[0]), caches, flags[0].ranks, room)
+        if has_kv_dir:
+            # Starting without the tier would be starting without the folder, which was asked for.
+            tiers = [replace(tier, is_default=False) for tier in tiers]
+            if not tiers[0].gib:
+                tiers = staging_tiers(caches, flags[0].ranks, room)
         if lease and (total_gib := flags[0].ranks * sum(float(tier.gib or 0) for tier in tiers)):
             lease.reserve(int(total_gib * GIB) + engines.own_bytes)
     return tiers
@@ -108,6 +121,23 @@ def choose_tiers(gib: float | None, caches: Sequence[int | None], ranks: int, ro
             is_managed=True,
         )
         for size, cache in zip(ram_tier.tier_bytes(known, ranks, room.size_bytes), known, strict=True)
+    ]
+
+
+def staging_tiers(caches: Sequence[int | None], ranks: int, room: Room) -> list[RamTier]:
+    spare = f"{as_gib(room.size_bytes)} GiB is spare {room.source}. {room.remedy}, {_OR_SET}"
+    wanted = [size or _UNKNOWN_CACHE_BYTES for size in caches]
+    sizes = list(map(min, wanted, ram_tier.tier_bytes(wanted, ranks, room.size_bytes)))
+    if any(size < min(most, _LEAST_STAGING_BYTES) for size, most in zip(sizes, wanted, strict=True)):
+        raise ServingError(f"--kv-dir is read through a RAM tier of at least 1 GiB, and {spare}")
+    return [
+        RamTier(
+            as_gib(size),
+            f"a RAM tier of {as_gib(size)} GiB, only to read the shared folder through. "
+            f"A prompt whose cache is larger may be prefilled again. For a larger tier: {spare}",
+            is_managed=True,
+        )
+        for size in sizes
     ]
 
 

@@ -1,7 +1,8 @@
-"""Asking a vLLM which flags it has. It takes ten seconds or more to answer, so the answer is kept."""
+"""Asking a vLLM what it is. It takes ten seconds or more to list its flags, so that answer is kept."""
 
 import hashlib
 import os
+import re
 import tempfile
 import time
 from contextlib import suppress
@@ -35,14 +36,27 @@ def offered_flags(engine: Engine, progress: Progress) -> Offered:
     return parse_help(text)
 
 
+def vllm_version(engine: Engine, progress: Progress) -> str:
+    """Never from the cache, which can miss an upgrade."""
+    argv = [*engine.command[:-1], "--version"]
+    text, exit_code = _output(argv, "Asking vLLM for its version", progress)
+    if exit_code or not (versions := re.findall(r"^\d+\.\d+\S*$", text, re.MULTILINE)):
+        raise ServingError(f"`{' '.join(argv)}` did not give vLLM's version:\n{cause(text)}")
+    return str(versions[-1])
+
+
 def _ask(engine: Engine, progress: Progress) -> str:
     argv = [*engine.command, "--help=all"]
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "help.log"
-        # Newer Pythons colour argparse's help.
-        with Process(argv, os.environ | {"PYTHON_COLORS": "0"}, log, grace_s=0) as process:
-            progress.until("Asking vLLM which flags it has", lambda: process.exit_code is not None)
-        text = log.read_text(errors="replace")
-    if process.exit_code or "--port" not in parse_help(text):
+    text, exit_code = _output(argv, "Asking vLLM which flags it has", progress)
+    if exit_code or "--port" not in parse_help(text):
         raise ServingError(f"`{' '.join(argv)}` did not list vLLM's flags:\n{cause(text)}")
     return text
+
+
+def _output(argv: list[str], title: str, progress: Progress) -> tuple[str, int | None]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "output.log"
+        # Newer Pythons colour argparse's help.
+        with Process(argv, os.environ | {"PYTHON_COLORS": "0"}, log, grace_s=0) as process:
+            progress.until(title, lambda: process.exit_code is not None)
+        return log.read_text(errors="replace"), process.exit_code

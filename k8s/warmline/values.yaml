@@ -68,6 +68,9 @@ engineDefaults:
   # The RAM tier. `auto` sizes it from the memory that you request in `resources`, and 0 is no tier.
   # A number is added to the default request.
   kvOffloadGiB: auto
+  # A ReadWriteMany claim in which replicas share their KV cache, so that a move or a rollout costs no prefill.
+  # The bounds are for the whole claim. Unless you size the RAM tier, it adds 16 GiB a GPU to the default request.
+  kvDir: {existingClaim: "", maxGiB: 256, maxHours: 24}
   # /dev/shm, besides the RAM tier.
   shmGiB: 4
   # More flags for vLLM. They override the chart's and Warmline's.

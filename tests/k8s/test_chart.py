@@ -54,6 +54,8 @@ def test_the_gateway_takes_the_rendered_settings(example, tmp_path):
         ({"engineDefaults": {"extraArgs": ["--port=9"]}}, "--port cannot be set"),
         ({"images": {"registry": ""}}, "images.registry"),
         ({"engineDefaults": {"kvOffloadGiB": "plenty"}}, "kvOffloadGiB"),
+        ({"engineDefaults": {"kvOffloadGiB": 0, "kvDir": {"existingClaim": "kv"}}}, "through the RAM tier"),
+        ({"engineDefaults": {"kvDir": {"maxGiB": 0}}}, "maxGiB"),
         ({"models": [{"name": "a"}]}, "missing property 'model'"),
         ({"models": [{"model": "a/m", "gpu": 2}]}, "'gpu' not allowed"),
         ({"models": [{"model": "a/m"}, {"model": "b/m"}]}, "b/m needs a `name`"),
@@ -128,6 +130,30 @@ def test_each_example_has_room_for_a_tier_beside_gpus_of_80_gb(example):
         cache = cache_bytes(placement, flags, weights_bytes)
         [tier] = choose_tiers(asked_gib(flags), [cache], 1, room)
         assert 1.5 * cache < float(tier.gib) * GIB <= room.size_bytes
+
+
+@pytest.mark.parametrize(
+    ("own", "memory", "shm", "is_sized_by_the_launcher"),
+    [
+        ({}, "32Gi", "20Gi", True),
+        ({"resources": {"requests": {"memory": "99Gi"}}}, "99Gi", "99Gi", True),
+        ({"kvOffloadGiB": 8}, "24Gi", "12Gi", False),
+    ],
+)
+def test_a_shared_folder_is_mounted_and_has_memory_to_be_read_through(
+    own, memory, shm, is_sized_by_the_launcher
+):
+    [spec] = engines([{"model": "m", "kvDir": {"existingClaim": "kv", "maxHours": 0.5}} | own])
+    pod = spec["template"]["spec"]
+    [container] = pod["containers"]
+    assert container["args"][-3:] == ["--kv-dir=/kv", "--kv-dir-gib=256", "--kv-dir-hours=0.5"]
+    assert {"name": "kv", "mountPath": "/kv"} in container["volumeMounts"]
+    assert pod["volumes"][1:] == [
+        {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shm}},
+        {"name": "kv", "persistentVolumeClaim": {"claimName": "kv"}},
+    ]
+    assert container["resources"]["requests"]["memory"] == memory
+    assert (POD_REQUEST in [each["name"] for each in container["env"]]) == is_sized_by_the_launcher
 
 
 def test_a_models_own_values_win_even_when_empty_and_reach_no_other_model():

@@ -40,6 +40,7 @@ def parser():
     parser.add_argument("--fault", choices=["crash", "hang", "deaf", "tier", "drain"])
     # Only on request, so that other tests reserve none of the machine's memory.
     if os.environ.get("FAKE_VLLM_TIERS"):
+        parser.add_argument("--lora-modules")
         parser.add_argument("--kv-offloading-size", type=float)
         parser.add_argument("--kv-transfer-config", type=json.loads)
     for flag in SWITCHES:

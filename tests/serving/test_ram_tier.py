@@ -10,6 +10,7 @@ from serving import leases, tiers
 from serving.errors import ServingError
 from serving.flags import ExtraFlags
 from serving.host_memory import GIB, POD_REQUEST, HostMemory, cgroup_free_bytes, read_host_memory
+from serving.kv_dir import KvDir
 from serving.launch import plan_launches
 from serving.leases import Lease
 from serving.progress import Progress
@@ -43,12 +44,12 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr("serving.launch.offered_flags", lambda *_: offered)
     monkeypatch.setattr(leases, "SHM", tmp_path)
 
-    def plan(memory, words="", replicas=1, gpus=1, visible=None, lease=None, **gpu):
+    def plan(memory, words="", replicas=1, gpus=1, visible=None, lease=None, kv_dir=None, **gpu):
         monkeypatch.setattr(tiers, "read_host_memory", lambda _: memory)
         fake_nvml.install(monkeypatch, *(FakeGpu(f"GPU-{index}", **gpu) for index in range(gpus)))
         if visible:
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        return plan_launches([model, *words.split()], Progress(), replicas, lease=lease)
+        return plan_launches([model, *words.split()], Progress(), replicas, lease=lease, kv_dir=kv_dir)
 
     plan.offered = offered
     return plan
@@ -112,6 +113,25 @@ def test_an_operators_own_connector_keeps_its_size_and_gets_nothing_added(plan):
 def test_a_size_in_vllms_config_file_counts(plan, tmp_path, setting, size):
     (tmp_path / "vllm.yaml").write_text(setting)
     assert sizes(plan(host(1000), f"--config {tmp_path}/vllm.yaml")) == [size]
+
+
+def test_a_shared_folder_gets_a_tier_to_be_read_through(plan, tmp_path, monkeypatch):
+    monkeypatch.setattr("serving.launch.identify", lambda *_: None)
+    kv_dir = KvDir(tmp_path / "kv", GIB, 60)
+    for memory, size in [(host(1000), "240"), (host(1000, pod=78), "60"), (host(1000, pod=16), "8")]:
+        [launch] = plan(memory, kv_dir=kv_dir)
+        assert sizes([launch]) == [size]
+        assert launch.tier.is_managed and not launch.tier.is_default
+    with pytest.raises(ServingError, match="at least 1 GiB, and 0 GiB is spare in the memory that the pod"):
+        plan(host(1000, pod=8), kv_dir=kv_dir)
+    for words in (
+        "--kv-offloading-size 0",
+        "--nnodes 2",
+        "--kv-transfer-config {}",
+        "--no-enable-prefix-caching",
+    ):
+        with pytest.raises(ServingError, match="--kv-dir cannot be used"):
+            plan(host(1000), words, kv_dir=kv_dir)
 
 
 def test_a_vllm_without_the_flag(plan):

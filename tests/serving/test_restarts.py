@@ -25,6 +25,9 @@ class Puppet:
             raise StartFailed("it failed")
         return self.outcome == "healthy"
 
+    def stop_if_weights_changed(self):
+        return False
+
     def exit_report(self, keep_as):
         return "it died"
 

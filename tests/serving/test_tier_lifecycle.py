@@ -8,10 +8,12 @@ import sys
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from serving.flags import ExtraFlags
 from serving.host_memory import SHM
 from tests.fakes.background import wait_until
+from warmline.cli import app
 
 SMALL = ("--kv-cache-memory-bytes", "16M")
 
@@ -100,3 +102,44 @@ def test_as_a_containers_first_process_it_waits_for_the_drain_and_gives_the_exit
     (sandbox.folder / "drained").touch()
     assert outer.wait(timeout=60) == 0
     assert shm_files(sandbox) == []
+
+
+@pytest.fixture
+def weights(sandbox):
+    (sandbox.folder / "model").mkdir()
+    (file := sandbox.folder / "model" / "model.safetensors").write_text("old")
+    return file
+
+
+def test_weights_that_change_while_they_load_are_never_served(sandbox, weights):
+    words = ["--port", sandbox.port, *SMALL, "--kv-dir", sandbox.folder / "kv", "--fault", "hang"]
+    engine = sandbox.warmline("engine", weights.parent, *words)
+    wait_until(lambda: sandbox.journal("start"), timeout_s=120)
+    weights.write_text("new")
+    assert engine.wait() != 0
+    assert "has changed since it was read" in engine.stderr
+    assert len(sandbox.journal("start")) == 1 and sandbox.processes() == []
+
+
+def test_a_replaced_adapter_restarts_its_engine_under_another_key(sandbox, weights):
+    (adapter := sandbox.folder / "adapter").mkdir()
+    (adapter / "adapter_model.safetensors").write_text("old")
+    up = sandbox.up(
+        weights.parent, *SMALL, "--kv-dir", sandbox.folder / "kv", "--lora-modules", f"a={adapter}"
+    )
+    up.wait_for("Warmline is ready")
+    (adapter / "adapter_model.safetensors").write_text("new")
+    up.wait_for("Replica 1 is back")
+    configs = [
+        json.loads(text)["kv_connector_extra_config"] for text in values(sandbox, "--kv-transfer-config")
+    ]
+    first, *_, last = [config["secondary_tiers"][0]["root_dir"] for config in configs]
+    assert first != last and first in up.stderr
+
+
+@pytest.mark.parametrize(
+    "word", ["--kv-dir-gib=0", "--kv-dir-gib=nan", "--kv-dir-hours=-1", "--kv-dir-hours=inf"]
+)
+def test_a_bound_must_be_a_bound(word):
+    result = CliRunner().invoke(app, ["engine", "./no-such-model", word])
+    assert result.exit_code == 2 and "above 0" in result.output

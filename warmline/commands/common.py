@@ -1,14 +1,18 @@
 """What the commands have in common."""
 
+import math
 import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
+
+if TYPE_CHECKING:
+    from serving.kv_dir import KvDir
 
 # Flags that a command does not know are the engine's.
 PASS_THROUGH = {"ignore_unknown_options": True}
@@ -23,6 +27,14 @@ EngineArguments = Annotated[
         show_default=False,
     ),
 ]
+
+KvDirPath = Annotated[
+    str,
+    typer.Option(metavar="DIR", help="A folder in which replicas share their KV cache.", show_default=False),
+]
+KvDirGib = Annotated[float, typer.Option(help="The most that --kv-dir holds.")]
+KvDirHours = Annotated[float, typer.Option(help="The longest that --kv-dir keeps a file.")]
+KV_DIR_GIB, KV_DIR_HOURS = 256, 24
 
 Key = Annotated[
     str | None, typer.Option(help="An admin key of the gateway at --url.", envvar="WARMLINE_ADMIN_KEY")
@@ -58,6 +70,16 @@ def reported(command: str, *errors: type[Exception], exit_code: int = 1) -> Iter
     except errors as error:
         typer.echo(f"warmline {command}: {error}", err=True)
         raise typer.Exit(exit_code) from None
+
+
+def kv_dir_from(path: str, gib: float, hours: float) -> "KvDir | None":
+    """An empty path is no folder, so that a script can pass a variable that may be unset."""
+    from serving.kv_dir import KvDir
+
+    for flag, value in (("--kv-dir-gib", gib), ("--kv-dir-hours", hours)):
+        if not 0 < value * 2**30 < math.inf:
+            raise typer.BadParameter("it must be a number above 0", param_hint=flag)
+    return KvDir(Path(path).expanduser().absolute(), int(gib * 2**30), hours * 3600) if path else None
 
 
 def interrupt_on_signals() -> None:

@@ -11,14 +11,20 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmline.commands.common import (
+    KV_DIR_GIB,
+    KV_DIR_HOURS,
     Config,
     DataDir,
     EngineArguments,
     Host,
+    KvDirGib,
+    KvDirHours,
+    KvDirPath,
     NoAuth,
     Policy,
     Port,
     interrupt_on_signals,
+    kv_dir_from,
     reported,
 )
 
@@ -35,6 +41,9 @@ def up(
     config: Config = None,
     policy: Policy = None,
     no_auth: NoAuth = False,
+    kv_dir: KvDirPath = "",
+    kv_dir_gib: KvDirGib = KV_DIR_GIB,
+    kv_dir_hours: KvDirHours = KV_DIR_HOURS,
 ) -> None:
     """Run engines and the gateway on this machine, until Ctrl-C."""
     interrupt_on_signals()
@@ -63,10 +72,11 @@ def up(
         environment["WARMLINE_LOG_FORMAT"] = "text"
     gateway = GatewayPlan(settings.host, settings.port, environment, flags, drain_s=settings.drain_s)
 
+    folder = kv_dir_from(kv_dir, kv_dir_gib, kv_dir_hours)
     progress = Progress()
     with reported("up", ServingError, OSError), closing(Lease()) as lease:
         check_port(settings.host, settings.port)
-        launches = plan_launches(arguments or [], progress, replicas, lease=lease)
+        launches = plan_launches(arguments or [], progress, replicas, lease=lease, kv_dir=folder)
         progress.say(f"Serving {launches[0].model} with {launches[0].engine.name}, replicas: {replicas}")
         if caveat := launches[0].engine.caveat:
             progress.say(caveat)

@@ -32,6 +32,9 @@
 {{- fail "extraArgs: --port cannot be set, since the probes and the gateways call the chart's port" }}
 {{- end }}
 {{- end }}
+{{- if and (.kvDir | default dict).existingClaim (not .kvOffloadGiB) }}
+{{- fail (printf "models: the kvDir of %s is read through the RAM tier, so set kvOffloadGiB to auto or a size" .name) }}
+{{- end }}
 {{- $most := int (ternary .autoscaling.maxReplicas .replicas .autoscaling.enabled) }}
 {{- $shared := or (gt $most 1) (ne (toString .rollout.maxSurge) "0") }}
 {{- if and $shared .storage.size (not .storage.existingClaim) (eq .storage.accessMode "ReadWriteOnce") }}

@@ -22,6 +22,12 @@ spec:
 {{- if $isAuto }}
 {{- $memory = (.resources.requests | default dict).memory | default (.resources.limits | default dict).memory }}
 {{- end }}
+{{- /* An upgrade with --reuse-values has no default for it. */}}
+{{- $kvDir := .kvDir | default dict }}
+{{- if and $kvDir.existingClaim $isAuto (not $memory) }}
+{{- /* The folder is read through a RAM tier. */}}
+{{- $shmGiB = add $shmGiB (mul (max 1 .gpus) 16) }}
+{{- end }}
 {{- $graceSeconds := add .lingerSeconds .drainSeconds 30 }}
 ---
 apiVersion: apps/v1
@@ -78,6 +84,15 @@ spec:
             {{- with $tierGiB }}
             - --kv-offloading-size={{ . }}
             {{- end }}
+            {{- if $kvDir.existingClaim }}
+            - --kv-dir=/kv
+            {{- with $kvDir.maxGiB }}
+            - --kv-dir-gib={{ . }}
+            {{- end }}
+            {{- with $kvDir.maxHours }}
+            - --kv-dir-hours={{ . }}
+            {{- end }}
+            {{- end }}
             {{- range .extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -89,7 +104,7 @@ spec:
             {{- with $.Values.huggingFace.secret }}
             {{- include "warmline.fromSecret" (list "HF_TOKEN" . $.Values.huggingFace.key) | nindent 12 }}
             {{- end }}
-            {{- if $memory }}
+            {{- if or $memory (and $kvDir.existingClaim $isAuto) }}
             - name: POD_MEMORY_REQUEST_BYTES
               valueFrom:
                 resourceFieldRef: {resource: requests.memory, divisor: "1"}
@@ -128,6 +143,9 @@ spec:
           volumeMounts:
             - {name: models, mountPath: /models}
             - {name: shm, mountPath: /dev/shm}
+            {{- if $kvDir.existingClaim }}
+            - {name: kv, mountPath: /kv}
+            {{- end }}
             {{- with .volumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -140,6 +158,10 @@ spec:
           {{- end }}
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ $memory | default (printf "%dGi" $shmGiB) | toYaml }}}
+        {{- with $kvDir.existingClaim }}
+        - name: kv
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
         {{- with .volumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
