@@ -14,21 +14,25 @@ from gateway.schedule.mirror import Mirror
 from gateway.schedule.news import Ended, Placed, Prefilled, Refused, Schedule, Timed
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.tiers import Tiers
 
 # How soon a waiting call learns that replicas have come or gone.
 _LOOK_AGAIN_S = 0.5
 # Well within the minute after which proxies commonly drop a silent response.
 KEEP_ALIVE_S = 10.0
 
+Replicas = Callable[[], Sequence[str]]
+KeepAlive = Callable[[], Awaitable[None]] | None
+
 
 class Admission:
     def __init__(self, fleet: Fleet, scheduler: Scheduler) -> None:
         self._fleet, self.scheduler = fleet, scheduler
-        self._waiting: dict[Ticket, asyncio.Future[None]] = {}
+        self._waiting: dict[Ticket, asyncio.Event] = {}
         self.waited_calls = 0
         self._timer: asyncio.TimerHandle | None = None
         # Of each replica that is up, as the scheduler last heard: its boot, and the rest.
-        self._told: dict[str, tuple[int, tuple[int | None, bool, float]]] = {}
+        self._told: dict[str, tuple[int, tuple[int | None, bool, float, Tiers | None]]] = {}
         self.peers = peers = Peers()
         self._mirror = Mirror(scheduler, peers.name, peers.tell, time.monotonic)
         self._wants_turn = False
@@ -43,13 +47,29 @@ class Admission:
         peers.on_meeting.append(self._tell_state)
         peers.on_parting.append(self._forget_gateway)
 
-    async def enter(
-        self,
-        demand: Demand,
-        replicas: Callable[[], Sequence[str]],
-        keep_alive: Callable[[], Awaitable[None]] | None = None,
-    ) -> Lease:
+    async def enter(self, demand: Demand, replicas: Replicas, keep_alive: KeepAlive = None) -> Lease:
         """`replicas` says where the call may go now, or raises if nowhere. Hand the lease to `leave`."""
+        deadline_s = time.monotonic() + self.scheduler.max_wait_s
+        while True:
+            lease = await self._admit(demand, replicas, keep_alive)
+            try:
+                if not lease.send_now or await _wait_for_gpu(lease, deadline_s, replicas, keep_alive):
+                    return lease
+            except BaseException:
+                self.leave(lease, Outcome())
+                raise
+            self.leave(lease, Outcome())
+
+    def leave(self, lease: Lease, outcome: Outcome) -> None:
+        lease.release(time.monotonic(), outcome)
+        self._advance()
+
+    def waiting_for(self, urls: Collection[str]) -> int:
+        """This gateway's waiting calls that one of these replicas could take."""
+        in_line = sum(not ticket.replicas.isdisjoint(urls) for ticket in self._waiting)
+        return in_line + sum(len(seat.gpu_queue) for url, seat in self.scheduler.seats.items() if url in urls)
+
+    async def _admit(self, demand: Demand, replicas: Replicas, keep_alive: KeepAlive) -> Lease:
         urls = replicas()
         self._follow_fleet(urls)
         if self.peers.count and not self._is_routine(demand, urls):
@@ -68,14 +88,6 @@ class Admission:
             raise _overloaded(ticket)
         return ticket.lease
 
-    def leave(self, lease: Lease, outcome: Outcome) -> None:
-        lease.release(time.monotonic(), outcome)
-        self._advance()
-
-    def waiting_for(self, urls: Collection[str]) -> int:
-        """This gateway's waiting calls that one of these replicas could take."""
-        return sum(not ticket.replicas.isdisjoint(urls) for ticket in self._waiting)
-
     def _is_routine(self, demand: Demand, urls: Sequence[str]) -> bool:
         """A call needs no turn if it would fit though every gateway started as much at the same moment."""
         rules, now_s = self.scheduler.rules, time.monotonic()
@@ -84,7 +96,7 @@ class Admission:
         self._untold_tokens = tokens if is_routine else 0
         return is_routine
 
-    def _submit_in_turn(self, demand: Demand, replicas: Callable[[], Sequence[str]]) -> Ticket:
+    def _submit_in_turn(self, demand: Demand, replicas: Replicas) -> Ticket:
         self._follow_fleet(urls := replicas())
         # Room that others have made is first for those that wait.
         self._decide()
@@ -96,26 +108,18 @@ class Admission:
         self.scheduler.withdraw(ticket, time.monotonic())
         self._advance()
 
-    async def _wait(
-        self,
-        ticket: Ticket,
-        replicas: Callable[[], Sequence[str]],
-        keep_alive: Callable[[], Awaitable[None]] | None,
-    ) -> None:
-        decided = self._waiting[ticket] = asyncio.get_running_loop().create_future()
-        spoke_s = time.monotonic()
+    async def _wait(self, ticket: Ticket, replicas: Replicas, keep_alive: KeepAlive) -> None:
+        def look_again() -> None:
+            self._follow_fleet(urls := replicas())
+            if ticket.replicas != frozenset(urls):
+                self.scheduler.redirect(ticket, urls)
+            self._advance()
+
+        decided = self._waiting[ticket] = asyncio.Event()
         self.waited_calls += 1
         try:
             self._advance()
-            while not (await asyncio.wait([decided], timeout=_LOOK_AGAIN_S))[0]:
-                urls = replicas()
-                self._follow_fleet(urls)
-                if ticket.replicas != frozenset(urls):
-                    self.scheduler.redirect(ticket, urls)
-                self._advance()
-                if keep_alive and not decided.done() and time.monotonic() - spoke_s >= KEEP_ALIVE_S:
-                    await keep_alive()
-                    spoke_s = time.monotonic()
+            await _hold(decided, look_again, keep_alive)
         finally:
             del self._waiting[ticket]
 
@@ -151,9 +155,8 @@ class Admission:
                 self._wake(ticket)
 
     def _wake(self, ticket: Ticket) -> None:
-        decided = self._waiting.get(ticket)
-        if decided and not decided.done() and (ticket.lease or ticket.retry_after_s):
-            decided.set_result(None)
+        if (decided := self._waiting.get(ticket)) and (ticket.lease or ticket.retry_after_s):
+            decided.set()
 
     def _hear(self, gateway: str, news: Placed | Prefilled | Ended | Refused) -> None:
         if isinstance(news, Placed):
@@ -186,10 +189,11 @@ class Admission:
             if url not in self._told:
                 self._prune(now_s)
             replica = self._fleet.replicas[url]
-            state = replica.kv_tokens, replica.accepts_new, round(replica.weight(now_s), 2)
+            tiers = self._fleet.replicas.tiers_of(replica)
+            state = replica.kv_tokens, replica.accepts_new, round(replica.weight(now_s), 2), tiers
             boot, told = self._told.get(url, (replica.boot, None))
             if boot != replica.boot:
-                self.scheduler.forget_replica(url)
+                self.scheduler.note_restart(url)
             if (boot, told) != (replica.boot, state):
                 self.scheduler.set_replica(url, *state)
                 self._told[url] = replica.boot, state
@@ -199,6 +203,34 @@ class Admission:
         members = {*self._fleet.replicas, *self._fleet.replicas.former}
         self._told = {url: told for url, told in self._told.items() if url in members}
         self.scheduler.prune(members, now_s)
+
+
+async def _wait_for_gpu(lease: Lease, deadline_s: float, replicas: Replicas, keep_alive: KeepAlive) -> bool:
+    """False if the replica went down meanwhile."""
+
+    def look_again() -> None:
+        if lease.replica not in replicas():
+            over.set()
+        elif lease.send_now and time.monotonic() >= deadline_s:
+            lease.send_now()
+
+    over = asyncio.Event()
+    lease.on_sent = over.set
+    await _hold(over, look_again, keep_alive)
+    return lease.replica in replicas() and not lease.send_now
+
+
+async def _hold(over: asyncio.Event, look_again: Callable[[], None], keep_alive: KeepAlive) -> None:
+    spoke_s = time.monotonic()
+    while not over.is_set():
+        try:
+            async with asyncio.timeout(_LOOK_AGAIN_S):
+                await over.wait()
+        except TimeoutError:
+            look_again()
+        if keep_alive and not over.is_set() and time.monotonic() - spoke_s >= KEEP_ALIVE_S:
+            await keep_alive()
+            spoke_s = time.monotonic()
 
 
 def _overloaded(ticket: Ticket) -> ApiError:

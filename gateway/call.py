@@ -14,6 +14,7 @@ from gateway.ledger.trace import Trace
 from gateway.memory import Identity
 from gateway.prompt.composer import Prompt
 from gateway.replicas.model import ServedModel
+from gateway.schedule.tiers import NO_REACH, Reach
 
 
 @dataclass(slots=True)
@@ -33,6 +34,8 @@ class Attempt:
     accepted: bool = True
     # How much of the prompt a provider now holds in its cache, where that is known.
     held_tokens: int | None = None
+    # Where a replica with KV tiers is thought to have the prompt.
+    reach: Reach = NO_REACH
 
 
 @dataclass(slots=True)

@@ -113,6 +113,7 @@ class Dispatcher:
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
             attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
+            attempt.reach = lease.reach
             call.begin(attempt)
             try:
                 # Such a server can have taken its URL while the call waited for its place.

@@ -115,7 +115,7 @@ class Pipeline:
         if client.translator:
             hosted = self.fleet.hosted.get(request.model)
             provider = hosted.hosting.provider if hosted else None
-            fields = client.translator.fitted(request.fields, model.counter.context_tokens, provider)
+            fields = client.translator.fitted(request.fields, model.offered_tokens, provider)
             request = replace(request, fields=fields)
         entry.model = request.model
         entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)

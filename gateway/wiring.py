@@ -22,6 +22,7 @@ from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.upstream import Upstream
+from gateway.store.contexts import Contexts
 from gateway.store.cuts import ForcedCuts
 from gateway.store.errands import Errands
 from gateway.store.facts import Facts
@@ -73,7 +74,7 @@ async def running_pipeline(
         stack.push_async_callback(loops.close)
         stack.push_async_callback(duties.close, _GRACE_S)
         stack.push_async_callback(background.close)
-        loops.start(fleet.watch())
+        loops.start(fleet.watch(Contexts(errands)))
         loops.start(visits.keep_writing())
         yield Pipeline(
             settings,

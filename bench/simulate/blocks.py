@@ -1,19 +1,34 @@
-"""vLLM's pool of KV blocks, and the CPU tier behind it."""
+"""vLLM's pool of KV blocks, and the tiers behind it."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 
 
+class Tier(OrderedDict[Hashable, None]):
+    """Copies of blocks, in the order of eviction."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.blocks = blocks
+
+    def store(self, hashes: Sequence[Hashable]) -> None:
+        if self.blocks:
+            for block in reversed(hashes):
+                self[block] = None
+                self.move_to_end(block)
+            for _ in range(len(self) - self.blocks):
+                self.popitem(last=False)
+
+
 class BlockPool:
     """A block is empty, or in use, or idle and still cached. Only a full block has a hash."""
 
-    def __init__(self, blocks: int, cpu_blocks: int = 0) -> None:
-        self.blocks, self._cpu_blocks = blocks, cpu_blocks
+    def __init__(self, blocks: int, cpu_blocks: int, disk: Tier) -> None:
+        self.blocks, self._cpu, self._disk = blocks, Tier(cpu_blocks), disk
         self._empty = blocks
         self._users: dict[Hashable, int] = {}
-        # Both in the order of eviction. The CPU tier keeps copies of what the GPU holds too.
+        # In the order of eviction.
         self._idle: OrderedDict[Hashable, None] = OrderedDict()
-        self._cpu: OrderedDict[Hashable, None] = OrderedDict()
 
     @property
     def free_blocks(self) -> int:
@@ -28,6 +43,19 @@ class BlockPool:
                 count += 1
             ends.append(count)
         return ends[0], ends[1], ends[2]
+
+    def promote(self, hashes: Sequence[Hashable]) -> int:
+        """Copy to the CPU tier the leading blocks that only the disk has, and count them."""
+        end = start = self.match(hashes)[2] if self._disk else len(hashes)
+        while end < len(hashes) and hashes[end] in self._disk:
+            end += 1
+        if end > start:
+            self._cpu.store(hashes[:end])
+        return end - start
+
+    def offload(self, hashes: Sequence[Hashable]) -> None:
+        self._cpu.store(hashes)
+        self._disk.store(hashes)
 
     def share(self, hashes: Sequence[Hashable]) -> None:
         """Use blocks that are on the GPU."""
@@ -56,15 +84,9 @@ class BlockPool:
 
     def free(self, hashes: Sequence[Hashable], unfilled: int) -> None:
         self._empty += unfilled
-        users, idle, cpu = self._users, self._idle, self._cpu
+        users, idle = self._users, self._idle
         for block in reversed(hashes):
             if others := users.pop(block) - 1:
                 users[block] = others
             else:
                 idle[block] = None
-        if self._cpu_blocks:
-            for block in reversed(hashes):
-                cpu[block] = None
-                cpu.move_to_end(block)
-            for _ in range(len(cpu) - self._cpu_blocks):
-                cpu.popitem(last=False)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import httpx
+from msgspec.structs import replace
 
 from bench.errors import BenchError
 from bench.measure.client import CALL_LIMIT_S
@@ -73,13 +74,13 @@ def check(arguments: Sequence[str], cpu_seconds: bool, seed: int, progress: Prog
     rng, flags = random.Random(seed), ExtraFlags(launch.flags)
     with _engine(launch, progress) as (http, pid):
         card, figures = http.get("/v1/models").json()["data"][0], read_figures(http.get("/metrics").text)
-        if not (figures.kv_tokens and figures.block_tokens):
+        if not (figures.gpu_tokens and figures.block_tokens):
             raise BenchError("the engine's metrics do not give the size of its cache")
         shape = Profile(
             step_s=1,
             token_s=0,
             # vLLM keeps one block for itself.
-            kv_tokens=figures.kv_tokens - figures.block_tokens,
+            kv_tokens=figures.gpu_tokens - figures.block_tokens,
             block_tokens=figures.block_tokens,
             batch_tokens=flags.count("--max-num-batched-tokens"),
             batch_calls=flags.count("--max-num-seqs"),
@@ -100,6 +101,8 @@ def check(arguments: Sequence[str], cpu_seconds: bool, seed: int, progress: Prog
             profile = fit(shape, trials, [measure(trial).seconds for trial in trials])
         with progress.step(f"Running {len(held_out)} agents that outgrow the cache"):
             measured = measure(held_out)
+        if tiers := read_figures(http.get("/metrics").text).tiers:
+            profile = replace(profile, cpu_tokens=tiers.ram_tokens or 0, load_s=tiers.ram_load_s or 0.0)
     return Check(
         profile, sum(len(each.prompts_tokens) for each in held_out), measured, predict(profile, held_out)
     )

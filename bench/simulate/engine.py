@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from bench.simulate.blocks import BlockPool
+from bench.simulate.blocks import BlockPool, Tier
 from bench.simulate.profile import Profile
 
 
@@ -57,10 +57,12 @@ class _Batch:
 
 
 class Engine:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: Profile, disk: Tier | None = None) -> None:
         self.profile, self.totals = profile, Totals()
         self._block_tokens = size = profile.block_tokens
-        self._pool = BlockPool(profile.kv_tokens // size, profile.cpu_tokens // size)
+        self._pool = BlockPool(
+            profile.kv_tokens // size, profile.cpu_tokens // size, Tier(0) if disk is None else disk
+        )
         self._running: list[_Request] = []
         self._waiting: deque[_Request] = deque()
 
@@ -80,6 +82,11 @@ class Engine:
     def kv_usage(self) -> float:
         """As in vLLM's metric, an idle cached block counts as free."""
         return 1 - self._pool.free_blocks / self._pool.blocks
+
+    def promote_s(self, hashes: Sequence[Hashable], prompt_tokens: int) -> float:
+        """Fetch from the disk what it has of a prompt. The request waits this long, and holds up no other."""
+        blocks = self._pool.promote(hashes[: (prompt_tokens - 1) // self._block_tokens])
+        return blocks * self._block_tokens * self.profile.disk_load_s
 
     def add(self, id: Hashable, hashes: Sequence[Hashable], prompt_tokens: int, output_tokens: int) -> None:
         """`hashes` has one for each full block, covering all before it. It may run on into the output."""
@@ -202,6 +209,9 @@ class Engine:
         return Token(request.id, first, last, request.cached_tokens or 0)
 
     def _free(self, request: _Request) -> None:
+        # vLLM offloads prompts, and not what it generates.
+        prompt_blocks = request.prompt_tokens // self._block_tokens
+        self._pool.offload(request.hashes[: min(request.filled_blocks, prompt_blocks)])
         self._pool.free(request.hashes[: request.filled_blocks], request.blocks - request.filled_blocks)
         request.computed_tokens = request.blocks = request.filled_blocks = 0
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import msgspec
 
 from bench.errors import BenchError
+from gateway.schedule.tiers import Tiers
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -24,8 +25,12 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     context_s: Seconds = 0.0
     # For each token brought back from the CPU tier.
     load_s: Seconds = 0.0
+    # And before that from the disk, outside any step.
+    disk_load_s: Seconds = 0.0
     kv_tokens: Count
     cpu_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    # One folder for the whole fleet.
+    disk_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
     block_tokens: Count = 64
     # vLLM's --max-num-batched-tokens and --max-num-seqs.
     batch_tokens: Count = 8192
@@ -34,6 +39,16 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     gpus: Annotated[int, msgspec.Meta(ge=0)] = 1
     # Where the figures came from. It is printed under every result.
     source: str = ""
+
+    @property
+    def tiers(self) -> Tiers | None:
+        """As the gateway would read them."""
+        loads_s = self.load_s, self.load_s + self.disk_load_s
+        return (
+            Tiers(self.kv_tokens, self.cpu_tokens, bool(self.disk_tokens), *loads_s)
+            if self.cpu_tokens
+            else None
+        )
 
 
 def _on_h100s(model: str, gpus: int, parameters: float, layers: int, width: int) -> Profile:
@@ -46,6 +61,8 @@ def _on_h100s(model: str, gpus: int, parameters: float, layers: int, width: int)
         attention_s=4 * layers * width / flops,
         context_s=token_bytes / bytes_per_s,
         load_s=token_bytes / (gpus * 25e9),
+        # An NVMe drive.
+        disk_load_s=token_bytes / 5e9,
         kv_tokens=int(round((gpus * 69e9 - weight_bytes) / token_bytes, -4)),
         gpus=gpus,
         source=f"{model} on {gpus} H100, derived from the data sheet at 55% of peak compute and 80% of peak "

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from simpy import Environment, Event
 
+from bench.simulate.blocks import Tier
 from bench.simulate.engine import Engine
 from bench.simulate.profile import Profile
 
@@ -18,8 +19,8 @@ class Answer(NamedTuple):
 
 
 class Replica:
-    def __init__(self, clock: Environment, profile: Profile) -> None:
-        self._clock, self.engine = clock, Engine(profile)
+    def __init__(self, clock: Environment, profile: Profile, disk: Tier | None = None) -> None:
+        self._clock, self.engine = clock, Engine(profile, disk)
         self._arrival = clock.event()
         # When a run of decode steps began that the engine has not been told of, and when its steps end.
         self._coasting_since_s: float | None = None
@@ -28,10 +29,17 @@ class Replica:
 
     def send(self, blocks: Sequence[int], prompt_tokens: int, output_tokens: int) -> Answer:
         answer = Answer(self._clock.event(), self._clock.event())
-        self._catch_up()
-        self.engine.add(answer, blocks, prompt_tokens, output_tokens)
-        if not self._arrival.triggered:
-            self._arrival.succeed()
+
+        def add(_: Event | None = None) -> None:
+            self._catch_up()
+            self.engine.add(answer, blocks, prompt_tokens, output_tokens)
+            if not self._arrival.triggered:
+                self._arrival.succeed()
+
+        if promote_s := self.engine.promote_s(blocks, prompt_tokens):
+            self._clock.timeout(promote_s).callbacks.append(add)
+        else:
+            add()
         return answer
 
     def _run(self) -> Process:

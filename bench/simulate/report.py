@@ -34,6 +34,7 @@ class Report(Struct, kw_only=True):
     window_s: float
     longest_pause_s: float
     seed: int
+    rollout_s: float | None = None
     profile: Profile
     runs: list[Figures] = []
     turn_limit_s: float | None = None
@@ -57,6 +58,8 @@ def as_text(report: Report) -> str:
     starts = f"start within {report.window_s:g} s" if report.window_s else "all start at once"
     notes = f"Simulated, not measured: {report.workload}, seed {report.seed}; conversations {starts} "
     notes += f"and pause for at most {report.longest_pause_s:g} s. "
+    if report.rollout_s is not None:
+        notes += f"From {report.rollout_s:g} s on, each replica in turn is replaced. "
     if report.calls_too_long:
         left_out = f"{report.calls_too_long:,} of the file's {report.calls_in_file:,} calls are left out: "
         sections.insert(0, wrap(left_out + "a conversation ends where it outgrows the context or the cache."))
@@ -80,7 +83,8 @@ def _capacities(report: Report) -> str:
 
 def _fleet(report: Report, kv_tokens: int) -> str:
     tier = f" and {report.profile.cpu_tokens:,} on the CPU" if report.profile.cpu_tokens else ""
-    return f"{report.replicas:,} × {kv_tokens:,} tokens of KV{tier}"
+    disk = f", and {report.profile.disk_tokens:,} on a shared disk" if report.profile.disk_tokens else ""
+    return f"{report.replicas:,} × {kv_tokens:,} tokens of KV{tier}{disk}"
 
 
 def _row(run: Figures) -> str:

@@ -31,6 +31,8 @@ class Request:
     profile: str
     kv_tokens: int | None
     cpu_tokens: int | None
+    disk_tokens: int | None = None
+    rollout_s: float | None = None
     pressure: float | None = None
     context_tokens: int
     turn_limit_s: float | None
@@ -39,9 +41,8 @@ class Request:
     def __post_init__(self) -> None:
         if unknown := [policy for policy in self.policies if policy not in ROUTERS]:
             raise BenchError(f"policy {unknown[0]!r} is not one of {', '.join(ROUTERS)}")
-        if not math.isfinite(
-            self.window_s + self.longest_pause_s + (self.pressure or 0) + (self.turn_limit_s or 0)
-        ):
+        numbers = self.window_s, self.longest_pause_s, self.pressure, self.turn_limit_s, self.rollout_s
+        if not all(math.isfinite(number or 0) for number in numbers):
             raise BenchError("every number must be finite")
         if self.pressure and (self.kv_tokens or self.turn_limit_s):
             raise BenchError(
@@ -49,8 +50,11 @@ class Request:
             )
 
     def hardware(self) -> Profile:
-        sizes = {"kv_tokens": self.kv_tokens, "cpu_tokens": self.cpu_tokens}
-        return replace(load_profile(self.profile), **{k: v for k, v in sizes.items() if v is not None})
+        sizes = {"kv_tokens": self.kv_tokens, "cpu_tokens": self.cpu_tokens, "disk_tokens": self.disk_tokens}
+        profile = replace(load_profile(self.profile), **{k: v for k, v in sizes.items() if v is not None})
+        if profile.disk_tokens and not profile.cpu_tokens:
+            raise BenchError("a disk tier is read through the CPU tier; give --cpu-tokens too")
+        return profile
 
 
 def _study(request: Request) -> tuple[Study, str, int]:
@@ -74,7 +78,15 @@ def _study(request: Request) -> tuple[Study, str, int]:
     if not scripts:
         raise BenchError(f"{name} has no call that fits {context_tokens:,} tokens")
     scripts = hurried(scripts, request.longest_pause_s)
-    study = Study(scripts, profile, request.replicas, request.window_s, request.seed, request.pressure)
+    study = Study(
+        scripts,
+        profile,
+        request.replicas,
+        request.window_s,
+        request.seed,
+        request.pressure,
+        request.rollout_s,
+    )
     return study, name, sum(map(len, whole.scripts))
 
 
@@ -113,6 +125,7 @@ def simulate(request: Request, say: Callable[[str], None]) -> Report:
         window_s=request.window_s,
         longest_pause_s=request.longest_pause_s,
         seed=request.seed,
+        rollout_s=request.rollout_s,
         profile=study.profile,
         turn_limit_s=request.turn_limit_s,
     )

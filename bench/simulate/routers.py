@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Generator, Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -38,6 +39,12 @@ class RoundRobin:
         yield from ()
         return Passage(self._pick(session))
 
+    def cordon(self, replica: str) -> None:
+        pass
+
+    def replaced(self, replica: str) -> None:
+        pass
+
     def _pick(self, session: str) -> str:
         return self._replicas[next(self._turns) % len(self._replicas)]
 
@@ -61,8 +68,18 @@ class Warmline(RoundRobin):
         self.clock, self.scheduler = clock, Scheduler()
         self._waiters: dict[Ticket, Event] = {}
         self._alarm_s = math.inf
+        kv_tokens = max(profile.kv_tokens, profile.cpu_tokens)
+        self._set = partial(self.scheduler.set_replica, kv_tokens=kv_tokens, tiers=profile.tiers)
         for url in replicas:
-            self.scheduler.set_replica(url, max(profile.kv_tokens, profile.cpu_tokens))
+            self._set(url)
+
+    def cordon(self, replica: str) -> None:
+        self._set(replica, accepts_new=False)
+
+    def replaced(self, replica: str) -> None:
+        self.scheduler.note_restart(replica)
+        self._set(replica)
+        self.advance()
 
     def route(self, session: str, demand: Demand) -> Generator[Event, Any, Passage]:
         while True:
@@ -73,6 +90,7 @@ class Warmline(RoundRobin):
                 yield decided
             if ticket.lease:
                 self.advance()
+                yield from self._wait_for_gpu(ticket, ticket.lease)
                 return _Leased(self, ticket.lease)
             self.refusals += 1
             yield self.clock.timeout(ticket.retry_after_s or 0)
@@ -84,6 +102,15 @@ class Warmline(RoundRobin):
             self._alarm_s = due_s
             # A little late, so that rounding cannot make it early.
             self.clock.timeout(due_s - self.clock.now + 1e-6).callbacks.append(self._ring)
+
+    def _wait_for_gpu(self, ticket: Ticket, lease: Lease) -> Generator[Event, Any, None]:
+        if lease.send_now:
+            sent = self.clock.event()
+            lease.on_sent = sent.succeed
+            left_s = ticket.submitted_s + self.scheduler.max_wait_s - self.clock.now
+            yield sent | self.clock.timeout(max(0.0, left_s))
+        if lease.send_now:
+            lease.send_now()
 
     def _ring(self, _: Event) -> None:
         if self._alarm_s <= self.clock.now:
@@ -99,6 +126,7 @@ class _Leased(Passage):
     def prefilled(self, prompt_tokens: int, cached_tokens: int, span: Span) -> None:
         self._lease.prefilled()
         cost = self._router.scheduler.costs[self.replica]
+        span = span.less(self._lease.reach.reload(prompt_tokens, cached_tokens).seconds)
         cost.observe(prompt_tokens - cached_tokens, cached_tokens, 0, span, self._lease.other_calls)
 
     def release(self, outcome: Outcome) -> None:

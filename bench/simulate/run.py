@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from simpy import Environment
 
+from bench.simulate.blocks import Tier
 from bench.simulate.profile import Profile
 from bench.simulate.replica import Process, Replica
 from bench.simulate.routers import ROUTERS
 from bench.simulate.workload import Arrival
 from gateway.schedule.demand import Demand, Outcome, Sequel
 from gateway.schedule.spans import Span
+
+# As in the chart: how long a replica serves on once it is cordoned.
+_LINGER_S = 60.0
 
 
 @dataclass(slots=True)
@@ -33,9 +38,15 @@ class TooSlow(Exception):
 
 
 class Run:
-    def __init__(self, policy: str, replicas: int, profile: Profile) -> None:
+    def __init__(self, policy: str, replicas: int, profile: Profile, rollout_s: float | None = None) -> None:
         self._clock, self._block_tokens = Environment(), profile.block_tokens
-        self._fleet = {str(number): Replica(self._clock, profile) for number in range(replicas)}
+        self._start = partial(
+            Replica, self._clock, profile, Tier(profile.disk_tokens // profile.block_tokens)
+        )
+        self._fleet = {str(number): self._start() for number in range(replicas)}
+        self._replaced: list[Replica] = []
+        if rollout_s is not None:
+            self._clock.process(self._roll_out(rollout_s))
         self._router = ROUTERS[policy](self._clock, list(self._fleet), profile)
         self._timings = Timings()
         # By session, for each call in progress: now, less the time that its turn has taken.
@@ -48,11 +59,21 @@ class Run:
             turns = sum(1 + sum(not call.calls_tool for call in each.script[:-1]) for each in arrivals)
             clock.process(self._watch(turn_limit_s, turns))
         clock.run(clock.all_of([clock.process(self._client(arrival)) for arrival in arrivals]))
-        totals = [replica.engine.totals for replica in self._fleet.values()]
+        totals = [replica.engine.totals for replica in (*self._fleet.values(), *self._replaced)]
         timings.prefilled_tokens = sum(each.prefilled_tokens for each in totals)
         timings.preemptions = sum(each.preemptions for each in totals)
         timings.refusals, timings.done_s = self._router.refusals, clock.now
         return timings
+
+    def _roll_out(self, at_s: float) -> Process:
+        """A successor is ready at once, and calls in progress finish."""
+        yield self._clock.timeout(at_s)
+        for name in self._fleet:
+            self._router.cordon(name)
+            yield self._clock.timeout(_LINGER_S)
+            self._replaced.append(self._fleet[name])
+            self._fleet[name] = self._start()
+            self._router.replaced(name)
 
     def _watch(self, limit_s: float, turns: int) -> Process:
         seen = ended_late = 0

@@ -50,6 +50,8 @@ class Study:
     seed: int
     # If set, KV memory is sized so that the conversations' final sizes sum to this many times the fleet's.
     pressure: float | None = None
+    # If set, when the replicas begin to be replaced, one after another.
+    rollout_s: float | None = None
 
     def within(self, turn_limit_s: float, policy: str, conversations: int) -> Figures | None:
         """The run, if its 95th-percentile turn is within the limit."""
@@ -63,7 +65,7 @@ class Study:
         profile, arrivals = self.profile, draw(self.scripts, conversations, self.window_s, self.seed)
         if self.pressure:
             profile = replace(profile, kv_tokens=self._kv_tokens_for(arrivals, self.pressure))
-        timings = Run(policy, self.replicas, profile).play(arrivals, turn_limit_s)
+        timings = Run(policy, self.replicas, profile, self.rollout_s).play(arrivals, turn_limit_s)
         return _figures(policy, conversations, profile, timings, floor_tokens(arrivals, profile.block_tokens))
 
     def _kv_tokens_for(self, arrivals: Sequence[Arrival], pressure: float) -> int:

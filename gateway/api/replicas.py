@@ -16,6 +16,7 @@ from gateway.config import Settings, replica_url
 from gateway.console.fleet import replica_state
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
+from gateway.replicas.ranks import split_rank
 from gateway.replicas.roster import Action, Roster
 from gateway.tenants.origins import is_loopback
 
@@ -87,7 +88,8 @@ async def _read(request: Request) -> _Change:
     body = await request.state.client.read_body(_MAX_BODY_BYTES)
     try:
         asked = msgspec.json.decode(body, type=_Change)
-        return _Change(replica_url(asked.url), asked.replica_api_key)
+        server, _ = split_rank(asked.url)
+        return _Change(replica_url(server) + asked.url.removeprefix(server), asked.replica_api_key)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(400, f"The body must be JSON with a `url`: {error}", code="invalid_json") from None
     except ValidationError as error:

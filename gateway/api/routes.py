@@ -29,7 +29,7 @@ def _card(name: str, model: ServedModel, request: Request) -> dict[str, object]:
         "object": "model",
         "created": model.created_s,
         "owned_by": "warmline",
-        "max_model_len": model.counter.context_tokens,
+        "max_model_len": model.offered_tokens,
     }
     if _is_anthropic(request):
         card |= {
@@ -37,7 +37,7 @@ def _card(name: str, model: ServedModel, request: Request) -> dict[str, object]:
             "display_name": name,
             "created_at": datetime.fromtimestamp(model.created_s, UTC).isoformat(),
             "lifecycle": "active",
-            "max_input_tokens": model.counter.context_tokens,
+            "max_input_tokens": model.offered_tokens,
         }
     return card
 

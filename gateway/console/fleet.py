@@ -4,12 +4,13 @@ from gateway.hosted.model import HostedModel
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
 from gateway.schedule.scheduler import Load, Scheduler
+from gateway.schedule.tiers import Tiers
 
 
 def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, object]:
     """`now_s` is monotonic."""
     return {
-        "waiting_calls": scheduler.waiting_calls,
+        "waiting_calls": scheduler.waiting_calls + scheduler.queued_calls,
         "replicas": [
             _replica(replica, replica_state(replica, fleet), scheduler.load(url, now_s))
             for url, replica in fleet.replicas.items()
@@ -36,6 +37,10 @@ def replica_state(replica: Replica, fleet: Fleet) -> str:
     return "down" if replica.fault else "starting"
 
 
+def _tiers(tiers: Tiers | None) -> dict[str, object] | None:
+    return tiers and {"gpu_tokens": tiers.gpu_tokens, "ram_tokens": tiers.ram_tokens, "disk": tiers.has_disk}
+
+
 def _replica(replica: Replica, state: str, load: Load) -> dict[str, object]:
     if not replica.up:
         load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
@@ -45,5 +50,6 @@ def _replica(replica: Replica, state: str, load: Load) -> dict[str, object]:
         "fault": replica.fault,
         "models": list(replica.cards),
         "kv_tokens": replica.kv_tokens,
+        "tiers": _tiers(replica.tiers),
         **load._asdict(),
     }

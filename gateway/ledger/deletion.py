@@ -1,6 +1,5 @@
 """Retention, and deletion by tenant."""
 
-import hashlib
 import math
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from gateway.ledger.clean import clean_text
 from gateway.ledger.spill import Spill
 from gateway.ledger.tables import DAY_S, HOUR_S
 from gateway.store.delete import delete_rows
+from gateway.store.salts import renew_salt, tenant_digest
 from gateway.store.sql import exclusive, is_sqlite, put
 from gateway.store.tables import metadata, whole_metadata
 
@@ -56,10 +56,6 @@ def sweep(database: Engine, spill: Spill, retention: Retention, now_s: float) ->
         yield from delete_rows(database, table, condition)
 
 
-def tenant_digest(tenant: str) -> bytes:
-    return hashlib.sha256(tenant.encode()).digest()
-
-
 def forget_tenant(database: Engine, data_dir: Path, tenant: str) -> Counter[str]:
     """Delete all that is stored of a tenant, and count the rows by table. Gateways may be running."""
     tenant, deleted = clean_text(tenant), Counter[str]()
@@ -82,6 +78,7 @@ def forget_tenant(database: Engine, data_dir: Path, tenant: str) -> Counter[str]
                 deleted[table.name] += count
                 refuse_calls(_HOLD_S)
     finally:
+        renew_salt(database, tenant)
         refuse_calls(0)
     if is_sqlite(database):
         with database.connect() as connection:

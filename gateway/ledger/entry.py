@@ -42,6 +42,9 @@ class Entry:
     cache_write_tokens: int = 0
     output_tokens: int = 0
     estimated: bool = False
+    # Modelled: the cached tokens that were reloaded from the RAM tier and from the disk tier.
+    ram_tokens: int = 0
+    disk_tokens: int = 0
     # The input that no earlier call of the conversation had.
     distinct_tokens: int = 0
     # Kept out of the prompt by caps, and by cuts.
@@ -55,6 +58,8 @@ class Entry:
     prefill_s: float = 0.0
     saved_s: float = 0.0
     lost_s: float = 0.0
+    # And the time that reloads took, which `saved_s` allows for.
+    reload_s: float = 0.0
 
     cause: Cause | None = None
     lost_tokens: int = 0

@@ -9,12 +9,13 @@ import msgspec
 from sqlalchemy import Connection, Engine, exc, select
 
 from gateway.ledger.clean import clean_entry
-from gateway.ledger.deletion import Retention, tenant_digest
+from gateway.ledger.deletion import Retention
 from gateway.ledger.exchanges import Exchange, Scribe
 from gateway.ledger.rollups import add_calls
 from gateway.ledger.spill import Batch, Spill, decode_batch, rows_in
 from gateway.ledger.tables import DAY_S, batches, forgotten
 from gateway.ledger.transcripts import add_exchange
+from gateway.store.salts import tenant_digest
 from gateway.store.sql import exclusive, put
 
 log = logging.getLogger(__name__)

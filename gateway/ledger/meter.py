@@ -15,12 +15,13 @@ class Meter:
 
     def learn(self, attempt: Attempt, counts: Counts) -> None:
         if attempt.output_s is not None and not counts.estimated:
+            reload = attempt.reach.reload(counts.input_tokens, counts.cached_tokens)
             self._costs[attempt.replica].observe(
                 counts.input_tokens - counts.cached_tokens,
                 counts.cached_tokens,
                 # A stream's time is that of its first token, which the prefill gives.
                 0 if attempt.streamed else max(0, counts.output_tokens - 1),
-                Span(attempt.started_s, attempt.output_s),
+                Span(attempt.started_s, attempt.output_s).less(reload.seconds),
                 attempt.other_calls,
             )
 
@@ -32,5 +33,6 @@ class Meter:
         prefill_s, cached_tokens = self._costs[attempt.replica].prefill_s, counts.cached_tokens
         new_tokens = counts.input_tokens - cached_tokens
         entry.prefill_s = prefill_s(new_tokens, cached_tokens)
-        entry.saved_s = prefill_s(cached_tokens, 0)
+        entry.ram_tokens, entry.disk_tokens, entry.reload_s = attempt.reach.reload(*counts[:2])
+        entry.saved_s = max(0.0, prefill_s(cached_tokens, 0) - entry.reload_s)
         entry.lost_s = prefill_s(min(entry.lost_tokens, new_tokens), cached_tokens)

@@ -28,6 +28,8 @@ MEASURES = (
     "calls",
     "input_tokens",
     "cached_tokens",
+    "ram_tokens",
+    "disk_tokens",
     "cache_write_tokens",
     "output_tokens",
     "distinct_tokens",
@@ -39,6 +41,7 @@ MEASURES = (
     "prefill_s",
     "saved_s",
     "lost_s",
+    "reload_s",
 )
 BRIEF_MEASURES = (
     "calls",

@@ -22,6 +22,7 @@ _USAGE_COLUMNS = {
     "Saved s": "saved_s",
     "Lost s": "lost_s",
 }
+_TIER_COLUMNS = {"From RAM": "ram_tokens", "From disk": "disk_tokens"}
 _TURN_COLUMNS = {
     "Conversation": "conversation",
     "Tenant": "tenant",
@@ -51,7 +52,8 @@ def usage_text(report: Report) -> str:
     last = (
         {"Lost tokens": "lost_tokens"} if by == "cause" else {"Rounds": "rounds_median", "p95": "rounds_p95"}
     )
-    sections = [_table({by.title(): by} | _USAGE_COLUMNS | last, groups), _lines(_findings(report))]
+    tiers = {label: key for label, key in _TIER_COLUMNS.items() if total.get(key)}
+    sections = [_table({by.title(): by} | _USAGE_COLUMNS | tiers | last, groups), _lines(_findings(report))]
     if turns := report["heaviest_turns"]:
         sections.append("Heaviest turns\n" + _table(_TURN_COLUMNS, turns))
     if heads := report["largest_heads"]:
@@ -76,6 +78,11 @@ def _findings(report: Report) -> Iterable[str]:
         times = f", so each was read {read / distinct:,.1f} times" if distinct else ""
         yield f"Tokens read: {read:,}, of which {distinct:,} were distinct{times}."
         yield f"Tokens prefilled: {read - cached:,}. The cache served {cached / read:.1%}."
+        # With --url, an older gateway may be the one that answers.
+        ram, disk = total.get("ram_tokens", 0), total.get("disk_tokens", 0)
+        if ram or disk:
+            tiers = f"{cached - ram - disk:,} from the GPU, {ram:,} from RAM and {disk:,} from disk"
+            yield f"Cached tokens, as modelled: {tiers}. Reloading took {_cell(total['reload_s'])} s."
         yield (
             f"Prefill, as modelled: {_cell(total['prefill_s'])} s spent, {_cell(total['lost_s'])} s of it on "
             f"misses; {_cell(total['saved_s'])} s saved."
@@ -141,6 +148,11 @@ def _conversation(conversation: Report) -> str:
 def _notes(call: Report) -> Iterable[str]:
     yield from (call[name] for name in ("kind", "outcome") if call[name] not in ("client", "ok"))
     yield from ["cold"] * (call["cause"] == "cold") + ["estimated"] * call["estimated"]
+    yield from (
+        f"{call[key]:,} {label[0].lower()}{label[1:]}"
+        for label, key in _TIER_COLUMNS.items()
+        if call.get(key)
+    )
     for name in ("edits", "guard", "observed"):
         if call[name] not in (None, "none"):
             yield f"{name}: {call[name]}"

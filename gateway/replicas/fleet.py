@@ -16,12 +16,12 @@ from gateway.prompt.traits import Traits
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.health import Replica
 from gateway.replicas.members import Members
-from gateway.replicas.model import ModelFacts, ServedModel, model_facts
+from gateway.replicas.model import ModelFacts, ServedModel, context_lengths, model_facts
 from gateway.replicas.rendering import Renderer
 from gateway.replicas.rounds import Rounds
-from gateway.replicas.standing import Standing
 from gateway.replicas.template import measure_overhead
-from gateway.replicas.tokenizer import tokenizer_or_estimate
+from gateway.replicas.tokenizer import Tokenizers
+from gateway.store.contexts import Contexts
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,9 @@ _RECHECK_TIMEOUT_S = 1.0
 class Fleet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.replicas = Members()
-        self.set_members(dict.fromkeys(settings.replicas, False), gently=False)
+        self.replicas = Members(settings.health_interval_s)
+        self.replicas.set_servers(dict.fromkeys(settings.replicas, False), gently=False)
+        self._tokenizers = Tokenizers()
         self.hosted = {name: HostedModel(name, settings) for name in settings.hosted}
         self._stand_ins = {model.stand_in.url: model.stand_in for model in self.hosted.values()}
         self._warned: set[str] = set()
@@ -96,18 +97,6 @@ class Fleet:
         """Each name that a client may use, and the served model that it means."""
         return self._names
 
-    def set_members(self, cordoned_by_url: Mapping[str, bool], gently: bool = True) -> None:
-        replicas = self.replicas
-        for url in replicas.keys() - cordoned_by_url.keys():
-            replicas.former[url] = replicas.pop(url)
-            replicas[url].cordoned = True
-        for url, cordoned in cordoned_by_url.items():
-            if url not in replicas:
-                # Its calls in flight stay watched, but it must be found up anew.
-                replicas[url] = replicas.former.pop(url) if url in replicas.former else Replica(url)
-                replicas[url].standing = Standing(self._settings.health_interval_s, ramps=gently)
-            replicas[url].cordoned = cordoned
-
     async def recheck(self, url: str, since_s: float) -> None:
         """Read a replica's `boot`, `rendering` and `busy_calls`, unless that was done after `since_s`.
 
@@ -119,7 +108,7 @@ class Fleet:
             with suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(replica.recheck(self._http, since_s), _RECHECK_TIMEOUT_S)
 
-    async def watch(self) -> None:
+    async def watch(self, contexts: Contexts | None = None) -> None:
         """Probe the replicas until cancelled."""
         async with httpx.AsyncClient(
             headers=self._settings.replica_headers,
@@ -129,23 +118,32 @@ class Fleet:
             trust_env=False,
         ) as http:
             self._http = http
-            await Rounds(
-                self.replicas, http, self._settings.health_interval_s, partial(self._learn, http)
-            ).run()
+            learn = partial(self._learn, http, contexts or Contexts())
+            await Rounds(self.replicas, http, self._settings.health_interval_s, learn).run()
 
-    async def _learn(self, http: httpx.AsyncClient) -> bool:
+    async def _learn(self, http: httpx.AsyncClient, contexts: Contexts) -> bool:
         listings = [replica.cards for replica in self.replicas.values()]
         # A model and its adapters have the same facts, and share one tokenizer and memo.
-        known = {model.facts: model for model in self.models.values()}
+        known = {
+            model.facts: model
+            for model in self.models.values()
+            if not model.is_hosted
+            and model.counter.tokenizer is await self._tokenizers.get(model.facts.tokenizer_source)
+        }
         models: dict[str, ServedModel] = {}
         listed = {name for cards in listings for name in cards}
         names = sorted(listed - self.hosted.keys())
         for name in names:
             facts = model_facts(name, listings, self._settings)
+            shortest_tokens = facts.context_tokens
+            if lengths := context_lengths(name, listings):
+                steady = await contexts.tokens(facts.base, lengths)
+                facts = facts._replace(context_tokens=min(steady, self._settings.context_tokens or steady))
             if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
                 if model not in models.values():
                     await self._follow_template(http, name, model)
                 models[name] = known[model.facts] = model
+                model.offered_tokens = min(shortest_tokens, model.facts.context_tokens)
         self._serve(models)
         self._warn_of_names(listed, is_whole=all(listings) and bool(listings or not self._settings.discover))
         return len(models) == len(names)
@@ -170,8 +168,11 @@ class Fleet:
     async def _load(self, http: httpx.AsyncClient, name: str, facts: ModelFacts) -> ServedModel | None:
         if not (urls := self.replicas_for(name, salted=True) or self.replicas_for(name)):
             return None
-        tokenizer = await asyncio.to_thread(tokenizer_or_estimate, facts.tokenizer_source)
-        renderer, source = Renderer(http, urls[0], name), (urls[0], self.replicas[urls[0]].boot)
+        tokenizer = await self._tokenizers.get(facts.tokenizer_source)
+        renderer, source = (
+            Renderer(http, self.replicas[urls[0]].server_url, name),
+            (urls[0], self.replicas[urls[0]].boot),
+        )
         overhead, traits = Overhead(), Traits()
         try:
             if self.replicas[urls[0]].is_vllm:
@@ -193,5 +194,5 @@ class Fleet:
         for url in rendering[:1]:
             if self._traits_source[model.facts] != (source := (url, self.replicas[url].boot)):
                 with suppress(httpx.RequestError):
-                    model.traits = await probe_traits(Renderer(http, url, name))
+                    model.traits = await probe_traits(Renderer(http, self.replicas[url].server_url, name))
                     self._traits_source[model.facts] = source

@@ -14,8 +14,10 @@ from xxhash import xxh32_intdigest
 from gateway.api.request import PATHS
 from gateway.replicas.metrics import Figures, read_figures
 from gateway.replicas.pulse import Pulse
+from gateway.replicas.ranks import MetricsPage, rank_headers, split_rank
 from gateway.replicas.rendering import NotRendered, Renderer, said
 from gateway.replicas.standing import Standing
+from gateway.schedule.tiers import Tiers
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +52,10 @@ class _ModelList(msgspec.Struct):
 @dataclass(slots=True)
 class Replica:
     url: str
+    # Where calls go, and for one of several data-parallel ranks, which it is.
+    server_url: str = field(init=False)
+    rank: int | None = field(init=False)
+    page: MetricsPage = field(init=False)
     standing: Standing = field(default_factory=Standing)
     pulse: Pulse = field(default_factory=Pulse)
     # A cordoned replica keeps its conversations, and drains as they end.
@@ -57,8 +63,13 @@ class Replica:
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
     cards: dict[str, ModelCard] = field(default_factory=dict)
     block_tokens: int | None = None
-    # What its prefix cache can hold.
+    # What its prefix cache can hold in memory, and its tiers if it has more than the GPU's.
     kv_tokens: int | None = None
+    tiers: Tiers | None = None
+    # As of the last time that it had served a call, before any restart.
+    had_disk: bool = False
+    # How many its server has. 0 when unknown.
+    ranks: int = 0
     # Changes when the process has restarted: its start time in milliseconds, or for a server that does not
     # give one, when the gateway noticed. 0 until either is known.
     boot: int = 0
@@ -84,6 +95,14 @@ class Replica:
     _read_s: float = -inf
     # When a health check last made one.
     _sought_s: float = -inf
+
+    def __post_init__(self) -> None:
+        self.server_url, self.rank = split_rank(self.url)
+        self.page = MetricsPage(self.server_url)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return rank_headers(self.rank)
 
     @property
     def up(self) -> bool:
@@ -112,12 +131,12 @@ class Replica:
     async def probe(self, http: httpx.AsyncClient) -> None:
         try:
             if self._has_health or not self.standing.answers:
-                health = await http.get(f"{self.url}/health")
+                health = await http.get(f"{self.server_url}/health")
                 if health.is_server_error:
                     health.raise_for_status()
                 # Not every OpenAI-compatible server has the route.
                 self._has_health = health.is_success
-            listing = (await http.get(f"{self.url}/v1/models")).raise_for_status()
+            listing = (await http.get(f"{self.server_url}/v1/models")).raise_for_status()
             self.cards = {
                 card.id: card for card in msgspec.json.decode(listing.content, type=_ModelList).data
             }
@@ -195,17 +214,19 @@ class Replica:
     async def _read_metrics(self, http: httpx.AsyncClient) -> None:
         before, boot = self._figures, self.boot
         with suppress(httpx.RequestError):
-            page = await http.get(f"{self.url}/metrics")
+            page = await self.page.get(http)
             self._has_metrics = page.is_success or page.is_server_error
             if page.is_success:
-                self._figures = read_figures(page.text)
+                self._figures = read_figures(page.text, self.rank or 0)
             elif not self._has_metrics:
                 self._figures = None
         figures = self._figures
         self.pulse.counted(figures.work if figures else (), time.monotonic())
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
-            self.kv_tokens = figures.kv_tokens
+            self.kv_tokens, self.tiers, self.ranks = figures.kv_tokens, figures.tiers, figures.ranks
+            if figures.prompt_tokens:
+                self.had_disk = bool(figures.tiers and figures.tiers.has_disk)
         if figures and figures.started_ms:
             self.boot = figures.started_ms
         elif self._was_lost or (before and figures and figures.prompt_tokens < before.prompt_tokens):
@@ -218,5 +239,5 @@ class Replica:
     async def _read_rendering(self, http: httpx.AsyncClient) -> None:
         if self.is_vllm and (model := self.base_model):
             with suppress(NotRendered, httpx.RequestError):
-                ids = await Renderer(http, self.url, model).ids(_FIXED_PROMPT)
+                ids = await Renderer(http, self.server_url, model).ids(_FIXED_PROMPT)
                 self.rendering = xxh32_intdigest(msgspec.json.encode(ids)) or 1

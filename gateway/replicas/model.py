@@ -24,12 +24,21 @@ class ModelFacts(NamedTuple):
 
 def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings: Settings) -> ModelFacts:
     """One answer for all the replicas that list a model, so that no cut depends on where a call goes."""
-    cards = [cards.get(cards[name].parent or name, cards[name]) for cards in listings if name in cards]
-    contexts = [
-        tokens for tokens in (*(card.max_model_len for card in cards), settings.context_tokens) if tokens
-    ]
+    cards = _base_cards(name, listings)
+    contexts = [tokens for tokens in (*context_lengths(name, listings), settings.context_tokens) if tokens]
     source = settings.tokenizer or min(card.root or card.id for card in cards)
     return ModelFacts(source, min(contexts, default=ASSUMED_CONTEXT_TOKENS), min(card.id for card in cards))
+
+
+def context_lengths(name: str, listings: Sequence[Mapping[str, ModelCard]]) -> list[int]:
+    """Of the replicas that serve the model, or the one under it, and that state a context."""
+    bases = {card.id for card in _base_cards(name, listings)}
+    cards = (cards[base] for cards in listings for base in bases if base in cards)
+    return [card.max_model_len for card in cards if card.max_model_len]
+
+
+def _base_cards(name: str, listings: Sequence[Mapping[str, ModelCard]]) -> list[ModelCard]:
+    return [cards.get(cards[name].parent or name, cards[name]) for cards in listings if name in cards]
 
 
 class ServedModel:
@@ -38,6 +47,8 @@ class ServedModel:
     ) -> None:
         self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
         self.traits = Traits()
+        # What clients are told. It is a little less than the context of the cuts when a replica has less.
+        self.offered_tokens = facts.context_tokens
         self.created_s = int(time.time())
         self.reader = Reader(counter, settings.memo_bytes // 2)
         self.shaper = Shaper(counter, settings.output_reserve, settings.memo_bytes // 2)

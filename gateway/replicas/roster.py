@@ -11,11 +11,12 @@ from typing import Literal, TypeVar
 import sqlalchemy
 from sqlalchemy.exc import SQLAlchemyError
 
-from gateway.api.errors import ApiError
+from gateway.api.errors import ApiError, invalid
 from gateway.background.chores import Chores
 from gateway.config import Settings
 from gateway.replicas.discovery import Source
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.ranks import split_rank
 from gateway.store.errors import reason
 from gateway.store.replicas import StoredReplica, forget_replica, keep_replica, stored_replicas
 
@@ -30,12 +31,13 @@ _FIRST_ANSWER_S = 3.0
 
 
 def members(configured: Sequence[str], stored: Sequence[StoredReplica]) -> dict[str, bool]:
-    """Whether each is cordoned."""
+    """Whether each server is cordoned, and any of their ranks that is so by itself."""
     states = dict.fromkeys(configured, "open") | {
         r.url: r.state for r in stored if r.added or r.url in configured
     }
     kept = {url: state == "cordoned" for url, state in states.items() if state != "removed"}
-    return kept or dict.fromkeys(configured, False)
+    kept = kept or dict.fromkeys(configured, False)
+    return kept | {r.url: True for r in stored if r.url not in kept and split_rank(r.url)[0] in kept}
 
 
 class Roster:
@@ -51,7 +53,7 @@ class Roster:
         self._seen: set[str] = set()
         self._apply(at_start=True)
         for url in settings.replicas:
-            if url not in fleet.replicas:
+            if url not in fleet.replicas.servers:
                 log.warning("replica %s stays removed until `warmline replicas add` brings it back", url)
 
     @asynccontextmanager
@@ -83,15 +85,22 @@ class Roster:
 
     async def _change(self, action: Action, url: str) -> None:
         replicas, added = self._fleet.replicas, url not in self._named()
-        if action == "add" and url in replicas:
+        server, rank = split_rank(url)
+        if rank is not None and action in ("add", "remove"):
+            raise invalid(
+                "url", f"A rank can be cordoned, but is added and removed with its server, {server}."
+            )
+        if action == "add" and url in replicas.servers:
             return
-        if action != "add" and url not in replicas:
+        if action != "add" and url not in replicas and url not in replicas.servers:
             raise ApiError(404, f"{url} is not one of the replicas.", code="not_found", param="url")
-        if action == "remove" and len(replicas) == 1:
+        if action == "remove" and len(replicas.servers) == 1:
             raise ApiError(409, "That is the only replica. Add another first.", code="last_replica")
         if action == "cordon":
-            await self._stored(keep_replica, StoredReplica(url, "cordoned", added))
-        elif (action == "remove") == added:
+            await self._stored(keep_replica, StoredReplica(url, "cordoned", added and rank is None))
+            return
+        await self._forget_ranks(url)
+        if rank is not None or (action == "remove") == added:
             # It is now as the settings have it.
             await self._stored(forget_replica, url)
         else:
@@ -116,7 +125,13 @@ class Roster:
         for url in self._seen - self._named().keys():
             if any(change.url == url and not change.added for change in self._changes):
                 await self._stored(forget_replica, url)
+            await self._forget_ranks(url)
             self._seen.discard(url)
+
+    async def _forget_ranks(self, server_url: str) -> None:
+        for change in self._changes:
+            if change.url != server_url == split_rank(change.url)[0]:
+                await self._stored(forget_replica, change.url)
 
     def _named(self) -> dict[str, bool]:
         """By the settings or a source, and whether a source has it cordoned."""
@@ -127,7 +142,9 @@ class Roster:
         named = self._named()
         self._seen |= named.keys()
         kept = members(list(named), self._changes)
-        self._fleet.set_members({url: kept[url] or named.get(url, False) for url in kept}, not at_start)
+        self._fleet.replicas.set_servers(
+            {url: kept[url] or named.get(url, False) for url in kept}, not at_start
+        )
 
     async def _stored(self, work: Callable[..., T], *arguments: object) -> T:
         async with asyncio.timeout(_STORE_TIMEOUT_S):

@@ -71,6 +71,8 @@ class Rounds:
         before = replica.up, replica.cards, replica.boot
         self._checked_s[replica.url] = time.monotonic()
         await replica.probe(self._http)
+        ranks = self._members.follow_ranks(replica)
+        await asyncio.gather(*map(self._check, ranks))
         if (replica.up, replica.cards, replica.boot) != before:
             self._learn_at_s = -inf
 

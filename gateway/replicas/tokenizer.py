@@ -1,6 +1,8 @@
 """Load a model's tokenizer."""
 
+import asyncio
 import logging
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from gateway.prompt.tokens import ESTIMATE, Tokenizer
 log = logging.getLogger(__name__)
 
 _FILE = "tokenizer.json"
+FIRST_RETRY_S, _LONGEST_RETRY_S = 2.0, 300.0
 
 
 class NoTokenizer(Exception):
@@ -38,7 +41,43 @@ def tokenizer_or_estimate(source: str) -> Tokenizer:
     try:
         return load_tokenizer(source)
     except NoTokenizer as error:
-        log.warning("estimating three bytes a token (set --tokenizer for exact counts), as %s", error)
+        log.warning("estimating three bytes a token until a tokenizer loads (see --tokenizer), as %s", error)
+        return ESTIMATE
+
+
+class Tokenizers:
+    """By source. One that failed to load is tried again in the background, less and less often."""
+
+    def __init__(self) -> None:
+        self._tokenizers: dict[str, Tokenizer] = {}
+        # The latest try, when the next is due, and the pause before the one after that.
+        self._retries: dict[str, tuple[asyncio.Future[Tokenizer] | None, float, float]] = {}
+
+    async def get(self, source: str) -> Tokenizer:
+        """Only the first try is waited for."""
+        if source not in self._tokenizers:
+            self._tokenizers[source] = await asyncio.to_thread(tokenizer_or_estimate, source)
+            self._retries[source] = None, time.monotonic() + FIRST_RETRY_S, FIRST_RETRY_S
+        if self._tokenizers[source] is ESTIMATE:
+            self._retry(source)
+        return self._tokenizers[source]
+
+    def _retry(self, source: str) -> None:
+        tried, due_s, pause_s = self._retries[source]
+        if tried and not tried.done():
+            return
+        if tried and tried.result() is not ESTIMATE:
+            self._tokenizers[source] = tried.result()
+        elif time.monotonic() >= due_s:
+            tried = asyncio.get_running_loop().run_in_executor(None, _quietly, source)
+            pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
+            self._retries[source] = tried, time.monotonic() + pause_s, pause_s
+
+
+def _quietly(source: str) -> Tokenizer:
+    try:
+        return load_tokenizer(source)
+    except NoTokenizer:
         return ESTIMATE
 
 

@@ -45,10 +45,12 @@ class _ReplicaResponse:
         self._deadline, self._cause = asyncio.timeout(None), ""
         self._http: aiohttp.ClientResponse
 
-    async def open(self, session: aiohttp.ClientSession, url: str, body: bytes) -> aiohttp.ClientResponse:
+    async def open(
+        self, session: aiohttp.ClientSession, url: str, body: bytes, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
         try:
             async with self._deadline:
-                self._http = await session.post(url, data=body, allow_redirects=False)
+                self._http = await session.post(url, data=body, headers=headers, allow_redirects=False)
         except TimeoutError:
             if self._deadline.expired():
                 raise ReplicaFailed(self._cause) from None
@@ -104,7 +106,7 @@ class Upstream:
         replica.pulse.flights.add(response.flight)
         replica.last_model, replica.last_path = attempt.prompt.sketch.model, path
         try:
-            async with await response.open(self._session, replica.url + path, body):
+            async with await response.open(self._session, replica.server_url + path, body, replica.headers):
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             replica.mark_down("it cannot be reached")

@@ -52,9 +52,9 @@ async def try_out(replica: Replica, http: httpx.AsyncClient) -> None:
 async def _send(replica: Replica, http: httpx.AsyncClient) -> httpx.Response:
     prompt = {"messages": [said("user")]} if replica.last_path == PATHS["chat"] else {"prompt": "a"}
     return await http.post(
-        replica.url + replica.last_path,
+        replica.server_url + replica.last_path,
         json={"model": replica.called_model(), **prompt, "max_tokens": 1},
-        headers={"user-agent": TRIAL_AGENT},
+        headers={"user-agent": TRIAL_AGENT, **replica.headers},
         timeout=None,
     )
 

@@ -11,6 +11,7 @@ _CORRECTION_GAIN, _CORRECTION_FADING = 0.25, 0.01
 _MARGIN_ROUNDS, _MARGIN_SHARE = 2, 0.15
 _HEADROOM_ROUNDS, _HEADROOM_SHARE = 10, 0.3
 _LEAST_CORRECTION, _MOST_CORRECTION = 0.25, 4.0
+_MOVED_GAIN = 0.25
 
 
 def _blend(mean: float, sample: float) -> float:
@@ -26,6 +27,8 @@ class Capacity:
     # What a call generates, and what a round of a tool loop adds in all.
     output_tokens: float = 0.0
     round_tokens: float = 0.0
+    # The share of moves that found their cache. No metric says whether a disk tier is shared.
+    moved_hits: float = 1.0
     # Below 1 where others use the replica too; above where conversations share more than their heads.
     _correction: float = 1.0
     _per_engine_token: float = 1.0
@@ -43,6 +46,10 @@ class Capacity:
         if not self.output_tokens:
             self.output_tokens, self.round_tokens, self._correction, self._per_engine_token = learned
             self._update()
+
+    def counted(self, engine_tokens: int | None) -> float:
+        """A size that the engine gives, as the gateway would count it. An unknown one is endless."""
+        return (engine_tokens or math.inf) * self._per_engine_token
 
     def margin_tokens(self, agents: int) -> float:
         return min(_MARGIN_ROUNDS * agents * self.round_tokens, _MARGIN_SHARE * self.tokens)
@@ -75,5 +82,10 @@ class Capacity:
         self._update()
         return surprise >= -slack
 
+    def saw_moved(self, expected_tokens: int, found_tokens: int) -> None:
+        """A conversation came from another replica, and looked for itself in the disk tier."""
+        if expected_tokens > _SLACK_TOKENS:
+            self.moved_hits += _MOVED_GAIN * ((2 * found_tokens > expected_tokens) - self.moved_hits)
+
     def _update(self) -> None:
-        self.tokens = (self.reported_tokens or math.inf) * self._correction * self._per_engine_token
+        self.tokens = self.counted(self.reported_tokens) * self._correction

@@ -27,7 +27,7 @@ class Claims:
         """`tokens` are those beyond the head."""
         if tokens <= 0:
             return 0.0
-        return self.gaps.claim_s(seat.prefill_s(tokens, head.tokens), tokens / seat.capacity.tokens)
+        return self.gaps.claim_s(seat.miss_s(tokens, head.tokens), tokens / seat.capacity.tokens)
 
     def watch(self, seat: Seat, resident: Resident) -> None:
         if resident.claim_until_s is not None:

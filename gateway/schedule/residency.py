@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.schedule.demand import Outcome, Sequel
+from gateway.schedule.demand import Demand, Outcome, Sequel
 
 # How long after a turn its conversation is expected back.
 _RESTING_S = 120.0
@@ -92,9 +92,18 @@ class Residency:
         # And the ones that are idle on a guess that they will be back.
         self.guessed_claims = 0
         self.known: OrderedDict[Hashable, Resident] = OrderedDict()
+        # Whether the cache holds no conversation but those, as after the replica's restart.
+        self.knows_all = False
         self._held: OrderedDict[Resident, None] = OrderedDict()
         self._spare: OrderedDict[Resident, None] = OrderedDict()
         self._resting: OrderedDict[Resident, None] = OrderedDict()
+
+    def kept_tokens(self, demand: Demand) -> int:
+        """What is left of the prompt that the conversation last sent here."""
+        if (resident := self.known.get(demand.conversation)) is None:
+            return 0 if self.knows_all else demand.warm_tokens
+        kept_tokens = resident.head.tokens + resident.tokens - resident.lost_tokens
+        return 0 if resident.zone is Zone.EVICTED else min(demand.warm_tokens, kept_tokens)
 
     def start(self, conversation: Hashable, tenant: str, head: Head, tokens: int) -> Resident:
         resident = self.known.setdefault(conversation, Resident(conversation, tenant, head))
@@ -151,6 +160,7 @@ class Residency:
             if oldest.calls:
                 self.known.move_to_end(oldest.conversation)
             elif len(self.known) > _REMEMBERED_CONVERSATIONS or oldest.idle_since_s < now_s - _REMEMBERED_S:
+                self.knows_all &= oldest.zone is Zone.EVICTED
                 self._evict(self.known.pop(oldest.conversation))
             else:
                 return

@@ -24,7 +24,7 @@ class Rules:
         self, ticket: Ticket, home: Seat | None, seats: Callable[[], Iterable[Seat]], now_s: float
     ) -> Seat | None:
         """The replica for a call that has just come, or None if it must wait."""
-        if home is None or home.has_evicted(ticket.demand):
+        if home is None or not home.retains(ticket.demand):
             return self._cheapest(ticket, seats(), now_s, pressed=False)
         if not self._may_stay(ticket, home):
             # Room elsewhere is better spent on a waiting call that has no cache to lose.
@@ -32,7 +32,7 @@ class Rules:
                 None if self._line.first(home.url) else self._cheapest(ticket, seats(), now_s, pressed=True)
             )
         wait_s = home.backlog.wait_s(now_s)
-        if wait_s <= max(_LEAST_WAIT_TO_MOVE_S, home.prefill_s(ticket.demand.prompt_tokens, 0)):
+        if wait_s <= max(_LEAST_WAIT_TO_MOVE_S, home.miss_s(ticket.demand.prompt_tokens, 0)):
             return home
         other = self._cheapest(ticket, seats(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home
@@ -45,7 +45,7 @@ class Rules:
     def is_routine(self, demand: Demand, unseen_tokens: int, now_s: float) -> bool:
         """Whether the call stays on its replica at once, even if `unseen_tokens` more have started there."""
         home = self._seats.get(demand.warm_on or "")
-        if home is None or home.has_evicted(demand) or home.backlog.wait_s(now_s) > _LEAST_WAIT_TO_MOVE_S:
+        if home is None or not home.retains(demand) or home.backlog.wait_s(now_s) > _LEAST_WAIT_TO_MOVE_S:
             return False
         if resident := self._claimed(demand, now_s):
             # Also under pressure, where its claim could lapse while it waited for a turn.
@@ -128,9 +128,6 @@ class Rules:
 
 
 def open_to(ticket: Ticket, seats: Iterable[Seat]) -> list[Seat]:
-    """A draining replica takes only its warm conversations, unless no other is left."""
-    seats = list(seats)
-    demand = ticket.demand
-    return [
-        s for s in seats if s.accepts_new or (s.url == demand.warm_on and not s.has_evicted(demand))
-    ] or seats
+    """A draining replica takes only the conversations that it retains, unless no other is left."""
+    seats, demand = list(seats), ticket.demand
+    return [s for s in seats if s.accepts_new or (s.url == demand.warm_on and s.retains(demand))] or seats

@@ -14,6 +14,7 @@ from gateway.schedule.residency import Head
 from gateway.schedule.rules import Rules
 from gateway.schedule.seat import Seat
 from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.tiers import Tiers
 from gateway.schedule.witness import Witness
 
 _LEAST_WEIGHT = 0.01
@@ -38,7 +39,7 @@ class Scheduler:
     """Call `advance` once `next_due_s` has come, which any other method may bring forward."""
 
     def __init__(self, max_wait_s: float = 120.0, max_waiting_calls: int = 4096) -> None:
-        self._max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
+        self.max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
         self.witness = Witness()
         self.costs = Costs(lambda *sample: self.witness.timed(*sample))
         self._tenant_tokens: Counter[str] = Counter()
@@ -50,9 +51,16 @@ class Scheduler:
         self._offers_s: dict[str, float] = {}
 
     def set_replica(
-        self, url: str, kv_tokens: int | None, accepts_new: bool = True, weight: float = 1.0
+        self,
+        url: str,
+        kv_tokens: int | None,
+        accepts_new: bool = True,
+        weight: float = 1.0,
+        tiers: Tiers | None = None,
     ) -> None:
+        """`kv_tokens` is what it keeps in memory: the size of its GPU's cache, or of a larger RAM tier."""
         seat = self.seat(url)
+        seat.tiers = tiers
         seat.capacity.report(kv_tokens)
         seat.accepts_new, seat.weight = accepts_new, max(_LEAST_WEIGHT, weight)
         self._offer(seat)
@@ -63,6 +71,11 @@ class Scheduler:
             for resident in list(seat.residency.actives):
                 seat.residency.unclaim(resident)
         self._offers_s.pop(url, None)
+
+    def note_restart(self, url: str) -> None:
+        self.forget_replica(url)
+        seat = self.seat(url)
+        seat.residency.knows_all = seat.on_gpu.knows_all = True
 
     def prune(self, members: Collection[str], now_s: float) -> None:
         """Forget the replicas that have left the fleet, unless another gateway still uses them."""
@@ -94,7 +107,7 @@ class Scheduler:
         self._lapse_claims(now_s)
         self._line.reorder()
         decided = []
-        while (oldest := next(iter(self._line), None)) and oldest.submitted_s + self._max_wait_s <= now_s:
+        while (oldest := next(iter(self._line), None)) and oldest.submitted_s + self.max_wait_s <= now_s:
             self._line.remove(oldest)
             self._end_wait(oldest, now_s)
             decided.append(oldest)
@@ -119,7 +132,7 @@ class Scheduler:
         """None while no call waits. It may lie in the past."""
         if not (oldest := next(iter(self._line), None)):
             return None
-        due_s = min(oldest.submitted_s + self._max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
+        due_s = min(oldest.submitted_s + self.max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
         return max(oldest.submitted_s, due_s)
 
     def withdraw(self, ticket: Ticket, now_s: float | None = None) -> None:
@@ -178,17 +191,22 @@ class Scheduler:
 
     @property
     def waiting_calls(self) -> int:
-        """This gateway's own."""
+        """This gateway's own, in the line."""
         return self._line.own_calls
+
+    @property
+    def queued_calls(self) -> int:
+        """Those that have a replica, and wait for its GPU."""
+        return sum(len(seat.gpu_queue) for seat in self.seats.values())
 
     def load(self, url: str, now_s: float) -> Load:
         if (seat := self.seats.get(url)) is None:
             return Load()
         self._lapse_claims(now_s)
         return Load(
-            seat.own_calls,
+            seat.own_calls - len(seat.gpu_queue),
             seat.backlog.tokens,
-            self._line.own_calls_from(url),
+            self._line.own_calls_from(url) + len(seat.gpu_queue),
             seat.residency.active.tokens,
             *seat.residency.expected_back(now_s),
         )
@@ -245,7 +263,7 @@ class Scheduler:
         return ticket
 
     def _refuse(self, ticket: Ticket) -> None:
-        ticket.retry_after_s = max(1.0, self._max_wait_s / 4)
+        ticket.retry_after_s = max(1.0, self.max_wait_s / 4)
         self.witness.refused(ticket)
 
     def _admit(self, ticket: Ticket, seat: Seat, now_s: float) -> None:
@@ -253,7 +271,6 @@ class Scheduler:
             self._leave_home(ticket.demand, for_good=True)
         ticket.lease = seat.start(ticket, now_s, partial(self._release, seat, ticket))
         ticket.lease.on_prefilled = partial(self.witness.prefilled, ticket)
-        seat.own_calls += ticket.is_own
         self.witness.placed(ticket)
 
     def _leave_home(self, demand: Demand, for_good: bool = False) -> None:

@@ -7,8 +7,10 @@ from collections.abc import Callable
 from gateway.schedule.capacity import Capacity
 from gateway.schedule.cost import CostModel
 from gateway.schedule.demand import Demand, Outcome
+from gateway.schedule.gpu_queue import GpuQueue
 from gateway.schedule.residency import Residency, Resident, Tally, Zone
 from gateway.schedule.ticket import Backlog, Lease, Ticket
+from gateway.schedule.tiers import NO_REACH, Reach, Tiers
 
 # What a call costs even when all of it is cached. Without it, every "hi" would follow the first.
 _LEAST_CALL_TOKENS = 256
@@ -20,6 +22,8 @@ _MOVE_FACTOR = 2.0
 _RESTING_WEIGHT = 0.25
 # From this many conversations on a replica, their head is worth prefilling on another.
 _POPULAR_HEAD = 4
+# Of the GPU's cache, what the calls sent to it may take. The engine's own queue then never runs dry.
+_GPU_OVERCOMMIT = 1.5
 
 
 class Seat:
@@ -27,6 +31,9 @@ class Seat:
         self.url, self.cost = url, cost
         self.accepts_new, self.weight = True, 1.0
         self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
+        # With tiers, `residency` is the largest but for a disk, and the GPU's is a part of it.
+        self.tiers: Tiers | None = None
+        self.on_gpu, self.gpu_queue = Residency(Counter()), GpuQueue()
         # Through any gateway, and through this one.
         self.running_calls = self.own_calls = 0
         self.last_call_s = self.last_release_s = -math.inf
@@ -34,9 +41,17 @@ class Seat:
     def resident(self, demand: Demand) -> Resident | None:
         return self.residency.known.get(demand.conversation)
 
-    def has_evicted(self, demand: Demand) -> bool:
+    @property
+    def shares_disk(self) -> bool:
+        """Whether it can load what other replicas have prefilled, and they what it has."""
+        return bool(self.tiers and self.tiers.has_disk) and self.capacity.moved_hits > 0.5
+
+    def retains(self, demand: Demand) -> bool:
+        """Whether the conversation that last came here has a reason to come again."""
+        if not self.accepts_new and self.shares_disk:
+            return False
         resident = self.resident(demand)
-        return resident is not None and resident.zone is Zone.EVICTED
+        return resident is None or resident.zone is not Zone.EVICTED
 
     def warm_tokens(self, ticket: Ticket) -> int:
         """What the cache holds of the prompt, other than as a head that it shares."""
@@ -45,17 +60,23 @@ class Seat:
             return demand.prompt_tokens
         if self.url != demand.warm_on or demand.warm_tokens > demand.prompt_tokens:
             return 0
-        if (resident := self.resident(demand)) is None:
-            return demand.warm_tokens
-        kept_tokens = resident.head.tokens + resident.tokens - resident.lost_tokens
-        return 0 if resident.zone is Zone.EVICTED else min(demand.warm_tokens, kept_tokens)
+        return self.residency.kept_tokens(demand)
 
     def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
         return self.cost.prefill_s(new_tokens, cached_tokens) or new_tokens * _GUESSED_TOKEN_S
 
+    def miss_s(self, tokens: int, cached_tokens: int) -> float:
+        """What it costs to have tokens back that are no longer in its memory."""
+        return self.prefill_s(tokens, cached_tokens) * self._disk_share()
+
     def move_s(self, ticket: Ticket, now_s: float) -> float:
         """The wait at home from which coming here pays. A prefill stalls each running call too."""
-        stalled_s = self.prefill_s(ticket.demand.prompt_tokens, 0) * (self.running_calls + 1)
+        demand = ticket.demand
+        loaded_tokens = self._disk_tokens(demand)
+        stalled_s = self.prefill_s(demand.prompt_tokens - loaded_tokens, loaded_tokens) * (
+            self.running_calls + 1
+        )
+        stalled_s += self.miss_s(loaded_tokens, 0)
         return self.backlog.wait_s(now_s) + _MOVE_FACTOR * stalled_s / self.weight
 
     def price(self, ticket: Ticket, now_s: float) -> tuple[float, float]:
@@ -70,7 +91,8 @@ class Seat:
         elif 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
             in_use = ticket.head in residency.active.heads
             warm_tokens = max(warm_tokens, ticket.head.tokens // (2 if in_use else 1))
-        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens)
+        saved_tokens = max(0, self._disk_tokens(ticket.demand) - warm_tokens) * (1 - self._disk_share())
+        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens - saved_tokens)
         return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
 
     def may_have_room(self, ticket: Ticket) -> bool:
@@ -121,7 +143,7 @@ class Seat:
             return math.inf
         active = self.residency.active
         lost_tokens = max(self.shortfall_tokens(ticket), active.tokens / max(1, active.conversations))
-        return self.last_release_s + self.prefill_s(int(lost_tokens), 0)
+        return self.last_release_s + self.miss_s(int(lost_tokens), 0)
 
     def start(
         self, ticket: Ticket, now_s: float, on_release: Callable[[Lease, float, Outcome], None]
@@ -131,8 +153,10 @@ class Seat:
         if ticket.head in self.residency.cached.heads:
             warm_tokens = max(warm_tokens, ticket.head.tokens)
         testable = before is not None and not before.calls and self.url == demand.warm_on
-        new_tokens = demand.prompt_tokens - warm_tokens
-        queued_s = self.prefill_s(new_tokens, warm_tokens)
+        reach, cached_tokens = self._reach(ticket, warm_tokens), max(warm_tokens, self._disk_tokens(demand))
+        new_tokens = demand.prompt_tokens - cached_tokens
+        queued_s = self.prefill_s(new_tokens, cached_tokens)
+        queued_s += reach.reload(demand.prompt_tokens, cached_tokens).seconds
         backlog.until_s = now_s + backlog.wait_s(now_s) + queued_s
         backlog.tokens += new_tokens
         backlog.seconds += queued_s
@@ -142,7 +166,7 @@ class Seat:
         self.residency.evict_down_to(self.capacity.tokens)
         others, self.last_call_s = self.running_calls, now_s
         self.running_calls += 1
-        return Lease(
+        lease = Lease(
             self.url,
             others,
             demand,
@@ -153,7 +177,15 @@ class Seat:
             new_tokens,
             queued_s,
             on_release,
+            reach=reach,
         )
+        self.own_calls += ticket.is_own
+        if self.tiers:
+            lease.on_gpu = self.on_gpu.start(resident.conversation, demand.tenant, ticket.head, tokens)
+            if ticket.is_own:
+                self.gpu_queue.add(lease, tokens)
+            self._fit_gpu()
+        return lease
 
     def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
         demand, resident, capacity = lease.demand, lease.resident, self.capacity
@@ -163,13 +195,57 @@ class Seat:
             capacity.saw_output(outcome.output_tokens)
         if outcome.prompt_tokens:
             capacity.saw_prompt(demand.prompt_tokens, outcome.prompt_tokens)
-        if outcome.prompt_tokens and outcome.cached_tokens is not None and lease.testable:
-            found_tokens = outcome.cached_tokens * demand.prompt_tokens // outcome.prompt_tokens
-            found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
-            resident.hit = capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
-        tokens = demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0)
-        self.residency.finish(resident, max(0, tokens), outcome, now_s, claim_s)
+        if outcome.prompt_tokens and outcome.cached_tokens is not None:
+            self._saw_cached(lease, outcome.cached_tokens * demand.prompt_tokens // outcome.prompt_tokens)
+        tokens = max(0, demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0))
+        self.residency.finish(resident, tokens, outcome, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
+        if lease.on_gpu:
+            self.on_gpu.finish(lease.on_gpu, tokens, Outcome(), now_s, 0.0)
+            self.gpu_queue.remove(lease)
+            self._fit_gpu()
+
+    def _saw_cached(self, lease: Lease, found_tokens: int) -> None:
+        demand, resident = lease.demand, lease.resident
+        if self.tiers and self.tiers.has_disk and demand.warm_on not in (None, self.url):
+            self.capacity.saw_moved(*(n - lease.expected_tokens for n in (demand.warm_tokens, found_tokens)))
+        # What the disk has would pass for more memory.
+        if lease.testable and not self.shares_disk:
+            found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
+            resident.hit = self.capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
+
+    def _fit_gpu(self) -> None:
+        gpu_tokens = self.capacity.counted(self.tiers.gpu_tokens if self.tiers else None)
+        self.on_gpu.evict_down_to(gpu_tokens)
+        # Each gateway fills its share, so none waits for a call that another is holding back.
+        if self.own_calls:
+            self.gpu_queue.fill(_GPU_OVERCOMMIT * gpu_tokens * self.own_calls / self.running_calls)
+
+    def _disk_tokens(self, demand: Demand) -> int:
+        return demand.warm_tokens if self.shares_disk and demand.warm_tokens <= demand.prompt_tokens else 0
+
+    def _disk_share(self) -> float:
+        """Of a prefill, what loading the same tokens costs. It holds up no other call, so never more."""
+        if not (self.tiers and self.shares_disk):
+            return 1.0
+        prefill_s = self.prefill_s(1, 0)
+        return min(1.0, self.tiers.load_s(prefill_s)[1] / prefill_s)
+
+    def _reach(self, ticket: Ticket, warm_tokens: int) -> Reach:
+        if not (tiers := self.tiers):
+            return NO_REACH
+        demand, head, is_home = ticket.demand, ticket.head, self.url == ticket.demand.warm_on
+        gpu_tokens = self.on_gpu.kept_tokens(demand) if is_home else 0
+        if head in self.on_gpu.cached.heads:
+            gpu_tokens = max(gpu_tokens, head.tokens)
+        # A repeat shows no sign of how long ago its prompt was sent, and mostly comes at once.
+        if self.url in demand.holders and not is_home:
+            gpu_tokens = demand.prompt_tokens
+        # Whatever else is cached is shared with other conversations, and so in frequent use.
+        sent_tokens = max(demand.warm_tokens, head.tokens) if is_home or tiers.has_disk else 0
+        ram_tokens = max(gpu_tokens, warm_tokens, 0 if tiers.has_disk else sent_tokens)
+        reaches = gpu_tokens, ram_tokens, max(ram_tokens, sent_tokens)
+        return Reach(max(1, demand.prompt_tokens), *reaches, *tiers.load_s(self.prefill_s(1, 0)))
 
     def _unshared_tokens(self, ticket: Ticket) -> int:
         """Samples of one prompt hold one copy of it."""

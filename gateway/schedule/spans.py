@@ -10,6 +10,10 @@ class Span(NamedTuple):
     start_s: float
     end_s: float
 
+    def less(self, seconds: float) -> "Span":
+        """Without an estimated part of it. An estimate that is too high still leaves a tenth."""
+        return Span(self.start_s + min(seconds, 0.9 * (self.end_s - self.start_s)), self.end_s)
+
 
 class Spans:
     def __init__(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from gateway.schedule.demand import Demand, Outcome
 from gateway.schedule.residency import Head, Resident
+from gateway.schedule.tiers import NO_REACH, Reach
 
 
 @dataclass(slots=True, eq=False)
@@ -37,6 +38,12 @@ class Lease:
     queued_s: float
     on_release: Callable[["Lease", float, Outcome], None] | None
     on_prefilled: Callable[[], None] | None = None
+    # The rest is for a replica with tiers.
+    reach: Reach = NO_REACH
+    on_gpu: Resident | None = None
+    # While it waits for room on the GPU: what ends the wait, and what to tell when it is over.
+    send_now: Callable[[], None] | None = None
+    on_sent: Callable[[], object] | None = None
 
     def prefilled(self) -> None:
         on_prefilled, self.on_prefilled = self.on_prefilled, None

@@ -32,9 +32,13 @@ class Loads(Collector):
     def _read(self) -> Iterator[Metric]:
         scheduler, waited_calls = self._admission.scheduler, self._admission.waited_calls
         yield GaugeMetricFamily(
-            "warmline_calls_waiting", "Calls that wait for KV room.", scheduler.waiting_calls
+            "warmline_calls_waiting",
+            "Calls that wait for KV room.",
+            scheduler.waiting_calls + scheduler.queued_calls,
         )
-        yield CounterMetricFamily("warmline_calls_waited", "Calls that had to wait for it.", waited_calls)
+        yield CounterMetricFamily(
+            "warmline_calls_waited", "Calls that had to wait for a claim.", waited_calls
+        )
         loads = {url: scheduler.load(url, time.monotonic()) for url in self._fleet.replicas}
         for name, meaning in _BY_REPLICA.items():
             family = GaugeMetricFamily(f"warmline_replica_{name}", meaning, labels=["replica"])

@@ -139,6 +139,8 @@ class Metrics:
         for counter, kind, amount in (
             (self._tokens, "input", entry.input_tokens),
             (self._tokens, "cached", entry.cached_tokens),
+            (self._tokens, "ram", entry.ram_tokens),
+            (self._tokens, "disk", entry.disk_tokens),
             (self._tokens, "cache_write", entry.cache_write_tokens),
             (self._tokens, "output", entry.output_tokens),
             (self._tokens, "distinct", entry.distinct_tokens),
@@ -147,6 +149,7 @@ class Metrics:
             (self._prefill, "spent", entry.prefill_s),
             (self._prefill, "saved", entry.saved_s),
             (self._prefill, "lost", entry.lost_s),
+            (self._prefill, "reload", entry.reload_s),
         ):
             # A call that reached an engine makes every series, so that a ratio of two is never missing.
             if amount > 0 or entry.input_tokens:

@@ -62,7 +62,7 @@ class Gate:
         if is_cross_origin(headers) and not (follows_link and _under("/console", path)):
             message = "Without keys, the gateway does not answer web pages of other origins."
             return Verdict(None, ApiError(403, message, code="origin_not_allowed"))
-        return Verdict(KEYLESS)
+        return Verdict(self._keyring.with_nonce(KEYLESS))
 
 
 def _is_for_clients(path: str) -> bool:

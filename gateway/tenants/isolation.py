@@ -24,7 +24,7 @@ _decode_parts = msgspec.json.Decoder(list[dict[str, Raw]]).decode
 
 
 def cache_salt(secret: bytes, caller: Caller, own_salt: str | None = None) -> str | None:
-    """The salt to send. Without keys it is the client's own, unless that could be a tenant's."""
+    """The salt to send. Without keys and until a `forget`, it is the client's own if that is no tenant's."""
     return _scoped(secret, caller, "salt", own_salt) if _needs_scope(caller, own_salt) else own_salt
 
 
@@ -67,12 +67,13 @@ def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:
 
 
 def _needs_scope(caller: Caller, value: str | None) -> bool:
-    return caller.keyed or bool(value and _LOOKS_SCOPED.fullmatch(value))
+    return caller.keyed or bool(caller.nonce or (value and _LOOKS_SCOPED.fullmatch(value)))
 
 
 def _scoped(secret: bytes, caller: Caller, purpose: str, value: str | None) -> str:
     tenant = caller.tenant if caller.keyed else None
-    return hmac.digest(secret, msgspec.json.encode((purpose, tenant, value)), "sha256").hex()[:_SCOPED_CHARS]
+    scoped = msgspec.json.encode((purpose, tenant, value)) + caller.nonce
+    return hmac.digest(secret, scoped, "sha256").hex()[:_SCOPED_CHARS]
 
 
 def _raw(value: object) -> Raw:

@@ -11,6 +11,7 @@ import sqlalchemy
 from gateway.config import Settings, SettingsError
 from gateway.store.errors import reason
 from gateway.store.keys import stored_keys
+from gateway.store.salts import stored_nonces, tenant_digest
 from gateway.tenants.keys import Caller, key_digest, parse_keys
 from gateway.tenants.origins import is_loopback
 
@@ -32,6 +33,7 @@ class Keyring:
         self._stored: Mapping[bytes, Caller] = {}
         self._filed: Mapping[bytes, Caller] = {}
         self._file_bytes: bytes | None = None
+        self._nonces: Mapping[bytes, bytes] = {}
         # Never unset: the loss of the last key must not open the gateway.
         self.required = bool(self._given or self._path)
         try:
@@ -47,7 +49,12 @@ class Keyring:
 
     def caller(self, key: str) -> Caller | None:
         digest = key_digest(key)
-        return self._given.get(digest) or self._filed.get(digest) or self._stored.get(digest)
+        caller = self._given.get(digest) or self._filed.get(digest) or self._stored.get(digest)
+        return caller and self.with_nonce(caller)
+
+    def with_nonce(self, caller: Caller) -> Caller:
+        nonce = self._nonces and self._nonces.get(tenant_digest(caller.tenant))
+        return caller._replace(nonce=nonce) if nonce else caller
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -68,7 +75,7 @@ class Keyring:
 
     def _read_store(self) -> None:
         try:
-            keys = stored_keys(self._database)
+            keys, self._nonces = stored_keys(self._database), stored_nonces(self._database)
         except sqlalchemy.exc.SQLAlchemyError as error:
             raise _Unreadable(f"cannot read keys from the store: {reason(error)}") from None
         self._stored = {key.digest: Caller(key.owner, key.admin) for key in keys if key.revoked_s is None}

@@ -16,6 +16,8 @@ class Caller(NamedTuple):
     tenant: str
     admin: bool = False
     keyed: bool = True
+    # Part of its cache salt, once the tenant has been forgotten.
+    nonce: bytes = b""
 
 
 # Everyone, while the gateway has no keys.

@@ -28,6 +28,7 @@ class Received:
     cached_tokens: int = 0
     aborted: bool = False
     created_cache_tokens: int = 0
+    rank: int = 0
     prompt_ids: list = field(default_factory=list, repr=False)
 
 
@@ -46,7 +47,8 @@ class FakeEngine(BackgroundServer):
 
     `template` is one of `KINDS`. `reply` is text, an assistant message, or a function from the request's
     body to either. The options are attributes too, and can be changed while the engine runs.
-    `kv_tokens` is only reported: the cache never evicts by itself.
+    `kv_tokens` and `ram_tokens` are only reported: the cache never evicts by itself. `disk` is a `BlockCache`
+    that outlasts a restart and that engines may share. Each of several `ranks` has a cache of its own.
     """
 
     def __init__(
@@ -62,6 +64,9 @@ class FakeEngine(BackgroundServer):
         api_key=None,
         reports_cached=True,
         kv_tokens=2**28,
+        ram_tokens=0,
+        disk=None,
+        ranks=1,
     ):
         super().__init__()
         assert template in KINDS, template
@@ -70,6 +75,7 @@ class FakeEngine(BackgroundServer):
         self.context_tokens, self.caching, self.model, self.root = context_tokens, caching, model, root
         self.reply, self.token_s = reply, token_s
         self.cache = BlockCache(block_tokens)
+        self.ram_tokens, self.disk, self.ranks = ram_tokens, disk, ranks
         self.metrics = Metrics(model, block_tokens, caching, kv_tokens)
         self.received = []
         # The gateway's trial calls. They take nothing from `script`.
@@ -129,7 +135,7 @@ class FakeEngine(BackgroundServer):
     async def _metrics(self, _):
         if not self.has_metrics:
             raise web.HTTPNotFound
-        return web.Response(text=self.metrics.text())
+        return web.Response(text=self.metrics.text(self.ranks, self.ram_tokens, bool(self.disk)))
 
     async def _models(self, _):
         card = {"id": self.model, "object": "model", "created": 0, "owned_by": "vllm", "root": self.root}
@@ -231,7 +237,15 @@ class FakeEngine(BackgroundServer):
         ids, max_tokens = self._admit(body)
         call.prompt_ids, call.prompt_tokens = ids, len(ids)
         if self.caching:
-            call.cached_tokens = self.cache.prefill(ids, body.get("cache_salt"), self.checkpoints_only)
+            # vLLM rotates the calls that name no rank.
+            call.rank = int(request.headers.get("x-data-parallel-rank", len(self.received) % self.ranks))
+            if call.rank >= self.ranks:
+                raise Refused(f"data_parallel_rank {call.rank} is out of range [0, {self.ranks}).")
+            salt = body.get("cache_salt")
+            call.cached_tokens = max(
+                self.cache.prefill(ids, (salt, call.rank) if call.rank else salt, self.checkpoints_only),
+                self.disk.prefill(ids, salt) if self.disk else 0,
+            )
             call.created_cache_tokens = len(ids) - len(ids) % self.cache.block_tokens - call.cached_tokens
         self.metrics.prefilled(
             len(ids), call.cached_tokens, (len(ids) - call.cached_tokens) * PREFILL_S_PER_TOKEN

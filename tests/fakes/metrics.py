@@ -13,6 +13,7 @@ class Metrics:
         Gauge("process_start_time_seconds", "", registry=self.registry).set(self._started_s)
         # vLLM leaves it out when it runs several API processes.
         self.shows_start_time = True
+        self._is_used = False
         labels = {"engine": "0", "model_name": model}
 
         def metric(kind, name, **more):
@@ -49,6 +50,7 @@ class Metrics:
         return metrics
 
     def prefilled(self, prompt_tokens, cached_tokens, prefill_s):
+        self._is_used = True
         for counter in self.prompt:
             counter.inc(prompt_tokens)
         for counter in self.cached:
@@ -57,6 +59,15 @@ class Metrics:
         self.first_token_s.observe(prefill_s)
         self.queue_s.observe(0)
 
-    def text(self):
+    def text(self, ranks=1, ram_tokens=0, has_disk=False):
+        """Every rank shows the same figures. As in vLLM, tiers are described from the first call on."""
         lines = generate_latest(self.registry).decode().splitlines(keepends=True)
+        if ram_tokens:
+            lines.append('vllm:kv_offload_size_count{engine="0",transfer_type="GPU_to_CPU"} 0.0\n')
+        if ram_tokens and self._is_used:
+            tiers = {"0:primary": ram_tokens} | ({"1:fs": ""} if has_disk else {})
+            info = 'vllm:kv_offload_config_info{{cpu_kv_cache_size_tokens="{1}",engine="0",tier="{0}"}} 1.0\n'
+            lines += [info.format(*tier) for tier in tiers.items()]
+        of_rank_0 = [line for line in lines if 'engine="0"' in line]
+        lines += [line.replace('engine="0"', f'engine="{n}"') for n in range(1, ranks) for line in of_rank_0]
         return "".join(line for line in lines if self.shows_start_time or "process_start_time" not in line)

@@ -3,6 +3,7 @@
 python -m tests.support.release CHECKOUT FORMAT_VERSION
 """
 
+import fcntl
 import json
 import random
 import subprocess
@@ -49,7 +50,9 @@ def engines():
     """Two replicas, and the model that writes summaries."""
     numbers = count(1)
     writer = FakeEngine(model="writer", reply=lambda _: f"Summary {next(numbers)} ends.")
-    with ExitStack() as stack:
+    with Path(__file__).open() as lock, ExitStack() as stack:
+        # Tests on several workers take turns with the ports.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         for engine, port in zip(made := [FakeEngine(), FakeEngine(), writer], _PORTS, strict=True):
             engine.port, engine.url = port, f"http://127.0.0.1:{port}"
             stack.enter_context(engine)

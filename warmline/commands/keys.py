@@ -1,7 +1,6 @@
 """`warmline keys`."""
 
 import json
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from warmline.commands.common import AsJson, Config, DataDir, reported
-from warmline.commands.ledger import stored
+from warmline.commands.ledger import let_gateways_notice, stored
 from warmline.commands.table import table
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ def create(
         f"Key {key_id(key)} for {tenant}. {_place(database)} keeps only its hash: copy it now.", err=True
     )
     typer.echo(key)
-    _let_gateways_notice()
+    let_gateways_notice()
 
 
 @keys.command("list")
@@ -82,7 +81,7 @@ def revoke(
     with stored("keys revoke", data_dir, config) as (database, _), reported("keys revoke", LookupError):
         if not (key.isascii() and key.isprintable() and revoke_key(database, key)):
             raise LookupError(f"{_place(database)} holds no key with that id; see `warmline keys list`")
-    _let_gateways_notice()
+    let_gateways_notice()
     typer.echo("Revoked.", err=True)
 
 
@@ -112,13 +111,6 @@ def _place(database: "sqlalchemy.Engine") -> str:
     """Named in messages, since a key in another store than the gateway's protects nothing."""
     url = database.url
     return str(url.database) if url.drivername == "sqlite" else f"The database {url.database}"
-
-
-def _let_gateways_notice() -> None:
-    """So that a script's next line finds the change in force."""
-    from gateway.tenants.keyring import POLL_S
-
-    time.sleep(1.5 * POLL_S)
 
 
 def _time(at_s: float | None) -> str | None:

@@ -1,6 +1,7 @@
 """How `usage`, `explain` and `forget` reach the ledger: in its database, or through a running gateway."""
 
 import json
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,13 @@ def stored(
     url = settings.database_url.get_secret_value() if settings.database_url else None
     with reported(command, StoreError), existing_database(settings.data_dir, url) as database:
         yield database, settings.data_dir
+
+
+def let_gateways_notice() -> None:
+    """So that a script's next line finds the change in force."""
+    from gateway.tenants.keyring import POLL_S
+
+    time.sleep(1.5 * POLL_S)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,10 @@ KvTokens = Annotated[
     int | None, typer.Option(min=1024, help="A replica's KV memory.", show_default="the profile's")
 ]
 CpuTokens = Annotated[
-    int | None, typer.Option(min=0, help="A replica's CPU tier.", show_default="the profile's")
+    int | None, typer.Option(min=0, help="A replica's RAM tier.", show_default="the profile's")
+]
+DiskTokens = Annotated[
+    int | None, typer.Option(min=0, help="A disk tier that all replicas share.", show_default="the profile's")
 ]
 ContextTokens = Annotated[int, typer.Option(min=1024, help="The model's context length.")]
 Seed = Annotated[int, typer.Option(help="Picks the conversations and their starts.")]
@@ -49,6 +52,11 @@ def simulate(
     profile: Hardware = "h100-8b",
     kv_tokens: KvTokens = None,
     cpu_tokens: CpuTokens = None,
+    disk_tokens: DiskTokens = None,
+    rollout: Annotated[
+        float | None,
+        typer.Option(min=0, help="From these seconds on, replace a replica each minute, until all are new."),
+    ] = None,
     pressure: Annotated[
         float | None,
         typer.Option(min=0.001, help="Size KV memory so that the conversations end at this multiple of it."),
@@ -78,6 +86,8 @@ def simulate(
             profile=profile,
             kv_tokens=kv_tokens,
             cpu_tokens=cpu_tokens,
+            disk_tokens=disk_tokens,
+            rollout_s=rollout,
             pressure=pressure,
             context_tokens=context_tokens,
             turn_limit_s=capacity,
@@ -108,6 +118,7 @@ def plan(
     profile: Hardware = "h100-8b",
     kv_tokens: KvTokens = None,
     cpu_tokens: CpuTokens = None,
+    disk_tokens: DiskTokens = None,
     context_tokens: ContextTokens = 262_144,
     seed: Seed = 0,
     json: AsJson = False,
@@ -138,6 +149,7 @@ def plan(
             profile=profile,
             kv_tokens=kv_tokens,
             cpu_tokens=cpu_tokens,
+            disk_tokens=disk_tokens,
             context_tokens=context_tokens,
             turn_limit_s=turn_limit,
             seed=seed,

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { feed } from "./feeds.js";
-import { NONE, percent, whole, words } from "./format.js";
+import { NONE, brief, percent, whole, words } from "./format.js";
 import { answered, figure, gauge, name, panel, quiet, table, text } from "./parts.js";
 
 const SIGNS = { up: "●", cordoned: "◐", starting: "◌", unused: "○", down: "✕" };
@@ -38,12 +38,19 @@ function hostedTable(models, usage) {
   return table("Hosted models", columns, models, (model) => ({ key: model.replica }));
 }
 
+function cacheSizes({ kv_tokens, tiers }) {
+  const size = (tier, tokens) => (tokens ? `${tier} ${brief(tokens)}` : tier);
+  if (!tiers) return kv_tokens ? size("GPU", kv_tokens) : NONE;
+  return [size("GPU", tiers.gpu_tokens), size("RAM", tiers.ram_tokens), tiers.disk && "disk"].filter(Boolean).join(", ");
+}
+
 function replicaTable(replicas, usage) {
   const mostTokens = Math.max(...replicas.map((replica) => replica.resident_tokens));
   const columns = [
     text("Replica", (r) => name(r.url)),
     text("State", state),
     text("Models", (r) => name(r.models.join(", "))),
+    text("KV tokens", cacheSizes),
     figure("Running", (r) => whole(r.running_calls)),
     figure("Waiting", (r) => whole(r.waiting_calls)),
     figure("Queued tokens", (r) => whole(r.queued_tokens)),

@@ -9,6 +9,7 @@ import { conversations, tenants } from "./lists.js";
 import { misses } from "./misses.js";
 import { answered, notice, panel } from "./parts.js";
 import { savings } from "./savings.js";
+import { tiers } from "./tiers.js";
 import { totals } from "./totals.js";
 import { ALL_TIME, PAGE, address, scope } from "./view.js";
 
@@ -38,6 +39,7 @@ export function overview(view) {
     body: [
       heading,
       totals(total, usage.outdated),
+      tiers(usage),
       fleet(),
       savings(view),
       misses(view),

@@ -45,6 +45,23 @@ def test_below_pressure_nothing_is_held_or_prefilled_twice():
     assert study.run("round-robin", 20).excess_prefill > 1.5
 
 
+def test_a_ram_tier_that_has_room_makes_nobody_wait_longer_than_the_engine_would():
+    study = Study(
+        agents(20), replace(PROFILE, cpu_tokens=10**6), replicas=1, window_s=0, seed=0, pressure=2.5
+    )
+    direct, warmline = (study.run(policy, 20) for policy in ("round-robin", "warmline"))
+    assert warmline.excess_prefill == direct.excess_prefill == 1
+    assert warmline.done_s <= 1.02 * direct.done_s and warmline.longest_wait_s <= 1.2 * direct.longest_wait_s
+
+
+@pytest.mark.parametrize(("disk_tokens", "least", "most"), [(0, 1.2, 3), (10**7, 1, 1.02)])
+def test_a_rollout_costs_a_prefill_only_without_a_shared_disk(disk_tokens, least, most):
+    profile = replace(PROFILE, cpu_tokens=10**6, disk_tokens=disk_tokens)
+    slow = [[call._replace(pause_s=8) for call in script] for script in agents(8)]
+    study = Study(slow, profile, replicas=2, window_s=0, seed=0, rollout_s=30)
+    assert least <= study.run("warmline", 8).excess_prefill <= most
+
+
 def test_a_replica_that_skips_steps_keeps_the_engines_own_time():
     rng = random.Random(0)
     calls = [(rng.uniform(0, 0.5), rng.randint(1, 9000), rng.randint(1, 200)) for _ in range(30)]

@@ -49,6 +49,7 @@ def test_the_fleet_has_each_replicas_state_load_and_resident_tokens(start):
         "waiting_calls": 0,
         "claimed_tokens": ANY,
         "kv_tokens": 2**28,
+        "tiers": None,
         "resident_conversations": 2,
         "resident_tokens": pytest.approx(sum(call.prompt_tokens for call in engine.received[1:]), rel=0.02),
     }

@@ -111,9 +111,9 @@ def test_it_serves_while_the_replicas_start(host):
 def test_a_model_between_two_pods_is_unavailable_to_those_who_may_use_it():
     own = {"aliases": {"n": "near"}, "tenants": {"red": {"models": "far"}}, "discover": SOURCE}
     fleet = Fleet(Settings(hosted={"far": HOSTING}, **own))
-    fleet.set_members({"http://127.0.0.1:9": False})
+    fleet.replicas.set_servers({"http://127.0.0.1:9": False})
     fleet.replicas["http://127.0.0.1:9"].cards = {"near": ModelCard("near")}
-    fleet.set_members({})
+    fleet.replicas.set_servers({})
     fleet.models["other"] = fleet.models["far"]
     for name in ("near", "n"):
         with pytest.raises(ApiError, match=f"No replica of `{name}` is up"):

@@ -133,7 +133,7 @@ def test_a_name_is_followed_and_a_failed_lookup_changes_nothing(running, tmp_pat
 
 
 def test_a_former_replica_is_forgotten_an_hour_after_its_last_call():
-    members = Members()
+    members = Members(2.0)
     members.former |= {url: Replica(url) for url in ("idle", "busy")}
     members["busy"].pulse.flights.add("call")
     for now_s, kept in ((0, {"idle", "busy"}), (3000, {"idle", "busy"}), (4000, {"busy"}), (9000, {"busy"})):

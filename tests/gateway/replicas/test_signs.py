@@ -12,7 +12,6 @@ from gateway.config import Settings
 from gateway.prompt.traits import Traits
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.habits import probe_traits
-from gateway.replicas.metrics import Figures, read_figures
 from gateway.replicas.rendering import Renderer
 from tests.contract.client import CHAT, EngineClient
 from tests.fakes.engine import FakeEngine
@@ -48,7 +47,7 @@ async def watched(engine, interval_s=600):
 
 def count_readings(engine):
     readings, text = [], engine.metrics.text
-    engine.metrics.text = lambda: readings.append(1) or text()
+    engine.metrics.text = lambda *shape: readings.append(1) or text(*shape)
     return readings
 
 
@@ -171,37 +170,3 @@ def test_a_bare_server_is_served_in_silence(running, caplog):
 
     asyncio.run(check())
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
-
-
-def test_figures_are_summed_over_engines_and_junk_is_skipped():
-    page = """process_start_time_seconds 1.79875216238e+09
-vllm:num_requests_running{engine="0",model_name="a} 7 \\"b"} 2.0
-vllm:num_requests_running{engine="1"} 3.0
-vllm:num_requests_waiting{engine="0"} NaN
-vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 9.0
-vllm:prompt_tokens_total{engine="0"} 1e+999
-vllm:cache_config_info{_block_size_resolved="True",block_size="128",hash_block_size="None"} 1.0"""
-    figures = read_figures(page)
-    assert (*figures[:3], figures.block_tokens) == (1798752162380, 5, 0, 128)
-    assert read_figures("<html>") == Figures(0, 0, 0, {})
-
-
-@pytest.mark.parametrize(
-    ("labels", "engines", "tokens"),
-    [
-        ({"kv_cache_size_tokens": 900}, 1, 900),
-        ({"kv_cache_size_tokens": 900}, 2, 1800),
-        ({"kv_cache_size_tokens": None}, 2, 1600),
-        ({"num_gpu_blocks": None}, 1, None),
-        ({"kv_offloading_size": 4.0, "kv_cache_memory_bytes": 2**30}, 1, 6400),
-        ({"kv_offloading_size": 0.5, "kv_cache_memory_bytes": 2**30}, 1, 1600),
-        ({"kv_offloading_size": 4.0, "kv_cache_memory_bytes": None}, 1, 1600),
-        ({"kv_offloading_size": 4.0, "num_cpu_blocks": 300}, 1, 4800),
-        # Old versions count their swap space, which caches nothing.
-        ({"num_cpu_blocks": 300}, 1, 1600),
-    ],
-)
-def test_kv_capacity(labels, engines, tokens):
-    shape = ",".join(f'{k}="{v}"' for k, v in ({"block_size": 16, "num_gpu_blocks": 100} | labels).items())
-    page = "".join(f'vllm:cache_config_info{{engine="{n}",{shape}}} 1.0\n' for n in range(engines))
-    assert read_figures(page).kv_tokens == tokens
