@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from serving import model_files, tiers, vllm_flags
+from serving import model_files, preflight, tiers, vllm_flags
 from serving.engines import Engine, choose_engine
 from serving.errors import ServingError
 from serving.flags import ExtraFlags, Flags, split_model, with_dashes
+from serving.gpu_software import read_gpu_software
 from serving.hardware import find_gpus, usable_cores
 from serving.kv_dir import KvDir
 from serving.leases import Lease
@@ -74,27 +75,24 @@ def plan_launches(
     engine = choose_engine(find_gpus())
     model = engine.default_model if named is None else named
     model_files.check_model(model)
-    if not engine.gpus:
-        placements = [Placement()] * replicas
-    else:
-        local_gpus = len(engine.gpus) if extra.spans_machines else extra.gpus_per_replica
-        placements = place(replicas, engine.gpus, local_gpus)
-    asked_gib = tiers.asked_gib(extra)
+    placements = _placements(engine, extra, replicas)
+    if engine.gpus:
+        # First, since vLLM may not even list its flags on such a host.
+        preflight.report(preflight.check_software(read_gpu_software(engine)), progress.say)
     if kv_dir:
-        kv_dir.make_private()
         extra = pinned(model, extra)
     offered = offered_flags(engine, progress) if engine.is_vllm else {}
     flags = _flags(engine, offered, model, extra, placements, progress)
-    shared = None
-    if obstacle := tiers.obstacle(engine, offered, flags[0]):
-        if kv_dir:
-            raise ServingError(f"--kv-dir cannot be used: {obstacle}")
-        if asked_gib and SIZE_FLAG not in offered:
-            raise ServingError(f"{SIZE_FLAG} cannot be used: {obstacle}")
+    obstacle = tiers.obstacle(engine, offered, flags[0])
+    if obstacle and (kv_dir or (tiers.asked_gib(extra) and SIZE_FLAG not in offered)):
+        raise ServingError(f"{'--kv-dir' if kv_dir else SIZE_FLAG} cannot be used: {obstacle}")
+    size_bytes = weights_bytes(model, extra) if engine.gpus or not obstacle else 0
+    preflight.report(preflight.check_memory(placements, flags, size_bytes), progress.say)
+    shared = identify(kv_dir, engine, model, extra, progress) if kv_dir else None
+    if obstacle:
         ram_tiers = [tiers.left_alone(extra, obstacle)] * replicas
     else:
-        shared = identify(kv_dir, engine, model, extra, progress) if kv_dir else None
-        ram_tiers = tiers.size_ram_tiers(placements, flags, weights_bytes(model, extra), bool(kv_dir), lease)
+        ram_tiers = tiers.size_ram_tiers(placements, flags, size_bytes, bool(kv_dir), lease)
     return [
         Launch(
             engine,
@@ -107,6 +105,12 @@ def plan_launches(
         )
         for placement, own_flags, tier in zip(placements, flags, ram_tiers, strict=True)
     ]
+
+
+def _placements(engine: Engine, extra: ExtraFlags, replicas: int) -> list[Placement]:
+    if not engine.gpus:
+        return [Placement()] * replicas
+    return place(replicas, engine.gpus, len(engine.gpus) if extra.spans_machines else extra.gpus_per_replica)
 
 
 def _flags(

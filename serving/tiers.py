@@ -109,14 +109,14 @@ def choose_tiers(gib: float | None, caches: Sequence[int | None], ranks: int, ro
         return [RamTier(None, f"no RAM tier: {reason}")] * len(caches)
     if room.size_bytes < (least_bytes := ram_tier.least_bytes(known, ranks)):
         reason = (
-            f"a tier must be larger than the GPU's cache, which takes {as_gib(least_bytes)} GiB"
+            f"one that is larger than the GPU's cache takes {as_gib(least_bytes)} GiB"
             f"{' for all replicas' if len(caches) > 1 else ''}, and {spare}. {room.remedy}, {_OR_SET}"
         )
         return [RamTier(None, f"no RAM tier: {reason}")] * len(caches)
     return [
         RamTier(
             as_gib(size),
-            f"a RAM tier of {as_gib(size)} GiB{each_rank}, for a first cache of about {as_gib(cache)} GiB",
+            f"a RAM tier of {as_gib(size)} GiB{each_rank}, below a cache of about {as_gib(cache)} GiB",
             is_default=True,
             is_managed=True,
         )
