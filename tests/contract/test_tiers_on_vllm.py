@@ -84,6 +84,8 @@ def test_the_default_tier_serves_what_the_first_cache_has_evicted(tmp_path):
         assert ask(engine, first) == (PROMPT_TOKENS - 1, same(logprobs))
         from_tier = engine.metrics().value("prompt_tokens_by_source_total", source="external_kv_transfer")
         assert from_tier == PROMPT_TOKENS - 1
+        # Without a tier, the block that holds a prompt's last token is never reported as cached.
+        assert ask(engine, first[:-1])[0] == PROMPT_TOKENS - 1
 
 
 @pytest.fixture(scope="module")
