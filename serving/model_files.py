@@ -18,15 +18,19 @@ def check_model(model: str) -> None:
         raise ServingError(f"there is no model at {model!r}")
 
 
-def model_type(model: str, revision: str | None) -> str:
-    return str(_read_json(model, "config.json", revision).get("model_type", ""))
+def architecture(model: str, revision: str | None) -> str:
+    names = _read_json(model, "config.json", revision).get("architectures")
+    return str(names[0]) if names and isinstance(names, list) else ""
 
 
 def chat_template(model: str, revision: str | None) -> str:
     if template := _read(model, "chat_template.jinja", revision):
         return template
-    # Older models keep it here, sometimes as a list of named templates.
-    return str(_read_json(model, "tokenizer_config.json", revision).get("chat_template") or "")
+    # Older models keep it in one of these, sometimes as a list of named templates.
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        if older := _read_json(model, name, revision).get("chat_template"):
+            return str(older)
+    return ""
 
 
 def given_template(value: str) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from serving import dates
-from serving.families import FALLBACK, Parsers
+from serving.families import FALLBACK_TOOL_PARSER, Parsers
 from serving.flags import Flags
 
 DRAIN_S = 30
@@ -61,11 +61,12 @@ def vllm_flags(
     # Without it vLLM refuses to start when the model's whole context does not fit in the cache.
     if "'auto'" in offered.get("--max-model-len", ""):
         flags["--max-model-len"] = "auto"
-    if tool_parser := _first_offered(offered, "--tool-call-parser", parsers.tool, FALLBACK.tool):
-        flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": tool_parser}
-    # The help does not list reasoning parsers, but a family's two arrive in the same release.
-    if parsers.reasoning and tool_parser == parsers.tool:
+    for name in filter(None, (FALLBACK_TOOL_PARSER, parsers.tool)):
+        if takes(offered, "--tool-call-parser", name):
+            flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": name}
+    if parsers.reasoning:
         flags["--reasoning-parser"] = parsers.reasoning
+    flags |= {flag: value for flag, value in parsers.flags.items() if takes(offered, flag, value)}
     if not on_gpu:
         flags |= _ON_CPU
     if memory_fraction is not None:
@@ -73,6 +74,7 @@ def vllm_flags(
     return {flag: value for flag, value in flags.items() if flag in offered}
 
 
-def _first_offered(offered: Offered, flag: str, *values: str) -> str | None:
-    listed = re.match(rf"\s*{flag} {{(.*?)}}", offered.get(flag, ""))
-    return next((value for value in values if not listed or value in listed[1].split(",")), None)
+def takes(offered: Offered, flag: str, value: str) -> bool:
+    """False if the help lists the flag's values, and this is not among them."""
+    listed = re.match(rf"\s*{flag} [{{\[](.*?)[}}\]]", offered.get(flag, ""))
+    return not listed or value in re.findall(r"[\w.-]+", listed[1])

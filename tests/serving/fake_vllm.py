@@ -68,6 +68,8 @@ def main(words):
         note("help")
         parser().print_help()
         return
+    if "--structured-outputs-config" in words:
+        raise KeyError("invalid reasoning parser: ? (chose from { deepseek_r1,qwen3,openai_gptoss })")
     options = parser().parse_args(words)
     if options.fault == "drain":
         signal.signal(signal.SIGTERM, drain)

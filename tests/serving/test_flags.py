@@ -101,7 +101,9 @@ def test_an_older_vllm_gets_only_what_it_has():
     }
 
 
-def test_a_family_that_this_vllm_lacks_gets_the_fallback():
-    flags = vllm_flags(parse_help(HELP), Parsers("gemma4", "gemma4"), True, None)
-    assert flags["--tool-call-parser"] == "hermes"
-    assert "--reasoning-parser" not in flags
+@pytest.mark.parametrize(("mode", "passed"), [("inkling", True), ("ink", False)])
+def test_a_familys_other_flags_are_passed_where_the_help_has_their_values(mode, passed):
+    offered = parse_help(f"{HELP}  --tokenizer-mode ['auto', 'inkling']\n")
+    parsers = Parsers("hermes", flags={"--tokenizer-mode": mode, "--tool-strict-level": "function"})
+    flags = vllm_flags(offered, parsers, True, None)
+    assert ("--tokenizer-mode" in flags, "--tool-strict-level" in flags) == (passed, False)

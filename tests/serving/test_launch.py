@@ -25,7 +25,7 @@ def model(sandbox, monkeypatch):
     sandbox.adopt(monkeypatch)
     folder = sandbox.folder / "weights"
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3"}))
+    (folder / "config.json").write_text(json.dumps({"architectures": ["Qwen3ForCausalLM"]}))
     (folder / "chat_template.jinja").write_text("<tool_call>{% if add_generation_prompt %}<think>{% endif %}")
     return str(folder)
 
