@@ -25,9 +25,12 @@ from gateway.api.reply import Reply
 from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
 from gateway.call import Attempt, Call
+from gateway.conversation.message import role_of
 from gateway.demands import demand_of, outcome_of
 from gateway.hosted.courier import Courier
+from gateway.prompt.fitting import CONTINUE
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.health import Replica
 from gateway.replicas.upstream import Response, Upstream
 from gateway.schedule.ticket import Lease
 
@@ -83,7 +86,7 @@ class Dispatcher:
         await self.accountant.announce(call)
         if not answer.is_whole and self.fleet.replicas[call.attempts[-1].replica].is_vllm:
             with suppress(ApiError):
-                body = await self._persist(call, _read, _WHOLE | _CONTINUED, OPENING)
+                body = await self._persist(call, _read, _WHOLE, OPENING)
                 answer = TextAnswer(body, names, OPENING)
         await self._send_text(call, answer)
 
@@ -109,7 +112,7 @@ class Dispatcher:
                     url: _NOT_VLLM for url, r in self.fleet.replicas.items() if r.cards and not r.is_vllm
                 }
             lease = await self._place(call)
-            is_vllm = self.fleet.replicas[lease.replica].is_vllm
+            replica = self.fleet.replicas[lease.replica]
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
             attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
@@ -117,10 +120,10 @@ class Dispatcher:
             call.begin(attempt)
             try:
                 # Such a server can have taken its URL while the call waited for its place.
-                if needs_vllm and not is_vllm:
+                if needs_vllm and not replica.is_vllm:
                     attempt.accepted = False
                     raise ReplicaUnreachable("is not vLLM")
-                body = _body(call, changes, opening, is_vllm)
+                body = _body(call, changes, opening, replica)
                 result = await self._try(call, body, partial(take, call, lease))
                 self._blame(call)
                 return result
@@ -135,6 +138,8 @@ class Dispatcher:
                 self._note_failure(call, lease.replica, failure)
             finally:
                 attempt.ended_s = time.monotonic()
+                if call.request.dialect == "chat" and reply.counts_reasoning is not None:
+                    replica.counts_reasoning = reply.counts_reasoning
                 self.admission.leave(lease, outcome_of(call, attempt))
 
     async def _place(self, call: Call) -> Lease:
@@ -194,18 +199,43 @@ async def _read(call: Call, _: Lease | None, response: Response) -> bytes:
     return body
 
 
-def _body(call: Call, changes: Mapping[str, Any], opening: str, for_vllm: bool) -> bytes:
+def _body(call: Call, changes: Mapping[str, Any], opening: str, replica: Replica) -> bytes:
     """`opening` is the start of the answer, for the model to go on from."""
-    request, prompt = call.request, call.draft.prompt
-    fields = {**prompt.changed_fields, **changes}
-    if opening:
-        fields["messages"] = [
-            *(prompt.messages or request.messages),
-            {"role": "assistant", "content": opening},
-        ]
+    fields = {**call.draft.prompt.changed_fields, **changes, **_ending(call, opening)}
     if call.output_to_fit:
         # The answer's limit is then what the context leaves.
         fields |= {"max_tokens": None, "max_completion_tokens": None}
-    if not for_vllm and "cache_salt" not in call.as_sent.parameters:
+    if not replica.is_vllm and "cache_salt" not in call.as_sent.parameters:
         fields["cache_salt"] = None
-    return request.upstream_body(fields, for_vllm)
+    return call.request.upstream_body(fields, _usage_options(call, replica))
+
+
+def _ending(call: Call, opening: str) -> dict[str, Any]:
+    """The fields for a prompt that the gateway ends with a message from the assistant."""
+    request, capabilities = call.request, call.model.capabilities
+    messages = call.draft.prompt.messages or request.messages
+    if opening:
+        begun = [*messages, {"role": "assistant", "content": opening}]
+        if capabilities.continues:
+            return {"messages": begun, **_CONTINUED}
+        return {"messages": [*begun, CONTINUE], **dict.fromkeys(_CONTINUED)}
+    if not (request.translated and messages and role_of(messages[-1]) == "assistant"):
+        return {}
+    is_begun = request.fields.get("continue_final_message") == Raw(b"true")
+    if capabilities.continues if is_begun else "answer_last" not in capabilities.refused:
+        return {}
+    return {"messages": [*messages, CONTINUE], **dict.fromkeys(_CONTINUED)}
+
+
+def _usage_options(call: Call, replica: Replica) -> tuple[str, ...]:
+    """Running usage counts a stream that is stopped halfway. With a reasoning parser, though, vLLM then goes
+    over the whole answer again for each chunk.
+    """
+    if not replica.is_vllm:
+        return ()
+    has_parser = replica.counts_reasoning
+    if has_parser is None:
+        has_parser = call.model.capabilities.reasons
+    if has_parser and call.request.dialect == "chat":
+        return ("include_usage",)
+    return "include_usage", "continuous_usage_stats"

@@ -28,6 +28,7 @@ from gateway.prompt.stabilise import Stable, as_it_came, stabilise
 from gateway.prompt.summary import Written
 from gateway.prompt.transcript import Inputs, Transcript, parameter_marks
 from gateway.prompt.window import MAX_FORCED_DEPTH
+from gateway.replicas.media import MediaCounter
 from gateway.replicas.model import ServedModel
 from gateway.store.cuts import ForcedCuts
 
@@ -115,7 +116,8 @@ class ChatDraft(Draft):
     async def _composed(self, policy: Policy, new_cuts: Mapping[int, int]) -> Prompt:
         forced = {**self.cuts.along(self.transcript.chain, self._terms(policy)), **new_cuts}
         trip = tripped(self.transcript.history, policy, self.request.tools_are_optional)
-        composer = Composer(self.model.shaper, self.model.counter, self.model.traits)
+        refused = self.model.capabilities.refused if self.request.translated else frozenset()
+        composer = Composer(self.model.shaper, self.model.counter, self.model.traits, refused)
         return await _run(
             self.request, partial(composer.compose, self.stable, policy, forced, self.written, trip)
         )
@@ -127,9 +129,15 @@ class ChatDraft(Draft):
 
 class Drafter:
     def __init__(
-        self, settings: Settings, secret: bytes, lessons: Lessons, cuts: ForcedCuts, peers: Peers
+        self,
+        settings: Settings,
+        secret: bytes,
+        lessons: Lessons,
+        cuts: ForcedCuts,
+        peers: Peers,
+        media: MediaCounter,
     ) -> None:
-        self._lessons, self._cuts, self._peers = lessons, cuts, peers
+        self._lessons, self._cuts, self._peers, self._media = lessons, cuts, peers, media
         self._seed = cache(partial(seed_for, secret))
         self._text_trails = TextTrails(settings.tree_bytes // 16, peers.tell)
         peers.on(TextEnd, lambda _, ended: self._text_trails.note(ended))
@@ -149,6 +157,7 @@ class Drafter:
             transcript = await _run(request, partial(model.reader.read, seed, inputs, policy.volatile))
         except BadMessage as error:
             raise invalid(f"messages[{error.index}]", str(error)) from None
+        transcript = await self._media.counted(transcript, request.parameters)
         head = transcript.head.raw_messages
         texts = Texts(head, head, request.tools, transcript.raw_history)
         return ChatDraft(

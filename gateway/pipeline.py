@@ -98,7 +98,7 @@ class Pipeline:
             body = await client.translator.chat_body(body)
         request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
         # A translator takes the engine's chunks as they are.
-        return replace(request, running_usage=True) if client.translator else request
+        return replace(request, running_usage=True, translated=True) if client.translator else request
 
     def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
         """The request as its tenant may send it, and the model that it is for."""
@@ -115,7 +115,9 @@ class Pipeline:
         if client.translator:
             hosted = self.fleet.hosted.get(request.model)
             provider = hosted.hosting.provider if hosted else None
-            fields = client.translator.fitted(request.fields, model.offered_tokens, provider)
+            fields = client.translator.fitted(
+                request.fields, model.offered_tokens, model.capabilities, provider
+            )
             request = replace(request, fields=fields)
         entry.model = request.model
         entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)

@@ -21,6 +21,7 @@ from gateway.peers.link import linked
 from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
+from gateway.replicas.media import MediaCounter
 from gateway.replicas.upstream import Upstream
 from gateway.store.contexts import Contexts
 from gateway.store.cuts import ForcedCuts
@@ -57,7 +58,8 @@ async def running_pipeline(
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8, peers)
     lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties, peers)
-    drafter = Drafter(settings, store.secret, lessons, ForcedCuts(store.database, peers), peers)
+    cuts = ForcedCuts(store.database, peers)
+    drafter = Drafter(settings, store.secret, lessons, cuts, peers, MediaCounter(fleet))
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)

@@ -18,10 +18,15 @@ class _PromptDetails(Struct):
     cache_write_tokens: int | None = None
 
 
+class _CompletionDetails(Struct):
+    reasoning_tokens: int | None = None
+
+
 class Usage(Struct):
     prompt_tokens: int = 0
     completion_tokens: int | None = None
     prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
 
 
 class _FunctionDelta(Struct):
@@ -101,6 +106,7 @@ class Reply:
         self.cache_write_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.output_tokens: int | None = None
+        self.counts_reasoning: bool | None = None
 
     def add(self, data: bytes) -> Event:
         """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
@@ -116,6 +122,7 @@ class Reply:
         self.id = self.id or event.id
         if event.usage:
             self.input_tokens, self.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
+            self.counts_reasoning = event.usage.completion_tokens_details is not None
             # Only some chunks carry the details.
             if details := event.usage.prompt_tokens_details:
                 written = details.cache_write_tokens

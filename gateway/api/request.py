@@ -102,6 +102,8 @@ class Request:
     alias: str | None = None
     # Whether it may only go where a `cache_salt` keeps its tenant apart.
     salted: bool = False
+    # Whether the gateway wrote it, for a client of another API.
+    translated: bool = False
 
     @property
     def renaming(self) -> dict[str, str]:
@@ -128,18 +130,13 @@ class Request:
         """Whether the model is offered tools and left to choose."""
         return bool(self.tools) and respell(self.fields.get("tool_choice", NULL)) in ("null", '"auto"')
 
-    def upstream_body(self, changes: Mapping[str, Any], for_vllm: bool = True) -> bytes:
-        """A field that `changes` sets to None is left out."""
+    def upstream_body(self, changes: Mapping[str, Any], usage: Collection[str] = ()) -> bytes:
+        """A field that `changes` sets to None is left out. `usage` names stream options to turn on."""
         fields = {**self.fields, "truncation": None, **changes}
         body = {name: value for name, value in fields.items() if value is not None}
-        if for_vllm and self.stream and "stream" in body:
-            # Running usage counts a call that is stopped halfway.
+        if usage and self.stream and "stream" in body:
             options = decoder_of(_STREAM_OPTIONS)(self.fields.get("stream_options", NULL))
-            body["stream_options"] = {
-                **(options or {}),
-                "include_usage": True,
-                "continuous_usage_stats": True,
-            }
+            body["stream_options"] = {**(options or {}), **dict.fromkeys(usage, True)}
         return msgspec.json.encode(body)
 
 

@@ -16,7 +16,9 @@ _NO_ANSWER = "I had to stop using tools before I reached an answer."
 
 # How the model families that vLLM has parsers for open a call. A limit on tokens can cut one short.
 _MARKUP = (
-    r"<[|｜]?/?(?:\w+:)?(?:tool[_▁]?call|tool_use|function[_=>]|invoke\b|python_(?:tag|start)|action_start)"
+    r"<[|｜]?/?(?:(?:\w+:|\w+\||zyphra_|dots_|content_invoke_)?"
+    r"(?:tool[_▁]?call|tool_use|tool_json|function(?:[_=>]| name=)|invoke\b|python_(?:tag|start))"
+    r"|action_start|DSML｜|TOOLCALL>)"
     r"|<\|(?:channel\|>commentary to=|START_ACTION)|\[TOOL_CALLS\]|```tool_(?:code|call)|functools\["
     r"|<[|｜]?(?:tool|func)[\w▁]*$"
 )
@@ -28,7 +30,7 @@ class TextAnswer:
     def __init__(self, body: bytes, tool_names: Sequence[str], opening: str = "") -> None:
         self._fields: dict[str, Any] = msgspec.json.decode(body)
         self._choices: list[dict[str, Any]] = self._fields["choices"]
-        call = _call_pattern(tool_names)
+        call = call_pattern(tool_names)
         # Whether the model answered, as against announcing a call that it may not make.
         self.is_whole = True
         for choice in self._choices:
@@ -74,7 +76,7 @@ class TextAnswer:
             yield {**frame, "choices": [], "usage": self._fields.get("usage"), **added}
 
 
-def _call_pattern(tool_names: Sequence[str]) -> re.Pattern[str]:
+def call_pattern(tool_names: Sequence[str]) -> re.Pattern[str]:
     """Llama and others write a call as bare JSON or Python, which only the tool's name gives away."""
     names = "|".join(map(re.escape, tool_names))
     as_json = rf'(?:```\w*\s*)?\[?\s?\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"(?:{names})"'

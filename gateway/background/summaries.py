@@ -19,6 +19,7 @@ from gateway.conversation.message import parse_message
 from gateway.drafts import ChatDraft
 from gateway.lessons import Lessons, summary_key
 from gateway.prompt.composer import Prompt
+from gateway.prompt.fitting import fitted_history
 from gateway.prompt.sketch import Sketch
 from gateway.prompt.summary import FRAME_TOKENS
 from gateway.prompt.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
@@ -92,7 +93,8 @@ class SummaryWriter:
         messages = await asyncio.to_thread(
             summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
         )
-        body = {"model": writer, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
+        fitted = fitted_history(messages, model.capabilities.refused)[0]
+        body = {"model": writer, "messages": fitted, "max_tokens": max_tokens, "temperature": 0}
         prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
 
         demand = Demand("", prompt.tokens, tenant=call.tenant, batch=True)
@@ -102,7 +104,7 @@ class SummaryWriter:
             return
         if self._fleet.replicas[lease.replica].is_vllm:
             # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
-            body["chat_template_kwargs"] = {"enable_thinking": False}
+            body |= model.capabilities.thinking_fields(False)
             if salt := call.request.parameters.get("cache_salt"):
                 body["cache_salt"] = salt
         attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.other_calls)

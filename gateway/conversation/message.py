@@ -105,6 +105,11 @@ class WireMessage(Struct):
         return [part for part in self.parts if part["type"] not in TEXT_FIELDS]
 
     @property
+    def inline_media(self) -> list[Part]:
+        """Those whose bytes are in the message. What is behind a URL can change."""
+        return [part for part in self.media if _is_inline(part.get(part["type"]))]
+
+    @property
     def thought(self) -> str:
         return self.reasoning or self.reasoning_content or ""
 
@@ -144,6 +149,8 @@ class Message(Struct, frozen=True, gc=False):
     has_thought: bool = False
     # Whether its text could pass for the gateway's closing note.
     has_fence: bool = False
+    # A hash of each image or clip that it holds.
+    inline_media: tuple[bytes, ...] = ()
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)
@@ -163,6 +170,12 @@ def role_of(message: Raw) -> Role | None:
         return _ROLES.get(_parse_speaker(message).role)
     except msgspec.DecodeError:
         return None
+
+
+def _is_inline(source: Any) -> bool:
+    if isinstance(source, dict):
+        return _is_inline(source["url"]) if isinstance(source.get("url"), str) else "data" in source
+    return isinstance(source, str) and source.startswith("data:")
 
 
 def as_parts(content: Content) -> list[Part]:

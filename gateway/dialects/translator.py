@@ -2,14 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from gateway.api.errors import ApiError
 from gateway.api.sse import DONE, EventParser
 from gateway.dialects.answer import Answer, Step
 from gateway.dialects.chat import Json
-from gateway.dialects.reading import Fields
+from gateway.dialects.reading import Fields, read_as
+from gateway.prompt.capabilities import Capabilities
+
+
+class ThinkingWish(NamedTuple):
+    """None leaves it to the model."""
+
+    thinking: bool | None
+    effort: str | None
+    # What the client calls the effort.
+    effort_param: str
 
 
 class Translator(ABC):
@@ -29,12 +41,22 @@ class Translator(ABC):
     def count(self, tokens: int) -> Json:
         """The answer to a request for the prompt's size."""
 
-    def fitted(self, chat: Fields, context_tokens: int, provider: str | None) -> Fields:
+    def fitted(
+        self, chat: Fields, context_tokens: int, capabilities: Capabilities, provider: str | None
+    ) -> Fields:
         """The chat request's fields for the model that it is going to. `provider` is a hosted one's."""
+        fields, wish = dict(chat), self._wish()
         # Clients ask for long answers whatever the model, and an engine refuses a limit over its context.
-        if (msgspec.json.decode(chat.get("max_tokens", b"null")) or 0) < context_tokens:
-            return chat
-        return {name: raw for name, raw in chat.items() if name != "max_tokens"}
+        if (msgspec.json.decode(chat.get("max_tokens", b"null")) or 0) >= context_tokens:
+            del fields["max_tokens"]
+        added = capabilities.thinking_fields(wish.thinking, wish.effort)
+        if wish.effort and added.get("reasoning_effort") is None and not (added and wish.effort == "none"):
+            self.ignored.add(wish.effort_param)
+        if wish.thinking is not None and not added:
+            self.ignored.add("thinking")
+        if (name := "chat_template_kwargs") in added:
+            added[name] |= read_as(chat.get(name, b"null"), dict[str, Raw] | None, name) or {}
+        return fields | {name: Raw(msgspec.json.encode(value)) for name, value in added.items()}
 
     async def whole(self, chat_reply: bytes) -> bytes:
         self._answer.add(chat_reply)
@@ -69,6 +91,9 @@ class Translator(ABC):
             % (event["type"].encode(), msgspec.json.encode(event).translate(None, b"\r\n"))
             for event in events
         )
+
+    @abstractmethod
+    def _wish(self) -> ThinkingWish: ...
 
     @abstractmethod
     async def _finish(self) -> Json:

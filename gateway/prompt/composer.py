@@ -7,8 +7,10 @@ from msgspec import Raw, Struct
 
 from gateway.conversation.message import Message, role_of
 from gateway.conversation.outline import latest_reply
+from gateway.prompt.capabilities import Form
 from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
+from gateway.prompt.fitting import fitted_messages
 from gateway.prompt.guards import Trip
 from gateway.prompt.inline import place_instructions
 from gateway.prompt.note import closing_note, escape_fence, with_note
@@ -59,6 +61,8 @@ class Composer:
     shaper: Shaper
     counter: TokenCounter
     traits: Traits
+    # Empty for a chat client's history, whose form is that client's own affair.
+    refused: frozenset[Form] = frozenset()
 
     def compose(
         self, stable: Stable, policy: Policy, forced: Mapping[int, int], written: Written, trip: Trip | None
@@ -76,7 +80,7 @@ class Composer:
             escaped = [escape_fence(raw) for raw in messages[head_messages:]]
             edits = edits._replace(escaped=sum(map(Raw.__ne__, escaped, messages[head_messages:])))
             messages = [*messages[:head_messages], *escaped]
-        if policy.stabilise:
+        if policy.stabilise or "later_system" in self.refused:
             messages, inlined = place_instructions(messages, shaped.roles, self.traits)
             edits = edits._replace(inlined=inlined)
         note_tokens = passing_tokens = 0
@@ -84,6 +88,8 @@ class Composer:
             spend(len(note := closing_note(note_lines)))
             messages, note_tokens = _noted(messages, note), self.counter.text(note)
             passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
+        messages, fitted = fitted_messages(messages, self.refused)
+        edits = edits._replace(fitted=fitted)
         return Prompt(
             tokens=shaped.tokens + note_tokens,
             sketch=_sketch(stable, policy, shaped, passing_tokens, any(edits)),

@@ -14,6 +14,8 @@ class Edits(NamedTuple):
     inlined: int = 0
     escaped: int = 0
     guarded: int = 0
+    # Forms of a translated history that the template refuses, rewritten.
+    fitted: int = 0
     # Tool results shortened by a cap, and replaced by a placeholder.
     capped: int = 0
     cleared: int = 0

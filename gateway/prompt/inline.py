@@ -35,7 +35,7 @@ def place_instructions(
     leading = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     head, merged = list(messages[:leading]), 0
     if leading > 1 and not traits.system_in_place:
-        head, merged = [_with(head[0], content=_joined([_content(raw) for raw in head]))], leading - 1
+        head, merged = [_with(head[0], content=joined([_content(raw) for raw in head]))], leading - 1
     history, roles = messages[leading:], roles[leading:]
     if "system" not in roles:
         placed, count = history, 0
@@ -71,7 +71,7 @@ def _folded(history: Sequence[Raw], roles: Sequence[str]) -> list[Raw]:
         contents = [
             (_block if roles[index] == "system" else _disarmed)(_content(history[index])) for index in group
         ]
-        placed.append(_with(carrier, content=_joined(contents)))
+        placed.append(_with(carrier, content=joined(contents)))
     return placed
 
 
@@ -95,7 +95,7 @@ def _groups(roles: Sequence[str], start: int) -> list[list[int]]:
 
 
 def _block(content: Content) -> Content:
-    return _joined([f"<{LABEL}>", content, f"</{LABEL}>"], "\n")
+    return joined([f"<{LABEL}>", content, f"</{LABEL}>"], "\n")
 
 
 def _disarmed(content: Content) -> Content:
@@ -118,7 +118,7 @@ def _with(message: Raw, **changes: Content) -> Raw:
     return Raw(msgspec.json.encode({**decode_fields(message), **changes}))
 
 
-def _joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
+def joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:
     texts = [content for content in contents if isinstance(content, str)]
     if len(texts) == len(contents):
         return gap.join(filter(None, texts))

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from math import ceil
 
-from xxhash import xxh3_64_digest
+import msgspec
+from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from gateway.conversation.arguments import argument_order
 from gateway.conversation.message import Message, WireMessage
 from gateway.prompt.note import looks_like_fence
 
-# An image's or a clip's true cost is known only to the engine. If this is too low, the overflow retry cuts.
+# For an image or a clip that no engine has counted. If this is too low, the overflow retry cuts.
 MEDIA_TOKENS = 1000
 _PIECE_CHARS = 16_384
 
@@ -79,4 +80,5 @@ class TokenCounter:
             calls_digest=xxh3_64_digest("\n".join(sorted(spelled_calls)).encode()) if calls else b"",
             has_thought=bool(wire.thought),
             has_fence=looks_like_fence(text),
+            inline_media=tuple(xxh3_128_digest(msgspec.json.encode(part)) for part in wire.inline_media),
         )

@@ -11,8 +11,10 @@ import httpx
 from gateway.api.errors import ApiError, unavailable
 from gateway.config import Settings
 from gateway.hosted.model import HostedModel
+from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.tokens import Overhead, TokenCounter
 from gateway.prompt.traits import Traits
+from gateway.replicas.capabilities import probe_capabilities
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.health import Replica
 from gateway.replicas.members import Members
@@ -74,6 +76,11 @@ class Fleet:
             return []
         listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
         return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
+
+    def renderers(self, model: str) -> list[Renderer]:
+        """Of the model's replicas that are vLLM."""
+        urls = {self.replicas[url].server_url for url in self.replicas_for(model, salted=True)}
+        return [Renderer(self._http, url, model) for url in sorted(urls) if self._http]
 
     def can_salt(self, model: str, tenant: str | None = None) -> bool:
         """True too for a model that has just lost its last replica, which is another matter."""
@@ -173,10 +180,11 @@ class Fleet:
             Renderer(http, self.replicas[urls[0]].server_url, name),
             (urls[0], self.replicas[urls[0]].boot),
         )
-        overhead, traits = Overhead(), Traits()
+        overhead, traits, capabilities = Overhead(), Traits(), Capabilities()
         try:
             if self.replicas[urls[0]].is_vllm:
                 overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
+                capabilities = await probe_capabilities(renderer)
         except httpx.RequestError:
             # Guessing now would place the cuts otherwise than the next start does.
             log.warning("%s/tokenize did not answer; trying again", urls[0])
@@ -185,7 +193,7 @@ class Fleet:
             "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
         )
         model = ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
-        model.traits, self._traits_source[facts] = traits, source
+        model.traits, model.capabilities, self._traits_source[facts] = traits, capabilities, source
         return model
 
     async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
@@ -194,5 +202,7 @@ class Fleet:
         for url in rendering[:1]:
             if self._traits_source[model.facts] != (source := (url, self.replicas[url].boot)):
                 with suppress(httpx.RequestError):
-                    model.traits = await probe_traits(Renderer(http, self.replicas[url].server_url, name))
+                    renderer = Renderer(http, self.replicas[url].server_url, name)
+                    model.traits = await probe_traits(renderer)
+                    model.capabilities = await probe_capabilities(renderer)
                     self._traits_source[model.facts] = source

@@ -79,6 +79,8 @@ class Replica:
     busy_calls: int = 0
     # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
     is_vllm: bool = False
+    # Whether it has a reasoning parser, as the usage of its latest chat answer showed. None before the first.
+    counts_reasoning: bool | None = None
     # Of the latest call, which a trial call imitates.
     last_model: str | None = None
     last_path: str = PATHS["chat"]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gateway.config import Settings
+from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.shaper import Shaper
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.traits import Traits
@@ -46,7 +47,7 @@ class ServedModel:
         self, facts: ModelFacts, counter: TokenCounter, settings: Settings, is_hosted: bool = False
     ) -> None:
         self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
-        self.traits = Traits()
+        self.traits, self.capabilities = Traits(), Capabilities()
         # What clients are told. It is a little less than the context of the cuts when a replica has less.
         self.offered_tokens = facts.context_tokens
         self.created_s = int(time.time())

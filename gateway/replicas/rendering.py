@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx
 import msgspec
 
+T = TypeVar("T")
 Messages = list[dict[str, Any]]
 
 # Mistral's templates take only ids of nine characters.
@@ -25,11 +26,13 @@ def tool(name: str = TOOL_NAME) -> dict[str, Any]:
     return {"type": "function", "function": {"name": name, "description": description, "parameters": schema}}
 
 
-def tool_round(result: str = "a", arguments: str = TOOL_ARGUMENTS, **more: str) -> Messages:
-    call = {"id": _CALL_ID, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
+def tool_round(
+    result: str = "a", arguments: str = TOOL_ARGUMENTS, call_id: str = _CALL_ID, **more: str
+) -> Messages:
+    call = {"id": call_id, "type": "function", "function": {"name": TOOL_NAME, "arguments": arguments}}
     return [
         {**said("assistant", ""), "tool_calls": [call], **more},
-        {**said("tool", result), "tool_call_id": _CALL_ID},
+        {**said("tool", result), "tool_call_id": call_id},
     ]
 
 
@@ -41,9 +44,17 @@ def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
 class NotRendered(Exception):
     """The template refused the prompt, or the replica has no /tokenize."""
 
+    def __init__(self, path: str, status: int) -> None:
+        super().__init__(f"{path} answers {status}")
+        self.status = status
+
 
 class _Tokens(msgspec.Struct):
     tokens: list[int]
+
+
+class _Text(msgspec.Struct):
+    prompt: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,14 +64,14 @@ class Renderer:
     http: httpx.AsyncClient
     url: str
     model: str
+    # In the place of the client's own.
+    timeout_s: float | None = None
 
     async def ids(self, messages: Messages, **fields: Any) -> list[int]:
-        body = {"model": self.model, "messages": messages, **fields}
-        response = await self.http.post(f"{self.url}/tokenize", json=body)
-        try:
-            return msgspec.json.decode(response.raise_for_status().content, type=_Tokens).tokens
-        except (httpx.HTTPStatusError, msgspec.DecodeError) as error:
-            raise NotRendered(f"/tokenize answers {response.status_code}") from error
+        return (await self._ask("/tokenize", {"messages": messages, **fields}, _Tokens)).tokens
+
+    async def text(self, ids: list[int]) -> str:
+        return (await self._ask("/detokenize", {"tokens": ids}, _Text)).prompt
 
     async def place(self, messages: Messages, index: int, **fields: Any) -> int | None:
         """The token at which a message's text starts, found by changing the text. None if it is left out."""
@@ -76,3 +87,15 @@ class Renderer:
         """
         before, after = await self.ids(messages, **fields), await self.ids(messages + later, **fields)
         return shared_tokens(before, after) >= (await self.place(messages, -1, **fields) or 0)
+
+    async def _ask(self, path: str, fields: dict[str, Any], answer: type[T]) -> T:
+        response = await self.http.post(
+            self.url + path,
+            content=msgspec.json.encode({"model": self.model, **fields}),
+            headers={"content-type": "application/json"},
+            timeout=self.timeout_s or self.http.timeout,
+        )
+        try:
+            return msgspec.json.decode(response.raise_for_status().content, type=answer)
+        except (httpx.HTTPStatusError, msgspec.DecodeError) as error:
+            raise NotRendered(path, response.status_code) from error

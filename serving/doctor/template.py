@@ -4,9 +4,6 @@ import re
 from contextlib import suppress
 from datetime import date, timedelta
 
-import httpx
-import msgspec
-
 from gateway.prompt.traits import Rewrites, Traits
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.rendering import NotRendered, Renderer, said, tool, tool_round
@@ -32,10 +29,6 @@ _REWRITES: dict[Rewrites, tuple[str, str]] = {
 }
 
 
-class _Text(msgspec.Struct):
-    prompt: str
-
-
 async def check_template(renderer: Renderer) -> list[Finding]:
     traits = await probe_traits(renderer)
     return [_append_only(traits), await _date(renderer), await _drops(renderer), _later_instructions(traits)]
@@ -56,11 +49,9 @@ def _later_instructions(traits: Traits) -> Finding:
 
 
 async def _date(renderer: Renderer) -> Finding:
-    body = {"model": renderer.model, "tokens": await renderer.ids([_USER])}
-    response = await renderer.http.post(f"{renderer.url}/detokenize", json=body)
     try:
-        prompt = msgspec.json.decode(response.raise_for_status().content, type=_Text).prompt
-    except (httpx.HTTPStatusError, msgspec.DecodeError):
+        prompt = await renderer.text(await renderer.ids([_USER]))
+    except NotRendered:
         return Finding("date", "skipped", "The replica has no /detokenize.")
     if not holds_date(prompt, date.today()):
         return Finding("date", "ok", "The template does not write today's date.")

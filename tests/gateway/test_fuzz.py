@@ -25,6 +25,7 @@ from gateway.dialects.paths import ROUTES
 from gateway.dialects.responses.archive import Archive
 from gateway.hosted.from_anthropic import FromAnthropic
 from gateway.hosted.from_openai import FromOpenAI
+from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.shorten import shorten_result
 from gateway.prompt.tokens import estimate_tokens
 from tests.fakes.engine import FakeEngine
@@ -121,7 +122,7 @@ def test_a_damaged_request_is_refused_or_becomes_a_chat_request(path, data):
         body = asyncio.run(translator.chat_body(body)) if translator else body
         request = decode_request(ROUTES[path].dialect, body, {}, ())
         if translator:
-            translator.fitted(request.fields, 1000, None)
+            translator.fitted(request.fields, 1000, Capabilities(), None)
     except ApiError as error:
         assert error.status == 400 and json.loads(error.body_for(path, {}))["error"]["message"]
         return

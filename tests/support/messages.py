@@ -1,7 +1,10 @@
 """Build chat messages, and judge the prompts that engines get."""
 
+import base64
 import json
 import random
+import struct
+import zlib
 
 from tests.fakes.template import text_of
 
@@ -69,3 +72,17 @@ def is_well_formed(prompt):
                 return False
             unanswered = [call["id"] for call in message.get("tool_calls") or []]
     return spoken[0]["role"] == "user" and not unanswered
+
+
+def image(width, height):
+    """A content part with a black PNG."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    png = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0))
+    png += chunk(b"IDAT", zlib.compress(bytes((width + 1) * height))) + chunk(b"IEND", b"")
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(png).decode()}"},
+    }

@@ -14,7 +14,6 @@ from gateway.dialects.reading import (
     Fields,
     others,
     read,
-    read_as,
     read_options,
     refuse_set,
     type_of,
@@ -128,18 +127,21 @@ def as_chat(fields: Fields, options: Options, ignored: set[str]) -> bytes:
     messages, config = chat_messages(options.system, options.messages, ignored), options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
+    # vLLM refuses a budget for a model that it has no reasoning parser for, and clients send one unasked.
+    if options.thinking and options.thinking.budget_tokens:
+        ignored.add("thinking.budget_tokens")
+    if options.thinking and options.thinking.display == "omitted":
+        ignored.add("thinking.display")
     chat = {
         "model": options.model,
         **others(fields, Options.__struct_fields__, _UNSERVED, _HINTS),
         **_prefill(messages),
         **_tool_fields(list(_tools(options.tools, ignored)), options.tool_choice),
-        **_thinking_fields(options.thinking, fields, ignored),
         "messages": messages,
     }
     wanted = {
         "max_tokens": options.max_tokens,
         "stop": options.stop_sequences,
-        "reasoning_effort": config.effort,
         "response_format": config.format and schema_format("output", config.format.schema, True),
         "service_tier": options.service_tier == "flex" and "flex",
     }
@@ -182,20 +184,6 @@ def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:
         "tool_choice": _CHOICES.get(choice.type) or named_choice(choice.name or ""),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
     }
-
-
-def _thinking_fields(thinking: _Thinking | None, fields: Fields, ignored: set[str]) -> Json:
-    if thinking is None:
-        return {}
-    # vLLM refuses a budget for a model that it has no reasoning parser for, and clients send one unasked.
-    if thinking.budget_tokens:
-        ignored.add("thinking.budget_tokens")
-    if thinking.display == "omitted":
-        ignored.add("thinking.display")
-    name = "chat_template_kwargs"
-    given = read_as(fields.get(name, b"null"), dict[str, Raw] | None, name) or {}
-    # A template without this switch ignores it, whereas some refuse an effort of `none`.
-    return {name: {"enable_thinking": thinking.type != "disabled", **given}}
 
 
 def require_max_tokens(options: Options) -> None:

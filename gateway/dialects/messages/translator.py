@@ -12,7 +12,8 @@ from gateway.dialects.answer import Block, Step, Tokens
 from gateway.dialects.chat import Json
 from gateway.dialects.messages.request import as_chat, read_request, require_max_tokens
 from gateway.dialects.reading import Fields, aside
-from gateway.dialects.translator import Translator
+from gateway.dialects.translator import ThinkingWish, Translator
+from gateway.prompt.capabilities import Capabilities
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
 _SIGNATURE = "unsigned"
@@ -34,11 +35,17 @@ class MessagesTranslator(Translator):
     def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
 
-    def fitted(self, chat: Fields, context_tokens: int, provider: str | None) -> Fields:
+    def fitted(
+        self, chat: Fields, context_tokens: int, capabilities: Capabilities, provider: str | None
+    ) -> Fields:
         if provider == "anthropic" and self._thinking:
             self.ignored -= {"thinking.budget_tokens", "thinking.display"}
             chat = {**chat, "thinking": self._thinking}
-        return super().fitted(chat, context_tokens, provider)
+        return super().fitted(chat, context_tokens, capabilities, provider)
+
+    def _wish(self) -> ThinkingWish:
+        thinking, effort = self._options.thinking, self._options.output_config.effort
+        return ThinkingWish(thinking.type != "disabled" if thinking else None, effort, "output_config.effort")
 
     def _translate(self, body: bytes) -> bytes:
         fields = split_fields(body)

@@ -125,7 +125,6 @@ def as_chat(fields: Fields, options: Options, tools: Tools, items: Sequence[Raw]
         "messages": chat_messages(options.instructions, items, len(items) - len(options.items), ignored),
         **tools.chat_fields(options.tool_choice, options.parallel_tool_calls),
         "max_tokens": options.max_output_tokens,
-        "reasoning_effort": options.reasoning.effort,
         "response_format": _response_format(options.text.format or _Format()),
         "verbosity": options.text.verbosity,
         "prompt_cache_options": {"comparison_response_id": compared} if compared else None,

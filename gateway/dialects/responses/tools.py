@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Raw, Struct
+from xxhash import xxh32_hexdigest
 
 from gateway.api.errors import invalid
 from gateway.dialects.chat import Json, function_tool, named_choice
@@ -12,6 +13,8 @@ from gateway.dialects.reading import read, type_of, unknown_kind
 # A custom tool takes free text, and a model is offered it as a function of one string.
 INPUT = "input"
 _INPUT_SCHEMA = {"type": "object", "properties": {INPUT: {"type": "string"}}, "required": [INPUT]}
+# Mistral's tokenizer refuses a longer name, as the hosted providers do.
+_MAX_NAME_CHARS = 64
 _ADVICE = "Only tools that the client defines and runs can be offered: `function`, `custom` and `namespace`."
 
 
@@ -55,7 +58,12 @@ class Offered(NamedTuple):
 
 
 def flat_name(name: str, namespace: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name
+    if not namespace:
+        return name
+    flat = f"{namespace}__{name}"
+    if len(flat) <= _MAX_NAME_CHARS:
+        return flat
+    return f"t{xxh32_hexdigest(flat.encode())}_{flat[10 - _MAX_NAME_CHARS :]}"
 
 
 class Tools:

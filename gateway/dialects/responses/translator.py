@@ -19,7 +19,7 @@ from gateway.dialects.responses.items import Heading
 from gateway.dialects.responses.output import Output, usage
 from gateway.dialects.responses.request import as_chat, read_request, repeated
 from gateway.dialects.responses.tools import Tools
-from gateway.dialects.translator import Translator
+from gateway.dialects.translator import ThinkingWish, Translator
 
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -54,6 +54,9 @@ class ResponsesTranslator(Translator):
     def own_words(self, error: ApiError) -> ApiError:
         param = _PARAMS.get(error.param or "") if error.code != "unsupported_parameter" else None
         return ApiError(error.status, error.message, code=error.code, param=param) if param else error
+
+    def _wish(self) -> ThinkingWish:
+        return ThinkingWish(None, self._options.reasoning.effort, "reasoning.effort")
 
     def _read(self, body: bytes) -> dict[int, str]:
         self._fields = split_fields(body)
