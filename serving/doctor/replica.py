@@ -16,6 +16,7 @@ from serving.doctor.cache import judge_reuse, measure_reuse
 from serving.doctor.differences import Profile
 from serving.doctor.findings import Finding
 from serving.doctor.samples import common_requests, template_fields
+from serving.doctor.tool_calls import check_tool_call
 
 _LOG_FIX = "Check the URL and the engine's log. An engine with a key needs `replica_api_key`."
 
@@ -52,6 +53,7 @@ async def examine(http: httpx.AsyncClient, url: str) -> Examined:
         context_tokens = replica.cards[model].max_model_len or ASSUMED_CONTEXT_TOKENS
         reuse = await measure_reuse(http, url, model, context_tokens, figures)
         examined.findings += judge_reuse(reuse, figures.cache_config)
+        examined.findings += await check_tool_call(Renderer(http, url, model), replica.cards[model])
     except (httpx.HTTPError, msgspec.DecodeError) as error:
         examined.findings.append(failed(error))
     return examined

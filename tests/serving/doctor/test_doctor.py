@@ -17,9 +17,10 @@ from serving.doctor import access
 from serving.doctor.cache import Reuse, judge_reuse
 from serving.doctor.template import holds_date
 from tests.fakes import template
-from tests.fakes.engine import FakeEngine
+from tests.fakes.engine import FakeEngine, Refused
 from tests.support.gateway import RunningGateway
 from tests.support.messages import system, user
+from tests.support.talk import calling
 from warmline.cli import app
 
 TODAY = date.today().strftime("%d %b %Y")
@@ -208,9 +209,9 @@ def test_dates(text, holds):
 def test_probes_are_few_small_and_salted_anew(running, troubles):
     engine = running(FakeEngine())
     assert troubles(engine) == troubles(engine) == {}
-    assert len({call.body["cache_salt"] for call in engine.received}) == 2
-    assert sum(call.prompt_tokens - call.cached_tokens for call in engine.received) < 2 * 1400
-    assert {call.body["max_tokens"] for call in engine.received} == {1}
+    assert len({call.body["cache_salt"] for call in engine.received}) == 2 * 2
+    assert sum(call.prompt_tokens - call.cached_tokens for call in engine.received) < 2 * 1700
+    assert [call.body["max_tokens"] for call in engine.received] == [1, 1, 1, 1024, 1024] * 2
 
 
 def test_a_gateway_names_its_replicas_and_its_tokenizer(running, troubles, tmp_path):
@@ -232,7 +233,7 @@ def test_a_gateway_with_keys_names_its_replicas_to_an_admin(running, doctor, tro
 def test_the_text_report(running, doctor):
     engine = running(FakeEngine(reports_cached=False))
     lines = [" ".join(line.split()) for line in doctor(engine).stdout.splitlines()]
-    assert (lines[0], lines[-1]) == (engine.url, "Faults: 1. Warnings: 0. Skipped: 2.")
+    assert (lines[0], lines[-1]) == (engine.url, "Faults: 1. Warnings: 0. Skipped: 3.")
     assert {template.MODEL, "Fix: Start the engine with --enable-prompt-tokens-details."} <= set(lines)
 
 
@@ -258,3 +259,40 @@ def test_an_address_that_is_no_gateway_is_named(running, doctor):
     result = doctor("--url", engine.url)
     assert result.exit_code == 2
     assert f"no gateway answers at {engine.url}" in result.stderr
+
+
+GLM_CALL = "<tool_call>look_up<arg_key>query</arg_key><arg_value>Lisbon</arg_value></tool_call>"
+
+
+def refuses_tools(body):
+    if "tools" in body:
+        raise Refused('"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser')
+
+
+@pytest.mark.parametrize(
+    ("options", "level", "words"),
+    [
+        ({"reply": calling("look_up", query="Lisbon")}, "ok", "whole and streamed"),
+        ({"reply": GLM_CALL}, "fault", "--tool-call-parser glm47"),
+        ({"reply": {"reasoning": "x", "content": "<|tool_call>call:look_up{}"}}, "fault", "as text"),
+        (
+            {"reply": lambda body: {"content": ""} if body.get("stream") else calling("look_up")},
+            "fault",
+            "came streamed as an empty answer",
+        ),
+        ({"reply": calling("look_up<arg_key>")}, "fault", "a broken call"),
+        ({"reply": "I could look_up Lisbon."}, "skipped", "did not call"),
+        ({"reply": "word " * 2000}, "skipped", "ran out of tokens"),
+        ({"reply": GLM_CALL, "template": "no_tools"}, "skipped", "shows the model no tools"),
+        ({"reply": refuses_tools}, "warning", "--enable-auto-tool-choice"),
+    ],
+)
+def test_a_tool_call(running, doctor, options, level, words):
+    findings = json.loads(doctor(running(FakeEngine(**options)), "--json").stdout)["findings"]
+    [found] = [each for each in findings if each["check"] == "tools"]
+    assert found["level"] == level and words in f"{found['message']} {found['fix']}"
+
+
+def test_reasoning_that_is_left_in_the_answer(running, troubles):
+    reply = calling("look_up") | {"content": "A search.</think>"}
+    assert troubles(running(FakeEngine(reply=reply))) == {"reasoning": "warning"}
