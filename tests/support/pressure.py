@@ -1,31 +1,29 @@
-"""Agents that outgrow one real engine's cache: straight to it, under a limit on calls, and through a gateway.
+"""Agents that outgrow one real engine's cache: straight to it, and through its gateway, in turns.
 
-python -m tests.support.pressure --replica URL
+python -m tests.support.pressure [--url GATEWAY]
 """
 
 import argparse
 import json
 import random
-import tempfile
-import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import fmean
 
 import httpx
 
-from gateway.replicas.metrics import read_figures
-from tests.support.gateway import RunningGateway
+from tests.contract.client import Metrics
 from tests.support.messages import prose, system, tool_round, user
 from tests.support.peer_agents import PAUSE_S
 
 AGENTS, ROUNDS = 12, 10
 
 
-def play(http, most_calls=AGENTS):
+def play(http):
     """Each arm has its own salt, so it starts cold."""
-    model, slots = http.get("/v1/models").json()["data"][0]["id"], threading.Semaphore(most_calls)
+    model = http.get("/v1/models").json()["data"][0]["id"]
     body = {"model": model, "max_tokens": 4, "ignore_eos": True, "cache_salt": uuid.uuid4().hex}
     usages, calls_s, started_s = [], [], time.monotonic()
 
@@ -33,8 +31,7 @@ def play(http, most_calls=AGENTS):
         rng, messages = random.Random(number), [system(prose(200)), user(prose(1200, number))]
         for step in range(ROUNDS):
             sent_s = time.monotonic()
-            with slots:
-                response = http.post("/v1/chat/completions", json=body | {"messages": messages})
+            response = http.post("/v1/chat/completions", json=body | {"messages": messages})
             usages.append(response.raise_for_status().json()["usage"])
             calls_s.append(time.monotonic() - sent_s)
             messages += tool_round(prose(400, rng.random()), tag=f"r{step}")
@@ -54,19 +51,24 @@ def play(http, most_calls=AGENTS):
     }
 
 
+def _waited_calls(gateway):
+    return Metrics(gateway.get("/metrics").text).sample("warmline_calls_waited_total").value
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--replica", required=True)
-    url = parser.parse_args().replica
-    with (
-        httpx.Client(base_url=url, timeout=600, trust_env=False) as direct,
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        print(json.dumps({"kv_tokens": read_figures(direct.get("/metrics").text).kv_tokens}), flush=True)
-        print(json.dumps({"arm": "direct"} | play(direct)), flush=True)
-        print(json.dumps({"arm": "four calls at once"} | play(direct, most_calls=4)), flush=True)
-        with RunningGateway([url], folder, health_interval_s=2) as gateway:
-            print(json.dumps({"arm": "warmline"} | play(gateway.wait_for_replicas().http)))
+    parser.add_argument("--url", default="http://127.0.0.1:8000", help="of a gateway with one replica")
+    parser.add_argument("--repeats", type=int, default=3)
+    options, client = parser.parse_args(), partial(httpx.Client, timeout=600, trust_env=False)
+    with client(base_url=options.url) as gateway:
+        [replica] = gateway.get("/admin/fleet").json()["replicas"]
+        print(json.dumps({name: replica[name] for name in ("kv_tokens", "tiers")}), flush=True)
+        with client(base_url=replica["url"]) as direct:
+            for _ in range(options.repeats):
+                print(json.dumps({"arm": "direct"} | play(direct)), flush=True)
+                before, played = _waited_calls(gateway), play(gateway)
+                waited = {"waited_for_a_claim": int(_waited_calls(gateway) - before)}
+                print(json.dumps({"arm": "warmline"} | played | waited), flush=True)
 
 
 if __name__ == "__main__":
