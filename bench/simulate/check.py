@@ -68,7 +68,7 @@ def check(arguments: Sequence[str], cpu_seconds: bool, seed: int, progress: Prog
     """`arguments` is the operator's `[MODEL] [ENGINE FLAGS]...`."""
     given = ExtraFlags(split_model(arguments)[1])
     added = [word for flag in _BATCH_FLAGS.items() if given.value(flag[0]) is None for word in flag]
-    [launch] = plan_launches([*arguments, *added, "--kv-offloading-size", "0"], progress)
+    [launch] = plan_launches([*arguments, *added], progress)
     if not launch.engine.is_vllm:
         raise BenchError("the simulator models vLLM, and this machine would run another engine")
     rng, flags = random.Random(seed), ExtraFlags(launch.flags)

@@ -10,6 +10,7 @@ from playwright.sync_api import Error, expect
 from gateway.ledger.causes import CAUSES
 from gateway.ledger.tables import DAY_S
 from tests.fakes.background import wait_until
+from tests.fakes.blocks import BlockCache
 from tests.support.ledger import call, random_entries, store_all
 from tests.support.messages import assistant, prose, system, user
 
@@ -56,6 +57,19 @@ def filled(start):
     gateway, _ = start()
     store_all(gateway.app.ledger, entries := list(random_entries(400)))
     return gateway, entries
+
+
+def test_the_tiers_panel_appears_once_tokens_were_reloaded(visit, start):
+    gateway, _ = start(kv_tokens=4000, ram_tokens=50_000, disk=BlockCache(16))
+    gateway.row_of(gateway.chat([user("hi")]))
+    wait_until(lambda: gateway.loads()["replicas"][0]["tiers"]["disk"])
+    console = visit(gateway).open()
+    assert console.rows("#fleet")[0]["KV tokens"] == "GPU 4K, RAM 50K, disk"
+    expect(console.page.locator("#tiers")).to_have_count(0)
+    store_all(
+        gateway.app.ledger, [call(input_tokens=2000, cached_tokens=1000, ram_tokens=300, disk_tokens=100)]
+    )
+    expect(console.open().page.locator("#tiers .value")).to_contain_text(["60.0%", "30.0%", "10.0%"])
 
 
 def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_its_call(visit, start):
