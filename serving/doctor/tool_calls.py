@@ -1,5 +1,6 @@
 """Whether a replica's model calls a tool, and its parser reads the call."""
 
+import re
 import secrets
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -36,8 +37,9 @@ class Trial(NamedTuple):
 
     @property
     def is_read(self) -> bool:
+        """A call of a tool that was not offered is the model's mistake, and shows that the parser works."""
         functions = [call.function for call in self.message.calls]
-        return any(each.name == TOOL_NAME and isinstance(each.parsed(), dict) for each in functions)
+        return any(re.fullmatch(r"[\w.-]+", f.name) and isinstance(f.parsed(), dict) for f in functions)
 
     @property
     def shows_a_call(self) -> bool:
@@ -100,6 +102,7 @@ def _judge_calls(trials: list[Trial]) -> Finding:
     else:
         name = parsers_for_markup(lost[0].written).tool
         fix = f"Start the engine with {f'--tool-call-parser {name}' if name else _NO_MARKUP}."
+        fix += " If it has that already, the model writes its calls wrongly."
     return Finding("tools", "fault", f"The parser does not read the model's call: it came {outcomes}.", fix)
 
 

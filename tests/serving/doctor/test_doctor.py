@@ -273,6 +273,7 @@ def refuses_tools(body):
     ("options", "level", "words"),
     [
         ({"reply": calling("look_up", query="Lisbon")}, "ok", "whole and streamed"),
+        ({"reply": calling("example_function")}, "ok", "whole and streamed"),
         ({"reply": GLM_CALL}, "fault", "--tool-call-parser glm47"),
         ({"reply": {"reasoning": "x", "content": "<|tool_call>call:look_up{}"}}, "fault", "as text"),
         (
