@@ -9,6 +9,7 @@ import msgspec
 
 from gateway.prompt.note import closing_note
 from gateway.replicas.metrics import Figures
+from gateway.replicas.ranks import rank_headers
 from serving.doctor.findings import Finding
 
 # A sliding-window model shows its fault only on a prompt longer than its window, seldom over 1,024.
@@ -48,11 +49,12 @@ async def measure_reuse(
     wanted = max(int(window) if window.isdecimal() else _PAST_A_WINDOW_TOKENS, 2 * block_tokens)
     # The salt opens the text too, for a server that ignores `cache_salt`.
     shared = salt + _words(min(wanted + block_tokens, context_tokens - block_tokens - 2 * _FRAME_TOKENS))
+    headers = rank_headers(0 if figures.ranks > 1 else None)
 
     async def usage(ending: str) -> _Usage:
         messages = [{"role": "user", "content": f"{shared}\n\n{ending}"}]
         body = {"model": model, "messages": messages, "max_tokens": 1, "cache_salt": salt}
-        response = await http.post(f"{url}/v1/chat/completions", json=body)
+        response = await http.post(f"{url}/v1/chat/completions", json=body, headers=headers)
         return msgspec.json.decode(response.raise_for_status().content, type=_Answer).usage
 
     # A block long, so that the prompt's last checkpoint lies inside the note.

@@ -16,6 +16,7 @@ from serving.doctor.cache import judge_reuse, measure_reuse
 from serving.doctor.differences import Profile
 from serving.doctor.findings import Finding
 from serving.doctor.samples import common_requests, template_fields
+from serving.doctor.tiers import judge_tiers
 from serving.doctor.tool_calls import check_tool_call
 
 _LOG_FIX = "Check the URL and the engine's log. An engine with a key needs `replica_api_key`."
@@ -53,6 +54,9 @@ async def examine(http: httpx.AsyncClient, url: str) -> Examined:
         context_tokens = replica.cards[model].max_model_len or ASSUMED_CONTEXT_TOKENS
         reuse = await measure_reuse(http, url, model, context_tokens, figures)
         examined.findings += judge_reuse(reuse, figures.cache_config)
+        if replica.cards[model].owned_by == "vllm" and figures.cache_config:
+            # Read again, since vLLM describes its tiers only once it has served a call.
+            examined.findings.append(judge_tiers((await _figures(http, url)).tiers))
         examined.findings += await check_tool_call(Renderer(http, url, model), replica.cards[model])
     except (httpx.HTTPError, msgspec.DecodeError) as error:
         examined.findings.append(failed(error))
@@ -73,7 +77,7 @@ def _metrics(figures: Figures) -> Finding:
             "metrics", "ok", f"It gives its start time, and blocks of {figures.block_tokens} tokens."
         )
     message = "It gives no start time or no block size, so the gateway explains its misses less exactly."
-    fix = "Let the gateway reach /metrics, and run vLLM with one API process and without --disable-log-stats."
+    fix = "Let the gateway reach /metrics, and give vLLM --api-server-count 1 and no --disable-log-stats."
     return Finding("metrics", "warning", message, fix)
 
 

@@ -11,6 +11,7 @@ import msgspec
 from gateway.config import Settings
 from gateway.config_sources import load_settings
 from gateway.replicas.model import ModelFacts
+from gateway.replicas.ranks import split_rank
 from gateway.store.errors import StoreError
 from serving.doctor.heads import largest_heads
 from serving.errors import ServingError
@@ -56,7 +57,7 @@ def find_target(flags: Mapping[str, Any], config: Path | None, url: str | None, 
         for model in ready.models
         if not model.tokenizer.startswith("tiktoken:")
     }
-    replicas = [each.url for each in ready.replicas]
+    replicas = list(dict.fromkeys(split_rank(each.url)[0] for each in ready.replicas))
     return _with_ledger(load_settings({**flags, "replicas": replicas}, config), facts)
 
 

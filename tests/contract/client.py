@@ -97,5 +97,11 @@ class Metrics:
         [found] = [s for s in self._samples if s.name == name and labels.items() <= s.labels.items()]
         return found
 
+    def total(self, name, **labels):
+        """Over the server's engines."""
+        return sum(
+            s.value for s in self._samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()
+        )
+
     def value(self, name, **labels):
         return self.sample(f"vllm:{name}", **labels).value

@@ -15,10 +15,12 @@ import httpx
 import psutil
 import pytest
 
+from gateway.replicas.ranks import split_rank
 from serving.host_memory import SHM
 from tests.contract.client import BLOCK_TOKENS, COMPLETIONS, MODEL, EngineClient, cached_tokens, fresh_ids
 from tests.fakes.background import wait_until
 from tests.serving.sandbox import Sandbox
+from tests.support.messages import assistant, prose, user
 
 VLLM = os.environ.get("WARMLINE_VLLM")
 pytestmark = pytest.mark.skipif(not VLLM, reason="set WARMLINE_VLLM to a vllm executable")
@@ -44,10 +46,10 @@ def write_model(folder, seed):
 
 
 @contextmanager
-def running(folder, *words):
+def running(folder, *words, **environment):
     write_model(folder / "model", seed=0)
     sandbox = Sandbox(folder)
-    sandbox.environment["WARMLINE_VLLM"] = VLLM
+    sandbox.environment |= {"WARMLINE_VLLM": VLLM, **environment}
     # So that vLLM's flags, and the GPU if there is one, are as for the other tests.
     for name in ("XDG_CACHE_HOME", "CUDA_VISIBLE_DEVICES", "TMPDIR"):
         del sandbox.environment[name]
@@ -58,7 +60,7 @@ def running(folder, *words):
         stack.callback(up.process.terminate)
         up.wait_for("Warmline is ready")
         listed = httpx.get(f"{sandbox.url}/ready", trust_env=False).json()["replicas"]
-        engines = [stack.enter_context(EngineClient(each["url"], "tiny")) for each in listed]
+        engines = [stack.enter_context(EngineClient(split_rank(each["url"])[0], "tiny")) for each in listed]
         yield SimpleNamespace(up=up, engines=engines, sandbox=sandbox, model=folder / "model")
 
 
@@ -86,6 +88,43 @@ def test_the_default_tier_serves_what_the_first_cache_has_evicted(tmp_path):
         assert from_tier == PROMPT_TOKENS - 1
         # Without a tier, the block that holds a prompt's last token is never reported as cached.
         assert ask(engine, first[:-1])[0] == PROMPT_TOKENS - 1
+
+
+def test_a_conversation_stays_on_its_rank_leaves_a_cordoned_one_warm_and_is_cold_once_forgotten(tmp_path):
+    words = "--data-parallel-size=2", "--kv-dir", tmp_path / "kv"
+    with (
+        running(tmp_path, *words, VLLM_ENABLE_V1_MULTIPROCESSING="1") as stack,
+        httpx.Client(base_url=stack.sandbox.url, trust_env=False, timeout=120) as http,
+    ):
+        history = []
+
+        def turn():
+            """The replica, and the cached share of the prompt."""
+            history.append(user(prose(40 if history else 2500, len(history))))
+            body = {"model": "tiny", "messages": history, "max_tokens": 1}
+            response = http.post("/v1/chat/completions", json=body).raise_for_status()
+            history.append(assistant(response.json()["choices"][0]["message"]["content"]))
+            usage = response.json()["usage"]
+            return response.headers["x-warmline-replica"], cached_tokens(usage) / usage["prompt_tokens"]
+
+        def counted(source):
+            return stack.engines[0].metrics().total("prompt_tokens_cached_by_source_total", source=source)
+
+        (home, _), *later = (turn() for _ in range(4))
+        assert "#rank=" in home and all(replica == home and share > 0.85 for replica, share in later)
+        assert counted("disk") == counted("host") == 0
+
+        wait_until(lambda: any(each["tiers"]["disk"] for each in http.get("/admin/fleet").json()["replicas"]))
+        http.post("/admin/replicas/cordon", json={"url": home}).raise_for_status()
+        replica, share = turn()
+        assert replica != home and share > 0.85
+        disk_tokens = wait_until(lambda: http.get("/admin/usage").json()["total"]["disk_tokens"])
+        assert disk_tokens == pytest.approx(counted("disk"), abs=BLOCK_TOKENS)
+
+        assert (
+            stack.sandbox.warmline("forget", "--tenant=default", "--data-dir", tmp_path / "data").wait() == 0
+        )
+        assert turn()[1] == 0
 
 
 @pytest.fixture(scope="module")

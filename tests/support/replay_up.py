@@ -35,7 +35,7 @@ _COUNTERS = {
 
 def _counted(server):
     page = Metrics(httpx.get(f"{server}/metrics", trust_env=False, timeout=60).text)
-    return Counter({name: int(page.value(metric, source=of)) for name, (metric, of) in _COUNTERS.items()})
+    return Counter({name: int(page.total(metric, source=of)) for name, (metric, of) in _COUNTERS.items()})
 
 
 def _replicas(http, server=None):

@@ -16,14 +16,23 @@ from gateway.store.folder import open_store
 from serving.doctor import access
 from serving.doctor.cache import Reuse, judge_reuse
 from serving.doctor.template import holds_date
+from tests.fakes import engine as fake
 from tests.fakes import template
-from tests.fakes.engine import FakeEngine, Refused
+from tests.fakes.background import wait_until
+from tests.fakes.engine import Refused
 from tests.support.gateway import RunningGateway
 from tests.support.messages import system, user
 from tests.support.talk import calling
 from warmline.cli import app
 
 TODAY = date.today().strftime("%d %b %Y")
+
+
+class FakeEngine(fake.FakeEngine):
+    """With a RAM tier, as the launcher starts vLLM."""
+
+    def __init__(self, **options):
+        super().__init__(**{"ram_tokens": 2**30} | options)
 
 
 @pytest.fixture
@@ -66,6 +75,9 @@ def engine_with(attributes=None, **options):
     ("options", "attributes", "expected"),
     [
         ({}, {}, {}),
+        ({"ram_tokens": 0}, {}, {"tiers": "warning"}),
+        ({"ram_tokens": 1000}, {}, {"tiers": "warning"}),
+        ({"ranks": 2}, {}, {}),
         ({"block_tokens": 528}, {}, {}),
         ({"context_tokens": 1024}, {}, {}),
         ({"caching": False}, {}, {"caching": "fault"}),
@@ -297,3 +309,13 @@ def test_a_tool_call(running, doctor, options, level, words):
 def test_reasoning_that_is_left_in_the_answer(running, troubles):
     reply = calling("look_up") | {"content": "A search.</think>"}
     assert troubles(running(FakeEngine(reply=reply))) == {"reasoning": "warning"}
+
+
+def test_an_engine_of_several_ranks_is_checked_once(running, tmp_path, doctor):
+    engine = running(FakeEngine(ranks=2))
+    gateway = running(RunningGateway([engine.url], tmp_path / "data"))
+    wait_until(lambda: gateway.replicas_up() == [True, True])
+    findings = json.loads(doctor("--url", gateway.url, "--json").stdout)["findings"]
+    assert [(each["subject"], each["level"]) for each in findings if each["check"] == "caching"] == [
+        (engine.url, "ok")
+    ]
