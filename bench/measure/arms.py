@@ -15,6 +15,7 @@ CACHE_OFF, ROUND_ROBIN, STICKY, SLIDING, WARMLINE = NAMES = (
     "sliding-window",
     "warmline",
 )
+NEW_SALTS = "The cache-off arm gives each call a new start and a new salt."
 
 
 @dataclass(frozen=True)

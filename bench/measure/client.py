@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from bench.errors import BenchError
 from gateway.api.sse import DONE, EventParser
+from gateway.replicas.ranks import rank_headers, split_rank
 
 CALL_LIMIT_S = 900
 _LONGEST_RETRY_S = 30.0
@@ -70,11 +71,12 @@ class ChatClient:
 
     async def call(self, url: str, body: Mapping[str, Any], headers: Mapping[str, str]) -> Answer:
         """Raises `CallFailed`. A call that is told to wait does, and the wait counts in its time."""
+        server, rank = split_rank(url)
+        path, headers = f"{server}/v1/chat/completions", {**headers, **rank_headers(rank)}
         data, started_s = msgspec.json.encode(body), time.monotonic()
         try:
             async with asyncio.timeout(CALL_LIMIT_S):
                 while True:
-                    path = f"{url}/v1/chat/completions"
                     async with self._session.post(
                         path, data=data, headers=headers, allow_redirects=False
                     ) as reply:

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,12 +20,15 @@ from serving.flags import ExtraFlags, split_model
 from serving.gpu_meter import GpuMeter
 from serving.hardware import cpu_name, usable_cores
 from serving.launch import Launch, plan_launches
+from serving.leases import Lease
 from serving.meters import CpuMeter, Meter
 from serving.ports import LOOPBACK, free_ports
 from serving.progress import Progress
 from serving.stack import GatewayPlan, Stack
+from serving.tiers import CONNECTOR_FLAG, SIZE_FLAG
 
 _SECRET_FLAG = re.compile(r"--[\w-]*(token|key|secret|password)(=|$)")
+NO_TIER = {SIZE_FLAG: "0", CONNECTOR_FLAG: None}
 
 
 def unwarmed(policy: str) -> str:
@@ -35,34 +38,64 @@ def unwarmed(policy: str) -> str:
 
 def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
     """Each runs until the next is asked for."""
-    if ExtraFlags(split_model(options.arguments)[1]).value("--enable-prefix-caching") is not None:
-        raise BenchError("the bench turns prefix caching on and off itself; leave that flag out")
-    launches = _launches(options, progress)
-    if launches[0].engine.caveat:
-        progress.say(launches[0].engine.caveat)
-    # The arms are known before the engines are, so that a wrong choice costs no start.
-    wanted = [arm.name for arm in options.chosen(_arms([""] * len(launches), ""))]
-    with _scratch_folder() as folder:
+    check_arguments(options.arguments)
+    with closing(Lease()) as lease, _scratch_folder() as folder:
+        launches = _launches(options.arguments, options, progress, lease)
+        if launches[0].engine.caveat:
+            progress.say(launches[0].engine.caveat)
+        # The arms are known before the engines are, so that a wrong choice costs no start.
+        replicas = len(launches) * ExtraFlags(launches[0].flags).ranks
+        wanted = [arm.name for arm in options.chosen(_arms([""] * replicas, ""))]
+        policies = _policies(options, options.sizes_for(on_cpu=not launches[0].placement.gpus).chat_window)
+
+        def serve(launches: Sequence[Launch], names: Sequence[str], folder: Path) -> Iterator[Target]:
+            gateway = gateway_plan(folder, folder, {"WARMLINE_POLICIES": json.dumps(policies)})
+            with Stack(launches, gateway, folder, progress) as stack, as_target(stack) as target:
+                if any(launch.tier.gib for launch in launches):
+                    lease.reserve(0)  # The memory is in use now.
+                yield replace(target, arms=[arm for arm in target.arms if arm.name in names])
+
         # Savings are told against it, so it goes first: an interrupted run then has them.
         if CACHE_OFF in wanted:
-            off = _launches(options, progress, "--no-enable-prefix-caching")
-            with _running(off, [CACHE_OFF], options, folder / "off", progress) as target:
-                yield target
+            # A tier has a cache of its own, which vLLM reads even without prefix caching.
+            off = [*with_flags(options.arguments, NO_TIER), "--no-enable-prefix-caching"]
+            yield from serve(_launches(off, options, progress), [CACHE_OFF], folder / "off")
         if cached := [name for name in wanted if name != CACHE_OFF]:
-            with _running(launches, cached, options, folder / "on", progress) as target:
-                yield target
+            yield from serve(launches, cached, folder / "on")
+
+
+def check_arguments(arguments: Sequence[str]) -> None:
+    given = ExtraFlags(split_model(arguments)[1])
+    if given.value("--enable-prefix-caching") is not None:
+        raise BenchError("the bench turns prefix caching on and off itself; leave that flag out")
+    if given.value("--kv-dir") is not None:
+        raise BenchError(
+            "to measure a shared folder, give --kv-dir to `warmline up` and its URL to the bench"
+        )
+
+
+def with_flags(arguments: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
+    """`[MODEL] [FLAGS]...` with these values in place of the operator's. None removes a flag."""
+    model, words = split_model(arguments)
+    flags = ExtraFlags(words)
+    for flag, value in changes.items():
+        flags = flags.replacing(flag, value)
+    return flags.words if model is None else [model, *flags.words]
 
 
 def _arms(replicas: Sequence[str], gateway: str) -> list[Arm]:
     return [Arm(CACHE_OFF, replicas), *direct_arms(replicas), Arm(WARMLINE, [gateway])]
 
 
-def _launches(options: Options, progress: Progress, *flags: str) -> list[Launch]:
-    arguments = [*options.arguments, *flags]
-    launches = plan_launches(arguments, progress, options.replicas or 2)
+def _launches(
+    arguments: Sequence[str], options: Options, progress: Progress, lease: Lease | None = None
+) -> list[Launch]:
+    launches = plan_launches(arguments, progress, options.replicas or 2, lease=lease)
     # Two replicas on one GPU would each have half its memory.
     if not options.replicas and launches[0].placement.memory_fraction:
-        return plan_launches(arguments, progress)
+        if lease:
+            lease.reserve(0)
+        return plan_launches(arguments, progress, lease=lease)
     if launches[0].placement.gpus or not options.is_serial or "OMP_NUM_THREADS" in os.environ:
         return launches
     # Only one replica works at a time.
@@ -71,52 +104,59 @@ def _launches(options: Options, progress: Progress, *flags: str) -> list[Launch]
 
 
 @contextmanager
-def _running(
-    launches: Sequence[Launch], names: Sequence[str], options: Options, folder: Path, progress: Progress
-) -> Iterator[Target]:
-    first, gpus = launches[0], {gpu.uuid: gpu.name for launch in launches for gpu in launch.placement.gpus}
-    sizes = options.sizes_for(on_cpu=not gpus)
-    with (
-        Stack(launches, _gateway(options, sizes.chat_window, folder), folder, progress) as stack,
-        http_client() as http,
-        _meter(list(gpus), stack) as meter,
-    ):
-        urls = [replica.url for replica in stack.replicas]
+def as_target(stack: Stack) -> Iterator[Target]:
+    """A stack that has started, with every arm."""
+    # As they run: an engine may have started without the tier that was planned.
+    launches = [replica.launch for replica in stack.replicas]
+    gpus = gpu_names(launches)
+    with http_client() as http, _meter(list(gpus), stack) as meter:
+        counters = Counters(http, [replica.url for replica in stack.replicas])
+        urls = list(counters.replicas())
         yield Target(
-            arms=[arm for arm in _arms(urls, stack.url) if arm.name in names],
+            arms=_arms(urls, stack.url),
             urls=[*urls, stack.url],
             model=stack.served_model(),
-            instruments=Instruments(Counters(http, urls), meter),
-            engine=f"{first.engine.name} ({engine_version(http, urls[0])})",
-            hardware=counted(gpus.values()) or _cpus(first),
+            instruments=Instruments(counters, meter),
+            engine=f"{launches[0].engine.name} ({engine_version(http, urls[0])})",
+            hardware=hardware_of(launches),
             replicas=len(urls),
             gpus=len(gpus),
             on_cpu=not gpus,
-            engine_flags=without_secrets(first.flags),
+            engine_flags=without_secrets(launches[0].flags),
             own_gateway=WARMLINE,
         )
 
 
-def _cpus(launch: Launch) -> str:
-    threads = launch.environment["OMP_NUM_THREADS"]
+def gpu_names(launches: Sequence[Launch]) -> dict[str, str]:
+    """By UUID."""
+    return {gpu.uuid: gpu.name for launch in launches for gpu in launch.placement.gpus}
+
+
+def hardware_of(launches: Sequence[Launch]) -> str:
+    if gpus := gpu_names(launches):
+        return counted(gpus.values())
+    threads = launches[0].environment["OMP_NUM_THREADS"]
     return f"{usable_cores()} cores of {cpu_name()} (threads a replica: {threads})"
 
 
-def _gateway(options: Options, chat_window: int, folder: Path) -> GatewayPlan:
+def gateway_plan(data_dir: Path, log_dir: Path, settings: Mapping[str, str]) -> GatewayPlan:
     # The operator's own gateway settings would change what is measured.
     environment = {
         name: value for name, value in os.environ.items() if not name.upper().startswith("WARMLINE_")
     }
+    [port] = free_ports(1)
+    flags = ["--data-dir", str(data_dir)]
+    return GatewayPlan(LOOPBACK, port, {**environment, **settings}, flags, log_dir / f"gateway-{port}.log")
+
+
+def _policies(options: Options, chat_window: int) -> dict[str, dict[str, object]]:
     policies: dict[str, dict[str, object]] = {
         unwarmed(name): {"base": name, "warm_cuts": False}
         for name in ("default", "chat", options.policy)
         if name
     }
     # The same ceiling as the sliding window's.
-    policies["chat"] = {"max_messages": 2 * chat_window}
-    environment["WARMLINE_POLICIES"] = json.dumps(policies)
-    [port] = free_ports(1)
-    return GatewayPlan(LOOPBACK, port, environment, ["--data-dir", str(folder)], folder / "gateway.log")
+    return policies | {"chat": {"max_messages": 2 * chat_window}}
 
 
 def _meter(gpu_uuids: Sequence[str], stack: Stack) -> AbstractContextManager[Meter]:

@@ -12,6 +12,7 @@ from bench.measure.arms import Arm, Requests
 from bench.measure.client import CallFailed, ChatClient
 from bench.workloads.model import TOOLS, Call, Tool, text_message
 from bench.workloads.text import Filler
+from gateway.replicas.ranks import split_rank
 
 _SHORT_WORDS, _LONG_WORDS = 40, 240
 
@@ -37,7 +38,7 @@ class _Cards(msgspec.Struct):
 
 def probe(http: httpx.Client, urls: Sequence[str], model: str | None, api_key: str | None) -> Served:
     """Describes the first URL. If any refuses vLLM's fields none gets them, so all are sent the same."""
-    card = _card(http, urls[0], model)
+    card = _card(http, split_rank(urls[0])[0], model)
     found = [asyncio.run(_try(url, card, api_key)) for url in dict.fromkeys(urls)]
     return replace(found[0], is_vllm=all(each.is_vllm for each in found))
 

@@ -1,17 +1,18 @@
 """Servers that are running already: routers or gateways by URL, and the engines behind them."""
 
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 import httpx
 
 from bench.errors import BenchError
-from bench.measure.arms import CACHE_OFF, NAMES, WARMLINE, Arm, direct_arms
+from bench.measure.arms import CACHE_OFF, NAMES, NEW_SALTS, WARMLINE, Arm, direct_arms
 from bench.measure.counters import Counters
 from bench.measure.options import Options
 from bench.measure.play import Instruments
 from bench.measure.target import Target, counted, engine_version, http_client
+from gateway.replicas.ranks import split_rank
 from serving.dcgm_meter import DcgmMeter
 from serving.gpu_meter import GpuMeter
 from serving.hardware import find_gpus
@@ -21,18 +22,12 @@ _NAMED = re.compile(r"(?:([\w.-]{1,24})=)?(.*)", re.DOTALL)
 
 
 def remote_targets(options: Options) -> Generator[Target]:
-    routers, replicas = _routers(options.urls), [base_url(url) for url in options.replica_urls]
-    headers = {"x-warmline-policy": options.policy} if options.policy else {}
-    arms = [
-        Arm(CACHE_OFF, replicas or list(routers.values())[:1], defeats_cache=True),
-        *(direct_arms(replicas) if replicas else []),
-        *(Arm(name, [url], headers=headers) for name, url in routers.items()),
-    ]
-    arms, urls, notes = options.chosen(arms), [*replicas, *routers.values()], []
-    if any(arm.defeats_cache for arm in arms):
-        notes.append("The cache-off arm gives each call a new start and a new salt.")
+    routers, engines = _routers(options.urls), [base_url(url) for url in options.replica_urls]
     with http_client(options.api_key) as http, _meter(options) as (meter, gpu_names):
-        counters = Counters(http, replicas) if replicas else _own_counters(http, urls)
+        counters = Counters(http, engines) if engines else _own_counters(http, list(routers.values()))
+        replicas = list(counters.replicas()) if counters and engines else []
+        arms, urls = options.chosen(_arms(replicas, routers, options.policy)), [*replicas, *routers.values()]
+        notes = [NEW_SALTS] if any(arm.defeats_cache for arm in arms) else []
         if not counters:
             notes.append("Prefill seconds are left out: name each engine with --replica URL to have them.")
         if not meter:
@@ -51,16 +46,27 @@ def remote_targets(options: Options) -> Generator[Target]:
         )
 
 
+def _arms(replicas: Sequence[str], routers: Mapping[str, str], policy: str | None) -> list[Arm]:
+    headers = {"x-warmline-policy": policy} if policy else {}
+    return [
+        Arm(CACHE_OFF, replicas or list(routers.values())[:1], defeats_cache=True),
+        *(direct_arms(replicas) if replicas else []),
+        *(Arm(name, [url], headers=headers) for name, url in routers.items()),
+    ]
+
+
 def base_url(text: str) -> str:
+    """It may end in `#rank=N`, as the gateway's names for replicas do."""
+    server, _ = split_rank(text)
     try:
-        url = httpx.URL(text)
+        url = httpx.URL(server)
     except httpx.InvalidURL as error:
         raise BenchError(f"{text!r} is not a URL: {error}") from None
-    if url.userinfo or url.query:
-        raise BenchError("a URL takes only scheme, host, port and path; a key goes in --api-key")
+    if url.userinfo or url.query or "#" in server:
+        raise BenchError("a URL takes only scheme, host, port, path and #rank=N; a key goes in --api-key")
     if url.scheme not in ("http", "https") or not url.host:
         raise BenchError(f"{text!r} is not a URL: start it with http:// or https://")
-    return text.rstrip("/").removesuffix("/v1")
+    return server.rstrip("/").removesuffix("/v1") + text.removeprefix(server)
 
 
 def _routers(given: Sequence[str]) -> dict[str, str]:

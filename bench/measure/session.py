@@ -15,7 +15,7 @@ from bench.measure.options import Options
 from bench.measure.play import Player
 from bench.measure.probe import Served, probe
 from bench.measure.remote import remote_targets
-from bench.measure.setting import notes_on, setting_of
+from bench.measure.setting import caches_of, notes_on, setting_of
 from bench.measure.target import Target, http_client
 from bench.report.model import Report, Result
 from bench.report.summary import meets, summarise, with_result
@@ -61,6 +61,8 @@ class Session:
                     self._notes = notes_on(options, target, served)
                 # Those of the last stack, which has its cache on unless only cache-off runs.
                 self._setting.engine_flags = list(target.engine_flags)
+                if counters := target.instruments.counters:
+                    self._setting.caches = caches_of(counters.replicas().values())
                 for arm in target.arms:
                     for workload, scalable in workloads:
                         measure = partial(self._measure, target, served, source, arm, workload, scalable)

@@ -1,6 +1,7 @@
 """What a report says of how it was made."""
 
 import platform
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -10,6 +11,7 @@ from bench.measure.probe import Served
 from bench.measure.target import Target
 from bench.report.model import Setting
 from bench.workloads.source import Source
+from gateway.replicas.metrics import Figures
 
 
 def setting_of(options: Options, target: Target, served: Served, source: Source) -> Setting:
@@ -29,6 +31,23 @@ def setting_of(options: Options, target: Target, served: Served, source: Source)
         gpu_hour_price=options.gpu_hour_price,
         turn_limit_s=options.turn_limit_s,
     )
+
+
+def caches_of(replicas: Iterable[Figures]) -> list[str]:
+    """One for each kind of replica. Their sizes differ a little by chance, so the first stands for all."""
+    kinds: dict[tuple[bool, bool], Figures] = {}
+    for figures in replicas:
+        if figures.gpu_tokens:
+            kinds.setdefault((bool(figures.tiers), bool(figures.tiers and figures.tiers.has_disk)), figures)
+    return [_cache(figures) for figures in kinds.values()]
+
+
+def _cache(figures: Figures) -> str:
+    cache = f"a cache of {figures.gpu_tokens:,} tokens"
+    if not (tiers := figures.tiers):
+        return f"{cache} and no RAM tier"
+    ram = f"a RAM tier of {tiers.ram_tokens:,}" if tiers.ram_tokens else "a RAM tier"
+    return f"{cache}, {ram} and a disk tier" if tiers.has_disk else f"{cache} and {ram}"
 
 
 def notes_on(options: Options, target: Target, served: Served) -> list[str]:

@@ -10,6 +10,7 @@ import httpx
 from bench.measure.arms import Arm
 from bench.measure.client import bearer
 from bench.measure.play import Instruments
+from gateway.replicas.ranks import split_rank
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,9 @@ def http_client(api_key: str | None = None) -> httpx.Client:
 
 
 def engine_version(http: httpx.Client, url: str) -> str:
+    server, _ = split_rank(url)
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):
-        return f"version {http.get(f'{url}/version').json()['version']}"
+        return f"version {http.get(f'{server}/version').json()['version']}"
     return "version unknown"
 
 

@@ -104,7 +104,7 @@ def _lost_capacities(old: Report, new: Report, tolerance: float) -> Iterator[str
 
 
 def _notes(old: Report, new: Report) -> Iterator[str]:
-    for name in ("model", "engine", "hardware", "replicas", "engine_flags", "turn_limit_s"):
+    for name in ("model", "engine", "hardware", "replicas", "engine_flags", "caches", "turn_limit_s"):
         was, now = getattr(old.setting, name), getattr(new.setting, name)
         if was != now:
             yield f"The reports differ in {name.replace('_', ' ')}: {was}, against {now}."

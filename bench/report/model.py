@@ -29,6 +29,8 @@ class Setting(Struct, kw_only=True):
     model: str
     engine: str
     engine_flags: list[str] = []
+    # What the replicas keep, in words: one entry for each kind of replica.
+    caches: list[str] = []
     versions: dict[str, str] = {}
     hardware: str
     replicas: int | None = None

@@ -97,10 +97,13 @@ def _per_turn(run: Run, load: Load, tells_cached: bool, setting: Setting) -> Val
     # The engines' counters also have a gateway's own calls.
     if run.prefills and run.prefills.tokens is not None:
         totals["prefilled_tokens"] = run.prefills.tokens
+        totals["reloaded_tokens"] = run.prefills.reloaded_tokens
     if not load.is_serial and setting.gpus:
         totals["held_s"] = run.wall_s * setting.gpus
         totals["held_cost"] = _cost(totals["held_s"], setting)
+    under_load = {"run_s": run.wall_s, "longest_call_s": max(each.answer.whole_s for each in run.samples)}
     return _values(run.samples, totals, len(run.turns_s)) | {
+        **({} if load.is_serial else under_load),
         "p95_first_token_s": p95(sample.answer.first_token_s for sample in run.samples),
         "turn_s": fmean(run.turns_s),
         "p95_turn_s": p95(run.turns_s),

@@ -9,6 +9,7 @@ _LABELS = {
     "sent_chars": "Chars sent",
     "sent_tokens": "Tokens sent",
     "cached_tokens": "Tokens cached",
+    "reloaded_tokens": "Tokens reloaded",
     "prefilled_tokens": "Tokens prefilled",
     "first_token_s": "First-token s",
     "prefill_s": "Prefill s",
@@ -38,9 +39,8 @@ def label(name: str, device: str | None) -> str:
 def _columns(rows: Sequence[Figures]) -> list[str]:
     """The figures that any row has. One call at a time, a turn's time says nothing new."""
     serial = any("prefill_s" in row for row in rows)
-    return [
-        name for name in _LABELS if any(name in row for row in rows) and not (serial and "turn_s" in name)
-    ]
+    names = {name for row in rows for name, each in row.items() if each.high or name != "reloaded_tokens"}
+    return [name for name in _LABELS if name in names and not (serial and "turn_s" in name)]
 
 
 def column_groups(rows: Sequence[Figures]) -> list[list[str]]:
@@ -159,6 +159,12 @@ def method(report: Report) -> list[str]:
         "time is per call. Token counts and prefill seconds are the engines' own. Saved is against "
         "cache-off.",
     ]
+    if len(setting.caches) == 1:
+        lines.append(f"A replica has {setting.caches[0]}.")
+    elif setting.caches:
+        lines.append(
+            f"The replicas differ, so an arm's figures depend on those it used: {'; '.join(setting.caches)}."
+        )
     if any(not result.load.is_serial for result in report.results):
         lines.append(
             "Calls that overlap share the engine's time, so under load there are no prefill seconds. "

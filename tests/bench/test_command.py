@@ -4,8 +4,11 @@ import signal
 
 import pytest
 
+from bench.errors import BenchError
 from bench.report.model import read_report
-from tests.bench.benching import means
+from serving.flags import ExtraFlags
+from serving.tiers import CONNECTOR_FLAG, SIZE_FLAG
+from tests.bench.benching import means, measure
 from tests.fakes.background import wait_until
 from tests.fakes.engine import PREFILL_S_PER_TOKEN
 
@@ -33,6 +36,25 @@ def test_bench_compares_five_arms_on_fresh_stacks_whatever_the_users_gateway_set
     assert ["--no-enable-prefix-caching" in start["words"] for start in starts] == [True, True, False, False]
     assert sandbox.processes() == []
     assert list((sandbox.folder / "tmp").iterdir()) == []
+
+
+def test_a_tier_that_was_asked_for_is_off_with_the_cache_and_the_same_for_every_other_arm(sandbox):
+    sandbox.environment["FAKE_VLLM_TIERS"] = "1"
+    arms = ["--arm", "cache-off", "--arm", "sticky", "--arm", "warmline"]
+    work = ["--workload", "agent", "--rounds", 2, "--replicas", 1, "--out", sandbox.folder / "out"]
+    bench = sandbox.warmline("bench", *arms, *work, "--kv-offloading-size", "0.01")
+    assert bench.wait() == 0, bench.stderr
+    off, on = (ExtraFlags(start["words"][1:]) for start in sandbox.journal("start"))
+    assert [off.value(SIZE_FLAG), off.value(CONNECTOR_FLAG), on.value(SIZE_FLAG)] == [None, None, "0.01"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--kv-dir", "kv"], "give --kv-dir to `warmline up`"), (["--no-enable-prefix-caching"], "on and off")],
+)
+def test_a_flag_that_the_bench_cannot_honour_is_refused(flags, message):
+    with pytest.raises(BenchError, match=message):
+        measure(arguments=flags)
 
 
 def test_an_interrupted_bench_keeps_the_arms_that_it_finished_and_nothing_else(sandbox):

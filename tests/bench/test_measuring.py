@@ -2,6 +2,7 @@
 
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -159,6 +160,44 @@ def test_work_that_the_bench_did_not_send_is_counted_and_told(engines):
     assert "served 10 more calls" in tables.render(report)
 
 
+def test_each_rank_of_an_engine_is_a_replica_so_that_sticky_is_sticky():
+    with FakeEngine(ranks=2) as engine:
+        report = measure([engine], arms=["round-robin", "sticky"])
+        assert [call.rank for call in engine.received[-20:]] == [0, 1] * 5 + [0] * 10
+        assert report.setting.replicas == 2
+
+        measure([SimpleNamespace(url=f"{engine.url}/v1#rank=1")], arms=["sticky"])
+        assert [call.rank for call in engine.received[-10:]] == [1] * 10
+        with pytest.raises(BenchError, match="has no rank 2"):
+            measure([SimpleNamespace(url=f"{engine.url}#rank=2")])
+
+
+@pytest.mark.parametrize("shows_start_time", [True, False])
+def test_an_engine_that_restarts_during_a_run_ends_it_by_name(engines, shows_start_time):
+    engine = engines[0]
+    engine.metrics.shows_start_time = shows_start_time
+
+    def restart(_):
+        if len(engine.received) == 8:
+            engine.evict()
+            engine.metrics = engine.metrics.of_next_process()
+
+    engine.reply = restart
+    with pytest.raises(BenchError, match=f"{engine.url} was restarted during the run"):
+        measure([engine], arms=["sticky"])
+
+
+def test_a_report_names_the_replicas_tiers_and_says_when_they_differ():
+    with FakeEngine(kv_tokens=4096, ram_tokens=16_384) as tiered, FakeEngine(kv_tokens=4096) as plain:
+        texts = [
+            " ".join(tables.render(measure(replicas, arms=["sticky"], sizes=QUICK)).split())
+            for replicas in ([tiered], [tiered, plain])
+        ]
+    assert "A replica has a cache of 4,096 tokens and a RAM tier of 16,384." in texts[0]
+    assert "The replicas differ" in texts[1]
+    assert "a cache of 4,096 tokens and no RAM tier" in texts[1]
+
+
 def test_an_engine_that_was_not_named_is_missed(engines, monkeypatch):
     monkeypatch.setattr(counters, "RECORDING_LIMIT_S", 0.1)
     with pytest.raises(BenchError, match="every engine behind the URL"):
@@ -226,6 +265,7 @@ def test_a_cache_that_hits_when_it_should_be_off_is_refused(engines):
         ({"arguments": ["model", "--repaets", "3"]}, "unexpected '--repaets'"),
         ({"urls": ["localhost:8000"]}, "start it with http"),
         ({"urls": ["http://user:secret@127.0.0.1"]}, "a key goes in --api-key"),
+        ({"urls": ["http://127.0.0.1#rank=first"]}, "path and #rank=N"),
         ({"urls": ["sticky=http://127.0.0.1"]}, "another arm is named"),
         ({"gpus": ["GPU-none"]}, "NVML shows no GPU"),
         ({"context_tokens": 256}, "too short"),
