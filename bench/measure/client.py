@@ -56,7 +56,8 @@ class _Chunk(Struct):
 
 
 class ChatClient:
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, api_key: str | None, limit_s: float = CALL_LIMIT_S) -> None:
+        self._limit_s = limit_s
         self._headers = {"content-type": "application/json", **bearer(api_key)}
 
     async def __aenter__(self) -> Self:
@@ -75,7 +76,7 @@ class ChatClient:
         path, headers = f"{server}/v1/chat/completions", {**headers, **rank_headers(rank)}
         data, started_s = msgspec.json.encode(body), time.monotonic()
         try:
-            async with asyncio.timeout(CALL_LIMIT_S):
+            async with asyncio.timeout(self._limit_s):
                 while True:
                     async with self._session.post(
                         path, data=data, headers=headers, allow_redirects=False
@@ -91,7 +92,7 @@ class ChatClient:
         except aiohttp.ClientConnectorError as error:
             raise BenchError(f"{url} did not answer: {error}") from error
         except TimeoutError:
-            raise CallFailed(f"no answer within {CALL_LIMIT_S} s") from None
+            raise CallFailed(f"no answer within {self._limit_s:.0f} s") from None
         except (aiohttp.ClientError, msgspec.DecodeError) as error:
             raise CallFailed(f"the stream broke: {error}") from error
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bench.measure.arms import Requests
-from bench.measure.client import Answer, CallFailed, ChatClient
+from bench.measure.client import CALL_LIMIT_S, Answer, CallFailed, ChatClient
 from bench.measure.counters import Counters, Prefills
 from bench.measure.load import Load
 from bench.workloads.model import Call, Workload, chars_of
@@ -53,7 +53,9 @@ class Player:
         requests: Requests,
         instruments: Instruments,
         show: Callable[[str], None],
+        call_limit_s: float = CALL_LIMIT_S,
     ) -> None:
+        self._call_limit_s = call_limit_s
         self._workload, self._load, self._requests, self._show = workload, load, requests, show
         self._counters, self._meter = instruments.counters, instruments.meter
         self._meters_calls = bool(load.is_serial and self._meter and self._meter.resolves_calls)
@@ -84,7 +86,7 @@ class Player:
             async with clients:
                 await self._converse(client, number)
 
-        async with ChatClient(api_key) as client:
+        async with ChatClient(api_key, self._call_limit_s) as client:
             await asyncio.gather(*(play(*each) for each in enumerate(starts_s)))
 
     async def _converse(self, client: ChatClient, number: int) -> None:

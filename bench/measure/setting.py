@@ -6,27 +6,39 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib.metadata import version
 
+from msgspec.structs import replace
+
 from bench.measure.options import Options
 from bench.measure.probe import Served
 from bench.measure.target import Target
 from bench.report.model import Setting
+from bench.workloads.sizes import Sizes
 from bench.workloads.source import Source
 from gateway.replicas.metrics import Figures
 
 
-def setting_of(options: Options, target: Target, served: Served, source: Source) -> Setting:
-    meter = target.instruments.meter
+def new_setting(model: str, engine: str, hardware: str, sizes: Sizes) -> Setting:
+    """What is known before any engine has answered."""
     return Setting(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
-        model=served.model,
-        engine=target.engine,
+        model=model,
+        engine=engine,
         versions={"warmline": version("warmline"), "python": platform.python_version()},
-        hardware=target.hardware,
+        hardware=hardware,
+        context_tokens=0,
+        sizes=asdict(sizes),
+        seed=0,
+    )
+
+
+def setting_of(options: Options, target: Target, served: Served, source: Source) -> Setting:
+    meter = target.instruments.meter
+    return replace(
+        new_setting(served.model, target.engine, target.hardware, source.sizes),
         replicas=target.replicas,
         gpus=target.gpus,
         device=meter.device if meter else None,
         context_tokens=source.context_tokens,
-        sizes=asdict(source.sizes),
         seed=options.seed,
         gpu_hour_price=options.gpu_hour_price,
         turn_limit_s=options.turn_limit_s,

@@ -25,15 +25,19 @@ class Folder:
             raise BenchError(f"cannot write to {self.path}: {error.strerror}") from None
 
     def save(self, report: Report) -> None:
-        """Whole or not at all."""
-        partial = self.json.with_suffix(".partial")
-        partial.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-        partial.replace(self.json)
+        write_whole(self.json, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
 
     def remove_if_empty(self) -> None:
         for folder in self._made:
             if not any(folder.iterdir()):
                 folder.rmdir()
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Or not at all."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(data)
+    partial.replace(path)
 
 
 def write_page(report: Report, html: Path) -> None:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from serving.meters import Usage, whole_sum
 
 # Of one run. None is not measured.
 Values = dict[str, float | None]
+AnyReport = TypeVar("AnyReport", bound=Report)
 
 _HOUR_S = 3600
 # A template's own first block can come before a call's new start.
@@ -129,7 +131,7 @@ def meets(result: Result, turn_limit_s: float) -> bool:
     return not result.failed_calls and result.per_turn["p95_turn_s"].mean <= turn_limit_s
 
 
-def with_result(report: Report, result: Result) -> Report:
+def with_result(report: AnyReport, result: Result) -> AnyReport:
     """With all that follows from setting it beside the others: order, savings and capacities."""
     results = [*report.results, result]
     workloads = list(dict.fromkeys(each.workload for each in results))

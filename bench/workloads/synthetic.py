@@ -1,6 +1,7 @@
 """Made-up agents and chats of exact sizes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from bench.workloads.model import TOOLS, Call, Message, Workload, lookup_round, text_message
 from bench.workloads.sizes import Sizes
@@ -8,6 +9,8 @@ from bench.workloads.source import Source
 
 # The tokens of each result of each round. The call after a turn's last round gets the answer.
 Turn = Sequence[Sequence[int]]
+
+_SHORT_SYSTEM_TOKENS = 40
 
 
 def agent(source: Source) -> list[Workload]:
@@ -50,6 +53,23 @@ def fleet(source: Source) -> list[Workload]:
     return [Workload("Agent fleet", description, _agents(source, sizes, [turn, turn]), size=None)]
 
 
+def outgrowing(source: Source, agents: int, total_tokens: int) -> Workload:
+    """Agents that share next to nothing, and end at `total_tokens` in all. A short context takes more."""
+    rounds, last_tokens = source.sizes.rounds, total_tokens // agents
+    wanted = replace(
+        source.sizes, fixed_tokens=last_tokens // 4, result_tokens=last_tokens * 3 // 4 // (rounds - 1)
+    )
+    sizes = wanted.for_agent(source.context_tokens, rounds - 1)
+    agents = round(total_tokens / (sizes.fixed_tokens + (rounds - 1) * sizes.result_tokens))
+    description = (
+        f"a task of {sizes.fixed_tokens:,} tokens, results of {sizes.result_tokens:,} and {rounds} rounds, "
+        f"with tools that take about {sizes.tool_time_s:g} s"
+    )
+    turn = [[sizes.result_tokens]] * (rounds - 1)
+    calls = _agents(source, sizes, [turn], max(1, sizes.fixed_tokens - _SHORT_SYSTEM_TOKENS))
+    return Workload("Agents that outgrow the cache", description, calls, size=agents)
+
+
 def chats(source: Source) -> list[Workload]:
     return [_chat(source, turns) for turns in source.sizes.chat_turns]
 
@@ -58,9 +78,11 @@ def _sized(sizes: Sizes) -> str:
     return f"{sizes.fixed_tokens:,} fixed tokens, results of {sizes.result_tokens:,}"
 
 
-def _agents(source: Source, sizes: Sizes, turns: Sequence[Turn]) -> Callable[[int], Iterator[Call]]:
-    """All have one system prompt."""
-    question_tokens = sizes.fixed_tokens // 50
+def _agents(
+    source: Source, sizes: Sizes, turns: Sequence[Turn], question_tokens: int = 0
+) -> Callable[[int], Iterator[Call]]:
+    """All have one system prompt: the fixed tokens, less a question that is by default a fiftieth of them."""
+    question_tokens = question_tokens or sizes.fixed_tokens // 50
     system = text_message("system", source.filler("system").text(sizes.fixed_tokens - question_tokens))
 
     def calls(number: int) -> Iterator[Call]:

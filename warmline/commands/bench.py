@@ -5,6 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from warmline.commands.accept import accept
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.measure import run
 from warmline.commands.overhead import overhead
@@ -25,6 +26,7 @@ bench = typer.Typer(
     help="Measure what the prefix cache saves. `bench` is short for `bench run`, with its options.",
 )
 bench.command(context_settings=PASS_THROUGH)(run)
+bench.command(context_settings=PASS_THROUGH)(accept)
 bench.command()(show)
 bench.command()(compare)
 bench.command(context_settings=PASS_THROUGH)(calibrate)
