@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 
 class Tier(OrderedDict[Hashable, None]):
@@ -20,6 +21,15 @@ class Tier(OrderedDict[Hashable, None]):
                 self.popitem(last=False)
 
 
+class Match(NamedTuple):
+    """Counts of a prompt's leading blocks. Each includes those before it."""
+
+    in_use: int
+    on_gpu: int
+    in_memory: int
+    cached: int
+
+
 class BlockPool:
     """A block is empty, or in use, or idle and still cached. Only a full block has a hash."""
 
@@ -34,24 +44,14 @@ class BlockPool:
     def free_blocks(self) -> int:
         return self._empty + len(self._idle)
 
-    def match(self, hashes: Sequence[Hashable]) -> tuple[int, int, int]:
-        """How many leading blocks are in use, are on the GPU, and are on either tier."""
+    def match(self, hashes: Sequence[Hashable]) -> Match:
         count, ends = 0, []
-        for tier in (self._users, self._idle, self._cpu):
+        for tier in (self._users, self._idle, self._cpu, self._disk):
             # Whoever uses a block uses those before it, and a tail is evicted before its head.
             while count < len(hashes) and hashes[count] in tier:
                 count += 1
             ends.append(count)
-        return ends[0], ends[1], ends[2]
-
-    def promote(self, hashes: Sequence[Hashable]) -> int:
-        """Copy to the CPU tier the leading blocks that only the disk has, and count them."""
-        end = start = self.match(hashes)[2] if self._disk else len(hashes)
-        while end < len(hashes) and hashes[end] in self._disk:
-            end += 1
-        if end > start:
-            self._cpu.store(hashes[:end])
-        return end - start
+        return Match(*ends)
 
     def offload(self, hashes: Sequence[Hashable]) -> None:
         self._cpu.store(hashes)

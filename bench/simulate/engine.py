@@ -83,10 +83,12 @@ class Engine:
         """As in vLLM's metric, an idle cached block counts as free."""
         return 1 - self._pool.free_blocks / self._pool.blocks
 
-    def promote_s(self, hashes: Sequence[Hashable], prompt_tokens: int) -> float:
-        """Fetch from the disk what it has of a prompt. The request waits this long, and holds up no other."""
-        blocks = self._pool.promote(hashes[: (prompt_tokens - 1) // self._block_tokens])
-        return blocks * self._block_tokens * self.profile.disk_load_s
+    def disk_read_s(self, hashes: Sequence[Hashable], prompt_tokens: int) -> float:
+        """For what only the disk has of a prompt. The request waits this long, and holds up no other."""
+        if not self.profile.disk_tokens:
+            return 0.0
+        found = self._pool.match(hashes[: (prompt_tokens - 1) // self._block_tokens])
+        return (found.cached - found.in_memory) * self._block_tokens * self.profile.disk_load_s
 
     def add(self, id: Hashable, hashes: Sequence[Hashable], prompt_tokens: int, output_tokens: int) -> None:
         """`hashes` has one for each full block, covering all before it. It may run on into the output."""
@@ -166,12 +168,12 @@ class Engine:
             self._schedule(request, min(request.tokens - request.computed_tokens, batch.budget_tokens), batch)
 
     def _next_start(self) -> tuple[int, int] | None:
-        """If the whole prompt of the first in line fits: its blocks on the GPU, and on either tier."""
+        """If the whole prompt of the first in line fits: its blocks on the GPU, and on any tier."""
         if not self._waiting or len(self._running) >= self.profile.batch_calls:
             return None
         request = self._waiting[0]
         # The last token is always computed, for its logits.
-        in_use, on_gpu, cached = self._pool.match(
+        in_use, on_gpu, _, cached = self._pool.match(
             request.hashes[: (request.tokens - 1) // self._block_tokens]
         )
         fits = self._blocks_for(request.tokens) - in_use <= self._pool.free_blocks

@@ -36,8 +36,8 @@ class Replica:
             if not self._arrival.triggered:
                 self._arrival.succeed()
 
-        if promote_s := self.engine.promote_s(blocks, prompt_tokens):
-            self._clock.timeout(promote_s).callbacks.append(add)
+        if read_s := self.engine.disk_read_s(blocks, prompt_tokens):
+            self._clock.timeout(read_s).callbacks.append(add)
         else:
             add()
         return answer

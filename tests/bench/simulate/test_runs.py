@@ -62,6 +62,12 @@ def test_a_rollout_costs_a_prefill_only_without_a_shared_disk(disk_tokens, least
     assert least <= study.run("warmline", 8).excess_prefill <= most
 
 
+def test_a_shared_disk_serves_calls_that_queue_in_the_engine_too():
+    profile = replace(PROFILE, cpu_tokens=60_000, disk_tokens=10**7)
+    study = Study(agents(20), profile, replicas=2, window_s=0, seed=0, pressure=4)
+    assert study.run("round-robin", 20).excess_prefill == 1
+
+
 def test_a_replica_that_skips_steps_keeps_the_engines_own_time():
     rng = random.Random(0)
     calls = [(rng.uniform(0, 0.5), rng.randint(1, 9000), rng.randint(1, 200)) for _ in range(30)]
