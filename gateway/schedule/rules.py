@@ -56,7 +56,7 @@ class Rules:
         capacity, agents = home.capacity, home.residency.active.conversations + 1
         wanted = unseen_tokens + demand.prompt_tokens + capacity.output_tokens
         wanted += capacity.margin_tokens(agents) + capacity.headroom_tokens(agents)
-        return not self._line.first(home.url) and home.residency.pinned.tokens + wanted <= capacity.tokens
+        return not self._line.first(home.url) and home.residency.pinned.tokens + wanted <= home.room_tokens
 
     def next_for(self, seat: Seat) -> tuple[Ticket | None, float]:
         """The call that the replica takes next, and when: at once if it fits, else when claims give way."""

@@ -24,6 +24,8 @@ _RESTING_WEIGHT = 0.25
 _POPULAR_HEAD = 4
 # Of the GPU's cache, what the calls sent to it may take. The engine's own queue then never runs dry.
 _GPU_OVERCOMMIT = 1.5
+# A disk that takes more than this many times a short prompt's prefill is worth waiting for a claim to avoid.
+_SLOWEST_DISK = 4.0
 
 
 class Seat:
@@ -46,9 +48,15 @@ class Seat:
         """Whether it can load what other replicas have prefilled, and they what it has."""
         return bool(self.tiers and self.tiers.has_disk) and self.capacity.moved_hits > 0.5
 
+    @property
+    def room_tokens(self) -> float:
+        """What admission protects. Behind a shared disk that keeps up, an eviction costs no GPU time."""
+        is_endless = self.shares_disk and self._disk_ratio() <= _SLOWEST_DISK
+        return math.inf if is_endless else self.capacity.tokens
+
     def retains(self, demand: Demand) -> bool:
         """Whether the conversation that last came here has a reason to come again."""
-        if not self.accepts_new and self.shares_disk:
+        if self.shares_disk and (self.gpu_queue or not self.accepts_new):
             return False
         resident = self.resident(demand)
         return resident is None or resident.zone is not Zone.EVICTED
@@ -98,16 +106,14 @@ class Seat:
     def may_have_room(self, ticket: Ticket) -> bool:
         """Quicker than `shortfall_tokens`, and never false where that finds room."""
         wanted = ticket.own_tokens if self.residency.looping and self.url != ticket.demand.warm_on else 0
-        return (
-            self.residency.pinned.tokens + wanted <= self.capacity.tokens or self.url == ticket.demand.warm_on
-        )
+        return self.residency.pinned.tokens + wanted <= self.room_tokens or self.url == ticket.demand.warm_on
 
     def shortfall_tokens(self, ticket: Ticket, pressed: bool = True) -> float:
         """What the call lacks to start here and evict no work in progress. Not above 0 if it fits."""
         pinned, capacity, agents = self.residency.pinned, self.capacity, self.residency.active.conversations
         if not pinned.conversations or not (self.residency.looping or ticket.in_progress):
             # There is no claim to protect, and one call in the engine's own queue keeps it busy.
-            return pinned.tokens - capacity.tokens
+            return pinned.tokens - self.room_tokens
         wanted = pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_tokens
         if (resident := self.resident(ticket.demand)) and resident.zone in (Zone.RUNNING, Zone.HELD):
             if pinned.conversations == 1:
@@ -116,12 +122,12 @@ class Seat:
         if pressed:
             cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.demand.prompt_tokens)
             wanted += capacity.headroom_tokens(agents) * (1 + cold_share) / 2
-        return pinned.tokens + wanted + capacity.margin_tokens(agents) - capacity.tokens
+        return pinned.tokens + wanted + capacity.margin_tokens(agents) - self.room_tokens
 
     def keeps(self, ticket: Ticket, resident: Resident) -> bool:
         """Whether work in progress may go on. If not all can, the highest ranks yield at their next call."""
         active, capacity = self.residency.active, self.capacity
-        room = capacity.tokens - capacity.output_tokens - ticket.own_tokens
+        room = self.room_tokens - capacity.output_tokens - ticket.own_tokens
         safe_room = room - capacity.margin_tokens(active.conversations)
         if active.tokens + active.head_to_add(ticket.head) - resident.tokens * resident.active <= safe_room:
             return True
@@ -226,10 +232,11 @@ class Seat:
 
     def _disk_share(self) -> float:
         """Of a prefill, what loading the same tokens costs. It holds up no other call, so never more."""
-        if not (self.tiers and self.shares_disk):
-            return 1.0
+        return min(1.0, self._disk_ratio()) if self.shares_disk else 1.0
+
+    def _disk_ratio(self) -> float:
         prefill_s = self.prefill_s(1, 0)
-        return min(1.0, self.tiers.load_s(prefill_s)[1] / prefill_s)
+        return self.tiers.load_s(prefill_s)[1] / prefill_s if self.tiers else math.inf
 
     def _reach(self, ticket: Ticket, warm_tokens: int) -> Reach:
         if not (tiers := self.tiers):

@@ -32,6 +32,25 @@ def test_no_call_waits_for_a_claim_until_the_ram_tier_is_full():
     assert fleet.call("too many", 20_000).lease is None
 
 
+@pytest.mark.parametrize(("disk_load_s", "waits"), [(1e-4, False), (1e-3, True)])
+def test_behind_a_shared_disk_calls_wait_for_claims_only_if_it_is_slow(disk_load_s, waits):
+    fleet = fleet_with(DISK._replace(disk_load_s=disk_load_s))
+    for number in range(9):
+        fleet.answer(fleet.agent(str(number), 10_000))
+    assert (fleet.call("one more", 20_000).lease is None) == waits
+
+
+@pytest.mark.parametrize(("tiers", "stays"), [(RAM, True), (DISK, False)])
+def test_a_conversation_leaves_a_full_gpu_only_if_another_replica_can_load_it(tiers, stays):
+    fleet = fleet_with(tiers, "ab")
+    fleet.answer(fleet.agent("x", 10_000))
+    home, _ = fleet.latest["x"]
+    fleet.urls, both = [home], fleet.urls
+    assert not all([is_sent(fleet.call(str(number), 10_000)) for number in range(5)])
+    fleet.urls = both
+    assert (fleet.call("x", 10_500).lease.replica == home) == stays
+
+
 def test_the_gpu_bounds_the_calls_that_run_and_interactive_ones_go_first():
     fleet = fleet_with(RAM)
     batch = [fleet.call(f"b{number}", 10_000, batch=True) for number in range(6)]
