@@ -67,7 +67,9 @@ class Admission:
     def waiting_for(self, urls: Collection[str]) -> int:
         """This gateway's waiting calls that one of these replicas could take."""
         in_line = sum(not ticket.replicas.isdisjoint(urls) for ticket in self._waiting)
-        return in_line + sum(len(seat.gpu_queue) for url, seat in self.scheduler.seats.items() if url in urls)
+        return in_line + sum(
+            len(seat.offload.queue) for url, seat in self.scheduler.seats.items() if url in urls
+        )
 
     async def _admit(self, demand: Demand, replicas: Replicas, keep_alive: KeepAlive) -> Lease:
         urls = replicas()

@@ -60,7 +60,7 @@ class Scheduler:
     ) -> None:
         """`kv_tokens` is what it keeps in memory: the size of its GPU's cache, or of a larger RAM tier."""
         seat = self.seat(url)
-        seat.tiers = tiers
+        seat.offload.tiers = tiers
         seat.capacity.report(kv_tokens)
         seat.accepts_new, seat.weight = accepts_new, max(_LEAST_WEIGHT, weight)
         self._offer(seat)
@@ -75,7 +75,7 @@ class Scheduler:
     def note_restart(self, url: str) -> None:
         self.forget_replica(url)
         seat = self.seat(url)
-        seat.residency.knows_all = seat.on_gpu.knows_all = True
+        seat.residency.knows_all = seat.offload.on_gpu.knows_all = True
 
     def prune(self, members: Collection[str], now_s: float) -> None:
         """Forget the replicas that have left the fleet, unless another gateway still uses them."""
@@ -197,16 +197,16 @@ class Scheduler:
     @property
     def queued_calls(self) -> int:
         """Those that have a replica, and wait for its GPU."""
-        return sum(len(seat.gpu_queue) for seat in self.seats.values())
+        return sum(len(seat.offload.queue) for seat in self.seats.values())
 
     def load(self, url: str, now_s: float) -> Load:
         if (seat := self.seats.get(url)) is None:
             return Load()
         self._lapse_claims(now_s)
         return Load(
-            seat.own_calls - len(seat.gpu_queue),
+            seat.own_calls - len(seat.offload.queue),
             seat.backlog.tokens,
-            self._line.own_calls_from(url) + len(seat.gpu_queue),
+            self._line.own_calls_from(url) + len(seat.offload.queue),
             seat.residency.active.tokens,
             *seat.residency.expected_back(now_s),
         )

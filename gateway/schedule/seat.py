@@ -7,10 +7,9 @@ from collections.abc import Callable
 from gateway.schedule.capacity import Capacity
 from gateway.schedule.cost import CostModel
 from gateway.schedule.demand import Demand, Outcome
-from gateway.schedule.gpu_queue import GpuQueue
+from gateway.schedule.offload import Offload
 from gateway.schedule.residency import Residency, Resident, Tally, Zone
 from gateway.schedule.ticket import Backlog, Lease, Ticket
-from gateway.schedule.tiers import NO_REACH, Reach, Tiers
 
 # What a call costs even when all of it is cached. Without it, every "hi" would follow the first.
 _LEAST_CALL_TOKENS = 256
@@ -22,8 +21,6 @@ _MOVE_FACTOR = 2.0
 _RESTING_WEIGHT = 0.25
 # From this many conversations on a replica, their head is worth prefilling on another.
 _POPULAR_HEAD = 4
-# Of the GPU's cache, what the calls sent to it may take. The engine's own queue then never runs dry.
-_GPU_OVERCOMMIT = 1.5
 # A disk that takes more than this many times a short prompt's prefill is worth waiting for a claim to avoid.
 _SLOWEST_DISK = 4.0
 
@@ -33,9 +30,8 @@ class Seat:
         self.url, self.cost = url, cost
         self.accepts_new, self.weight = True, 1.0
         self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
-        # With tiers, `residency` is the largest but for a disk, and the GPU's is a part of it.
-        self.tiers: Tiers | None = None
-        self.on_gpu, self.gpu_queue = Residency(Counter()), GpuQueue()
+        # With tiers, `residency` is all that it has in memory, of which the GPU has a part.
+        self.offload = Offload(url)
         # Through any gateway, and through this one.
         self.running_calls = self.own_calls = 0
         self.last_call_s = self.last_release_s = -math.inf
@@ -46,7 +42,7 @@ class Seat:
     @property
     def shares_disk(self) -> bool:
         """Whether it can load what other replicas have prefilled, and they what it has."""
-        return bool(self.tiers and self.tiers.has_disk) and self.capacity.moved_hits > 0.5
+        return self.offload.has_disk and self.capacity.moved_hits > 0.5
 
     @property
     def room_tokens(self) -> float:
@@ -56,7 +52,7 @@ class Seat:
 
     def retains(self, demand: Demand) -> bool:
         """Whether the conversation that last came here has a reason to come again."""
-        if self.shares_disk and (self.gpu_queue or not self.accepts_new):
+        if self.shares_disk and (self.offload.queue or not self.accepts_new):
             return False
         resident = self.resident(demand)
         return resident is None or resident.zone is not Zone.EVICTED
@@ -159,7 +155,8 @@ class Seat:
         if ticket.head in self.residency.cached.heads:
             warm_tokens = max(warm_tokens, ticket.head.tokens)
         testable = before is not None and not before.calls and self.url == demand.warm_on
-        reach, cached_tokens = self._reach(ticket, warm_tokens), max(warm_tokens, self._disk_tokens(demand))
+        reach = self.offload.reach(ticket, warm_tokens, self.prefill_s(1, 0))
+        cached_tokens = max(warm_tokens, self._disk_tokens(demand))
         new_tokens = demand.prompt_tokens - cached_tokens
         queued_s = self.prefill_s(new_tokens, cached_tokens)
         queued_s += reach.reload(demand.prompt_tokens, cached_tokens).seconds
@@ -186,11 +183,8 @@ class Seat:
             reach=reach,
         )
         self.own_calls += ticket.is_own
-        if self.tiers:
-            lease.on_gpu = self.on_gpu.start(resident.conversation, demand.tenant, ticket.head, tokens)
-            if ticket.is_own:
-                self.gpu_queue.add(lease, tokens)
-            self._fit_gpu()
+        self.offload.start(ticket, lease, tokens)
+        self._fit_gpu()
         return lease
 
     def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
@@ -206,14 +200,12 @@ class Seat:
         tokens = max(0, demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0))
         self.residency.finish(resident, tokens, outcome, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
-        if lease.on_gpu:
-            self.on_gpu.finish(lease.on_gpu, tokens, Outcome(), now_s, 0.0)
-            self.gpu_queue.remove(lease)
-            self._fit_gpu()
+        self.offload.finish(lease, tokens, now_s)
+        self._fit_gpu()
 
     def _saw_cached(self, lease: Lease, found_tokens: int) -> None:
         demand, resident = lease.demand, lease.resident
-        if self.tiers and self.tiers.has_disk and demand.warm_on not in (None, self.url):
+        if self.offload.has_disk and demand.warm_on not in (None, self.url):
             self.capacity.saw_moved(*(n - lease.expected_tokens for n in (demand.warm_tokens, found_tokens)))
         # What the disk has would pass for more memory.
         if lease.testable and not self.shares_disk:
@@ -221,11 +213,8 @@ class Seat:
             resident.hit = self.capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
 
     def _fit_gpu(self) -> None:
-        gpu_tokens = self.capacity.counted(self.tiers.gpu_tokens if self.tiers else None)
-        self.on_gpu.evict_down_to(gpu_tokens)
-        # Each gateway fills its share, so none waits for a call that another is holding back.
-        if self.own_calls:
-            self.gpu_queue.fill(_GPU_OVERCOMMIT * gpu_tokens * self.own_calls / self.running_calls)
+        tiers, own_share = self.offload.tiers, self.own_calls / max(1, self.running_calls)
+        self.offload.fit(self.capacity.counted(tiers.gpu_tokens if tiers else None), own_share)
 
     def _disk_tokens(self, demand: Demand) -> int:
         return demand.warm_tokens if self.shares_disk and demand.warm_tokens <= demand.prompt_tokens else 0
@@ -235,24 +224,7 @@ class Seat:
         return min(1.0, self._disk_ratio()) if self.shares_disk else 1.0
 
     def _disk_ratio(self) -> float:
-        prefill_s = self.prefill_s(1, 0)
-        return self.tiers.load_s(prefill_s)[1] / prefill_s if self.tiers else math.inf
-
-    def _reach(self, ticket: Ticket, warm_tokens: int) -> Reach:
-        if not (tiers := self.tiers):
-            return NO_REACH
-        demand, head, is_home = ticket.demand, ticket.head, self.url == ticket.demand.warm_on
-        gpu_tokens = self.on_gpu.kept_tokens(demand) if is_home else 0
-        if head in self.on_gpu.cached.heads:
-            gpu_tokens = max(gpu_tokens, head.tokens)
-        # A repeat shows no sign of how long ago its prompt was sent, and mostly comes at once.
-        if self.url in demand.holders and not is_home:
-            gpu_tokens = demand.prompt_tokens
-        # Whatever else is cached is shared with other conversations, and so in frequent use.
-        sent_tokens = max(demand.warm_tokens, head.tokens) if is_home or tiers.has_disk else 0
-        ram_tokens = max(gpu_tokens, warm_tokens, 0 if tiers.has_disk else sent_tokens)
-        reaches = gpu_tokens, ram_tokens, max(ram_tokens, sent_tokens)
-        return Reach(max(1, demand.prompt_tokens), *reaches, *tiers.load_s(self.prefill_s(1, 0)))
+        return self.offload.disk_ratio(self.prefill_s(1, 0))
 
     def _unshared_tokens(self, ticket: Ticket) -> int:
         """Samples of one prompt hold one copy of it."""

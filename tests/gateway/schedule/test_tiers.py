@@ -46,7 +46,8 @@ def test_a_conversation_leaves_a_full_gpu_only_if_another_replica_can_load_it(ti
     fleet.answer(fleet.agent("x", 10_000))
     home, _ = fleet.latest["x"]
     fleet.urls, both = [home], fleet.urls
-    assert not all([is_sent(fleet.call(str(number), 10_000)) for number in range(5)])
+    others = [fleet.call(str(number), 10_000) for number in range(5)]
+    assert not all(map(is_sent, others))
     fleet.urls = both
     assert (fleet.call("x", 10_500).lease.replica == home) == stays
 
