@@ -21,20 +21,20 @@ from tests.support.peer_agents import PAUSE_S
 AGENTS, ROUNDS = 12, 10
 
 
-def play(http):
+def play(http, scale):
     """Each arm has its own salt, so it starts cold."""
     model = http.get("/v1/models").json()["data"][0]["id"]
     body = {"model": model, "max_tokens": 4, "ignore_eos": True, "cache_salt": uuid.uuid4().hex}
     usages, calls_s, started_s = [], [], time.monotonic()
 
     def agent(number):
-        rng, messages = random.Random(number), [system(prose(200)), user(prose(1200, number))]
+        rng, messages = random.Random(number), [system(prose(200)), user(prose(round(1200 * scale), number))]
         for step in range(ROUNDS):
             sent_s = time.monotonic()
             response = http.post("/v1/chat/completions", json=body | {"messages": messages})
             usages.append(response.raise_for_status().json()["usage"])
             calls_s.append(time.monotonic() - sent_s)
-            messages += tool_round(prose(400, rng.random()), tag=f"r{step}")
+            messages += tool_round(prose(round(400 * scale), rng.random()), tag=f"r{step}")
             time.sleep(rng.uniform(*PAUSE_S))
         return time.monotonic() - started_s
 
@@ -59,14 +59,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--url", default="http://127.0.0.1:8000", help="of a gateway with one replica")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="of each task and each tool result")
     options, client = parser.parse_args(), partial(httpx.Client, timeout=600, trust_env=False)
     with client(base_url=options.url) as gateway:
         [replica] = gateway.get("/admin/fleet").json()["replicas"]
         print(json.dumps({name: replica[name] for name in ("kv_tokens", "tiers")}), flush=True)
         with client(base_url=replica["url"]) as direct:
             for _ in range(options.repeats):
-                print(json.dumps({"arm": "direct"} | play(direct)), flush=True)
-                before, played = _waited_calls(gateway), play(gateway)
+                print(json.dumps({"arm": "direct"} | play(direct, options.scale)), flush=True)
+                before, played = _waited_calls(gateway), play(gateway, options.scale)
                 waited = {"waited_for_a_claim": int(_waited_calls(gateway) - before)}
                 print(json.dumps({"arm": "warmline"} | played | waited), flush=True)
 
