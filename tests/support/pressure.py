@@ -25,6 +25,8 @@ def play(http, scale):
     """Each arm has its own salt, so it starts cold."""
     model = http.get("/v1/models").json()["data"][0]["id"]
     body = {"model": model, "max_tokens": 4, "ignore_eos": True, "cache_salt": uuid.uuid4().hex}
+    # Both arms must prefill the same prompts, however near the context they come.
+    body["truncation"] = "disabled"
     usages, calls_s, started_s = [], [], time.monotonic()
 
     def agent(number):
