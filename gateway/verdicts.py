@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from msgspec import structs
+
 from gateway.call import Attempt, Call
 from gateway.ledger.counts import Counts, counts_of
 from gateway.ledger.misses import Comparison, Miss, compare
@@ -43,6 +45,9 @@ def judge(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) 
         return Verdict(counts_of(reply, input_tokens, 0, counter))
     comparison = compared(call, before, attempt.prompt, input_tokens, replica)
     expected_tokens = comparison.expected_cached_tokens
+    if attempt.reach.disk_tokens > attempt.reach.ram_tokens and comparison.absence != "template_rewrote":
+        # A disk tier outlasts a move and a restart.
+        expected_tokens = structs.replace(comparison, absence=None).expected_cached_tokens
     # Without the engine's figure, only a miss that the gateway can foresee is named.
     miss = comparison.miss(expected_tokens if reply.cached_tokens is None else reply.cached_tokens)
     return Verdict(counts_of(reply, input_tokens, expected_tokens, counter), comparison, miss)

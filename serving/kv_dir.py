@@ -35,6 +35,8 @@ class KvDir:
             self._check_parent()
             self.root.mkdir(mode=0o700, exist_ok=True)
             self._close_root()
+        except FileExistsError as error:
+            raise ServingError(f"--kv-dir: {error.filename} is a file, and not a folder") from error
         except OSError as error:
             raise ServingError(f"--kv-dir: cannot use {self.path}: {error.strerror}") from error
 

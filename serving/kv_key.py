@@ -71,6 +71,15 @@ def check_weights_are_seen(flags: ExtraFlags, environment: Mapping[str, str]) ->
         )
 
 
+def check_hashes_repeat(flags: ExtraFlags, environment: Mapping[str, str]) -> None:
+    algorithm = flags.value("--prefix-caching-hash-algo") or ""
+    if algorithm.startswith("xxhash") and not environment.get("PYTHONHASHSEED", "").isdecimal():
+        raise ServingError(
+            f"--kv-dir cannot be used with --prefix-caching-hash-algo {algorithm}, which vLLM seeds anew at "
+            "each start. Leave it out, or give every replica the same PYTHONHASHSEED"
+        )
+
+
 def adapter_paths(flags: ExtraFlags) -> list[str]:
     """`NAME=PATH` or JSON for --lora-modules, and JSON or its keys for --default-mm-loras."""
     paths = []

@@ -23,7 +23,6 @@ from typing import NamedTuple
 from serving.errors import ServingError
 from serving.kv_dir import KvDir
 from serving.progress import Progress
-from serving.ram_tier import as_gib
 
 SAMPLE_FILES = 5000
 # Removal starts short of each bound, since engines go on writing, and goes further, so that it is seldom due.
@@ -105,7 +104,7 @@ def sweep(kv_dir: KvDir, stopping: threading.Event) -> None:
 
 @contextmanager
 def sweeping(kv_dir: KvDir, progress: Progress) -> Iterator[None]:
-    limits = f"{as_gib(kv_dir.max_bytes)} GiB and {kv_dir.max_age_s / 3600:g} hours"
+    limits = f"{kv_dir.max_bytes / 2**30:g} GiB and {kv_dir.max_age_s / 3600:g} hours"
     progress.say(f"Keeping {kv_dir.root} within {limits}")
     if spare_disk_bytes(kv_dir.root) <= 0:
         progress.say("Its disk is nine tenths full, so the folder shrinks until it is not. Free some space")

@@ -27,10 +27,12 @@ def tail(log: Path) -> str:
 
 
 def cause(log_text: str) -> str:
-    """The last error of its own with the lines that continue it, or else the end of the log."""
+    """The last error, if possible one of its own, with the lines that continue it. Else the log's end."""
     raw_lines = _COLOUR.sub("", log_text).splitlines()
     lines = [_PREFIX.sub("", line).rstrip() for line in raw_lines]
-    errors = [number for number, line in enumerate(lines) if _ERROR.match(line) and not _ECHO.search(line)]
+    errors = [number for number, line in enumerate(lines) if _ERROR.match(line)]
+    # An inner process that was killed leaves only the echo.
+    errors = [number for number in errors if not _ECHO.search(lines[number])] or errors
     if not errors:
         return "\n".join([line for line in lines if line][-_CAUSE_LINES:]) or "It wrote nothing."
     first = errors[-1]

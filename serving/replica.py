@@ -57,8 +57,11 @@ class Replica:
             return True
         if not self._running.tier.is_default or exit_code == _USAGE_ERROR:
             raise StartFailed(self.exit_report(keep_as="failed" if self._has_served else None))
-        self._progress.say(f"With its default RAM tier, {self.exit_report(keep_as='tier')}")
-        self._progress.say(f"Starting {self.name} without a RAM tier. {SIZE_FLAG} 0 skips the first try.")
+        self._progress.say(f"At its start, {self.exit_report(keep_as='tier')}")
+        self._progress.say(
+            f"Starting {self.name} without a RAM tier, in case its default one was the cause. "
+            f"{SIZE_FLAG} 0 skips the first try."
+        )
         self._end()
         self._spawn(self._running.without_tier())
         return False

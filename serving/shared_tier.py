@@ -67,8 +67,10 @@ def pinned(model: str, flags: ExtraFlags) -> ExtraFlags:
 def identify(kv_dir: KvDir, engine: Engine, model: str, flags: ExtraFlags, progress: Progress) -> SharedTier:
     """`flags` must be pinned."""
     kv_key.check_weights_are_seen(flags, os.environ)
+    kv_key.check_hashes_repeat(flags, os.environ)
     kv_dir.make_private()
-    sources = [vllm_version(engine, progress)]
+    # vLLM's own files go by the model's name, so two spellings of it share nothing.
+    sources = [vllm_version(engine, progress), model]
     folders = [config] if (config := flags.value("--hf-config-path")) else []
     if Path(model).exists():
         folders.append(model)

@@ -116,7 +116,7 @@ def choose_tiers(gib: float | None, caches: Sequence[int | None], ranks: int, ro
     return [
         RamTier(
             as_gib(size),
-            f"a RAM tier of {as_gib(size)} GiB{each_rank}, below a cache of about {as_gib(cache)} GiB",
+            f"a RAM tier of {as_gib(size)} GiB{each_rank}, for a GPU cache of about {as_gib(cache)} GiB",
             is_default=True,
             is_managed=True,
         )

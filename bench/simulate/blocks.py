@@ -51,7 +51,13 @@ class BlockPool:
             while count < len(hashes) and hashes[count] in tier:
                 count += 1
             ends.append(count)
-        return Match(*ends)
+        # The disk is read through the RAM tier, and vLLM loads all of what it has or none.
+        found = Match(*ends)
+        return (
+            found
+            if found.cached - found.on_gpu <= self._cpu.blocks
+            else found._replace(cached=found.in_memory)
+        )
 
     def offload(self, hashes: Sequence[Hashable]) -> None:
         self._cpu.store(hashes)

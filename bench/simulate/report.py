@@ -82,7 +82,7 @@ def _capacities(report: Report) -> str:
 
 
 def _fleet(report: Report, kv_tokens: int) -> str:
-    tier = f" and {report.profile.cpu_tokens:,} on the CPU" if report.profile.cpu_tokens else ""
+    tier = f" and {report.profile.cpu_tokens:,} in RAM" if report.profile.cpu_tokens else ""
     disk = f", and {report.profile.disk_tokens:,} on a shared disk" if report.profile.disk_tokens else ""
     return f"{report.replicas:,} × {kv_tokens:,} tokens of KV{tier}{disk}"
 

@@ -53,7 +53,7 @@ class Request:
         sizes = {"kv_tokens": self.kv_tokens, "cpu_tokens": self.cpu_tokens, "disk_tokens": self.disk_tokens}
         profile = replace(load_profile(self.profile), **{k: v for k, v in sizes.items() if v is not None})
         if profile.disk_tokens and not profile.cpu_tokens:
-            raise BenchError("a disk tier is read through the CPU tier; give --cpu-tokens too")
+            raise BenchError("a disk tier is read through the RAM tier; give --cpu-tokens too")
         return profile
 
 

@@ -110,6 +110,8 @@ def _findings(report: Report) -> Iterable[str]:
 def usage_csv(report: Report) -> str:
     """A row for each group, and none for the total, so that a column can be summed."""
     columns = list(report["groups"][0]) if report["groups"] else [report["by"], *report["total"]]
+    # Columns that are added come last, for scripts that read by position.
+    columns.sort(key=lambda name: name in (*_TIER_COLUMNS.values(), "reload_s"))
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([columns, *([_inert(group[name]) for name in columns] for group in report["groups"])])

@@ -24,13 +24,17 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class _Usage(msgspec.Struct):
+class Usage(msgspec.Struct):
     prompt_tokens: int
     prompt_tokens_details: _Details | None = None
 
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
 
 class _Answer(msgspec.Struct):
-    usage: _Usage
+    usage: Usage
 
 
 class Reuse(NamedTuple):
@@ -48,23 +52,34 @@ async def measure_reuse(
     window = figures.cache_config.get("sliding_window", "")
     wanted = max(int(window) if window.isdecimal() else _PAST_A_WINDOW_TOKENS, 2 * block_tokens)
     # The salt opens the text too, for a server that ignores `cache_salt`.
-    shared = salt + _words(min(wanted + block_tokens, context_tokens - block_tokens - 2 * _FRAME_TOKENS))
-    headers = rank_headers(0 if figures.ranks > 1 else None)
+    shared = salt + words(min(wanted + block_tokens, context_tokens - block_tokens - 2 * _FRAME_TOKENS))
 
-    async def usage(ending: str) -> _Usage:
-        messages = [{"role": "user", "content": f"{shared}\n\n{ending}"}]
-        body = {"model": model, "messages": messages, "max_tokens": 1, "cache_salt": salt}
-        response = await http.post(f"{url}/v1/chat/completions", json=body, headers=headers)
-        return msgspec.json.decode(response.raise_for_status().content, type=_Answer).usage
+    async def usage(ending: str) -> Usage:
+        return await usage_of(
+            http, url, model, f"{shared}\n\n{ending}", salt, 0 if figures.ranks > 1 else None
+        )
 
     # A block long, so that the prompt's last checkpoint lies inside the note.
-    await usage(closing_note([_words(block_tokens)]))
+    await usage(closing_note([words(block_tokens)]))
     usages = [await usage("Go on.") for _ in range(2)]
-    after_note, on_repeat = ((each.prompt_tokens_details or _Details()).cached_tokens for each in usages)
+    after_note, on_repeat = (each.cached_tokens for each in usages)
     return Reuse(usages[-1].prompt_tokens, after_note, on_repeat)
 
 
-def _words(tokens: int) -> str:
+async def usage_of(
+    http: httpx.AsyncClient, url: str, model: str, text: str, salt: str, rank: int | None = None
+) -> Usage:
+    body = {
+        "model": model,
+        "messages": [{"role": "user", "content": text}],
+        "max_tokens": 1,
+        "cache_salt": salt,
+    }
+    response = await http.post(f"{url}/v1/chat/completions", json=body, headers=rank_headers(rank))
+    return msgspec.json.decode(response.raise_for_status().content, type=_Answer).usage
+
+
+def words(tokens: int) -> str:
     return " the" * tokens
 
 

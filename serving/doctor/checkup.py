@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 import httpx
+import msgspec
 
 from gateway.api.request import Request
 from gateway.prompt.tokens import TokenCounter
@@ -15,6 +16,7 @@ from serving.doctor.differences import judge_differences
 from serving.doctor.findings import Finding, about
 from serving.doctor.replica import Examined, examine, failed
 from serving.doctor.samples import common_requests, counted
+from serving.doctor.sharing import check_sharing
 from serving.doctor.sizes import check_counts, judge_room
 from serving.doctor.target import Target
 from serving.doctor.template import check_template
@@ -63,7 +65,10 @@ async def _check_model(
         else:
             findings.append(Finding("template", "skipped", "No replica of it has /tokenize."))
         findings.append(await check_counts(renderer, counter, {**common_requests(), **own}))
-    except httpx.HTTPError as error:
+        with_disk = [replica.url for replica in replicas if replica.has_disk and name in replica.profiles]
+        if len(with_disk) > 1 and (block_tokens := profiles[with_disk[0]].block_tokens):
+            findings.append(await check_sharing(http, with_disk, name, block_tokens))
+    except (httpx.HTTPError, msgspec.DecodeError) as error:
         return [*findings, failed(error)]
     heads = {source: counted(request, counter).head.tokens for source, request in own.items()}
     if name in target.heads:

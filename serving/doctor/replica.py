@@ -29,6 +29,7 @@ class Examined:
     cards: dict[str, ModelCard] = field(default_factory=dict)
     # By model. An adapter shares its base model's template, and has none here.
     profiles: dict[str, Profile] = field(default_factory=dict)
+    has_disk: bool = False
 
 
 class _Version(msgspec.Struct):
@@ -56,7 +57,9 @@ async def examine(http: httpx.AsyncClient, url: str) -> Examined:
         examined.findings += judge_reuse(reuse, figures.cache_config)
         if replica.cards[model].owned_by == "vllm" and figures.cache_config:
             # Read again, since vLLM describes its tiers only once it has served a call.
-            examined.findings.append(judge_tiers((await _figures(http, url)).tiers))
+            tiers = (await _figures(http, url)).tiers
+            examined.findings.append(judge_tiers(tiers))
+            examined.has_disk = bool(tiers and tiers.has_disk)
         examined.findings += await check_tool_call(Renderer(http, url, model), replica.cards[model])
     except (httpx.HTTPError, msgspec.DecodeError) as error:
         examined.findings.append(failed(error))
@@ -75,6 +78,11 @@ def _metrics(figures: Figures) -> Finding:
     if figures.started_ms and figures.block_tokens:
         return Finding(
             "metrics", "ok", f"It gives its start time, and blocks of {figures.block_tokens} tokens."
+        )
+    if figures.ranks > 1 and figures.block_tokens:
+        # vLLM then runs an API process for each rank, which is worth more than the start time that it hides.
+        return Finding(
+            "metrics", "ok", f"It has {figures.ranks} ranks, and blocks of {figures.block_tokens} tokens."
         )
     message = "It gives no start time or no block size, so the gateway explains its misses less exactly."
     fix = "Let the gateway reach /metrics, and give vLLM --api-server-count 1 and no --disable-log-stats."

@@ -1,6 +1,6 @@
 """What to check: the replicas in the settings, or else those of a running gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class _Ready(msgspec.Struct):
 def find_target(flags: Mapping[str, Any], config: Path | None, url: str | None, key: str | None) -> Target:
     if url and flags.get("replicas"):
         raise ServingError("give --url or --replica, not both")
+    if flags.get("replicas"):
+        flags = {**flags, "replicas": _servers(flags["replicas"])}
     settings = load_settings(flags, config, needs_replicas=False)
     if settings.replicas and not url:
         return _with_ledger(settings, {})
@@ -57,8 +59,12 @@ def find_target(flags: Mapping[str, Any], config: Path | None, url: str | None, 
         for model in ready.models
         if not model.tokenizer.startswith("tiktoken:")
     }
-    replicas = list(dict.fromkeys(split_rank(each.url)[0] for each in ready.replicas))
+    replicas = _servers(each.url for each in ready.replicas)
     return _with_ledger(load_settings({**flags, "replicas": replicas}, config), facts)
+
+
+def _servers(urls: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(split_rank(url)[0] for url in urls))
 
 
 def _with_ledger(settings: Settings, facts: Mapping[str, ModelFacts]) -> Target:

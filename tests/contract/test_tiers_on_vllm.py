@@ -1,5 +1,6 @@
 """The tiers as the launcher sets them up, on real vLLM and a tiny model of random weights."""
 
+import asyncio
 import json
 import os
 import random
@@ -16,6 +17,7 @@ import psutil
 import pytest
 
 from gateway.replicas.ranks import split_rank
+from serving.doctor.sharing import check_sharing
 from serving.host_memory import SHM
 from tests.contract.client import BLOCK_TOKENS, COMPLETIONS, MODEL, EngineClient, cached_tokens, fresh_ids
 from tests.fakes.background import wait_until
@@ -164,6 +166,19 @@ def test_a_second_replica_loads_what_the_first_prefilled_but_not_under_another_s
     wait_until(lambda: len(blocks(sharing)) == 3 * (PROMPT_TOKENS // BLOCK_TOKENS), timeout_s=60)
 
 
+def doctor_on_sharing(stack):
+    async def check():
+        async with httpx.AsyncClient(trust_env=False, timeout=120) as http:
+            urls = [str(engine.base_url).rstrip("/") for engine in stack.engines]
+            return await check_sharing(http, urls, "tiny", BLOCK_TOKENS)
+
+    return asyncio.run(check()).level
+
+
+def test_the_doctor_sees_that_they_share(sharing):
+    assert doctor_on_sharing(sharing) == "ok"
+
+
 @pytest.mark.parametrize("damage", ["removed", "unreadable", "cut short"])
 def test_a_lost_block_costs_only_a_miss(sharing, damage):
     """The last two pass vLLM's look-up and fail its read, as a file does that is removed between them."""
@@ -213,3 +228,4 @@ def test_other_weights_under_the_same_name_get_no_hit_and_a_killed_engine_leaves
     assert set(files) <= blocks(sharing)
     cached, others = ask(second, prompt)
     assert cached == 0 and others != same(logprobs)
+    assert doctor_on_sharing(sharing) == "warning"

@@ -14,7 +14,7 @@ from tests.fakes.blocks import BlockCache
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway
 from tests.support.messages import prose, user
-from tests.support.talk import Talk
+from tests.support.talk import Talk, miss_in
 from warmline.cli import app
 
 
@@ -37,6 +37,19 @@ def test_a_cordoned_replica_empties_at_once_and_usage_says_where_the_tokens_came
     assert (again.ram_tokens, again.disk_tokens) == (again.cached_tokens, 0)
     text = CliRunner().invoke(app, ["usage", "--url", gateway.url]).stdout
     assert f"from the GPU, {again.ram_tokens:,} from RAM and {moved.disk_tokens:,} from disk" in text
+
+
+@pytest.mark.parametrize(("has_disk", "cause"), [(True, None), (False, "moved")])
+def test_a_stream_that_moves_is_said_to_miss_only_without_a_disk_tier(start, has_disk, cause):
+    gateway, *engines = start(2, ram_tokens=2**30, disk=BlockCache(16) if has_disk else None)
+    talk = Talk(gateway).after(2)
+    wait_until(lambda: knows_tiers(gateway))
+    for engine in engines:
+        # As when the engine gives the count only at a stream's end.
+        engine.reports_cached = False
+    home = talk.responses[-1].headers["x-warmline-replica"]
+    gateway.http.post("/admin/replicas/remove", json={"url": home}).raise_for_status()
+    assert miss_in(gateway.chat([*talk.messages, user("And?")], stream=True)).get("cause") == cause
 
 
 class FullGpu:

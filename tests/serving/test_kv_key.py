@@ -67,11 +67,19 @@ def test_a_flags_every_word_counts_and_its_spelling_does_not(key):
 
 
 def test_what_differs_between_hosts_does_not(key, model, tmp_path):
-    copy = shutil.copytree(model, tmp_path / "copy", copy_function=shutil.copy)
-    (copy / ".cache").mkdir()
-    (copy / ".cache" / "download.lock").touch()
+    before = key()
+    shutil.copytree(model.rename(tmp_path / "original"), model, copy_function=shutil.copy)
+    (model / ".cache").mkdir()
+    (model / ".cache" / "download.lock").touch()
     words = "--port 1 --gpu-memory-utilization 0.4 --kv-offloading-size 9 --enable-log-requests"
-    assert key(words, copy, VLLM_HOST_IP="10.0.0.1", VLLM_API_KEY="k", HOME="/x") == key()
+    assert key(words, VLLM_HOST_IP="10.0.0.1", VLLM_API_KEY="k", HOME="/x") == before
+
+
+def test_replicas_that_vllm_would_not_let_share_are_not_told_that_they_do(key, model, monkeypatch):
+    assert key(model=f"{model}/.") != key()
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    with pytest.raises(ServingError, match="PYTHONHASHSEED"):
+        key("--prefix-caching-hash-algo xxhash")
 
 
 def test_one_byte_changed_in_place_changes_the_key_though_size_and_times_are_kept(key, model):

@@ -161,7 +161,7 @@ def test_a_link_a_file_or_another_users_folder_is_refused(tmp_path):
     with pytest.raises(ServingError, match="is a link"):
         folder_for(1, tmp_path)
     (tmp_path / "file").touch()
-    with pytest.raises(ServingError, match="cannot use"):
+    with pytest.raises(ServingError, match="is a file, and not a folder"):
         folder_for(1, tmp_path / "file")
     if os.geteuid() == 0:
         os.chown(folder_for(1, tmp_path / "kv").root, 1234, 1234)

@@ -22,6 +22,11 @@ VLLM_OUT_OF_MEMORY = """\
     ("log", "cause"),
     [
         (VLLM_OUT_OF_MEMORY, "ValueError: Too little memory."),
+        (
+            "(APIServer pid=7) ERROR 01-02 03:04:06 [a.py:9] vllm.EngineDeadError: It died.\n\n"
+            + "nanobind: leak\n" * 9,
+            "vllm.EngineDeadError: It died.",
+        ),
         ("usage: vllm\nvllm serve: error: no such flag\n", "vllm serve: error: no such flag"),
         (
             "KeyError: 1\n\npydantic.ValidationError: 1 error\n  too long\n\nbye",

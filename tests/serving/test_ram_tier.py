@@ -62,7 +62,7 @@ def sizes(launches):
 @pytest.mark.parametrize(
     ("memory", "options", "expected", "said"),
     [
-        (host(1000), {}, ["240"], "240 GiB, below a cache of about 60 GiB"),
+        (host(1000), {}, ["240"], "240 GiB, for a GPU cache of about 60 GiB"),
         (host(200), {}, ["172"], ""),
         (host(200, available=150), {}, ["122"], ""),
         (host(200, shm=100), {}, ["99.5"], ""),

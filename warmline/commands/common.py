@@ -23,7 +23,8 @@ EngineArguments = Annotated[
         metavar="MODEL FLAGS",
         help="A hub name or a folder (by default Qwen/Qwen3-4B-Instruct-2507 on a GPU and "
         "HuggingFaceTB/SmolLM2-135M-Instruct without), then any flags for the engine, which override "
-        "Warmline's.",
+        "Warmline's. vLLM gets a RAM tier from spare memory: --kv-offloading-size GIB sets its size, and 0 "
+        "turns it off.",
         show_default=False,
     ),
 ]

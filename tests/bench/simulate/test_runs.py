@@ -66,6 +66,8 @@ def test_a_shared_disk_serves_calls_that_queue_in_the_engine_too():
     profile = replace(PROFILE, cpu_tokens=60_000, disk_tokens=10**7)
     study = Study(agents(20), profile, replicas=2, window_s=0, seed=0, pressure=4)
     assert study.run("round-robin", 20).excess_prefill == 1
+    too_small = Study(agents(20), replace(profile, cpu_tokens=1), replicas=2, window_s=0, seed=0, pressure=4)
+    assert too_small.run("round-robin", 20).excess_prefill > 2
 
 
 def test_a_replica_that_skips_steps_keeps_the_engines_own_time():

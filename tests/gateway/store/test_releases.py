@@ -1,5 +1,6 @@
 """What a released gateway stored opens whole, and that gateway can still use it afterwards."""
 
+import csv
 import json
 import subprocess
 import time
@@ -121,7 +122,11 @@ def test_a_released_store_opens_whole(stored, a_minute_later, running):
 def test_commands_read_a_released_store_that_no_new_gateway_has_opened(stored, monkeypatch):
     monkeypatch.setenv("WARMLINE_DATABASE_URL", stored.database_url or "")
     result = CliRunner().invoke(app, ["usage", "--json", "--data-dir", str(stored.folder / "data")])
-    assert holds(json.loads(result.stdout), json.loads(stored.reports["usage"]))
+    before = json.loads(stored.reports["usage"])
+    assert holds(json.loads(result.stdout), before)
+    result = CliRunner().invoke(app, ["usage", "--csv", "--data-dir", str(stored.folder / "data")])
+    columns = list(before["groups"][0])
+    assert next(csv.reader(result.stdout.splitlines()))[: len(columns)] == columns
 
 
 def test_a_stored_value_of_another_version_costs_a_miss_and_fails_no_call(stored, a_minute_later, running):

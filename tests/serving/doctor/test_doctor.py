@@ -13,12 +13,13 @@ from typer.testing import CliRunner
 from gateway.ledger.entry import Entry
 from gateway.ledger.rollups import add_calls
 from gateway.store.folder import open_store
-from serving.doctor import access
+from serving.doctor import access, sharing
 from serving.doctor.cache import Reuse, judge_reuse
 from serving.doctor.template import holds_date
 from tests.fakes import engine as fake
 from tests.fakes import template
 from tests.fakes.background import wait_until
+from tests.fakes.blocks import BlockCache
 from tests.fakes.engine import Refused
 from tests.support.gateway import RunningGateway
 from tests.support.messages import system, user
@@ -319,3 +320,17 @@ def test_an_engine_of_several_ranks_is_checked_once(running, tmp_path, doctor):
     assert [(each["subject"], each["level"]) for each in findings if each["check"] == "caching"] == [
         (engine.url, "ok")
     ]
+
+
+@pytest.mark.parametrize(("is_shared", "expected"), [(True, {}), (False, {"sharing": "warning"})])
+def test_disk_tiers_that_are_not_one_folder(running, troubles, monkeypatch, is_shared, expected):
+    monkeypatch.setattr(sharing, "WRITE_S", 0)
+    disk = BlockCache(16)
+    engines = [running(FakeEngine(disk=disk if is_shared else BlockCache(16))) for _ in range(2)]
+    assert troubles(*engines) == expected
+
+
+def test_a_rank_is_named_as_the_list_of_replicas_names_it(running, troubles):
+    engine = running(FakeEngine(ranks=2))
+    engine.metrics.shows_start_time = False
+    assert troubles(f"--replica={engine.url}#rank=1") == {}
