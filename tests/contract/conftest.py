@@ -64,8 +64,11 @@ def vllm(engine):
 
 
 def pytest_collection_modifyitems(items):
+    # The hook sees every folder's tests, and others have a fixture named `vllm` too.
     items[:] = [
-        item for item in items if "vllm" not in item.fixturenames or item.callspec.params["engine"] == "vllm"
+        item
+        for item in items
+        if not {"vllm", "engine"} <= set(item.fixturenames) or item.callspec.params["engine"] == "vllm"
     ]
 
 

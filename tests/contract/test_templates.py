@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import httpx
 import pytest
@@ -62,7 +62,7 @@ APPEND_ONLY = [kind for kind, (_, traits) in TEMPLATES.items() if not traits.rew
 
 @dataclass(frozen=True)
 class TemplateRenderer(Renderer):
-    template: str
+    template: str = field(kw_only=True)
 
     async def ids(self, messages, **fields):
         return await super().ids(messages, chat_template=self.template, **fields)
@@ -74,7 +74,8 @@ def test_traits(vllm, kind):
 
     async def probe():
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
-            return await probe_traits(TemplateRenderer(http, str(vllm.base_url).rstrip("/"), MODEL, template))
+            url = str(vllm.base_url).rstrip("/")
+            return await probe_traits(TemplateRenderer(http, url, MODEL, template=template))
 
     assert asyncio.run(probe()) == traits
 
