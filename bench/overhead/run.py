@@ -49,7 +49,7 @@ def compare_costs(model: str, peers: Mapping[str, str], repeats: int, progress: 
         with progress.step("Starting the routers"):
             engine = stack.enter_context(rig.engine(_CONTEXT_TOKENS))
             executables = {WARMLINE: sys.executable, **peers}
-            routers = [stack.enter_context(rig.router(*each, engine)) for each in executables.items()]
+            routers = [stack.enter_context(rig.router(*each, engine.url)) for each in executables.items()]
         for repeat in range(1, repeats + 1):
             for work in WORKS:
                 with progress.step(f"{work.name}, run {repeat} of {repeats}") as show:
@@ -108,5 +108,5 @@ def check_bounds(model: str, names: Sequence[str], calls: int, say: Callable[[st
 
     with _rig(model) as rig, rig.engine(_LONG_CONTEXT_TOKENS) as engine:
         for name in names:
-            with rig.router(WARMLINE, sys.executable, engine) as gateway:
+            with rig.router(WARMLINE, sys.executable, engine.url) as gateway:
                 uvloop.run(check(name, gateway, engine))

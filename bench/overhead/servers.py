@@ -52,13 +52,15 @@ class Rig:
             yield server
 
     @contextmanager
-    def router(self, name: str, executable: str, engine: Server) -> Iterator[Server]:
+    def router(
+        self, name: str, executable: str, engine_url: str, flags: Sequence[str] = ()
+    ) -> Iterator[Server]:
         port, metrics_port = free_ports(2)
         own = ["--host", LOOPBACK, "--port", str(port)]
-        rust = [*own, "--policy", "cache_aware", "--worker-urls", engine.url]
+        rust = [*own, "--policy", "cache_aware", "--worker-urls", engine_url]
         rust += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
         data_dir, config = self.folder / f"data-{port}", self.folder / "litellm.yaml"
-        upstream = {"model": f"hosted_vllm/{self.model}", "api_base": f"{engine.url}/v1", "api_key": "unused"}
+        upstream = {"model": f"hosted_vllm/{self.model}", "api_base": f"{engine_url}/v1", "api_key": "unused"}
         config.write_text(
             json.dumps({"model_list": [{"model_name": self.model, "litellm_params": upstream}]})
         )
@@ -71,7 +73,7 @@ class Rig:
                 "--data-dir",
                 str(data_dir),
                 "--replica",
-                engine.url,
+                engine_url,
             ],
             SMG: [
                 "launch",
@@ -87,7 +89,7 @@ class Rig:
         }
         # LiteLLM does not start without a key.
         api_key = f"sk-{secrets.token_hex(24)}" if name == LITELLM else None
-        with self._running(name, [executable, *words[name]], port, api_key) as server:
+        with self._running(name, [executable, *words[name], *flags], port, api_key) as server:
             yield server
 
     @contextmanager

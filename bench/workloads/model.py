@@ -38,6 +38,11 @@ def text_message(role: str, text: str) -> Message:
     return {"role": role, "content": text}
 
 
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part.get("text") or "" for part in content)
+
+
 def lookup_round(results: Sequence[str], first_page: int) -> list[Message]:
     """One assistant message that asks for these results, and each of them."""
     # Mistral's templates demand ids of nine letters and digits.

@@ -20,7 +20,7 @@ def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, 
     monkeypatch.setattr(costs, "SETTLE_S", 0)
     monkeypatch.setattr(costs, "_CHUNK_MS", 0)
     rig, filler = Rig(MODEL, tmp_path), Filler("seed")
-    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine) as gateway:
+    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine.url) as gateway:
         small, large, chunk = [
             uvloop.run(costs.cost_of(work, gateway, MODEL, filler, 0.01)) for work in costs.WORKS
         ]

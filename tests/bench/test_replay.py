@@ -1,0 +1,121 @@
+"""`warmline bench replay`: its definitions, and whole runs through a real gateway."""
+
+import json
+import random
+
+import pytest
+
+from bench.errors import BenchError
+from bench.replay.figures import as_json, as_text
+from bench.replay.names import DEFINITIONS, names_lost, names_taken
+from bench.replay.prompts import BLOCK_TOKENS, EndlessCache
+from bench.replay.run import replay
+from bench.workloads.model import text_message
+from tests.fakes.blocks import BlockCache
+from tests.fakes.template import MODEL
+
+ASK = text_message("user", "Go on.")
+
+
+def call(argument):
+    function = {"name": "run", "arguments": json.dumps({"command": argument})}
+    return {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "function": function}]}
+
+
+def result(text):
+    return {"role": "tool", "tool_call_id": "call00001", "content": text}
+
+
+@pytest.mark.parametrize(
+    ("kind", "held", "used", "names"),
+    [
+        ("identifiers", "order_1 HAT136 QuerySet", "order_1 HAT136 QuerySet", "order_1 HAT136 QuerySet"),
+        ("identifiers", "a_b12 ordinary Capital CAPITALS", "a_b12 ordinary Capital CAPITALS", ""),
+        ("identifiers", "order_12", "order_1 invented_name", ""),
+        ("identifiers", "order_1", "first line\norder_1", "order_1"),
+        ("paths", "./src/app.py:12: error", "cat src/app.py", "src/app.py"),
+        ("paths", "See /repo/src/app.py.", "cat ./src/app.py", "src/app.py"),
+        ("paths", "mysrc/app.py src/app.pyc", "cat src/app.py", ""),
+        ("paths", "app.py and/or src/tests 1/2.5", "app.py and/or src/tests 1/2.5", ""),
+    ],
+)
+def test_a_name_is_what_a_call_takes_from_a_result(kind, held, used, names):
+    taken = names_taken([ASK, call("ls"), result(held), call(used)], [], DEFINITIONS[kind])
+    assert taken == ({3: set(names.split())} if names else {})
+
+
+def test_a_name_counts_once_and_only_if_nothing_but_results_held_it():
+    names = "by_system by_user by_answer by_schema by_result"
+    messages = [
+        text_message("system", "by_system"),
+        text_message("user", "by_user"),
+        call("ls") | {"content": "by_answer"},
+        *[result(names), call(names)] * 2,
+    ]
+    tools = [{"function": {"name": "run", "description": "Such as\nby_schema"}}]
+    assert names_taken(messages, tools, DEFINITIONS["identifiers"]) == {4: {"by_result"}}
+
+
+def test_a_prompt_holds_a_name_anywhere_but_only_whole():
+    prompt = [text_message("user", "Removed: order_1, order_23"), call("x\norder_3")]
+    names = {"order_1", "order_2", "order_3", "order_4"}
+    assert names_lost(names, prompt, DEFINITIONS["identifiers"]) == {"order_2", "order_4"}
+
+
+def test_the_tree_of_messages_caches_what_a_cache_of_blocks_does():
+    rng, tree, blocks, prompts = random.Random(0), EndlessCache(len), BlockCache(BLOCK_TOKENS), [[]]
+    for _ in range(300):
+        before = rng.choice(prompts)
+        kept = rng.randint(0, len(before))
+        start = "".join(before[kept : kept + 1])[1:-1][: rng.randint(0, 90)]
+        prompts.append([*before[:kept], f"<{start}{''.join(rng.choices('ab', k=rng.randint(0, 90)))}>"])
+        assert tree.prefill(prompts[-1]) == blocks.prefill(list("".join(prompts[-1]).encode()))
+
+
+def written(tmp_path, *conversations):
+    path = tmp_path / "recorded.jsonl"
+    path.write_text("\n".join(json.dumps({"messages": messages}) for messages in conversations))
+    return path
+
+
+def test_a_replay_judges_the_prompts_that_the_engine_got(tmp_path):
+    # More names than a cap of 1,000 tokens could keep in any form, and the last call uses them all.
+    names = [f"order_{n}" for n in range(1000, 1400)]
+    orders = [ASK, call("ls"), result("\n".join(names)), call(" ".join(names))]
+    too_long = [ASK, call("ls"), result("src/app.py" + " word" * 9000), call("cat src/app.py")]
+    path = written(tmp_path, orders, too_long)
+    played = replay(path, ["stable", "{base: agent, result_cap: 0.01}"], 8192, MODEL, None, print)
+    whole, capped = played.results
+
+    assert (whole.calls, whole.failures) == (4, {"context_length_exceeded": 1})
+    assert (whole.excess_prefill, whole.removed_tokens, whole.shortened_calls) == (1, 0, 0)
+    assert whole.names == capped.names == {"identifiers": 400, "paths": 1}
+    assert whole.names_lost == {"identifiers": 0, "paths": 1}
+
+    assert (capped.failures, capped.shortened_calls, capped.names_lost["paths"]) == ({}, 2, 0)
+    assert 100 < capped.names_lost["identifiers"] < 400
+    assert capped.removed_tokens > 9000 > 100 > capped.cached_tokens
+    assert capped.request_tokens == capped.prefilled_tokens + capped.cached_tokens + capped.removed_tokens
+
+    assert "Names lost: paths        100.0%, 1 of 1" in as_text(played)
+    assert json.loads(as_json(played))["results"][0]["excess_prefill"] == 1
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        ("agnet", "'agnet', is not a policy"),
+        ("{result_cap: 2}", "result_cap"),
+        ("{base: ", "--policy {base"),
+        ("{summary_model: any}", "no model to write summaries"),
+    ],
+)
+def test_a_policy_that_cannot_be_replayed_is_refused_before_anything_starts(tmp_path, policy, message):
+    with pytest.raises(BenchError, match=message):
+        replay(written(tmp_path, [ASK]), [policy], 8192, MODEL, None, pytest.fail)
+
+
+def test_a_trace_has_no_names_to_lose(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text('{"input_length": 5}')
+    with pytest.raises(BenchError, match="holds no text"):
+        replay(path, ["default"], 8192, MODEL, None, pytest.fail)
