@@ -36,7 +36,7 @@ services:
     # So that it is stopped first, while the engine still finishes its calls.
     depends_on: [engine]
     healthcheck:
-      test: [CMD, python, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"]
+      test: [CMD, python, -P, -c, "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8000); c.request('GET', '/ready'); exit(c.getresponse().status != 200)"]
       interval: 10s
       start_period: 30m
     read_only: true

@@ -16,7 +16,10 @@ from serving.hardware import nvml
 
 _LIMIT_S = 30
 # Run by vLLM's Python. Importing torch would take seconds, so only its version file is read.
+# The empty path is the working folder, and Python 3.10 has no flag that leaves it out.
 _QUESTIONS = """
+import sys
+sys.path[:] = filter(None, sys.path)
 import importlib.util, json, os, runpy, sysconfig
 torch, scheme = importlib.util.find_spec("torch"), sysconfig.get_default_scheme()
 print(json.dumps([

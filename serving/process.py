@@ -32,7 +32,9 @@ class Process:
         with log.open("wb") if log else nullcontext(sys.__stderr__) as output:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-m", keeper.__name__, str(grace_s), leftovers, *argv],
-                env=environment,
+                # Python would import from the working folder first: in the keeper, in the command, and in
+                # those that vLLM starts with `-m`.
+                env={**environment, "PYTHONSAFEPATH": "1"},
                 stdin=subprocess.PIPE,
                 stdout=None if shares_stdout else output,
                 stderr=output,

@@ -107,16 +107,8 @@ def _needs_key(settings: "Settings") -> bool:
 
 def _new_key_command(data_dir: Path, config: Path | None) -> str:
     """One that works in another shell, whatever its folder and PATH."""
-    words = [
-        sys.executable,
-        "-m",
-        "warmline",
-        "keys",
-        "create",
-        "demo",
-        "--data-dir",
-        str(data_dir.absolute()),
-    ]
+    words = [sys.executable, "-P", "-m", "warmline", "keys", "create", "demo"]
+    words += ["--data-dir", str(data_dir.absolute())]
     return shlex.join(words + (["--config", str(config.absolute())] if config else []))
 
 

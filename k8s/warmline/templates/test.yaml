@@ -17,6 +17,7 @@ spec:
       imagePullPolicy: {{ .Values.images.pullPolicy }}
       command:
         - python
+        - -P
         - -c
         - |
           {{- .Files.Get "files/check.py" | trim | nindent 10 }}
