@@ -1,6 +1,7 @@
 """Wiring: the parts of the gateway as one ASGI application."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -27,6 +28,7 @@ from gateway.replicas.fleet import Fleet
 from gateway.replicas.roster import Roster
 from gateway.schedule.scheduler import Scheduler
 from gateway.store.configured import open_configured_store
+from gateway.store.pin import Pin
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.loads import Loads
 from gateway.telemetry.sinks import Telemetry
@@ -34,6 +36,8 @@ from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
 from gateway.tenants.keys import Caller
 from gateway.wiring import running_pipeline
+
+log = logging.getLogger(__name__)
 
 _LAST_WORD_S = 1.0
 # They are answered however full the gateway is.
@@ -50,7 +54,14 @@ class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._store = open_configured_store(settings)
-        self._keyring = Keyring(settings, self._store.database)
+        self.pin = Pin(self._store.database)
+        self._keyring = Keyring(settings, self._store)
+        if not self._keyring.required:
+            log.warning(
+                "there are no API keys, so anyone who can reach %s can make calls and read every record. "
+                "`warmline keys create TENANT` makes one",
+                settings.host,
+            )
         self._gate = Gate(settings, self._keyring)
         self._fleet = Fleet(settings)
         self._roster = Roster(settings, self._fleet, self._store.database)
@@ -81,7 +92,10 @@ class Gateway:
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
         caller, refusal = self._gate.judge(scope["method"], scope["path"], client.request_headers)
-        if refusal:
+        if self.pin.fault and scope["path"] != "/health":
+            # Its keys may have been revoked since, and the server is about to stop it.
+            await client.send_error(_STOPPING)
+        elif refusal:
             self._telemetry.metrics.count_refusal(caller.tenant if caller else None, refusal.code)
             await client.send_error(refusal)
         elif caller is None or scope["path"] in _PROBES:
@@ -147,3 +161,4 @@ class Gateway:
             await self._telemetry.close()
             self._archive.close()
             self._store.database.dispose()
+            self.pin.close()

@@ -73,7 +73,7 @@ class Settings(BaseSettings):
     """Sent to the replicas as a bearer token."""
     hosted: dict[_HostedName, Hosting] = {}
     """[Models at OpenAI or Anthropic](hosted.md), beside the replicas or in place of them."""
-    host: str = "127.0.0.1"
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     """Any address beyond loopback needs [keys](tenants.md) or `no_auth`."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """Where the API, the console and the metrics are served."""
@@ -98,7 +98,7 @@ class Settings(BaseSettings):
     keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
     """A file of such keys, read again when it changes."""
     no_auth: bool = False
-    """Accept that, while there are no keys, anyone who can reach `host` can use the gateway."""
+    """Run [without keys](tenants.md#without-keys) beyond loopback, or after having had some."""
     allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
     """More host names under which a gateway [without keys](tenants.md#without-keys) answers."""
     tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}

@@ -1,8 +1,10 @@
 """Read the settings: flags over `WARMLINE_*` variables over a YAML file."""
 
+import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,12 @@ from gateway.tenants.tenant import Tenant
 
 # Read by the command line and the engine launcher.
 _OTHER_VARIABLES = ("config", "vllm", "admin_key")
+# Without one of these there are no keys, another store, or no limit. A blank, as a template leaves for a
+# value that it lacks, must not pass for that.
+_NEVER_BLANK = (
+    *("config", "keys", "keys_file", "secret", "data_dir", "database_url", "context_tokens"),
+    *("tenants", "tenant_defaults", "hosted", "ledger_days", "transcript_days", "response_days"),
+)
 _NESTED: dict[str, type[BaseModel]] = {"policies": Policy, "hosted": Hosting}
 
 
@@ -28,6 +36,7 @@ def load_settings(
     flags: Mapping[str, Any], config: Path | None = None, needs_replicas: bool = True
 ) -> Settings:
     _check_variable_names(os.environ)
+    _check_variable_values(os.environ)
     from_file = _read_file(config) if config else {}
 
     class Layered(Settings):
@@ -62,7 +71,32 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise SettingsError(f"cannot read {path}: {cause}") from None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `name: value` lines")
+    for name, value in values.items():
+        _refuse_blanks([str(name)], value)
     return {str(name): value for name, value in values.items() if value is not None}
+
+
+def _check_variable_values(variables: Mapping[str, str]) -> None:
+    for name, text in variables.items():
+        if name.upper().startswith(PREFIX):
+            value: Any = text
+            with suppress(ValueError):
+                value = json.loads(text)
+            _refuse_blanks(name[len(PREFIX) :].lower().split("__"), value, f" in {name}")
+
+
+def _refuse_blanks(path: Sequence[str], value: Any, source: str = "") -> None:
+    if path[0] not in _NEVER_BLANK:
+        return
+    is_bare_tenant = path[0] == "tenants" and len(path) == 2 and value is None
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _refuse_blanks([*path, str(name)], inner, source)
+    elif not is_bare_tenant and (value is None or not str(value).strip()):
+        all_of_them = '; "*" allows all' if path[-1] in ("models", "policies") else ""
+        raise SettingsError(
+            f"{'.'.join(path)}: it is blank{source}. Give a value or leave it out{all_of_them}"
+        )
 
 
 def _check_variable_names(names: Collection[str]) -> None:

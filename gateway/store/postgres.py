@@ -12,6 +12,8 @@ from gateway.store.errors import StoreError
 CONNECT_TIMEOUT_S = 3
 STATEMENT_TIMEOUT_S = 5.0
 _GRACE_S = 1.0
+# If its name is moved to a copy and the old server stays up, keys are read from that for at most this long.
+RECONNECT_S = 30
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -38,7 +40,7 @@ class _Connection(psycopg.Connection[Any]):
 def connect(text: str, statement_timeout_s: float | None = None) -> sqlalchemy.Engine:
     timeout_s = statement_timeout_s or STATEMENT_TIMEOUT_S
     database = sqlalchemy.create_engine(
-        _url(text), hide_parameters=True, pool_pre_ping=True, pool_timeout=timeout_s
+        _url(text), hide_parameters=True, pool_pre_ping=True, pool_timeout=timeout_s, pool_recycle=RECONNECT_S
     )
 
     @sqlalchemy.event.listens_for(database, "do_connect")

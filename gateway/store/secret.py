@@ -6,6 +6,7 @@ from pathlib import Path
 import sqlalchemy
 from sqlalchemy import Column, LargeBinary, String, Table, select
 
+from gateway.store.errors import StoreError
 from gateway.store.sql import insert
 from gateway.store.tables import metadata
 
@@ -24,7 +25,10 @@ def secret_in_folder(folder: Path) -> bytes:
         draft.touch(mode=0o600)
         draft.write_text(secrets.token_hex(32))
         draft.rename(path)
-    return path.read_bytes().strip()
+    if not (secret := path.read_bytes().strip()):
+        # Anyone could work out the cache salts.
+        raise StoreError(f"{path} is empty. Restore it, or delete it to get a new secret")
+    return secret
 
 
 def secret_in_database(database: sqlalchemy.Engine, folder: Path) -> bytes:

@@ -2,15 +2,17 @@
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import sqlalchemy
 
 from gateway.config import Settings, SettingsError
 from gateway.store.errors import reason
+from gateway.store.folder import Store
 from gateway.store.keys import stored_keys
+from gateway.store.marks import HAD_KEYS, HAD_KEYS_AND_NO_AUTH, find_marks, mark_folder, set_marks
 from gateway.store.salts import stored_nonces, tenant_digest
 from gateway.tenants.keys import Caller, key_digest, parse_keys
 from gateway.tenants.origins import is_loopback
@@ -27,8 +29,10 @@ class _Unreadable(Exception):
 class Keyring:
     """Raises `SettingsError` if a source cannot be read, or if the gateway would be open by accident."""
 
-    def __init__(self, settings: Settings, database: sqlalchemy.Engine) -> None:
-        self._database, self._path = database, settings.keys_file
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self._database, self._folder, self._path = store.database, store.folder, settings.keys_file
+        self._marks = [HAD_KEYS, HAD_KEYS_AND_NO_AUTH] if settings.no_auth else [HAD_KEYS]
+        self._is_marked = False
         self._given = parse_keys(key.get_secret_value() for key in settings.keys)
         self._stored: Mapping[bytes, Caller] = {}
         self._filed: Mapping[bytes, Caller] = {}
@@ -39,13 +43,11 @@ class Keyring:
         try:
             self._read_store()
             self._read_file()
+            if not self.required:
+                with _reading_store():
+                    _check_may_run_open(settings, find_marks(self._database, self._folder))
         except _Unreadable as error:
             raise SettingsError(str(error)) from None
-        if not (self.required or settings.no_auth or is_loopback(settings.host)):
-            raise SettingsError(
-                f"host: anyone who can reach {settings.host} could use the gateway, which has no keys. "
-                "Make one with `warmline keys create TENANT`, or pass --no-auth"
-            )
 
     def caller(self, key: str) -> Caller | None:
         digest = key_digest(key)
@@ -72,15 +74,22 @@ class Keyring:
             stop.set()
             for thread in threads:
                 thread.join(POLL_S)
+            if self.required:
+                # It may be stopping because its folder was removed, and be started again at once.
+                with suppress(OSError):
+                    mark_folder(self._folder, self._marks)
 
     def _read_store(self) -> None:
-        try:
+        with _reading_store():
             keys, self._nonces = stored_keys(self._database), stored_nonces(self._database)
-        except sqlalchemy.exc.SQLAlchemyError as error:
-            raise _Unreadable(f"cannot read keys from the store: {reason(error)}") from None
         self._stored = {key.digest: Caller(key.owner, key.admin) for key in keys if key.revoked_s is None}
         if keys:
             self.required = True
+        if self.required and not self._is_marked:
+            # A full disk must not stop a gateway that has keys. The next read tries again.
+            with suppress(OSError, sqlalchemy.exc.SQLAlchemyError):
+                set_marks(self._database, self._folder, self._marks)
+                self._is_marked = True
 
     def _read_file(self) -> None:
         if self._path is None:
@@ -92,6 +101,30 @@ class Keyring:
                 self._filed = parse_keys(self._file_bytes.decode("utf-8-sig").splitlines())
         except (OSError, ValueError) as error:
             raise _Unreadable(_file_fault(self._path, error)) from None
+
+
+def _check_may_run_open(settings: Settings, marks: Collection[str]) -> None:
+    lost = (
+        "keys: this gateway has had keys and now has none, so it would serve anyone. Restore its store or "
+        "its `keys` or `keys_file`, or make a key with `warmline keys create TENANT`. To run without keys, "
+    )
+    if HAD_KEYS_AND_NO_AUTH in marks:
+        raise SettingsError(lost + "run `warmline keys reset`; --no-auth was already set while it had them")
+    if marks and not settings.no_auth:
+        raise SettingsError(lost + "pass --no-auth")
+    if not (settings.no_auth or is_loopback(settings.host)):
+        raise SettingsError(
+            f"host: anyone who can reach {settings.host} could use the gateway, which has no keys. "
+            "Make one with `warmline keys create TENANT`, or pass --no-auth"
+        )
+
+
+@contextmanager
+def _reading_store() -> Iterator[None]:
+    try:
+        yield
+    except sqlalchemy.exc.SQLAlchemyError as error:
+        raise _Unreadable(f"cannot read keys from the store: {reason(error)}") from None
 
 
 def _file_fault(path: Path, error: Exception) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic_settings import NoDecode
 
 from gateway.api.errors import ApiError, invalid
@@ -16,12 +16,15 @@ def _split(value: Any) -> Any:
 
 
 Commas = BeforeValidator(_split)
-_Names = Annotated[tuple[str, ...] | None, NoDecode, Commas]
+# None is all of them.
+_Names = Annotated[
+    tuple[str, ...] | None, NoDecode, Commas, AfterValidator(lambda names: None if names == ("*",) else names)
+]
 _Limit = Annotated[int, Field(ge=0, le=10**15)]
 
 
 class Tenant(BaseModel):
-    """A list that is not given allows everything, and a limit of 0 is off."""
+    """A list that is not given, or is `*`, allows everything, and a limit of 0 is off."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 

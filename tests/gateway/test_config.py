@@ -42,6 +42,11 @@ def test_the_variable_that_holds_a_commands_key_is_no_unknown_setting(load):
     assert load(variables={"ADMIN_KEY": "mine"}).keys == []
 
 
+def test_a_blank_is_the_default_where_that_opens_nothing(load):
+    settings = load(variables={"OTLP_ENDPOINT": "", "NO_AUTH": ""}, file="aliases:\nmax_body_mb:")
+    assert (settings.otlp_endpoint, settings.no_auth, settings.max_body_mb) == (None, False, 32)
+
+
 def test_a_policy_takes_what_it_does_not_set_from_its_base(load):
     policies = load(file="policies:\n  default: {round_cap: 0.3}\n  mine: {base: chat, keep: 0.25}").policies
     assert (policies["mine"].keep, policies["mine"].max_messages, policies["mine"].round_cap) == (
@@ -56,7 +61,7 @@ def test_a_tenant_takes_what_it_does_not_set_from_the_defaults(load):
     settings = load(
         variables={"TENANTS__A__MODELS": "x,y", "TENANT_DEFAULTS__REQUESTS_PER_MINUTE": "9"},
         file="tenant_defaults: {concurrency: 4, models: [z]}\n"
-        "tenants:\n a: {concurrency: 0}\n b:\n c: {models: null}",
+        "tenants:\n a: {concurrency: 0}\n b:\n c: {models: '*'}",
     )
     found = [(t.models, t.concurrency, t.requests_per_minute) for t in map(settings.tenant, "abcd")]
     assert found == [(("x", "y"), 0, 9), (("z",), 4, 9), (None, 4, 9), (("z",), 4, 9)]
@@ -76,6 +81,20 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"variables": {"KEYS": "hunter2-hunter2-hunter2"}}, "keys: entry 1: write TENANT:KEY"),
         ({"variables": {"KEYS": "a:0123456789abcdef,b:hunter2"}}, "keys: entry 2: a key is 16 to"),
         ({"variables": {"KEYS": " , "}}, "keys: .*holds no key"),
+        ({"file": "keys_file:"}, "keys_file: it is blank"),
+        ({"file": "keys:"}, "keys: it is blank"),
+        ({"file": "data_dir: ''"}, "data_dir: it is blank"),
+        ({"file": "host: ''"}, "host: "),
+        ({"file": "tenant_defaults:"}, "tenant_defaults: it is blank"),
+        ({"file": "tenants:\n a:\n  models:"}, 'tenants.a.models: it is blank.*"\\*" allows all'),
+        ({"file": "tenant_defaults: {policies: null}"}, "tenant_defaults.policies: it is blank"),
+        ({"file": "hosted: {m: {proxy: }}"}, "hosted.m.proxy: it is blank"),
+        ({"variables": {"KEYS": ""}}, "keys: it is blank in WARMLINE_KEYS"),
+        ({"variables": {"KEYS_FILE": " "}}, "keys_file: it is blank"),
+        ({"variables": {"CONFIG": ""}}, "config: it is blank"),
+        ({"variables": {"DATABASE_URL": ""}}, "database_url: it is blank"),
+        ({"variables": {"TENANTS__A__CONCURRENCY": ""}}, "tenants.a.concurrency: it is blank"),
+        ({"variables": {"TENANTS": '{"a": {"models": null}}'}}, "tenants.a.models: it is blank"),
         ({"file": "keys: {a: hunter2}"}, "keys: give a list"),
         ({"file": "allowed_hosts: ['http://a']"}, "allowed_hosts.0: .*without scheme"),
         ({"file": "tenants: {Big Team: {}}"}, "tenants.Big Team: a tenant's name"),

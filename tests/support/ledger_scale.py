@@ -153,7 +153,7 @@ def main():
         name = connection.scalar(select(names.c.name).limit(1))
     commands = [f"usage --by {by}" for by in ("tenant", "model", "day", "cause")]
     commands += [f"usage --tenant {TENANTS[2]}", f"usage --model {MODELS[2]} --since 7d", f"explain {name}"]
-    environment = os.environ | {"WARMLINE_DATABASE_URL": options.database_url or ""}
+    environment = os.environ | ({"WARMLINE_DATABASE_URL": url} if (url := options.database_url) else {})
     for command in commands:
         words = [sys.executable, "-m", "warmline", *command.split(), "--data-dir", options.folder]
         run = partial(subprocess.run, words, env=environment, check=True, stdout=subprocess.DEVNULL)

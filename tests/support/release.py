@@ -84,7 +84,8 @@ class Release:
     def __init__(self, checkout, folder, replicas, database_url):
         self._checkout, self._folder = checkout, folder
         settings = SETTINGS | {"replicas": [each.url for each in replicas], "data_dir": str(folder / "data")}
-        (folder / "settings.yaml").write_text(json.dumps(settings | {"database_url": database_url}))
+        settings |= {"database_url": database_url} if database_url else {}
+        (folder / "settings.yaml").write_text(json.dumps(settings))
         self._environment = {"PYTHONPATH": str(checkout), "PYTHONSAFEPATH": "1"}
         self._config = ["--config", str(folder / "settings.yaml")]
 

@@ -125,7 +125,12 @@ def test_csv_has_a_row_for_each_group_and_no_formula(folder):
 def test_a_gateway_answers_as_its_database_does(served, tmp_path, database_url):
     ledger, url = served
     (tmp_path / "config.yaml").write_text(
-        json.dumps({"data_dir": str(tmp_path), "database_url": database_url})
+        json.dumps(
+            {
+                "data_dir": str(tmp_path),
+            }
+            | ({"database_url": database_url} if database_url else {})
+        )
     )
     ledger.record(call())
     for words in (
@@ -176,6 +181,7 @@ def test_a_wrong_folder_is_named_and_not_created(tmp_path, words):
 
 
 def test_bad_options_are_refused(folder):
+    assert "it is blank" in warmline("usage", "--data-dir", "", code=2)
     assert "not both" in warmline("usage", "--json", "--csv", "--data-dir", folder, code=2)
     assert "must be a day" in warmline("usage", "--since", "soon", "--data-dir", folder, code=2)
     assert "cannot ask the gateway" in warmline("usage", "--url", "no-scheme", code=1)

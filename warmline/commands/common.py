@@ -42,6 +42,15 @@ Key = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
+
+def _folder(text: str) -> Path:
+    if not text.strip():
+        raise typer.BadParameter(
+            "it is blank"
+        )  # As a path it would be the working folder, which has no keys.
+    return Path(text)
+
+
 # The gateway's settings. None leaves one to the environment, the file or its default.
 Replicas = Annotated[
     list[str] | None, typer.Option(metavar="URL", help="An engine's address. Repeat it for each replica.")
@@ -52,7 +61,10 @@ Tokenizer = Annotated[
 Host = Annotated[str | None, typer.Option(help="The gateway's address.", show_default="127.0.0.1")]
 Port = Annotated[int | None, typer.Option(min=1, max=65535, help="The gateway's port.", show_default="8000")]
 DataDir = Annotated[
-    Path | None, typer.Option(help="Folder for state.", show_default="~/.local/share/warmline")
+    Path | None,
+    typer.Option(
+        parser=_folder, metavar="DIR", help="Folder for state.", show_default="~/.local/share/warmline"
+    ),
 ]
 Config = Annotated[
     Path | None, typer.Option(help="A YAML file of gateway settings.", envvar="WARMLINE_CONFIG")

@@ -28,11 +28,13 @@ def create(
 ) -> None:
     """Print a new key, this once. From the first key on, every caller needs one."""
     from gateway.store.keys import create_key
+    from gateway.store.marks import HAD_KEYS, set_marks
     from gateway.tenants.keys import key_id, tenant_name
 
     with reported("keys create", ValueError, exit_code=2):
         tenant_name(tenant)
-    with _created("keys create", data_dir, config) as database:
+    with _created("keys create", data_dir, config) as (database, folder):
+        set_marks(database, folder, [HAD_KEYS])
         key = create_key(database, tenant, admin)
     typer.echo(
         f"Key {key_id(key)} for {tenant}. {_place(database)} keeps only its hash: copy it now.", err=True
@@ -85,8 +87,23 @@ def revoke(
     typer.echo("Revoked.", err=True)
 
 
+@keys.command()
+def reset(data_dir: DataDir = None, config: Config = None) -> None:
+    """Let a gateway that has lost all its keys start without any, as a new one does."""
+    from gateway.store.keys import stored_keys
+    from gateway.store.marks import clear_marks
+
+    with _created("keys reset", data_dir, config) as (database, folder), reported("keys reset", LookupError):
+        if stored_keys(database):
+            raise LookupError(f"{_place(database)} holds keys, so every caller needs one")
+        clear_marks(database, folder)
+    typer.echo("Started without keys, the gateway will serve anyone who can reach it.", err=True)
+
+
 @contextmanager
-def _created(command: str, data_dir: Path | None, config: Path | None) -> Iterator["sqlalchemy.Engine"]:
+def _created(
+    command: str, data_dir: Path | None, config: Path | None
+) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
     from sqlalchemy.exc import SQLAlchemyError
 
     from gateway.config import SettingsError
@@ -98,9 +115,9 @@ def _created(command: str, data_dir: Path | None, config: Path | None) -> Iterat
         settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
         store = open_configured_store(settings)
     try:
-        with reported(command, StoreError):
+        with reported(command, StoreError, OSError):
             try:
-                yield store.database
+                yield store.database, store.folder
             except SQLAlchemyError as error:
                 raise StoreError(f"the store failed: {reason(error)}") from None
     finally:

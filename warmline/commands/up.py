@@ -100,7 +100,7 @@ def _needs_key(settings: "Settings") -> bool:
 
     store = open_configured_store(settings)
     try:
-        return Keyring(settings, store.database).required
+        return Keyring(settings, store).required
     finally:
         store.database.dispose()
 

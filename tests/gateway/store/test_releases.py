@@ -120,7 +120,8 @@ def test_a_released_store_opens_whole(stored, a_minute_later, running):
 
 
 def test_commands_read_a_released_store_that_no_new_gateway_has_opened(stored, monkeypatch):
-    monkeypatch.setenv("WARMLINE_DATABASE_URL", stored.database_url or "")
+    if stored.database_url:
+        monkeypatch.setenv("WARMLINE_DATABASE_URL", stored.database_url)
     result = CliRunner().invoke(app, ["usage", "--json", "--data-dir", str(stored.folder / "data")])
     before = json.loads(stored.reports["usage"])
     assert holds(json.loads(result.stdout), before)

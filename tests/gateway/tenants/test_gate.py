@@ -4,6 +4,7 @@ import pytest
 
 from gateway.config import Settings
 from gateway.store.folder import open_store
+from gateway.store.marks import clear_marks
 from gateway.tenants.gate import Gate
 from gateway.tenants.keyring import Keyring
 
@@ -21,11 +22,12 @@ def basic(key):
 
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
-    database = open_store(tmp_path_factory.mktemp("data"), None).database
+    store = open_store(tmp_path_factory.mktemp("data"), None)
 
     def judge(request, headers, **given):
         settings = Settings(**given)
-        return Gate(settings, Keyring(settings, database)).judge(*request.split(), headers)
+        clear_marks(store.database, store.folder)
+        return Gate(settings, Keyring(settings, store)).judge(*request.split(), headers)
 
     return judge
 

@@ -13,38 +13,38 @@ ONE, TWO = "one-0123456789abcdef", "two-0123456789abcdef"
 
 
 @pytest.fixture
-def database(tmp_path, monkeypatch):
+def store(tmp_path, monkeypatch):
     monkeypatch.setattr(keyring, "POLL_S", 0.01)
-    return open_store(tmp_path, None).database
+    return open_store(tmp_path, None)
 
 
-def test_revoking_the_last_key_opens_nothing_even_after_a_restart(database, running, tmp_path):
-    keys = Keyring(Settings(), database)
+def test_revoking_the_last_key_opens_nothing_even_after_a_restart(store, running, tmp_path):
+    keys = Keyring(Settings(), store)
     running(keys.following())
     assert not keys.required
-    key = create_key(database, "app")
+    key = create_key(store.database, "app")
     assert wait_until(lambda: keys.required and keys.caller(key)) == Caller("app")
-    assert revoke_key(database, key)
+    assert revoke_key(store.database, key)
     wait_until(lambda: not keys.caller(key))
-    assert keys.required and Keyring(Settings(), database).required
+    assert keys.required and Keyring(Settings(), store).required
     assert not any(key[-48:].encode() in path.read_bytes() for path in tmp_path.glob("warmline.db*"))
 
 
-def test_a_store_outage_keeps_the_keys_and_lookups_never_query(database, running, caplog):
-    key = create_key(database, "app")
-    keys, statements = Keyring(Settings(), database), []
-    sqlalchemy.event.listen(database, "before_cursor_execute", lambda *call: statements.append(call))
+def test_a_store_outage_keeps_the_keys_and_lookups_never_query(store, running, caplog):
+    key = create_key(store.database, "app")
+    keys, statements = Keyring(Settings(), store), []
+    sqlalchemy.event.listen(store.database, "before_cursor_execute", lambda *call: statements.append(call))
     assert (keys.caller("wrong"), keys.caller(key), statements) == (None, Caller("app"), [])
     running(keys.following())
-    api_keys.drop(database)
+    api_keys.drop(store.database)
     wait_until(lambda: "cannot read keys" in caplog.text)
     assert keys.caller(key)
-    api_keys.create(database)
-    later = create_key(database, "later")
+    api_keys.create(store.database)
+    later = create_key(store.database, "later")
     wait_until(lambda: keys.caller(later))
 
 
-def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(database, running, tmp_path, caplog):
+def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(store, running, tmp_path, caplog):
     path = tmp_path / "keys"
 
     def mount(content):
@@ -52,7 +52,7 @@ def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(database, runni
         (tmp_path / "next").replace(path)
 
     mount(f"# Größe\r\n\r\n app : {ONE} # mine\r\n".encode("utf-8-sig"))
-    keys = Keyring(Settings(keys_file=path), database)
+    keys = Keyring(Settings(keys_file=path), store)
     running(keys.following())
     assert keys.caller(ONE) == Caller("app")
     for content, fault in [(f"\n{TWO}".encode(), "line 2: write TENANT:KEY"), (b"\xff", "not UTF-8")]:
@@ -73,17 +73,17 @@ def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(database, runni
     ("content", "message"),
     [(None, "No such file"), (f"a:{ONE}\nb:{ONE}", "line 2: .*another tenant"), (f"a:{ONE}:root", "line 1")],
 )
-def test_a_bad_key_file_stops_the_start(database, tmp_path, content, message):
+def test_a_bad_key_file_stops_the_start(store, tmp_path, content, message):
     if content:
         (tmp_path / "keys").write_text(content)
     with pytest.raises(SettingsError, match=f"keys_file: .*{message}"):
-        Keyring(Settings(keys_file=tmp_path / "keys"), database)
+        Keyring(Settings(keys_file=tmp_path / "keys"), store)
 
 
-def test_an_address_beyond_loopback_needs_keys_or_consent(database):
+def test_an_address_beyond_loopback_needs_keys_or_consent(store):
     with pytest.raises(SettingsError, match=r"host: .*--no-auth"):
-        Keyring(Settings(host="0.0.0.0"), database)
-    assert not Keyring(Settings(host="0.0.0.0", no_auth=True), database).required
-    assert Keyring(Settings(host="0.0.0.0", keys=f"a:{ONE}"), database).required
-    create_key(database, "app")
-    assert Keyring(Settings(host="0.0.0.0"), database).required
+        Keyring(Settings(host="0.0.0.0"), store)
+    assert not Keyring(Settings(host="0.0.0.0", no_auth=True), store).required
+    assert Keyring(Settings(host="0.0.0.0", keys=f"a:{ONE}"), store).required
+    create_key(store.database, "app")
+    assert Keyring(Settings(host="0.0.0.0"), store).required
