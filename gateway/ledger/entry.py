@@ -69,6 +69,12 @@ class Entry:
 
     edits: str | None = None
     guard: str | None = None
-    # Under an observing policy: the edits that were not made, and the prefill that they would have saved.
+    # Under an observing policy: the edits that were not made, the prefill that the cache would then have
+    # saved, and the text that they would have removed.
     observed: str | None = None
     would_save_tokens: int | None = None
+    would_remove_tokens: int = 0
+
+    @property
+    def is_shortened(self) -> bool:
+        return self.capped_tokens > 0 or self.cut_tokens > 0

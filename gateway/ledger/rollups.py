@@ -19,7 +19,9 @@ _row = attrgetter(*FIELDS)
 _measures = attrgetter(*MEASURES[1:])
 _brief_measures = attrgetter(*BRIEF_MEASURES[1:])
 _BRIEF_POSITIONS = [MEASURES.index(name) for name in BRIEF_MEASURES]
-_traits = attrgetter("tenant", "model", "kind", "outcome", "cause", "guard", "estimated")
+_traits = attrgetter(
+    "tenant", "model", "kind", "outcome", "cause", "guard", "estimated", "policy", "is_shortened"
+)
 _time = attrgetter("at_s")
 
 
@@ -70,6 +72,8 @@ def _facets(entry: Entry) -> Iterable[tuple[str, str]]:
         yield "estimated", ""
     if entry.would_save_tokens is not None:
         yield "observed", ""
+    if entry.is_shortened:
+        yield "shortened", entry.policy or ""
 
 
 def _add_periods(connection: Connection, entries: Sequence[Entry]) -> None:

@@ -38,6 +38,7 @@ MEASURES = (
     "cut_tokens",
     "lost_tokens",
     "would_save_tokens",
+    "would_remove_tokens",
     "prefill_s",
     "saved_s",
     "lost_s",

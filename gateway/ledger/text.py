@@ -23,6 +23,8 @@ _USAGE_COLUMNS = {
     "Lost s": "lost_s",
 }
 _TIER_COLUMNS = {"From RAM": "ram_tokens", "From disk": "disk_tokens"}
+# For scripts that read by position, these come last in a CSV, in the order in which they were added.
+_LATER_COLUMNS = ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "shortened_calls")
 _TURN_COLUMNS = {
     "Conversation": "conversation",
     "Tenant": "tenant",
@@ -48,12 +50,16 @@ def usage_text(report: Report) -> str:
     by, total = report["by"], report["total"]
     if not total["calls"]:
         return "The ledger has no calls" + (" that match." if any(report["scope"].values()) else " yet.")
-    groups = [*report["groups"], total | {by: "Total"}]
+    groups = [each | {"removed": _removed(each)} for each in (*report["groups"], total | {by: "Total"})]
     last = (
         {"Lost tokens": "lost_tokens"} if by == "cause" else {"Rounds": "rounds_median", "p95": "rounds_p95"}
     )
     tiers = {label: key for label, key in _TIER_COLUMNS.items() if total.get(key)}
-    sections = [_table({by.title(): by} | _USAGE_COLUMNS | tiers | last, groups), _lines(_findings(report))]
+    removed = {"Removed": "removed"} if _removed(total) else {}
+    sections = [
+        _table({by.title(): by} | _USAGE_COLUMNS | tiers | removed | last, groups),
+        _lines(_findings(report)),
+    ]
     if turns := report["heaviest_turns"]:
         sections.append("Heaviest turns\n" + _table(_TURN_COLUMNS, turns))
     if heads := report["largest_heads"]:
@@ -85,8 +91,9 @@ def _findings(report: Report) -> Iterable[str]:
             yield f"Cached tokens, as modelled: {tiers}. Reloading took {_cell(total['reload_s'])} s."
         yield (
             f"Prefill, as modelled: {_cell(total['prefill_s'])} s spent, {_cell(total['lost_s'])} s of it on "
-            f"misses; {_cell(total['saved_s'])} s saved."
+            f"misses; {_cell(total['saved_s'])} s saved by the cache."
         )
+        yield from _removals(report)
     if total["turns"]:
         rounds = f"median {total['rounds_median']}, 95th percentile {total['rounds_p95']}"
         yield f"Rounds a turn: {rounds}, over {_count(total['turns'], 'turn')}."
@@ -103,15 +110,38 @@ def _findings(report: Report) -> Iterable[str]:
             yield f"{label}: {', '.join(f'{name} ({calls:,})' for name, calls in counts.items())}."
     if (observed := report["observed"])["calls"]:
         tokens = observed["would_save_tokens"]
-        effect = f"saved {tokens:,}" if tokens >= 0 else f"cost {-tokens:,} more"
-        yield f"Observed in {_count(observed['calls'], 'call')}: edits would have {effect} prefill tokens."
+        effect = f"{tokens:,} more" if tokens >= 0 else f"{-tokens:,} fewer"
+        yield (
+            f"Observed in {_count(observed['calls'], 'call')}: with the edits, the cache would have saved "
+            f"{effect} tokens of prefill."
+        )
+        if tokens := observed.get("would_remove_tokens"):
+            yield f"Apart from that, the edits would have removed {tokens:,} tokens of text from prompts."
+
+
+def _removed(sums: Report) -> int:
+    return int(sums["capped_tokens"] + sums["cut_tokens"])
+
+
+def _removals(report: Report) -> Iterable[str]:
+    total, by_policy = report["total"], report.get("shortened", {})
+    if not (tokens := _removed(total)):
+        yield "Text removed from prompts: none."
+        return
+    yield (
+        f"Text removed from prompts: {tokens:,} tokens, {total['capped_tokens']:,} by caps and "
+        f"{total['cut_tokens']:,} by cuts. The model did not see them, and they count as no saving."
+    )
+    for policy, part in by_policy.items():
+        yield f"  Under {policy or '-'}: {_removed(part):,} tokens, from {_count(part['calls'], 'call')}."
+    if rest := tokens - sum(map(_removed, by_policy.values())):
+        yield f"  Recorded by an earlier release, which did not count the calls: {rest:,} tokens."
 
 
 def usage_csv(report: Report) -> str:
     """A row for each group, and none for the total, so that a column can be summed."""
     columns = list(report["groups"][0]) if report["groups"] else [report["by"], *report["total"]]
-    # Columns that are added come last, for scripts that read by position.
-    columns.sort(key=lambda name: name in (*_TIER_COLUMNS.values(), "reload_s"))
+    columns.sort(key=lambda name: _LATER_COLUMNS.index(name) if name in _LATER_COLUMNS else -1)
     output = io.StringIO()
     writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerows([columns, *([_inert(group[name]) for name in columns] for group in report["groups"])])
@@ -141,6 +171,10 @@ def _conversation(conversation: Report) -> str:
         f"{total['cached_tokens']:,} cached, {total['distinct_tokens']:,} distinct. "
         f"Misses cost {_cell(total['lost_s'])} s of prefill.",
     ]
+    if removed := [tokens for call in calls if (tokens := _removed(call))]:
+        heading.append(
+            f"Text removed from prompts: {sum(removed):,} tokens, from {_count(len(removed), 'call')}."
+        )
     rows = [call | {"time": _time(call["at_s"]), "notes": ", ".join(_notes(call))} for call in calls]
     header, *lines = _table({"Time (UTC)": "time"} | _CALL_COLUMNS | {"Notes": "notes"}, rows).split("\n")
     body = [text for line, call in zip(lines, calls, strict=True) for text in (line, *_miss(call))]
@@ -155,6 +189,8 @@ def _notes(call: Report) -> Iterable[str]:
         for label, key in _TIER_COLUMNS.items()
         if call.get(key)
     )
+    if tokens := _removed(call):
+        yield f"{tokens:,} removed"
     for name in ("edits", "guard", "observed"):
         if call[name] not in (None, "none"):
             yield f"{name}: {call[name]}"

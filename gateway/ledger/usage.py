@@ -11,7 +11,12 @@ from gateway.ledger.scope import Limit, Report, Scope, greatest, shown, sums
 from gateway.ledger.tables import MEASURES, days, heads
 
 # Calls that are counted apart in each group, by the facet that holds them.
-_APART = {"kind": "own_calls", "estimated": "estimated_calls", "guard": "guarded_calls"}
+_APART = {
+    "kind": "own_calls",
+    "estimated": "estimated_calls",
+    "guard": "guarded_calls",
+    "shortened": "shortened_calls",
+}
 _NOTHING = {name: 0.0 if name.endswith("_s") else 0 for name in MEASURES}
 
 
@@ -34,6 +39,7 @@ class Usage(Scope):
             "own_work": {kind: facets["kind"].get(kind, _NOTHING) for kind in ("summary", "warm")},
             "estimated": facets["estimated"].get("", _NOTHING),
             "observed": facets["observed"].get("", _NOTHING),
+            "shortened": facets["shortened"],
             "outcomes": {outcome: part["calls"] for outcome, part in facets["outcome"].items()},
             "guards": {guard: part["calls"] for guard, part in facets["guard"].items()},
             "heaviest_turns": greatest(connection, tables.turns, "input_tokens", self, self.limit),

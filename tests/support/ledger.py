@@ -91,5 +91,9 @@ def random_entries(count, seed=0):
             lost_tokens=lost,
             place=rng.choice([None, "messages[0]", "tools[2]"]) if lost else None,
             guard=rng.choice([None] * 9 + ["rounds"]),
-            would_save_tokens=rng.choice([None, None, 0, -700, 50]),
+            would_save_tokens=(would_save := rng.choice([None, None, 0, -700, 50])),
+            would_remove_tokens=tokens // 3 if would_save else 0,
+            policy=("default", "agent", "chat")[tokens % 3],
+            capped_tokens=tokens // 2 if tokens % 5 == 0 else 0,
+            cut_tokens=2 * tokens if tokens % 7 == 0 else 0,
         )

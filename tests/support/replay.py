@@ -128,7 +128,11 @@ def figures(gateway, runs, engine_url, fakes=(), warm_up_runs=()):
             len({call.response.headers.get("x-warmline-replica") for call in run}) > 1 for run in runs
         ),
         "causes": Counter(row.cause for row in rows if row.cause),
+        # Excess prefill is over the requests' floor, so it falls when text is removed.
+        "removed_tokens": sum(row.capped_tokens + row.cut_tokens for row in rows),
+        "shortened_calls": sum(row.capped_tokens + row.cut_tokens > 0 for row in rows),
         "would_save_tokens": sum(row.would_save_tokens or 0 for row in rows),
+        "would_remove_tokens": sum(row.would_remove_tokens for row in rows),
     }
     if not fakes:
         return result

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from gateway.api.admin import add_admin_routes
 from gateway.ledger.causes import CAUSES
+from gateway.ledger.tables import days
 from tests.fakes.background import free_port, wait_until
 from tests.support.ledger import call, new_ledger, run, store_all
 from tests.support.postgres import PASSWORD
@@ -41,10 +42,12 @@ def filled(ledger):
         "lost_s": 0.5,
     }
     second = call(**turn, **miss, round=2, input_tokens=1400, cached_tokens=10, distinct_tokens=400)
+    second.policy, second.capped_tokens, second.cut_tokens = "agent", 2000, 500
     names = dict.fromkeys(
-        ("tenant", "model", "name", "conversation", "head", "place", "guard", "outcome"), ODD
+        ("tenant", "model", "name", "conversation", "head", "place", "guard", "outcome", "policy"), ODD
     )
     odd = call(**names, turn=1, head_tokens=5, cause="cut", would_save_tokens=-30, estimated=True)
+    odd.would_remove_tokens, odd.cut_tokens = 900, 7
     store_all(ledger, [first, second, odd, call(kind="summary", input_tokens=590)])
     return ledger
 
@@ -87,11 +90,26 @@ def test_usage_states_its_findings(folder):
         "median 1, 95th percentile 2, over 2 turns",
         "Written summaries: 1 call, 590 input",
         "not counted by an engine: 1 call, 10 input",
-        "would have cost 30 more",
+        "0.00 s saved by the cache",
+        "Text removed from prompts: 2,507 tokens, 2,000 by caps and 507 by cuts",
+        "Under agent: 2,500 tokens, from 1 call.",
+        "the cache would have saved 30 fewer tokens",
+        "would have removed 900 tokens",
         "40.0%",
     ):
         assert finding in text
     assert "no calls that match" in warmline("usage", "--data-dir", folder, "--until", "2d")
+
+
+def test_text_that_a_release_removed_is_shown_though_its_calls_were_not_counted(tmp_path):
+    with run(new_ledger(tmp_path)) as ledger:
+        store_all(ledger, [call(cut_tokens=40, policy="chat"), call(tenant="b")])
+        with ledger.database.begin() as connection:
+            connection.execute(days.delete().where(days.c.facet == "shortened"))
+        store_all(ledger, [call(cut_tokens=2, policy="chat")])
+    text = warmline("usage", "--data-dir", tmp_path)
+    assert "Under chat: 2 tokens, from 1 call." in text and "did not count the calls: 40 tokens." in text
+    assert "Text removed from prompts: none." in warmline("usage", "--data-dir", tmp_path, "--tenant", "b")
 
 
 def test_explain_gives_each_miss_its_cause_party_place_and_remedy(folder):
@@ -99,6 +117,7 @@ def test_explain_gives_each_miss_its_cause_party_place_and_remedy(folder):
     assert "Miss (client): system_changed at messages[0], character 12. Lost 990 tokens, 0.50 s." in text
     assert CAUSES["system_changed"].remedy in text
     assert text.count("Miss (") == 1
+    assert "Text removed from prompts: 2,500 tokens, from 1 call." in text and "2,500 removed" in text
     line = warmline("explain", "c1", "--transcript", "--data-dir", folder)
     assert json.loads(line) == {"tools": [], "warmline_conversation": ANY, "messages": [MESSAGE]}
 

@@ -28,7 +28,7 @@ def usage(
     url: Url = None,
     key: Key = None,
 ) -> None:
-    """Show who spent which tokens and prefill seconds, and what the cache saved."""
+    """Show who spent which tokens and prefill seconds, what the cache saved, and what text was removed."""
     from gateway.ledger.text import usage_csv, usage_text
 
     if as_json and as_csv:

@@ -5,6 +5,7 @@ import { h } from "./dom.js";
 import { NONE, brief, clock, count, day, seconds, whole, words } from "./format.js";
 import { cause, party, remedy } from "./misses.js";
 import { figure, name, panel, quiet, table, tag, text } from "./parts.js";
+import { removedTokens } from "./removed.js";
 import { address, go } from "./view.js";
 
 const PAGE_CALLS = 60;
@@ -36,6 +37,7 @@ const notes = (call) => [
   call.outcome !== "ok" && tag(words(call.outcome), "bad"),
   call.cause === "cold" && tag("First call"),
   call.estimated && tag("Estimated"),
+  removedTokens(call) > 0 && tag(`${count(removedTokens(call), "token")} removed`, "bad"),
   call.guard && tag(`Guard: ${call.guard}`, "bad"),
   ["edits", "observed"].map(
     (field) => call[field] && call[field] !== "none" && quiet(`${field}: ${call[field]} `),

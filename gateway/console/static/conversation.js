@@ -7,6 +7,7 @@ import { count, moment, whole } from "./format.js";
 import { conversationTable } from "./lists.js";
 import { missTable } from "./misses.js";
 import { name, notice, panel, quiet } from "./parts.js";
+import { removedFrom } from "./removed.js";
 import { totals } from "./totals.js";
 import { OVERVIEW, address } from "./view.js";
 
@@ -63,7 +64,7 @@ function one(found, view) {
   if (!calls.length)
     return [heading, panel("empty", "Calls", null, notice("Its calls are past the ledger's retention."))];
   const [bars, list] = callPanels(calls, view);
-  return [heading, bars, missesPanel(calls), list];
+  return [heading, removedFrom(calls), bars, missesPanel(calls), list];
 }
 
 function several({ matches, conversations }) {

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { brief, moment, percent, seconds, whole } from "./format.js";
 import { answered, conversationLink, figure, name, notice, panel, table, text } from "./parts.js";
+import { removedTokens } from "./removed.js";
 import { address, scope } from "./view.js";
 
 const CALLS = figure("Calls", (row) => whole(row.calls));
@@ -62,6 +63,7 @@ export function tenants(usage) {
     HIT_RATE,
     figure("Spent", (row) => seconds(row.prefill_s)),
     LOST,
+    figure("Removed", (row) => brief(removedTokens(row))),
   ];
   return panel(
     "tenants",

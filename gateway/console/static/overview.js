@@ -8,6 +8,7 @@ import { DAY_S, isoDay } from "./format.js";
 import { conversations, tenants } from "./lists.js";
 import { misses } from "./misses.js";
 import { answered, notice, panel } from "./parts.js";
+import { removed } from "./removed.js";
 import { savings } from "./savings.js";
 import { tiers } from "./tiers.js";
 import { totals } from "./totals.js";
@@ -39,6 +40,7 @@ export function overview(view) {
     body: [
       heading,
       totals(total, usage.outdated),
+      removed(usage),
       tiers(usage),
       fleet(),
       savings(view),

@@ -16,7 +16,7 @@ const NOTHING = { input_tokens: 0, cached_tokens: 0, prefill_s: 0, saved_s: 0, l
 const SECONDS = [
   { kind: "lost", label: "Spent on misses", of: (point) => point.lost_s },
   { kind: "prefilled", label: "Other spent", of: (point) => Math.max(0, point.prefill_s - point.lost_s) },
-  { kind: "cached", label: "Saved", of: (point) => point.saved_s },
+  { kind: "cached", label: "Saved by the cache", of: (point) => point.saved_s },
 ];
 const TOKENS = [
   { kind: "prefilled", label: "Prefilled", of: (point) => point.input_tokens - point.cached_tokens },

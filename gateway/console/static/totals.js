@@ -4,7 +4,14 @@ import { h } from "./dom.js";
 import { NONE, brief, count, percent, seconds, whole } from "./format.js";
 import { tiles } from "./parts.js";
 
-const LABELS = ["Hit rate", "Tokens prefilled", "Prefill saved", "Prefill spent", "Lost to misses", "Calls"];
+const LABELS = [
+  "Hit rate",
+  "Tokens prefilled",
+  "Saved by the cache",
+  "Prefill spent",
+  "Lost to misses",
+  "Calls",
+];
 
 const figures = (total) => [
   [

@@ -72,6 +72,22 @@ def test_the_tiers_panel_appears_once_tokens_were_reloaded(visit, start):
     expect(console.open().page.locator("#tiers .value")).to_contain_text(["60.0%", "30.0%", "10.0%"])
 
 
+def test_removed_text_is_shown_once_there_is_any_and_adds_to_no_saving(visit, start):
+    gateway, _ = start()
+    store_all(gateway.app.ledger, [call(conversation="c", cached_tokens=5, saved_s=1.0)])
+    console = visit(gateway).open()
+    expect(console.page.locator("#removed")).to_have_count(0)
+    store_all(
+        gateway.app.ledger, [call(conversation="c", policy="agent", capped_tokens=2000, cut_tokens=500)]
+    )
+    row = {"Policy": "agent", "Calls shortened": "1", "Tokens removed": "2,500", "By caps": "2,000"}
+    assert console.open().rows("#tenants")[0]["Removed"] == "2.5K"
+    for address in ("", "?conversation=c"):
+        assert console.open(address).rows("#removed") == [row | {"By cuts": "500"}]
+        assert (console.tiles()["Saved by the cache"], console.tiles()["Hit rate"]) == ("1.00 s", "25.0%")
+    assert [row["Notes"] for row in console.rows("#calls")] == ["", "2,500 tokens removed"]
+
+
 def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_its_call(visit, start):
     gateway, *engines = start(2, KEYED, reply="Yes.")
     first, history = prose(1500), []
@@ -115,7 +131,7 @@ def test_every_panel_has_the_sums_of_the_ledgers_rows(visit, filled):
     tiles = console.tiles()
     assert (tiles["Calls"], tiles["Hit rate"]) == ("400", hit_rate(entries))
     for label, name in {
-        "Prefill saved": "saved_s",
+        "Saved by the cache": "saved_s",
         "Prefill spent": "prefill_s",
         "Lost to misses": "lost_s",
     }.items():
@@ -146,6 +162,16 @@ def test_every_panel_has_the_sums_of_the_ledgers_rows(visit, filled):
     tenants = grouped(entries, lambda e: e.tenant or "(none)")
     assert {row["Tenant"]: (number(row["Calls"]), row["Hit rate"]) for row in console.rows("#tenants")} == {
         tenant: (len(group), hit_rate(group)) for tenant, group in tenants.items()
+    }
+
+    shortened = grouped([e for e in entries if e.capped_tokens or e.cut_tokens], lambda e: e.policy)
+    assert {row.pop("Policy"): list(map(number, row.values())) for row in console.rows("#removed")} == {
+        policy: [
+            len(group),
+            sum(parts := [total(group, "capped_tokens"), total(group, "cut_tokens")]),
+            *parts,
+        ]
+        for policy, group in shortened.items()
     }
 
     talks = grouped([e for e in entries if e.conversation], lambda e: (e.conversation, e.tenant)).values()

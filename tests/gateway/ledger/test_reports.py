@@ -82,6 +82,11 @@ def test_usage_is_exact_in_every_grouping_and_scope(ledger, entries):
                     assert figures["own_calls"] == sum(e.kind != "client" for e in own)
                     assert figures["estimated_calls"] == sum(e.estimated for e in own)
                     assert figures["guarded_calls"] == sum(bool(e.guard) for e in own)
+                    assert figures["shortened_calls"] == sum(e.capped_tokens + e.cut_tokens > 0 for e in own)
+        shortened = grouped((e for e in chosen if e.capped_tokens or e.cut_tokens), lambda e: e.policy)
+        assert usage["shortened"].keys() == shortened.keys()
+        for policy, own in shortened.items():
+            assert_sums(usage["shortened"][policy], own)
         for kind in ("summary", "warm"):
             assert_sums(usage["own_work"][kind], [e for e in chosen if e.kind == kind])
         assert_sums(usage["estimated"], [e for e in chosen if e.estimated])
