@@ -133,7 +133,7 @@ class Accountant:
         if previous:
             replica = self._fleet.server(attempt.replica)
             comparison = compared(call, previous.as_shadow(), shadow, tokens, replica)
-        entry.observed = str(shadow.edits)
+        entry.observed, entry.would_remove_tokens = str(shadow.edits), max(0, shadow.edits.tokens_removed)
         entry.would_save_tokens = self._observer.would_save_tokens(
             attempt.replica, verdict.counts, verdict.miss, shadow, tokens, comparison
         )

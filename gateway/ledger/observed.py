@@ -1,4 +1,4 @@
-"""What an observed call would have cost with its policy in force."""
+"""What the cache would have saved of an observed call, with its policy in force."""
 
 from cachetools import LRUCache
 
@@ -22,7 +22,11 @@ class Observer:
         shadow_tokens: int,
         comparison: Comparison | None,
     ) -> int:
-        """`comparison` is of the shadow with the one before it. At a cut the result can be negative."""
+        """How many more of the shadow's tokens would have been cached, less the closing note's.
+
+        Text that the shadow lacks counts for nothing, though it would not have been prefilled. `comparison`
+        is of the shadow with the one before it. At a cut the result can be negative.
+        """
         head = (replica, hash((shadow.sketch.systems, shadow.sketch.tools)))
         head_tokens = (
             shadow.head_tokens * shadow_tokens // max(1, shadow.tokens) if head in self._heads else 0
@@ -30,14 +34,15 @@ class Observer:
         self._heads[head] = True
         if not shadow.sketch.edited and (comparison is None or miss is None):
             return 0
+        # The most of the shadow's text that the engine can have had cached.
+        had_tokens = min(counts.cached_tokens, comparison.reusable_tokens if comparison else shadow_tokens)
         if comparison is None:
-            cached_tokens = max(counts.cached_tokens, head_tokens)
+            cached_tokens = max(had_tokens, head_tokens)
         elif miss and (CAUSES[miss.change.cause].party == "engine" or miss.change.cause == "moved"):
-            cached_tokens = counts.cached_tokens
+            cached_tokens = had_tokens
         elif comparison.change and comparison.change.cause == "cut":
             cached_tokens = comparison.expected_cached_tokens
         else:
             # A repair never shortens what two prompts share.
-            reused_tokens = min(counts.cached_tokens, comparison.reusable_tokens)
-            cached_tokens = max(comparison.expected_cached_tokens, reused_tokens, head_tokens)
-        return counts.input_tokens - counts.cached_tokens - max(0, shadow_tokens - cached_tokens)
+            cached_tokens = max(comparison.expected_cached_tokens, had_tokens, head_tokens)
+        return cached_tokens - had_tokens - shadow.sketch.passing_tokens

@@ -1,4 +1,4 @@
-"""What `observe` says would be saved, against what `default` then saves on the same calls."""
+"""What `observe` says would be saved and removed, against what its policy then does to the same calls."""
 
 import random
 from itertools import count
@@ -9,6 +9,8 @@ from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway
 from tests.support.messages import prose, system
 from tests.support.talk import RULES, TOOLS, Talk, calling, shuffled_tools
+
+CAPS = {"result_cap": 0.25}
 
 
 def clock(talk, number):
@@ -29,35 +31,68 @@ def well_behaved(talk, _):
     talk.ask()
 
 
+def clock_and_giant_results(talk, number):
+    talk.messages[0] = system(f"It is 08:{10 + number}:07.\n{RULES}")
+    giant_results(talk, number)
+
+
 def play(running, folder, policy, step):
-    engine, numbers = (
-        running(FakeEngine(reply=calling(path="a") if step is giant_results else "Noted.")),
-        count(),
+    """Gives the ledger's total and rows, and the calls that the engine got."""
+    calls_tools = step in (giant_results, clock_and_giant_results)
+    engine, numbers = running(FakeEngine(reply=calling(path="a") if calls_tools else "Noted.")), count()
+    policies = {"tried": policy | {"warm_cuts": False}}
+    gateway = RunningGateway(
+        [engine.url], folder / engine.url[-5:], policy="tried", policies=policies, context_tokens=8192
     )
-    gateway = RunningGateway([engine.url], folder / policy, policy=policy, context_tokens=8192)
     running(gateway).wait_for_replicas()
     for name in "abc":
         talk = Talk(gateway, name=name, tools=TOOLS)
         for _ in range(8):
             step(talk, next(numbers))
-            assert policy != "observe" or engine.received[-1].body["messages"] == talk.messages[:-1]
-    return gateway, sum(call.prompt_tokens - call.cached_tokens for call in engine.received)
+            assert "observe" not in policy or engine.received[-1].body["messages"] == talk.messages[:-1]
+    rows = gateway.rows(24)
+    return gateway.http.get("/admin/usage").json()["total"], rows, engine.received
+
+
+def prefilled(calls):
+    return sum(call.prompt_tokens - call.cached_tokens for call in calls)
 
 
 @pytest.mark.parametrize(
-    ("step", "edit"),
-    [
-        (clock, "clocks_moved=1"),
-        (shuffle, "tools_reordered=1"),
-        (giant_results, "capped=1"),
-        (well_behaved, "none"),
-    ],
+    ("step", "edit"), [(clock, "clocks_moved=1"), (shuffle, "tools_reordered=1"), (well_behaved, "none")]
 )
 def test_the_estimate_is_close_to_the_real_saving(running, tmp_path, step, edit):
-    observer, observed_tokens = play(running, tmp_path, "observe", step)
-    _, repaired_tokens = play(running, tmp_path, "default", step)
-    rows = observer.rows(24)
+    total, rows, observed = play(running, tmp_path, {"observe": True}, step)
+    *_, repaired = play(running, tmp_path, {}, step)
     assert edit in rows[-1].observed and {row.edits for row in rows} == {"none"}
-    assert (observed_tokens > 1.5 * repaired_tokens) == (step is not well_behaved)
-    estimate = observer.http.get("/admin/usage").json()["total"]["would_save_tokens"]
-    assert estimate == pytest.approx(observed_tokens - repaired_tokens, rel=0.1)
+    assert (prefilled(observed) > 1.5 * prefilled(repaired)) == (step is not well_behaved)
+    assert total["would_save_tokens"] == pytest.approx(prefilled(observed) - prefilled(repaired), rel=0.1)
+    assert total["would_remove_tokens"] == 0
+
+
+def test_text_that_a_cap_would_remove_is_told_apart_and_is_no_saving(running, tmp_path):
+    total, _, observed = play(running, tmp_path, CAPS | {"observe": True}, giant_results)
+    in_force, _, capped = play(running, tmp_path, CAPS, giant_results)
+    assert prefilled(observed) > 1.5 * prefilled(capped)
+    assert total["would_save_tokens"] == total["capped_tokens"] == 0
+    assert total["would_remove_tokens"] == in_force["capped_tokens"] + in_force["cut_tokens"]
+    assert total["would_remove_tokens"] == pytest.approx(
+        total["input_tokens"] - in_force["input_tokens"], rel=0.05
+    )
+
+
+def test_a_repair_is_credited_only_with_the_text_that_would_stay(running, tmp_path):
+    total, *_ = play(running, tmp_path, CAPS | {"observe": True}, clock_and_giant_results)
+    *_, repaired = play(running, tmp_path, CAPS, clock_and_giant_results)
+    *_, only_capped = play(running, tmp_path, CAPS | {"stabilise": False}, clock_and_giant_results)
+    assert total["would_remove_tokens"] > total["would_save_tokens"]
+    assert total["would_save_tokens"] == pytest.approx(prefilled(only_capped) - prefilled(repaired), rel=0.1)
+
+
+def test_a_cut_would_cost_the_prefill_of_what_it_keeps(running, tmp_path):
+    window = {"max_messages": 8}
+    total, _, observed = play(running, tmp_path, window | {"observe": True}, well_behaved)
+    *_, cut = play(running, tmp_path, window, well_behaved)
+    assert total["would_remove_tokens"] > 0
+    # The estimate has only the head cached after a cut, and the engine has the task too.
+    assert 1 <= -total["would_save_tokens"] / (prefilled(cut) - prefilled(observed)) < 1.6
