@@ -7,6 +7,7 @@ from bench.accept import plan
 from bench.accept.model import Acceptance, Outcome, Reading, Verdict
 from bench.accept.plan import DEFAULT, METER, Play
 from bench.report.model import Result
+from bench.report.removal import is_shorter
 
 # For each device: the least share of a load that must show as busy, and the most of a rest that may.
 # A CPU engine shares its cores with other programs, and answers the gateway's probes while it rests.
@@ -181,5 +182,8 @@ def _tier(run: Acceptance) -> Outcome:
 
 def _ratio(play: Play, baseline: Play, name: str, most: float, run: Acceptance) -> Outcome:
     own, other = _figure(run, play, name), _figure(run, baseline, name)
+    # Another launch may have sized its workload otherwise.
+    if play.launch == baseline.launch and is_shorter(_result(run, play), _result(run, baseline)):
+        return _outcome(False, f"{play} removed text from its prompts, so it is no match for {baseline.arm}")
     shown = "{:,.0f} tokens a turn against {:,.0f}" if name.endswith("_tokens") else "{:.2f} s against {:.2f}"
     return _outcome(own <= most * other, f"{shown.format(own, other)}; up to {most:.0%} of that passes")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.capacity import last_passing
 from bench.errors import BenchError
-from bench.measure.arms import Arm, Requests
+from bench.measure.arms import CACHE_OFF, Arm, Requests
 from bench.measure.launched import launched_targets, unwarmed
 from bench.measure.load import SERIAL, Load
 from bench.measure.options import Options
@@ -18,7 +18,7 @@ from bench.measure.remote import remote_targets
 from bench.measure.setting import caches_of, notes_on, setting_of
 from bench.measure.target import Target, http_client
 from bench.report.model import Report, Result
-from bench.report.summary import meets, summarise, with_result
+from bench.report.summary import meets, needs_own_baseline, summarise, with_own_baseline, with_result
 from bench.workloads.faults import with_fault
 from bench.workloads.files import read_file
 from bench.workloads.model import Workload
@@ -115,22 +115,31 @@ class Session:
         scalable: bool,
         load: Load,
     ) -> Result:
-        options, repeats, runs = self._options, source.sizes.repeats, []
+        options, repeats = self._options, source.sizes.repeats
         usual = max(load.conversations, source.sizes.file_conversations if workload.size else 0)
         conversations = min(filter(None, [options.conversations or usual, workload.size])) if scalable else 1
         policy = options.policy
         if arm.name == target.own_gateway:
             policy = policy or workload.policy
             arm = replace(arm, headers={"x-warmline-policy": unwarmed(policy) if load.is_serial else policy})
-        for repeat in range(1, repeats + 1):
-            title = f"{arm.name}: {workload.name}" + ("" if load.is_serial else f", {load}")
-            with self._progress.step(title + (f", run {repeat} of {repeats}" if repeats > 1 else "")) as show:
-                requests = Requests(arm, served.model, workload.window, served.is_vllm)
-                player = Player(workload, load, requests, target.instruments, show)
-                runs.append(player.play(conversations, options.seed, options.api_key))
-        result = summarise(workload, arm.name, load, conversations, runs, self._setting)
+
+        def play(arm: Arm, title: str) -> Result:
+            runs = []
+            for repeat in range(1, repeats + 1):
+                which = f", run {repeat} of {repeats}" if repeats > 1 else ""
+                with self._progress.step(title + which) as show:
+                    requests = Requests(arm, served.model, workload.window, served.is_vllm)
+                    player = Player(workload, load, requests, target.instruments, show)
+                    runs.append(player.play(conversations, options.seed, options.api_key))
+            return summarise(workload, arm.name, load, conversations, runs, self._setting)
+
+        title = f"{arm.name}: {workload.name}" + ("" if load.is_serial else f", {load}")
+        result, report = play(arm, title), self.report or Report(setting=self._setting, notes=self._notes)
+        if needs_own_baseline(result, report):
+            uncached = play(replace(arm, name=CACHE_OFF, defeats_cache=True), f"{title}, uncached")
+            result = with_own_baseline(result, uncached)
         result.policy = policy if arm.headers else None
-        self.report = with_result(self.report or Report(setting=self._setting, notes=self._notes), result)
+        self.report = with_result(report, result)
         self._save(self.report)
         return result
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from bench.measure.arms import NAMES
+from bench.report import words
 from bench.report.model import Report, Result, Spread
 
 # Okabe and Ito's colours, which readers with any colour blindness can tell apart.
@@ -46,7 +47,7 @@ def savings(report: Report) -> str | None:
 
     results = [each for each in report.results if {"busy_s", "saved_s"} <= each.per_turn.keys()]
     x_label = f"{report.setting.device} seconds per turn (less is better)"
-    return _chart(report, results, draw, x_label, "Prefill seconds saved per turn")
+    return _chart(report, results, draw, x_label, "Prefill s saved by the cache per turn")
 
 
 def cumulative_tokens(report: Report) -> str | None:
@@ -113,6 +114,8 @@ def _chart(
                 if own := [each for each in results if each.arm == arm and title(each) == name]:
                     style = {"color": _COLOURS[n % len(_COLOURS)], "marker": _MARKERS[n % len(_MARKERS)]}
                     draw(axes, own, style | {"label": arm})
+            if removed := words.removals([each for each in results if title(each) == name]):
+                axes.set_xlabel(textwrap.fill(removed, 36, break_on_hyphens=False), fontsize=8.5)
             # Both axes start at zero, so that a small difference looks small.
             axes.update_datalim([(0, 0)])
             axes.margins(0.08)

@@ -7,6 +7,7 @@ from bench.errors import BenchError
 from bench.layout import wrap
 from bench.report import words
 from bench.report.model import Report, Result, Spread
+from bench.report.removal import is_shorter
 
 # Less is better for each. A time's floor is what a clock or a meter can tell apart, in seconds.
 _FLOORS = {
@@ -47,7 +48,11 @@ def compare(old: Report, new: Report, tolerance: float) -> Comparison:
         if after := newer.get((before.case, before.arm)):
             _require_same_work(before, after, old, new)
             compared += 1
-            for is_worse, line in _changes(before, after, tolerance, old.setting.device, new.setting.device):
+            changes = list(_changes(before, after, tolerance, old.setting.device, new.setting.device))
+            # Another model counts the same text otherwise.
+            if old.setting.model == new.setting.model and not (before.failed_calls or after.failed_calls):
+                changes = _allowing_for_removal(before, after, changes)
+            for is_worse, line in changes:
                 (worse if is_worse else better).append(f"{before.title}, {before.arm}: {line}")
         elif (before.workload, before.arm) not in searched:
             worse.append(f"{before.title}, {before.arm}: missing from the second report")
@@ -86,6 +91,17 @@ def _changes(
             change = f" ({now.mean / was.mean - 1:+.0%})" if was.mean else ""
             values = f"{words.number(name, was.mean)} -> {words.number(name, now.mean)}"
             yield now.mean > was.mean, f"{words.label(name, new_device)} {values}{change}"
+
+
+def _allowing_for_removal(
+    before: Result, after: Result, changes: list[tuple[bool, str]]
+) -> list[tuple[bool, str]]:
+    """Shorter prompts take less of everything, and that is no gain."""
+    was, now = (each.per_turn["sent_tokens"].mean for each in (before, after))
+    sent = f"tokens sent {was:,.0f} -> {now:,.0f}"
+    if now < was and is_shorter(after, before):
+        return [(True, f"more text removed: {sent}"), *(change for change in changes if change[0])]
+    return [(False, f"less text removed: {sent}"), *changes] if is_shorter(before, after) else changes
 
 
 def _is_above(one: Spread, other: Spread, share: float, floor: float) -> bool:

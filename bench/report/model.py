@@ -19,6 +19,9 @@ class Spread(Struct, frozen=True):
     low: float
     high: float
 
+    def less(self, other: "Spread") -> "Spread":
+        return Spread(self.mean - other.mean, self.low - other.high, self.high - other.low)
+
 
 # By name. A figure that was not measured is absent.
 Figures = dict[str, Spread]
@@ -67,6 +70,12 @@ class Result(Struct, kw_only=True):
     @property
     def case(self) -> tuple[str, Load]:
         return self.workload, self.load
+
+    @property
+    def removed_share(self) -> float:
+        """Of the tokens of its requests, those that the model did not get."""
+        removed = self.per_turn.get("removed_tokens")
+        return removed.mean / (removed.mean + self.per_turn["sent_tokens"].mean) if removed else 0.0
 
     @property
     def title(self) -> str:

@@ -13,6 +13,7 @@ from bench.measure.arms import CACHE_OFF, NAMES
 from bench.measure.load import Load
 from bench.measure.play import Run, Sample
 from bench.report.model import Capacity, Figures, Report, Result, Setting, Spread
+from bench.report.removal import is_shorter, with_removal
 from bench.workloads.model import Workload
 from serving.meters import Usage, whole_sum
 
@@ -137,22 +138,52 @@ def with_result(report: AnyReport, result: Result) -> AnyReport:
     workloads = list(dict.fromkeys(each.workload for each in results))
     arms = list(dict.fromkeys([*NAMES, *(each.arm for each in results)]))
     results.sort(key=lambda each: (workloads.index(each.workload), each.load.level, arms.index(each.arm)))
-    off = {each.case: each for each in results if each.arm == CACHE_OFF}
-    results = [_with_savings(each, off[each.case]) if each.case in off else each for each in results]
     limit_s = report.setting.turn_limit_s
-    return replace(report, results=results, capacities=_capacities(results, limit_s) if limit_s else [])
+    capacities = _capacities(results, limit_s) if limit_s else []
+    return with_savings(replace(report, results=results, capacities=capacities))
 
 
-def _with_savings(result: Result, off: Result) -> Result:
-    # After a failure the two did not get the same requests.
-    if result.failed_calls or off.failed_calls:
+def with_savings(report: AnyReport) -> AnyReport:
+    """What each arm removed and what its cache saved. An earlier release stored their sum as the saving."""
+    results = [_with_saving(with_removal(each, case), case) for case in report.cases() for each in case]
+    return replace(report, results=results)
+
+
+def needs_own_baseline(result: Result, report: Report) -> bool:
+    """Whether it would have a saving, but that its prompts are shorter than those of `cache-off`."""
+    off = _cache_off(result, [each for each in report.results if each.case == result.case])
+    return off is not None and "prefill_s" in result.per_turn and is_shorter(result, off)
+
+
+def with_own_baseline(result: Result, uncached: Result) -> Result:
+    """`uncached` is the same arm, played so that nothing is cached."""
+    if uncached.failed_calls or uncached.other_calls or is_shorter(result, uncached):
         return result
 
-    def saved(figures: Figures, baseline: Figures) -> Figures:
-        if not ((own := figures.get("prefill_s")) and (whole := baseline.get("prefill_s"))):
+    def joined(own: Figures, baseline: Figures) -> Figures:
+        return own | ({"uncached_s": baseline["prefill_s"]} if "prefill_s" in baseline else {})
+
+    per_round = [joined(*pair) for pair in zip(result.per_round, uncached.per_round, strict=True)]
+    return replace(result, per_turn=joined(result.per_turn, uncached.per_turn), per_round=per_round)
+
+
+def _cache_off(result: Result, case: Sequence[Result]) -> Result | None:
+    off = next((each for each in case if each.arm == CACHE_OFF), None)
+    # After a failure the two did not get the same requests.
+    return off if off and not (result.failed_calls or off.failed_calls) else None
+
+
+def _with_saving(result: Result, case: Sequence[Result]) -> Result:
+    if not (off := _cache_off(result, case)):
+        return result
+    is_shortened = is_shorter(result, off)
+
+    def saved(figures: Figures, of_off: Figures) -> Figures:
+        figures = {name: each for name, each in figures.items() if name != "saved_s"}
+        uncached = figures.get("uncached_s") if is_shortened else of_off.get("prefill_s")
+        if not (uncached and (own := figures.get("prefill_s"))):
             return figures
-        spread = Spread(whole.mean - own.mean, whole.low - own.high, whole.high - own.low)
-        return figures | {"saved_s": Spread(0, 0, 0) if result is off else spread}
+        return figures | {"saved_s": Spread(0, 0, 0) if result.arm == CACHE_OFF else uncached.less(own)}
 
     per_round = [saved(*pair) for pair in zip(result.per_round, off.per_round, strict=True)]
     return replace(result, per_turn=saved(result.per_turn, off.per_turn), per_round=per_round)

@@ -8,12 +8,13 @@ from bench.report.model import Figures, Report, Result, Spread
 _LABELS = {
     "sent_chars": "Chars sent",
     "sent_tokens": "Tokens sent",
+    "removed_tokens": "Tokens removed",
     "cached_tokens": "Tokens cached",
     "reloaded_tokens": "Tokens reloaded",
     "prefilled_tokens": "Tokens prefilled",
     "first_token_s": "First-token s",
     "prefill_s": "Prefill s",
-    "saved_s": "Saved s",
+    "saved_s": "Cache-saved s",
     "busy_s": "{device} s",
     "joules": "Energy J",
     "cost": "Cost busy",
@@ -22,6 +23,7 @@ _LABELS = {
     "turn_s": "Turn s",
     "p95_turn_s": "p95-turn s",
 }
+_ONLY_IF_ANY = ("reloaded_tokens", "removed_tokens")
 _ADDS = {
     ROUND_ROBIN: "The cache",
     STICKY: "Staying on one replica",
@@ -39,7 +41,7 @@ def label(name: str, device: str | None) -> str:
 def _columns(rows: Sequence[Figures]) -> list[str]:
     """The figures that any row has. One call at a time, a turn's time says nothing new."""
     serial = any("prefill_s" in row for row in rows)
-    names = {name for row in rows for name, each in row.items() if each.high or name != "reloaded_tokens"}
+    names = {name for row in rows for name, each in row.items() if each.high or name not in _ONLY_IF_ANY}
     return [name for name in _LABELS if name in names and not (serial and "turn_s" in name)]
 
 
@@ -96,12 +98,7 @@ def verdicts(case: Sequence[Result], device: str | None) -> Iterator[str]:
             yield f"{added}, over {base.arm}: {_worth(result, base, device)}."
             # Where both bound the history, the other way of doing so is the fair rival.
             slid = by_arm.get(SLIDING)
-            if (
-                result.arm == WARMLINE
-                and slid
-                and not slid.failed_calls
-                and _changes(slid, base).get("sent_tokens")
-            ):
+            if result.arm == WARMLINE and slid and slid.removed_share:
                 yield f"{added}, over {SLIDING}: {_worth(result, slid, device)}."
         if result.other_calls:
             yield (
@@ -117,15 +114,34 @@ def _changes(result: Result, base: Result) -> dict[str, float]:
         for name, own in result.per_turn.items()
         if (other := base.per_turn.get(name)) and other.mean
     }
-    return {
-        name: share for name, share in changes.items() if name != "sent_tokens" or abs(share) >= _SAME_TOKENS
-    }
+    return {name: by for name, by in changes.items() if name != "sent_tokens" or abs(by) >= _SAME_TOKENS}
 
 
 def _worth(result: Result, base: Result, device: str | None) -> str:
+    if not (result.removed_share or base.removed_share):
+        return _differences(result, base, device)
+    removed = f"{share(result.removed_share)} of the text removed, against {share(base.removed_share)}"
+    return f"{removed}. The prompts differ, so these are no savings: {_differences(result, base, device)}"
+
+
+def share(part: float) -> str:
+    return f"{part:.0%}" if part >= 0.01 else "under 1%" if part else "none"
+
+
+def removals(results: Sequence[Result]) -> str:
+    """For a chart of these results. Of a sweep it gives each arm's most."""
+    most: dict[str, float] = {}
+    for result in sorted(results, key=lambda each: each.removed_share):
+        most[result.arm] = result.removed_share
+    shares = [f"{arm} {share(part)}" for arm, part in most.items() if part]
+    return f"Text removed: {', '.join(shares)}" if shares else ""
+
+
+def _differences(result: Result, base: Result, device: str | None) -> str:
     changes = _changes(result, base)
     same_tokens = "sent_tokens" not in changes and abs(changes.get("prefilled_tokens", 1)) < _SAME_TOKENS
-    if same_tokens and (result.load.is_serial or abs(changes.get("turn_s", 0)) < _SAME_TIME):
+    same_text = not (result.removed_share or base.removed_share)
+    if same_text and same_tokens and (result.load.is_serial or abs(changes.get("turn_s", 0)) < _SAME_TIME):
         return "worth nothing here, as about as many tokens are prefilled"
     names = {"sent_tokens": "tokens sent", "prefilled_tokens": "tokens prefilled"}
     names |= (
@@ -139,7 +155,12 @@ def capacity_lines(report: Report) -> Iterator[str]:
     for each in report.capacities:
         met = f"{each.met}" if each.met else "none of the loads tried"
         missed = f"{each.missed.level:g} missed it" if each.missed else "no higher load was tried"
-        yield f"{each.workload}, {each.arm}: {met}; {missed}."
+        sweep = (
+            result for result in report.results if (result.workload, result.arm) == (each.workload, each.arm)
+        )
+        most = max((result.removed_share for result in sweep), default=0)
+        removed = f", with {share(most)} of the text removed" if most else ""
+        yield f"{each.workload}, {each.arm}: {met}{removed}; {missed}."
 
 
 def capacity_title(report: Report) -> str:
@@ -156,9 +177,15 @@ def method(report: Report) -> list[str]:
     lines += [
         f"Measured on {setting.engine}{replicas}, {setting.model}, {setting.hardware}; seed {setting.seed}.",
         f"Each figure is {runs}. Every run starts cold. Figures are per completed turn, but first-token "
-        "time is per call. Token counts and prefill seconds are the engines' own. Saved is against "
-        "cache-off.",
+        "time is per call. Token counts and prefill seconds are the engines' own. What the cache saved is "
+        "against the same prompts with nothing cached.",
     ]
+    if any(result.removed_share for result in report.results):
+        lines.append(
+            "Removed text is what the model did not get of the requests. It lowers an arm's times, tokens "
+            "and costs, and is no part of its saving, for which the arm's own shorter prompts are also "
+            "played uncached."
+        )
     if len(setting.caches) == 1:
         lines.append(f"A replica has {setting.caches[0]}.")
     elif setting.caches:

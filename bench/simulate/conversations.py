@@ -95,4 +95,5 @@ class _Player:
             calls_tool=bool(reply.call_ids),
             head=transcript.trail.family,
             head_tokens=prompt.head_tokens,
+            removed_tokens=max(0, prompt.edits.tokens_removed),
         )

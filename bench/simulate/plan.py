@@ -9,6 +9,7 @@ from msgspec import Struct
 from bench.capacity import last_passing
 from bench.layout import WIDTH, wrap
 from bench.simulate.profile import Profile
+from bench.simulate.report import removal_note
 from bench.simulate.study import Figures, Study
 
 MOST_REPLICAS = 1024
@@ -29,6 +30,7 @@ class Plan(Struct, kw_only=True):
     workload: str
     # Of the file's calls: those that outgrow the context or a replica's cache.
     left_out_share: float
+    removed_share: float
     conversations: int
     window_s: float
     turn_limit_s: float
@@ -51,7 +53,9 @@ class Plan(Struct, kw_only=True):
                 "context or a replica's KV memory"
             )
         notes += f"Profile: {self.profile.source or 'from a file'}."
-        return "\n".join([wrap(title), heading, "-" * WIDTH, *map(_row, self.needs), "", wrap(notes)])
+        removed = [wrap(removal_note(self.removed_share)), ""] if self.removed_share else []
+        table = [wrap(title), heading, "-" * WIDTH, *map(_row, self.needs)]
+        return "\n".join([*removed, *table, "", wrap(notes)])
 
 
 def _row(need: Need) -> str:

@@ -30,6 +30,7 @@ class Report(Struct, kw_only=True):
     workload: str
     calls_in_file: int
     calls_too_long: int
+    removed_share: float
     replicas: int
     window_s: float
     longest_pause_s: float
@@ -63,8 +64,17 @@ def as_text(report: Report) -> str:
     if report.calls_too_long:
         left_out = f"{report.calls_too_long:,} of the file's {report.calls_in_file:,} calls are left out: "
         sections.insert(0, wrap(left_out + "a conversation ends where it outgrows the context or the cache."))
+    if report.removed_share:
+        sections.insert(0, wrap(removal_note(report.removed_share)))
     notes += f"Profile: {report.profile.source or 'from a file'}."
     return "\n\n".join([*sections, wrap(notes), wrap(_LEGEND)])
+
+
+def removal_note(share: float) -> str:
+    return (
+        f"TEXT REMOVED: {share:.1%} of the requests' tokens, to fit the context or a replica's KV memory. "
+        "Every policy is given the same shortened prompts, and each figure is of those."
+    )
 
 
 def _capacities(report: Report) -> str:

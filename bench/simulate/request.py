@@ -13,7 +13,7 @@ from bench.simulate.plan import Plan, need
 from bench.simulate.profile import Profile, load_profile
 from bench.simulate.report import Capacity, Report
 from bench.simulate.routers import ROUTERS
-from bench.simulate.script import Workload
+from bench.simulate.script import Workload, removed_share
 from bench.simulate.study import Figures, Study, capacity
 from bench.simulate.workload import agent_scripts, hurried, read_workload, within
 from bench.workloads.sizes import Sizes
@@ -103,6 +103,7 @@ def plan(request: Request, gpu_hour_price: float | None, say: Callable[[str], No
     return Plan(
         workload=name,
         left_out_share=left_out_share,
+        removed_share=removed_share(study.scripts),
         conversations=conversations,
         window_s=request.window_s,
         turn_limit_s=limit_s,
@@ -121,6 +122,7 @@ def simulate(request: Request, say: Callable[[str], None]) -> Report:
         workload=name,
         calls_in_file=calls,
         calls_too_long=calls - sum(map(len, study.scripts)),
+        removed_share=removed_share(study.scripts),
         replicas=request.replicas,
         window_s=request.window_s,
         longest_pause_s=request.longest_pause_s,

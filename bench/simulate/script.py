@@ -17,6 +17,8 @@ class Call(NamedTuple):
     warm_tokens: int = 0
     head: Hashable = b""
     head_tokens: int = 0
+    # What the gateway's default policy took from the request, so that it fits the context.
+    removed_tokens: int = 0
 
 
 # One client's calls, side requests and sub-agents included. Each follows the answer to the one before.
@@ -27,6 +29,12 @@ class Workload(NamedTuple):
     kind: str
     block_tokens: int
     scripts: list[Script]
+
+
+def removed_share(scripts: Sequence[Script]) -> float:
+    """Of the tokens of their requests."""
+    removed = sum(call.removed_tokens for script in scripts for call in script)
+    return removed / (removed + sum(call.prompt_tokens for script in scripts for call in script))
 
 
 def shared_blocks(one: Sequence[int], other: Sequence[int]) -> int:

@@ -71,6 +71,25 @@ def test_a_long_chat_costs_least_whole_and_more_in_a_sliding_window_than_in_warm
     assert "Warmline, over sliding-window" in tables.render(report)
 
 
+def test_the_saving_of_an_arm_that_removes_text_is_that_of_its_cached_tokens_alone(engines, tmp_path):
+    policies = {"capped": {"result_cap": 0.01, "warm_cuts": False}}
+    with RunningGateway([engines[0].url], tmp_path, policy="capped", policies=policies) as gateway:
+        report = measure(
+            engines[:1],
+            [f"warmline={gateway.wait_for_replicas().url}"],
+            sizes={"result_tokens": 4000, "rounds": 3},
+            arms=["cache-off", "sticky", "warmline"],
+        )
+        capped_tokens = sum(
+            row.capped_tokens for row in gateway.rows(round=3)[:1] + gateway.rows(round=2)[:1]
+        )
+    sent, cached, saved_s = (means(report, name) for name in ("sent_tokens", "cached_tokens", "saved_s"))
+    removed = means(report, "removed_tokens")
+    assert removed == {"cache-off": 0, "sticky": 0, "warmline": sent["sticky"] - sent["warmline"]}
+    assert removed["warmline"] == pytest.approx(capped_tokens, rel=0.05) and capped_tokens > 5000
+    assert saved_s == pytest.approx({arm: tokens * PREFILL_S_PER_TOKEN for arm, tokens in cached.items()})
+
+
 @pytest.mark.parametrize("fault", ["clock", "shuffled-tools"])
 def test_warmline_repairs_a_fault_that_defeats_stickiness(engines, tmp_path, fault):
     with RunningGateway([engine.url for engine in engines], tmp_path) as gateway:
@@ -221,7 +240,8 @@ def test_a_plain_server_gets_no_vllm_field_and_nothing_is_made_up_for_it():
             measure(urls=[server.url])
         report = measure(urls=[f"{server.url}/v1/"], api_key="sesame", gpu_hour_price=2.0)
     assert report.results[1].per_turn.keys() == {
-        *("sent_chars", "sent_tokens", "first_token_s", "p95_first_token_s", "turn_s", "p95_turn_s")
+        *("sent_chars", "sent_tokens", "removed_tokens"),
+        *("first_token_s", "p95_first_token_s", "turn_s", "p95_turn_s"),
     }
     text = " ".join(tables.render(report).split())
     for said in (

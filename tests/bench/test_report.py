@@ -12,9 +12,10 @@ from bench.measure.launched import without_secrets
 from bench.measure.load import SERIAL, Load
 from bench.measure.play import Run, Sample
 from bench.report import tables
+from bench.report.compare import compare
 from bench.report.folder import write_page
 from bench.report.model import Report, Setting, Spread
-from bench.report.summary import summarise, with_result
+from bench.report.summary import summarise, with_own_baseline, with_result
 from bench.workloads.model import Workload
 from serving.meters import Usage
 from warmline.commands.bench import bench
@@ -33,11 +34,11 @@ SETTING = Setting(
 )
 
 
-def run(cached_tokens, prefill_s, failures=(), turn_s=1.0):
+def run(cached_tokens, prefill_s, failures=(), turn_s=1.0, last_tokens=1000):
     """Two turns of one call each. The GPUs are busy for twice the prefill."""
     samples = [
-        Sample(n, 4000, Answer(1000, cached, prefill_s, 1), prefill_s, Usage(2 * prefill_s, 100 * prefill_s))
-        for n, cached in enumerate([0, cached_tokens], 1)
+        Sample(n, 4000, Answer(sent, cached, prefill_s, 1), prefill_s, Usage(2 * prefill_s, 100 * prefill_s))
+        for n, (sent, cached) in enumerate([(1000, 0), (last_tokens, cached_tokens)], 1)
     ]
     usage = Usage.total([sample.usage for sample in samples])
     return Run(samples, [turn_s, turn_s], list(failures), wall_s=30, usage=usage)
@@ -92,6 +93,57 @@ def test_an_arm_with_failed_calls_claims_no_saving():
     report = report_of(ARMS | {"sticky": [run(800, 1, ["400: too long"])]})
     assert "saved_s" not in report.results[1].per_turn
     assert "The cache" not in tables.render(report)
+
+
+SHORTENED = ARMS | {"warmline": [run(400, 1, last_tokens=500)]}
+
+
+def test_removed_text_is_told_in_every_form_of_a_report_and_is_no_saving(tmp_path):
+    report = report_of(SHORTENED, setting=replace(SETTING, turn_limit_s=5))
+    _, sticky, warmline = report.results
+    assert (sticky.per_turn["removed_tokens"].mean, warmline.per_turn["removed_tokens"].mean) == (0, 250)
+    assert [each["removed_tokens"].mean for each in warmline.per_round] == [0, 500]
+    assert not any("saved_s" in figures for figures in (warmline.per_turn, *warmline.per_round))
+    prose = " ".join(tables.render(report).split())
+    assert "Warmline, over sticky: 25% of the text removed, against none. The prompts differ, so" in prose
+    assert "Chat, warmline: one call at a time, with 25% of the text removed;" in prose
+    write_page(report, html := tmp_path / "report.html")
+    tokens_chart = re.findall('base64,(.*?)"', html.read_text())[1]
+    assert b"Text removed: warmline 25%" in b64decode(tokens_chart)
+    assert "removed" not in tables.render(report_of(ARMS))
+
+
+@pytest.mark.parametrize(
+    ("uncached", "saved_s"),
+    [
+        (run(0, 7, last_tokens=500), Spread(6, 6, 6)),
+        (run(0, 7, last_tokens=900), None),
+        (run(0, 7, ["500"], last_tokens=500), None),
+    ],
+)
+def test_shorter_prompts_have_a_saving_only_against_themselves_uncached(uncached, saved_s):
+    [own], [baseline] = (
+        report_of({"warmline": runs}).results for runs in (SHORTENED["warmline"], [uncached])
+    )
+    report = with_result(report_of(ARMS), with_own_baseline(own, baseline))
+    assert report.results[2].per_turn.get("saved_s") == saved_s
+
+
+def test_a_saving_that_an_earlier_release_stored_for_shorter_prompts_is_not_shown(tmp_path):
+    report = report_of(SHORTENED)
+    for figures in (each for result in report.results for each in (result.per_turn, *result.per_round)):
+        del figures["removed_tokens"]
+    report.results[2].per_turn["saved_s"] = Spread(9, 9, 9)
+    (tmp_path / "report.json").write_bytes(msgspec.json.encode(report))
+    prose = " ".join(CliRunner().invoke(bench, ["show", str(tmp_path)]).output.split())
+    assert "warmline 1.00 1.00 n/a" in prose and "25% of the text removed" in prose
+
+
+def test_compare_takes_no_gain_from_removed_text():
+    whole, shortened = report_of(ARMS), report_of(ARMS | {"sticky": [run(500, 0.5, last_tokens=500)]})
+    later, back = compare(whole, shortened, 0.1), compare(shortened, whole, 0.1)
+    assert (later.worse, later.better) == (["Chat, sticky: more text removed: tokens sent 1,000 -> 750"], [])
+    assert back.better == ["Chat, sticky: less text removed: tokens sent 750 -> 1,000"]
 
 
 def test_the_page_stands_alone_and_names_stay_text(tmp_path):

@@ -22,9 +22,10 @@ def show(
     from bench.report import tables
     from bench.report.folder import write_page
     from bench.report.model import read_report
+    from bench.report.summary import with_savings
 
     with reported("bench show", BenchError, OSError):
-        saved = read_report(report)
+        saved = with_savings(read_report(report))
         if html and html.suffix.lower() not in (".html", ".htm"):
             raise BenchError("--html: name a file that ends in .html")
         if html:

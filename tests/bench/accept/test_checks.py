@@ -29,7 +29,9 @@ def spreads(figures):
     return {name: Spread(value, value, value) for name, value in figures.items()}
 
 
-def recorded(busy=lambda _, loaded_s: 0.97 * loaded_s, joules=float, changes=(), gpus=1, **launch):
+def recorded(
+    busy=lambda _, loaded_s: 0.97 * loaded_s, joules=float, changes=(), gpus=1, shortened=None, **launch
+):
     setting = new_setting("model", "vLLM", "1 x H100", plan.FULL.sizes)
     setting.device = "GPU"
     sizes = {"block_tokens": 64, "gpu_tokens": 65_536, "ram_tokens": 262_144} | launch
@@ -50,7 +52,8 @@ def recorded(busy=lambda _, loaded_s: 0.97 * loaded_s, joules=float, changes=(),
         for name, (wall_s, loaded_s, used) in LOADS.items()
     ]
     for play, figures in FIGURES.items():
-        last = spreads({"sent_tokens": 65_000 if play.launch == plan.DEFAULT else 13_000})
+        last_tokens = 65_000 if play.launch == plan.DEFAULT else 13_000
+        last = spreads({"sent_tokens": last_tokens - 200 * (play == shortened)})
         counts = dict.fromkeys(["conversations", "repeats", "turns", "calls"], 1)
         per_turn = spreads(figures | dict(changes).get(play, {}))
         run.results.append(
@@ -107,6 +110,10 @@ def test_a_sound_stack_passes(sound):
         ({"changes": {plan.TIER_GATEWAY: {"run_s": 24}}}, "about as fast"),
         ({"changes": {plan.PLAIN_GATEWAY: {"prefilled_tokens": 60_000}}}, "Without the tier"),
         ({"changes": {plan.PLAIN_DIRECT: {"run_s": 20}}}, "with neither"),
+        ({"shortened": plan.CACHE_IS_ON}, "saves prefill time"),
+        ({"shortened": plan.CLOCK_GATEWAY}, "clock"),
+        ({"shortened": plan.TIER_GATEWAY}, "about as fast"),
+        ({"shortened": plan.PLAIN_GATEWAY}, "Without the tier"),
     ],
 )
 def test_a_fault_fails_its_own_check(fault, check):

@@ -142,6 +142,23 @@ def test_a_seed_repeats_its_run(simulate):
     assert first["simulated"] and first == again and first["runs"] != other["runs"]
 
 
+@pytest.mark.parametrize(
+    "words", ["simulate --policy warmline", "plan --policy warmline --conversations 1 --turn-limit 600"]
+)
+def test_text_that_was_removed_to_fit_the_context_is_told_first(tmp_path, words):
+    # About 1,000 tokens a turn, so the twelve requests hold 78,000 in all, and their prompts under 43,000.
+    turn = [{"role": "user", "content": "Why? " * 600}, {"role": "assistant", "content": "So."}]
+    (path := tmp_path / "chat.jsonl").write_text(json.dumps({"messages": turn * 12}))
+
+    def printed(more):
+        return CliRunner().invoke(bench, [*words.split(), str(path), *more.split()]).stdout
+
+    share = json.loads(printed("--context-tokens 4096 --json"))["removed_share"]
+    assert 0.45 < share < 0.75
+    assert printed("--context-tokens 4096").startswith(f"TEXT REMOVED: {share:.1%} of the requests' tokens")
+    assert printed("--context-tokens 65536").startswith("Simulated: 1 conversations")
+
+
 def test_capacity_is_the_most_conversations_within_the_turn_time(simulate):
     words = "--json --policy warmline --replicas 1 --window 0"
     (capacity,) = json.loads(simulate(f"{words} --capacity 1").stdout)["capacities"]

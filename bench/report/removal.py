@@ -1,0 +1,39 @@
+"""The text that an arm kept from the model, told by setting its prompts beside whole ones."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from bench.measure.arms import CACHE_OFF, ROUND_ROBIN, STICKY
+from bench.report.model import Figures, Result, Spread
+
+# A run's opening words, the order of tools and a closing note can move a prompt's length by this much.
+_SAME_PROMPT_TOKENS = 64
+_NONE = Spread(0, 0, 0)
+
+
+def is_shorter(result: Result, other: Result) -> bool:
+    """Whether some round's prompts lack text that the other's had."""
+    return any(_lacks(*pair) for pair in zip(result.per_round, other.per_round, strict=False))
+
+
+def _lacks(own: Figures, other: Figures) -> bool:
+    return other["sent_tokens"].mean - own["sent_tokens"].mean > _SAME_PROMPT_TOKENS
+
+
+def with_removal(result: Result, case: Sequence[Result]) -> Result:
+    """As it was if no arm of its case sent whole requests straight to the engines."""
+    wholes = (each for each in case if each.arm in (CACHE_OFF, ROUND_ROBIN, STICKY) and not each.failed_calls)
+    if result.failed_calls or not (whole := next(wholes, None)):
+        return result
+
+    def told(own: Figures, other: Figures, lacks: bool) -> Figures:
+        tokens = other["sent_tokens"].less(own["sent_tokens"]) if lacks else _NONE
+        return own | {"removed_tokens": Spread(max(0, tokens.mean), max(0, tokens.low), max(0, tokens.high))}
+
+    rounds = zip(result.per_round, whole.per_round, strict=True)
+    return replace(
+        result,
+        per_turn=told(result.per_turn, whole.per_turn, is_shorter(result, whole)),
+        per_round=[told(*pair, _lacks(*pair)) for pair in rounds],
+    )
