@@ -130,6 +130,7 @@ class Gateway:
                 await self._api(scope, receive, client.send_for_framework)
         finally:
             hold.release()
+            self._archive.release(client.request_id)
 
     async def _serve(self, route: Route, client: Client, caller: Caller) -> None:
         if route.counts_only:

@@ -50,6 +50,7 @@ class Draft:
     texts: Texts
     # Under an observing policy, the prompt that is not sent.
     shadow: Prompt | None = field(default=None, kw_only=True)
+    began_s: float = field(default_factory=time.time, kw_only=True)
 
     @property
     def sent_chars(self) -> int:
@@ -96,7 +97,9 @@ class ChatDraft(Draft):
         for depth in range(1, MAX_FORCED_DEPTH + 1):
             prompt = await self._composed(self.policy, {len(chain) - 1: depth})
             if prompt.window.tokens < self.prompt.window.tokens:
-                await self.cuts.remember(chain[-1], self._terms(self.policy), depth)
+                await self.cuts.remember(
+                    chain[-1], self._terms(self.policy), depth, self.tenant, self.began_s
+                )
                 self.prompt = prompt
                 return True
         return False

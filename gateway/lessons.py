@@ -1,5 +1,6 @@
 """What earlier calls have taught about a head or a history, and how it is filed."""
 
+import time
 from collections import deque
 
 import msgspec
@@ -60,13 +61,13 @@ class Lessons:
                 texts[covered] = text.decode()
         return Written(texts, previous.summarised, previous.written, drafts)
 
-    async def keep_summary(self, tenant: str, key: bytes, text: str) -> None:
-        await self._facts.settle(tenant, key, text.encode())
+    async def keep_summary(self, tenant: str, key: bytes, text: str, began_s: float) -> None:
+        await self._facts.settle(tenant, key, text.encode(), began_s)
         self._peers.tell(Learned(key, None))
 
     def _share(self, tenant: str, key: bytes, value: bytes) -> None:
         self._facts.hold(key, value)
-        self._chores.start(self._facts.put(tenant, key, value))
+        self._chores.start(self._facts.put(tenant, key, value, time.time()))
         self._recent.append(key)
         self._peers.tell(Learned(key, value))
 

@@ -52,18 +52,22 @@ async def running_pipeline(
         ledger.record(entry)
         tell(entry)
 
+    async def is_full(tenant: str) -> bool:
+        return await facts.is_full(tenant, settings.tenant(tenant).quota_bytes)
+
     upstream = Upstream(settings.replica_headers, fleet.replicas)
     errands, meter = Errands(store.database), Meter(admission.scheduler.costs)
     loops, duties, peers = Chores(), Chores(), admission.peers
     visits = StoredVisits(errands)
     memory = Memory(visits, settings.tree_bytes * 7 // 8, peers)
-    lessons = Lessons(Facts(errands, settings.tree_bytes // 16), duties, peers)
+    facts = Facts(errands, settings.tree_bytes // 16)
+    lessons = Lessons(facts, duties, peers)
     cuts = ForcedCuts(store.database, peers)
     drafter = Drafter(settings, store.secret, lessons, cuts, peers, MediaCounter(fleet))
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)
-    summaries = SummaryWriter(fleet, admission, lessons, own_calls, background)
+    summaries = SummaryWriter(fleet, admission, lessons, own_calls, background, is_full)
     # All that listens to the other gateways must exist before they tell their state.
     quotas = Quotas(Limiter(settings.tenant), peers)
     async with AsyncExitStack() as stack:

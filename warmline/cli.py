@@ -8,6 +8,7 @@ from warmline.commands.bench import bench
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.doctor import doctor
 from warmline.commands.engine import engine
+from warmline.commands.expire import expire
 from warmline.commands.explain import explain
 from warmline.commands.forget import forget
 from warmline.commands.gateway import gateway
@@ -27,6 +28,7 @@ app.command()(explain)
 app.add_typer(keys, name="keys")
 app.add_typer(replicas, name="replicas")
 app.command()(forget)
+app.command()(expire)
 
 
 def _print_version(asked: bool) -> None:

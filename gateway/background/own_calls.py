@@ -1,5 +1,6 @@
 """Calls that the gateway makes for itself. Each gets a ledger row, however it ends."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ def own_entry(kind: Literal["summary", "warm"], model: str, call: Call) -> Entry
     of = call.entry
     return Entry(
         of.request_id,
+        # Next after its call, so that it is forgotten with that call however late it is made.
+        at_s=math.nextafter(of.at_s, math.inf),
         tenant=of.tenant,
         model=model,
         kind=kind,

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -47,6 +48,8 @@ class SummaryWriter:
     _lessons: Lessons
     _own: OwnCalls
     _chores: Chores
+    # Of a tenant: whether it may store no more text.
+    _is_full: Callable[[str], Awaitable[bool]]
     _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
     _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, _RETRY_S))
 
@@ -81,6 +84,9 @@ class SummaryWriter:
             if writer not in self._tried:
                 log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
                 self._tried[writer] = True
+            return
+        if await self._is_full(call.tenant):
+            log.warning("a summary stays extractive: there is no room for the text of %s", call.tenant)
             return
         sketch, count = draft.prompt.sketch, model.counter.text
         room_tokens = draft.model.shaper.limits(draft.stable.transcript, draft.policy).summary_tokens
@@ -121,4 +127,4 @@ class SummaryWriter:
                 attempt.reply.finish_reason == "length",
             )
             if text := usable_summary(answer, was_cut_off, max_tokens, draft.model.counter.text):
-                await self._lessons.keep_summary(call.tenant, key, text)
+                await self._lessons.keep_summary(call.tenant, key, text, call.entry.at_s)

@@ -18,7 +18,7 @@ class Route(NamedTuple):
 
     def translator(self, request_id: str, tenant: str, archive: Archive, hold: Hold) -> Translator | None:
         if self.spoken == "responses":
-            return ResponsesTranslator(request_id, tenant, archive, hold)
+            return ResponsesTranslator(request_id, tenant, archive, hold, self.counts_only)
         return MessagesTranslator(request_id, self.counts_only) if self.spoken else None
 
 

@@ -23,8 +23,11 @@ from gateway.ledger.entry import Entry
 from gateway.ledger.exchanges import Exchange, Scribe
 from gateway.ledger.loader import Loader
 from gateway.ledger.spill import Batch, Spill, rows_in
+from gateway.ledger.tables import DAY_S
+from gateway.store.disk import keep_reserve, reserve_lent
 from gateway.store.errors import reason
 from gateway.store.folder import Store
+from gateway.store.retention_clock import MAX_STEP_S, advance_retention
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +44,18 @@ _BATCH_TEXT_BYTES = 2**20
 
 class Ledger:
     def __init__(self, store: Store, settings: Settings) -> None:
-        self.database = store.database
+        self.database, self._folder = store.database, store.folder
         self._transcribing = settings.transcripts
         self._retention = Retention(settings.ledger_days, settings.transcript_days)
         self._spill = Spill(store.folder)
         self._scribe = Scribe(store.secret)
-        self._loader = Loader(store.database, self._spill, self._retention, self._scribe)
+        self._loader = Loader(
+            store.database,
+            self._spill,
+            self._retention,
+            self._scribe,
+            lambda name: settings.tenant(name).quota_bytes,
+        )
 
         self._entries: deque[Entry] = deque()
         self._exchanges: deque[Exchange] = deque()
@@ -57,7 +66,7 @@ class Ledger:
         self._spill_due, self._load_due = threading.Event(), threading.Event()
         self._caught_up, self._closing = threading.Event(), threading.Event()
         self._flushes: deque[threading.Event] = deque()
-        self._failing = False
+        self._failing = self._has_stopped = False
 
     @property
     def waiting_rows(self) -> int:
@@ -93,6 +102,8 @@ class Ledger:
         """Keep a call's text, if transcripts are on. This costs one fast hash pass, and never raises."""
         if not self._transcribing or not entry.conversation:
             return
+        if not self._loader.takes_text(entry.tenant or "", entry.at_s):
+            return
         if self._text_bytes_in - self._text_bytes_out > MAX_QUEUED_TEXT_BYTES:
             self._drop()
             return
@@ -125,13 +136,25 @@ class Ledger:
             deadline_s = time.monotonic() + CLOSE_TIMEOUT_S
             for thread in threads:
                 await asyncio.to_thread(thread.join, max(0, deadline_s - time.monotonic()))
+            self._has_stopped = True
+            self._spill_for_good()
 
     def _queued(self, batch_is_full: bool) -> None:
-        if self._closing.is_set():
+        if self._has_stopped:
             # A call that the shutdown itself ended has no thread left to wait for.
-            self._spill_queue()
+            self._spill_for_good()
         elif batch_is_full:
             self._spill_due.set()
+
+    def _spill_for_good(self) -> None:
+        self._spill_queue()
+        if rows := self._spill.write_held():
+            self._lose(rows)
+
+    def _lose(self, rows: int) -> None:
+        log.error("%d ledger rows are lost: neither the disk nor the database takes them", rows)
+        self._unspilled_rows += rows
+        self._scribe.forget()
 
     def _drop(self) -> None:
         if self._unqueued_rows % 10_000 == 0:
@@ -156,9 +179,7 @@ class Ledger:
                 if self._spill.put(_encode(entries, exchanges), rows):
                     self._spilled_rows += rows
                 else:
-                    log.error("%d ledger rows are lost: neither the disk nor the database takes them", rows)
-                    self._unspilled_rows += rows
-                    self._scribe.forget()
+                    self._lose(rows)
                 if not self._failing:
                     self._load_due.set()
 
@@ -184,10 +205,11 @@ class Ledger:
                 self._load_due.wait(RETRY_INTERVAL_S)
 
     def _load(self) -> None:
+        keep_reserve(self._folder)
         names = self._spill.names()
         self._spilled_rows = sum(rows_in(name) for name in names if name not in self._spill.held)
         if self._transcribing:
-            self._loader.watch_deletions()
+            self._loader.watch_text()
         while names:
             count = self._loader.load(names)
             self._spilled_rows = max(0, self._spilled_rows - sum(map(rows_in, names[:count])))
@@ -198,12 +220,23 @@ class Ledger:
         self._caught_up.wait(SWEEP_INTERVAL_S)
         while not self._closing.is_set():
             try:
-                for _ in sweep(self.database, self._spill, self._retention, time.time()):
-                    if self._closing.is_set():
-                        return
+                self._sweep()
             except Exception as error:
                 log.warning("expired rows were not deleted, and will be tried again: %s", reason(error))
             self._closing.wait(SWEEP_INTERVAL_S)
+
+    def _sweep(self) -> None:
+        with reserve_lent(self._folder):
+            reached_s = advance_retention(self.database, now_s := time.time())
+            if now_s - reached_s > MAX_STEP_S:
+                log.warning(
+                    "the clock is %.0f days ahead of retention, which catches up slowly in case the clock is "
+                    "wrong. If it is right, run `warmline expire`",
+                    (now_s - reached_s) / DAY_S,
+                )
+            for _ in sweep(self.database, self._spill, self._retention, reached_s):
+                if self._closing.is_set():
+                    return
 
 
 def _encode(entries: list[Entry], exchanges: list[Exchange]) -> bytes:

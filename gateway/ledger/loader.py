@@ -15,6 +15,9 @@ from gateway.ledger.rollups import add_calls
 from gateway.ledger.spill import Batch, Spill, decode_batch, rows_in
 from gateway.ledger.tables import DAY_S, batches, forgotten
 from gateway.ledger.transcripts import add_exchange
+from gateway.store.disk import has_room_for_text, require_room
+from gateway.store.quota import stored_bytes_by_tenant
+from gateway.store.retention_clock import retention_time
 from gateway.store.salts import tenant_digest
 from gateway.store.sql import exclusive, put
 
@@ -28,14 +31,25 @@ _MAX_BATCHES = 200
 
 
 class Loader:
-    def __init__(self, database: Engine, spill: Spill, retention: Retention, scribe: Scribe) -> None:
+    def __init__(
+        self,
+        database: Engine,
+        spill: Spill,
+        retention: Retention,
+        scribe: Scribe,
+        quota_bytes: Callable[[str], float],
+    ) -> None:
         self._database, self._spill, self._retention, self._scribe = database, spill, retention, scribe
+        self._quota_bytes = quota_bytes
+        self._full_tenants: set[str] = set()
+        self._disk_is_full = False
         self._removed: list[str] = []
         self._forgotten: dict[bytes, float] = {}
         self.refused_rows = 0
 
     def load(self, names: Sequence[str]) -> int:
         """Load the first few of these batches, and say how many. It is safe to call again after any error."""
+        require_room(self._database)
         taken: dict[str, Batch] = {}
         with self._spill.claimed():
             size_bytes = 0
@@ -53,9 +67,15 @@ class Loader:
         self._removed = list(taken)
         return len(taken)
 
-    def watch_deletions(self) -> None:
+    def watch_text(self) -> None:
+        """Bring `takes_text` up to date."""
         with self._database.connect() as connection:
             self._read_forgotten(connection)
+            self._read_room(connection)
+
+    def takes_text(self, tenant: str, at_s: float) -> bool:
+        """Of a call that began then, as far as was last read. Any thread may ask."""
+        return not self._disk_is_full and tenant not in self._full_tenants and self._wanted(tenant, at_s, 0)
 
     def _read(self, name: str) -> tuple[Batch, int]:
         try:
@@ -75,14 +95,25 @@ class Loader:
             self._forgotten = latest
             self._scribe.forget()
 
+    def _read_room(self, connection: Connection) -> None:
+        sizes = stored_bytes_by_tenant(connection)
+        full_tenants = {tenant for tenant, size in sizes.items() if size >= self._quota_bytes(tenant)}
+        for tenant in full_tenants - self._full_tenants:
+            log.warning("no transcripts are kept for %s, whose stored text has reached `stored_mb`", tenant)
+        if (disk_is_full := not has_room_for_text(connection, 0)) and not self._disk_is_full:
+            log.warning("no transcripts are kept, because the disk is nearly full")
+        self._full_tenants, self._disk_is_full = full_tenants, disk_is_full
+
     def _store(self, connection: Connection, new: Sequence[Batch]) -> None:
         self._read_forgotten(connection)
-        now_s = time.time()
+        now_s = retention_time(connection, time.time())
         row_s, text_s = self._retention.first_day(now_s) * DAY_S, self._retention.first_text_s(now_s)
         entries = [clean_entry(values) for batch in new for values in batch.entries]
         self._add(connection, add_calls, [e for e in entries if self._wanted(e.tenant, e.at_s, row_s)])
         exchanges = [exchange for batch in new for exchange in batch.exchanges]
-        wanted = [e for e in exchanges if self._wanted(e.tenant, e.at_s, text_s)]
+        if exchanges:
+            self._read_room(connection)
+        wanted = [e for e in exchanges if e.at_s >= text_s and self.takes_text(e.tenant, e.at_s)]
         if len(wanted) < len(exchanges):
             self._scribe.forget()
         self._add(connection, _add_exchanges, wanted)

@@ -3,10 +3,12 @@
 Every batch goes through here, so a crash during an outage loses no more than any other crash does.
 """
 
+import errno
 import fcntl
 import logging
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +20,7 @@ from msgspec import Struct, field
 
 from gateway.ledger.clean import clean_entry
 from gateway.ledger.exchanges import Exchange
+from gateway.store.disk import reserve_lent, spare_bytes
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,8 @@ log = logging.getLogger(__name__)
 Wanted = Callable[[str, float], bool]
 
 MAX_HELD_BYTES = 64 * 2**20
+# Enough to revoke a key, however many shutdowns have each taken half.
+_KEPT_BYTES = 2**19
 
 
 class Batch(Struct, tag_field="version", tag=1):
@@ -50,9 +55,7 @@ class Spill:
         """False if there is room for it neither on disk nor in memory."""
         name = f"{time.time_ns():020}-{secrets.token_hex(8)}-{rows}.batch"
         try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with _locked(self._folder, fcntl.LOCK_SH):
-                self._write(name, data)
+            self._add(name, data, spare_bytes(self._folder.parent))
         except OSError as error:
             if not self.held:
                 log.warning("ledger rows wait in memory, because they cannot be spilled: %s", error)
@@ -60,6 +63,21 @@ class Spill:
                 return False
             self.held[name] = data
         return True
+
+    def write_held(self) -> int:
+        """At a shutdown, with up to half of the disk's reserve. Gives the number of rows that are lost."""
+        lost_rows, data_dir = 0, self._folder.parent
+        with reserve_lent(data_dir if self.held else None):
+            kept_bytes = None
+            for name, data in self.held.copy().items():
+                try:
+                    free_bytes = shutil.disk_usage(data_dir).free
+                    kept_bytes = kept_bytes or max(free_bytes // 2, _KEPT_BYTES)
+                    self._add(name, data, free_bytes - kept_bytes)
+                except OSError:
+                    lost_rows += rows_in(name)
+                self.held.pop(name, None)
+        return lost_rows
 
     def files(self) -> list[str]:
         return [path.name for path in self._folder.glob("[0-9]*-*-[0-9]*.batch")]
@@ -89,7 +107,7 @@ class Spill:
         with _locked(self._folder.parent, fcntl.LOCK_EX):
             yield
 
-    def prune(self, row_wanted: Wanted, text_wanted: Wanted) -> None:
+    def prune(self, row_wanted: Wanted, text_wanted: Wanted, keeps_damaged: bool = True) -> None:
         if not self._folder.is_dir():
             return
         with self.claimed():
@@ -98,13 +116,25 @@ class Spill:
                 for draft in self._folder.glob("*.new"):
                     draft.unlink()
             for name in self.files():
-                self._prune(name, row_wanted, text_wanted)
+                try:
+                    self._prune(name, row_wanted, text_wanted)
+                except msgspec.DecodeError:
+                    # Loading would report and remove it. Until then it may hold anybody's text.
+                    if not keeps_damaged:
+                        log.error(
+                            "the spill file %s is damaged, and its %d rows are lost", name, rows_in(name)
+                        )
+                        self.remove([name])
+
+    def _add(self, name: str, data: bytes, room_bytes: float) -> None:
+        if len(data) > room_bytes:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _locked(self._folder, fcntl.LOCK_SH):
+            self._write(name, data)
 
     def _prune(self, name: str, row_wanted: Wanted, text_wanted: Wanted) -> None:
-        try:
-            batch = decode_batch(self.read(name))
-        except msgspec.DecodeError:
-            return  # Loading reports and removes it.
+        batch = decode_batch(self.read(name))
         entries = ((values, clean_entry(values)) for values in batch.entries)
         kept = Batch(
             [values for values, entry in entries if row_wanted(entry.tenant or "", entry.at_s)],

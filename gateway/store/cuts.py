@@ -11,11 +11,13 @@ from cachetools import LRUCache
 from msgspec import Struct
 
 from gateway.peers.peers import Peers
+from gateway.store.disk import require_room
+from gateway.store.forgotten import is_forgotten
 from gateway.store.tables import forced_cuts
 
 log = logging.getLogger(__name__)
 
-_KEEP_S = 7 * 24 * 3600
+KEEP_S = 7 * 24 * 3600
 _MAX_IN_MEMORY = 50_000
 _RETOLD = 1000
 
@@ -32,7 +34,7 @@ class ForcedCuts:
         self._peers.on(Forced, self._hear)
         self._peers.on_meeting.append(self._retell)
         self._depths: LRUCache[bytes, int] = LRUCache(_MAX_IN_MEMORY)
-        live = forced_cuts.select().where(forced_cuts.c.created_s > time.time() - _KEEP_S)
+        live = forced_cuts.select().where(forced_cuts.c.created_s > time.time() - KEEP_S)
         with database.connect() as connection:
             for row in connection.execute(live.order_by(forced_cuts.c.created_s, forced_cuts.c.depth)):
                 self._depths[row.history + row.terms] = row.depth
@@ -44,12 +46,13 @@ class ForcedCuts:
         keys = (history + terms for history in chain)
         return {index: self._depths[key] for index, key in enumerate(keys) if key in self._depths}
 
-    async def remember(self, history: bytes, terms: bytes, depth: int) -> None:
+    async def remember(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
+        """`began_s` is when the call began."""
         self._depths[history + terms] = depth
         self._recent.append(Forced(history + terms, depth))
         self._peers.tell(self._recent[-1])
         try:
-            await asyncio.to_thread(self._insert, history, terms, depth)
+            await asyncio.to_thread(self._insert, history, terms, depth, tenant, began_s)
         except sqlalchemy.exc.IntegrityError:
             pass  # An identical call got there first.
         except sqlalchemy.exc.SQLAlchemyError as error:
@@ -65,10 +68,8 @@ class ForcedCuts:
         for cut in self._recent:
             self._peers.tell(cut)
 
-    def _insert(self, history: bytes, terms: bytes, depth: int) -> None:
-        now_s = time.time()
+    def _insert(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
+        require_room(self._database)
         with self._database.begin() as connection:
-            connection.execute(forced_cuts.delete().where(forced_cuts.c.created_s <= now_s - _KEEP_S))
-            connection.execute(
-                forced_cuts.insert().values(history=history, terms=terms, depth=depth, created_s=now_s)
-            )
+            if not is_forgotten(connection, tenant, began_s):
+                connection.execute(forced_cuts.insert().values((history, terms, depth, time.time(), tenant)))

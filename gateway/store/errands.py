@@ -10,6 +10,7 @@ from typing import TypeVar
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import SQLAlchemyError
 
+from gateway.store.disk import require_room
 from gateway.store.errors import reason
 
 log = logging.getLogger(__name__)
@@ -42,8 +43,12 @@ class Errands:
             return None
 
     async def write(self, work: Callable[[Connection], T]) -> T | None:
+        def if_room(connection: Connection) -> T:
+            require_room(self._database)
+            return work(connection)
+
         try:
-            result = await self._run(self._writer, work)
+            result = await self._run(self._writer, if_room)
         except SQLAlchemyError as error:
             if not self._writes_fail:
                 log.warning("the store cannot be written, so a restart may cost misses: %s", reason(error))

@@ -5,7 +5,10 @@ import time
 from cachetools import LRUCache, TTLCache
 from sqlalchemy import Column, Connection, Float, LargeBinary, Table, Text, select
 
+from gateway.store.disk import has_room_for_text
 from gateway.store.errands import Errands
+from gateway.store.forgotten import is_forgotten
+from gateway.store.quota import stored_bytes
 from gateway.store.sql import insert
 from gateway.store.tables import metadata
 
@@ -54,8 +57,20 @@ class Facts:
         if self._known.getsizeof(value) <= self._known.maxsize:
             self._known[key] = value
 
-    async def put(self, tenant: str, key: bytes, value: bytes) -> None:
+    async def is_full(self, tenant: str, quota_bytes: float) -> bool:
+        """Whether the tenant may store no more text."""
+
+        def read(connection: Connection) -> bool:
+            return stored_bytes(connection, tenant) >= quota_bytes or not has_room_for_text(connection, 0)
+
+        return bool(await self._errands.read(read))
+
+    async def put(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
+        """`began_s` is when the call that gave the value began."""
+
         def write(connection: Connection) -> None:
+            if is_forgotten(connection, tenant, began_s):
+                return
             row = {"tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
             connection.execute(
                 insert(connection, facts)
@@ -65,10 +80,12 @@ class Facts:
 
         await self._errands.write(write)
 
-    async def settle(self, tenant: str, key: bytes, value: bytes) -> None:
+    async def settle(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
         """Use a value only once it is stored, and only if no other was stored first."""
 
         def write(connection: Connection) -> bytes | None:
+            if is_forgotten(connection, tenant, began_s):
+                return None
             row = {"key": key, "tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
             connection.execute(insert(connection, facts).values(row).on_conflict_do_nothing())
             return _stored(connection, key)

@@ -9,14 +9,15 @@ from pathlib import Path
 import sqlalchemy
 
 from gateway.store import sqlite
+from gateway.store.disk import keep_reserve, reserve_lent
 from gateway.store.errors import StoreError as StoreError
 from gateway.store.errors import reason
 from gateway.store.migrate import is_newest, migrate
 from gateway.store.secret import secret_in_database, secret_in_folder
+from gateway.store.sqlite import FILE
 
-_FILE = "warmline.db"
 _ELSEWHERE = "uses-postgresql"
-# A command has no client waiting on it.
+# Neither a command nor a migration has a client waiting on it.
 _COMMAND_TIMEOUT_S = 60.0
 
 
@@ -29,16 +30,20 @@ class Store:
 
 def open_store(folder: Path, secret: str | None, database_url: str | None = None) -> Store:
     """Without a URL, the database is in the folder. Without a `secret`, one is generated once and kept."""
-    database = _postgres(database_url) if database_url else sqlite.connect(folder / _FILE)
+    database = _postgres(database_url) if database_url else sqlite.connect(folder / FILE)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (folder / "lock").open("w") as lock, _explained(database):
+        with (folder / "lock").open("w") as lock, reserve_lent(folder), _explained(database):
             # Gateways that start together must agree on one secret.
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not database_url:
                 _check_is_sqlite(folder)
-                sqlite.create(folder / _FILE)
-            migrate(database, _place(database))
+                sqlite.create(folder / FILE)
+            with _explained(
+                _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else database
+            ) as patient:
+                migrate(patient, _place(database))
+            keep_reserve(folder)
             if database_url:
                 (folder / _ELSEWHERE).touch()
             if secret:
@@ -55,12 +60,12 @@ def existing_database(folder: Path, database_url: str | None = None) -> Iterator
     try:
         if not database_url:
             _check_is_sqlite(folder)
-        if not database_url and not (folder / _FILE).is_file():
-            raise StoreError(f"{folder} holds no {_FILE}; give the gateway's --data-dir or --config")
+        if not database_url and not (folder / FILE).is_file():
+            raise StoreError(f"{folder} holds no {FILE}; give the gateway's --data-dir or --config")
     except OSError as error:
         raise StoreError(f"cannot use {folder}: {error}") from None
-    database = _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else sqlite.connect(folder / _FILE)
-    with _explained(database):
+    database = _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else sqlite.connect(folder / FILE)
+    with reserve_lent(folder), _explained(database):
         if not sqlalchemy.inspect(database).has_table("alembic_version"):
             raise StoreError(f"no gateway has used {_place(database)}")
         if not is_newest(database):
@@ -78,9 +83,9 @@ def _check_is_sqlite(folder: Path) -> None:
 
 
 @contextmanager
-def _explained(database: sqlalchemy.Engine) -> Iterator[None]:
+def _explained(database: sqlalchemy.Engine) -> Iterator[sqlalchemy.Engine]:
     try:
-        yield
+        yield database
     except sqlalchemy.exc.SQLAlchemyError as error:
         raise StoreError(f"cannot use {_place(database)}: {reason(error)}") from None
     finally:

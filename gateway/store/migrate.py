@@ -12,7 +12,7 @@ from sqlalchemy import Column, Connection, MetaData, String, Table, select
 from gateway.store.errors import StoreError
 from gateway.store.sql import exclusive
 
-NEWEST = "would_remove"
+NEWEST = "quotas"
 _REQUIRED = "responses"
 
 _MIGRATIONS = Path(__file__).with_name("migrations")

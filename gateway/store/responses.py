@@ -16,6 +16,7 @@ import msgspec
 from msgspec import Raw
 from sqlalchemy import CTE, Column, Connection, Engine, Float, LargeBinary, Table, Text, exists, select
 
+from gateway.store.forgotten import is_forgotten
 from gateway.store.sql import chunks, exclusive, put, snapshot
 from gateway.store.tables import metadata
 
@@ -56,11 +57,16 @@ class Kept(NamedTuple):
     items: Sequence[Raw] = ()
 
 
-def save(database: Engine, tenant: str, response_id: str, kept: Kept, expires_s: float) -> None:
+def save(
+    database: Engine, tenant: str, response_id: str, kept: Kept, began_s: float, expires_s: float
+) -> bool:
+    """False if the tenant has been forgotten since the call began."""
     keys = list(accumulate(kept.items, _link, initial=sha256(tenant.encode()).digest()))[1:]
     root, head = keys[0], _link(keys[0], b"head " + kept.head)
     until_s = math.ceil(expires_s / _RENEWAL_S) * _RENEWAL_S
     with exclusive(database, f"responses {root.hex()}") as connection:
+        if is_forgotten(connection, tenant, began_s):
+            return False
         count, rows = _stored_count(connection, keys), []
         if count and not _renew(connection, keys[count - 1], until_s):
             count = 0
@@ -71,6 +77,7 @@ def save(database: Engine, tenant: str, response_id: str, kept: Kept, expires_s:
             rows.append((head, tenant, None, kept.head, until_s))
         put(connection, parts, rows)
         put(connection, responses, [(response_id, tenant, root, head, keys[-1], kept.body, expires_s)])
+    return True
 
 
 def load(database: Engine, tenant: str, response_id: str, with_items: bool) -> Kept | None:

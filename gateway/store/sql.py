@@ -78,7 +78,20 @@ def exclusive(database: Engine, purpose: str) -> Iterator[Connection]:
 def lock_out_others(connection: Connection, purpose: str) -> None:
     """Until the transaction ends. SQLite has one writer at a time anyway."""
     if not is_sqlite(connection):
-        connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"warmline {purpose}".encode()))))
+        connection.execute(select(func.pg_advisory_xact_lock(_lock_key(purpose))))
+
+
+def share_lock(connection: Connection, purpose: str) -> None:
+    """Until the transaction ends, nobody can `lock_out_others` for this purpose."""
+    if not is_sqlite(connection):
+        connection.execute(select(func.pg_advisory_xact_lock_shared(_lock_key(purpose))))
+    elif not connection.connection.in_transaction:
+        # The driver would begin only at the first write.
+        connection.exec_driver_sql("begin immediate")
+
+
+def _lock_key(purpose: str) -> int:
+    return zlib.crc32(f"warmline {purpose}".encode())
 
 
 @contextmanager

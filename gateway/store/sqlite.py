@@ -5,6 +5,7 @@ from pathlib import Path
 
 import sqlalchemy
 
+FILE = "warmline.db"
 BUSY_TIMEOUT_S = 5.0
 
 

@@ -7,7 +7,7 @@ and once expired if it has an `expires_s` column, which should have an index. Bo
 import importlib
 import pkgutil
 
-from sqlalchemy import Column, Float, Integer, LargeBinary, MetaData, Table
+from sqlalchemy import Column, Float, Integer, LargeBinary, MetaData, Table, Text
 
 import gateway
 
@@ -21,6 +21,8 @@ forced_cuts = Table(
     Column("terms", LargeBinary, primary_key=True),
     Column("depth", Integer, primary_key=True),
     Column("created_s", Float, nullable=False, index=True),
+    # Empty if an older gateway stored it.
+    Column("tenant", Text, nullable=False, server_default=""),
 )
 
 

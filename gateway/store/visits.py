@@ -24,6 +24,7 @@ from gateway.conversation.trail import Trail
 from gateway.conversation.tree import Visit
 from gateway.ledger.trace import Trace
 from gateway.store.errands import Errands
+from gateway.store.forgotten import forgotten_until
 from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import metadata
 
@@ -144,6 +145,8 @@ def _unpacked(packed: bytes, kind: type[T]) -> T | None:
 def _write(rows: Sequence[Row], connection: Connection) -> bool:
     # Gateways write each other's rows, in no common order, and could deadlock.
     lock_out_others(connection, "visits")
+    until_s = forgotten_until(connection, (row.tenant for row in rows))
+    rows = [row for row in rows if row.visit.at_s > until_s.get(row.tenant, -1)]
     put(connection, visits, map(_values, rows), keeping=("tenant", "request", "open", "expires_s"))
     if parents := [row.visit.parent for row in rows if row.visit.parent]:
         connection.execute(_CLOSE, {"named": parents})

@@ -1,5 +1,6 @@
 """What a tenant may use. A refusal names nothing that it may not, nor tells whether that exists."""
 
+import math
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
@@ -35,6 +36,12 @@ class Tenant(BaseModel):
     requests_per_minute: _Limit = 0
     concurrency: _Limit = 0
     tokens_per_minute: _Limit = 0
+    stored_mb: _Limit = 512
+
+    @property
+    def quota_bytes(self) -> float:
+        """The most text that it may have in the store."""
+        return self.stored_mb * 2**20 or math.inf
 
     def over(self, defaults: "Tenant") -> "Tenant":
         return defaults.model_copy(update={name: getattr(self, name) for name in self.model_fields_set})

@@ -8,11 +8,14 @@ import pytest
 from aiohttp import web
 
 from gateway.conversation.message import parse_message
+from gateway.ledger.deletion import forget_tenant
 from gateway.prompt.summary_request import summary_messages, usable_summary
 from gateway.prompt.tokens import estimate_tokens
+from gateway.store.facts import facts
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway
+from tests.support.ledger import tables_with
 from tests.support.messages import extends, prose, user
 from tests.support.shaping import raw
 from tests.support.talk import Talk
@@ -62,6 +65,28 @@ def cuts(engine):
 
 def front(engine, turn):
     return engine.received[turn - 1].body["messages"][1]["content"]
+
+
+SOON = SCHEDULE | {"max_turns": 3, "every_turns": 2, "keep_turns": 1}
+
+
+def test_a_summary_for_a_call_that_ran_during_forget_is_not_stored(engines, gateway_with, tmp_path):
+    engine, writer = engines
+    with gateway_with(SOON) as gateway:
+        talk, database = Talk(ready(gateway)), gateway.app.ledger.database
+        engine.reply = lambda _: forget_tenant(database, tmp_path, "default") and "Done."
+        for _ in range(4):
+            talk.ask(400)
+            wait_until(gateway.has_no_background_work)
+    assert writer.received and tables_with(database, "default") == set()
+
+
+def test_no_summary_is_written_past_the_quota(engines, gateway_with):
+    with gateway_with(SOON, tenant_defaults={"stored_mb": 1}) as gateway:
+        with gateway.app.ledger.database.begin() as connection:
+            connection.execute(facts.insert().values((b"key", "default", bytes(2**20), 1e12)))
+        unhurried(Talk(ready(gateway)), 5)
+    assert cuts(engines[0]) and not engines[1].received
 
 
 def test_after_15_turns_every_10_keeping_3(engines, gateway_with):

@@ -1,6 +1,7 @@
 """Clients that hold every answer and event to the SDKs' own types."""
 
 import json
+import secrets
 
 import anthropic
 import openai
@@ -22,6 +23,11 @@ def events_in(response, kind):
             assert name == f"event: {events[-1]['type']}"
             kind(events[-1])
     return events
+
+
+def bulky_input(size_bytes):
+    """It is stored whole, and makes a short prompt."""
+    return [{"role": "user", "content": "hi", "id": secrets.token_hex(size_bytes // 2)}]
 
 
 class Speaker:

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import subprocess
 import time
 from contextlib import contextmanager
 
@@ -13,6 +14,7 @@ from gateway.ledger.entry import Entry
 from gateway.ledger.ledger import Ledger
 from gateway.ledger.tables import DAY_S, calls, days
 from gateway.store.folder import open_store
+from gateway.store.tables import whole_metadata
 
 
 def new_ledger(folder, database_url=None, **settings):
@@ -57,6 +59,17 @@ def stored_totals(ledger):
 def rows_by_table(ledger, tables):
     with ledger.database.connect() as connection:
         return {t.name: connection.scalar(select(func.count()).select_from(t)) for t in tables}
+
+
+def tables_with(database, tenant):
+    owned = (table for table in whole_metadata().tables.values() if "tenant" in table.c)
+    with database.connect() as connection:
+        return {t.name for t in owned if connection.execute(t.select().filter_by(tenant=tenant)).first()}
+
+
+def files_hold(folder, text):
+    """By another process: one that closes a file of SQLite's loses its locks on it."""
+    return subprocess.run(["grep", "-rqaF", text, folder]).returncode == 0
 
 
 def random_entries(count, seed=0):

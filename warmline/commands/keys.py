@@ -109,13 +109,14 @@ def _created(
     from gateway.config import SettingsError
     from gateway.config_sources import load_settings
     from gateway.store.configured import open_configured_store
+    from gateway.store.disk import reserve_lent
     from gateway.store.errors import StoreError, reason
 
     with reported(command, SettingsError, exit_code=2):
         settings = load_settings({"data_dir": data_dir} if data_dir else {}, config, needs_replicas=False)
         store = open_configured_store(settings)
     try:
-        with reported(command, StoreError, OSError):
+        with reported(command, StoreError, OSError), reserve_lent(store.folder):
             try:
                 yield store.database, store.folder
             except SQLAlchemyError as error:

@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -22,7 +25,10 @@ from gateway.dialects.responses.output import origin_of
 from gateway.jsontext import decode_fields
 from gateway.ledger.tables import DAY_S
 from gateway.store import responses
+from gateway.store.disk import folder_of, has_room_for_text, reserve_lent
 from gateway.store.errors import reason
+from gateway.store.quota import stored_bytes
+from gateway.store.scrub import empty_log
 from gateway.store.sql import is_sqlite
 
 log = logging.getLogger(__name__)
@@ -31,6 +37,9 @@ T = TypeVar("T")
 
 _TIMEOUT_S = 10.0
 _THREADS = 4
+# How long a deletion's answer waits for its text to leave SQLite's log, and the pause between tries.
+SCRUB_WAIT_S, _SCRUB_PAUSE_S = 2.0, 0.4
+_WAY_OUT = "Send `store: false`, with which a call stores nothing"
 
 
 class _Head(Struct, tag_field="version", tag=1):
@@ -47,12 +56,16 @@ class _Body(Struct):
 
 class Archive:
     def __init__(self, database: Engine, settings: Settings) -> None:
-        self._database = database
+        self._database, self._settings = database, settings
         self._keep_s, self._max_bytes = settings.response_days * DAY_S, settings.max_body_bytes
         self.is_on = bool(self._keep_s)
         # Threads of their own, so that a store that hangs holds up no other work.
         self._readers = ThreadPoolExecutor(_THREADS)
         self._writers = ThreadPoolExecutor(1 if is_sqlite(database) else _THREADS)
+        self._scrubber, self._closed = ThreadPoolExecutor(1), threading.Event()
+        # The most that calls in progress will store: by request, and in all by tenant.
+        self._reservations: dict[str, tuple[str, int]] = {}
+        self._reserved_bytes = Counter[str]()
 
     def require(self, param: str) -> None:
         if not self.is_on:
@@ -80,9 +93,27 @@ class Archive:
             )
         return whole
 
-    async def save(self, tenant: str, response: Json, items: Sequence[Raw]) -> None:
-        """It is committed when this returns."""
-        await self._run(partial(self._save, tenant, response, items), self._writers)
+    async def reserve(self, request_id: str, tenant: str, size_bytes: int) -> None:
+        """Refuse a call that could not be stored, before an engine works on it. `release` must follow."""
+        self._reservations[request_id] = tenant, size_bytes
+        self._reserved_bytes[tenant] += size_bytes
+        # Read before the store is, or a call that ended in between would be counted in neither.
+        own_bytes, all_bytes = self._reserved_bytes[tenant], self._reserved_bytes.total()
+        used_bytes, has_room = await self._run(partial(self._room, tenant, all_bytes))
+        limits = self._settings.tenant(tenant)
+        if used_bytes + own_bytes > limits.quota_bytes:
+            raise _over_quota(used_bytes, limits.stored_mb, used_bytes + size_bytes <= limits.quota_bytes)
+        if not has_room:
+            message = f"The gateway's disk is too full to store a response. {_WAY_OUT}."
+            raise ApiError(507, message, code="storage_full", param="store")
+
+    def release(self, request_id: str) -> None:
+        if reservation := self._reservations.pop(request_id, None):
+            self._reserved_bytes[reservation[0]] -= reservation[1]
+
+    async def save(self, tenant: str, response: Json, items: Sequence[Raw], began_s: float) -> bool:
+        """It is committed when this returns, unless the tenant has been forgotten since `began_s`."""
+        return await self._run(partial(self._save, tenant, response, items, began_s), self._writers)
 
     async def response(self, tenant: str, response_id: str) -> bytes:
         self.require("response_id")
@@ -100,15 +131,39 @@ class Archive:
         return items
 
     async def delete(self, tenant: str, response_id: str) -> None:
-        if not await self._run(partial(responses.delete, self._database, tenant, response_id), self._writers):
+        if not await self._run(partial(self._delete, tenant, response_id), self._writers):
             self.require("response_id")
             raise _not_found(response_id)
+        scrub = asyncio.get_running_loop().run_in_executor(self._scrubber, self._scrub)
+        if not (await asyncio.wait([scrub], timeout=SCRUB_WAIT_S))[0]:
+            log.warning("a deleted response stays in SQLite's log until another program stops reading")
 
     def close(self) -> None:
-        for pool in (self._readers, self._writers):
+        self._closed.set()
+        for pool in (self._readers, self._writers, self._scrubber):
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _save(self, tenant: str, response: Json, items: Sequence[Raw]) -> None:
+    def _room(self, tenant: str, size_bytes: int) -> tuple[int, bool]:
+        with self._database.connect() as connection:
+            return stored_bytes(connection, tenant), has_room_for_text(connection, size_bytes)
+
+    def _delete(self, tenant: str, response_id: str) -> bool:
+        with reserve_lent(folder_of(self._database)):
+            deleted = responses.delete(self._database, tenant, response_id)
+            if deleted:
+                # Now, so that the reserve gets back the room that the log took.
+                with suppress(SQLAlchemyError):
+                    empty_log(self._database)
+        return deleted
+
+    def _scrub(self) -> None:
+        while not self._closed.is_set():
+            with suppress(SQLAlchemyError):
+                if empty_log(self._database):
+                    return
+            self._closed.wait(_SCRUB_PAUSE_S)
+
+    def _save(self, tenant: str, response: Json, items: Sequence[Raw], began_s: float) -> bool:
         roles = (read(raw, Heading, "input").role for raw in items)
         start = next(
             (n for n, role in enumerate(roles) if role not in ("system", "developer")), len(items) - 1
@@ -116,7 +171,9 @@ class Archive:
         head = _Head(response["instructions"], response["tools"], list(items[:start]))
         body = {name: value for name, value in response.items() if name not in _Head.__struct_encode_fields__}
         kept = responses.Kept(msgspec.json.encode(body), msgspec.json.encode(head), items[start:])
-        responses.save(self._database, tenant, response["id"], kept, time.time() + self._keep_s)
+        return responses.save(
+            self._database, tenant, response["id"], kept, began_s, time.time() + self._keep_s
+        )
 
     def _items(self, tenant: str, response_id: str, with_output: bool) -> list[Raw] | None:
         if (found := responses.load(self._database, tenant, response_id, True)) is None:
@@ -140,12 +197,23 @@ class Archive:
         try:
             future = asyncio.get_running_loop().run_in_executor(pool or self._readers, work)
             return await asyncio.wait_for(future, _TIMEOUT_S)
-        except (TimeoutError, SQLAlchemyError) as error:
+        except (OSError, SQLAlchemyError) as error:
             log.warning("stored responses cannot be reached: %s", reason(error))
             message = (
                 "The store of responses is away. A call with `store: false` and no stored item needs none."
             )
             raise ApiError(503, message, code="store_unavailable", headers={"retry-after": "1"}) from None
+
+
+def _over_quota(used_bytes: int, quota_mb: int, is_passing: bool) -> ApiError:
+    """It is passing if the call would fit but for the tenant's other calls in progress."""
+    message = (
+        f"This key's tenant has stored {used_bytes / 2**20:,.1f} MiB of text, and "
+        f"{'its calls in progress' if is_passing else 'this call'} could take it past its quota of "
+        f"{quota_mb:,} MiB. {_WAY_OUT}, delete stored responses, or ask the operator to raise `stored_mb`."
+    )
+    status, headers = (429, {"retry-after": "1"}) if is_passing else (403, {})
+    return ApiError(status, message, code="storage_quota_exceeded", param="store", headers=headers)
 
 
 def _gone(name: str) -> str:

@@ -26,10 +26,10 @@ _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesTranslator(Translator):
-    def __init__(self, request_id: str, tenant: str, archive: Archive, hold: Hold) -> None:
+    def __init__(self, request_id: str, tenant: str, archive: Archive, hold: Hold, counts_only: bool) -> None:
         super().__init__(f"resp_{request_id}", request_id)
         self._request_id, self._tenant, self._archive = request_id, tenant, archive
-        self._hold, self._created_s = hold, int(time.time())
+        self._hold, self._counts_only, self._created_s = hold, counts_only, time.time()
         self._numbers = count()
 
     async def chat_body(self, body: bytes) -> bytes:
@@ -45,6 +45,10 @@ class ResponsesTranslator(Translator):
         # A short request can bring back a long conversation.
         if (items_bytes := sum(map(len, self._items))) > SMALL_BYTES:
             self._hold.grow_to(items_bytes)
+        if self._stores and not self._counts_only:
+            # What it takes from the store may be stored anew, as under another first item.
+            taken_bytes = max(0, items_bytes - sum(map(len, options.items)))
+            await archive.reserve(self._request_id, self._tenant, len(body) + taken_bytes)
         translate = partial(as_chat, self._fields, options, self._output.tools, self._items, self.ignored)
         return await aside(len(body) + items_bytes, translate)
 
@@ -76,7 +80,7 @@ class ResponsesTranslator(Translator):
         if answer.diagnostics:
             response["prompt_cache_diagnostics"] = answer.diagnostics
         if self._stores:
-            await self._archive.save(self._tenant, response, self._items)
+            response["store"] = await self._archive.save(self._tenant, response, self._items, self._created_s)
         return response
 
     def _opening(self) -> Iterator[Json]:
@@ -109,7 +113,7 @@ class ResponsesTranslator(Translator):
         return {
             "id": self.response_id,
             "object": "response",
-            "created_at": self._created_s,
+            "created_at": int(self._created_s),
             "status": status,
             "model": self._options.model,
             "output": [],

@@ -125,14 +125,17 @@ def test_nothing_is_stored_when_the_client_or_the_operator_says_so(start, gatewa
 
 
 def test_a_response_that_was_not_stored_is_never_complete(start, postgres):
-    gateway, _ = start(settings={"database_url": postgres.new_database()}, reply="One two.")
-    api = Responses(gateway)
-    postgres.stop()
-    assert code(api.post()) == (503, "store_unavailable")
+    gateway, engine = start(settings={"database_url": postgres.new_database()})
+    api, engine.reply = Responses(gateway), lambda _: postgres.stop() or "One two."
+    for _ in range(2):
+        assert code(api.post()) == (503, "store_unavailable")
+    assert len(engine.received) == 1, "a call that cannot be stored from the start reaches no engine"
+    postgres.start()
     events = api.stream()
     assert [event["type"] for event in events[-2:]] == ["error", "response.failed"]
     assert "".join(event.get("delta", "") for event in events) == "One two."
     assert api.create(store=False)["status"] == "completed"
+    engine.reply = None
     postgres.start()
     assert api.get(api.create()["id"]).is_success
 
@@ -176,7 +179,7 @@ class Shelf:
 
     def save(self, number, *texts):
         kept = responses.Kept(b"{}", b"head", [Raw(json.dumps(text).encode()) for text in texts])
-        responses.save(self.database, "a", f"resp_{number:024}", kept, self.now_s + 30 * DAY_S)
+        responses.save(self.database, "a", f"resp_{number:024}", kept, self.now_s, self.now_s + 30 * DAY_S)
 
     def items(self, number):
         found = responses.load(self.database, "a", f"resp_{number:024}", True)

@@ -11,7 +11,7 @@ from gateway.ledger.tables import DAY_S
 from gateway.store import delete
 from gateway.store.tables import metadata
 from tests.fakes.background import wait_until
-from tests.support.ledger import call, new_ledger, rows_by_table, run, store_all, stored_totals
+from tests.support.ledger import call, files_hold, new_ledger, rows_by_table, run, store_all, stored_totals
 
 OWNED = [
     t for t in metadata.tables.values() if "tenant" in t.c and t.name.startswith(("ledger", "transcript"))
@@ -40,10 +40,6 @@ def tenants_by_table(ledger):
         return [set(connection.scalars(select(table.c.tenant))) for table in OWNED]
 
 
-def files_hold(folder, text):
-    return any(text.encode() in path.read_bytes() for path in folder.rglob("*") if path.is_file())
-
-
 @pytest.fixture
 def database(tmp_path, database_url):
     """That of a ledger that is not running, whose own sweep would race the test's."""
@@ -68,7 +64,7 @@ def test_forgetting_a_tenant_leaves_no_trace_of_it_and_all_of_the_others(ledger,
     converse(ledger, "stayer", 3)
     assert ledger.flush()
     assert tenants_by_table(ledger) == [{"leaver", "stayer"}] * len(OWNED)
-    assert forget_tenant(ledger.database, tmp_path, "leaver")["ledger_calls"] == 9
+    assert forget_tenant(ledger.database, tmp_path, "leaver").rows_by_table["ledger_calls"] == 9
     assert tenants_by_table(ledger) == [{"stayer"}] * len(OWNED)
     assert stored_totals(ledger) == (3, 30)
     assert not files_hold(tmp_path, "leaver")
@@ -107,7 +103,7 @@ def test_other_modules_tables_are_swept_and_forgotten(database, tmp_path, notes)
     with database.begin() as connection:
         connection.execute(notes.insert(), [*rows, {"tenant": "lasting", "expires_s": None}])
     assert list(sweep(database, Spill(tmp_path), Retention(0, 1), now_s=8.5)) == [2, 2, 2, 2, 1]
-    assert forget_tenant(database, tmp_path, "t9") == {"notes": 1}
+    assert forget_tenant(database, tmp_path, "t9").rows_by_table == {"notes": 1}
     with database.connect() as connection:
         assert set(connection.scalars(select(notes.c.tenant))) == {"t10", "t11", "lasting"}
 

@@ -44,14 +44,14 @@ def test_gateways_that_start_together_migrate_once(tmp_path, database_url):
 def test_cuts_are_kept_in_either_database(tmp_path, database_url):
     database = open_store(tmp_path, None, database_url).database
     for _ in range(2):
-        asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1))
+        asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1, "a", 0))
     assert ForcedCuts(database).along([b"first"], b"terms") == {0: 1}
     assert (tmp_path / "warmline.db").exists() == (database_url is None)
 
 
 def test_only_the_owner_can_read_the_sqlite_files(tmp_path):
     database = open_store(tmp_path, None).database
-    asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1))
+    asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1, "a", 0))
     modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.glob("warmline.db*")}
     assert modes == dict.fromkeys(["warmline.db", "warmline.db-wal", "warmline.db-shm"], 0o600)
 

@@ -36,7 +36,7 @@ def test_a_store_from_a_newer_version_or_a_damaged_one_is_refused(tmp_path):
 def test_the_deepest_cut_is_read_back_under_its_own_terms_until_it_expires(tmp_path, monkeypatch):
     database = open_store(tmp_path, None).database
     for depth in (1, 1, 2):
-        asyncio.run(ForcedCuts(database).remember(b"second", b"terms", depth))
+        asyncio.run(ForcedCuts(database).remember(b"second", b"terms", depth, "a", 0))
     assert ForcedCuts(database).along([b"first", b"second", b"third"], b"terms") == {1: 2}
     assert ForcedCuts(database).along([b"first", b"second"], b"other terms") == {}
     next_month_s = time.time() + 30 * 24 * 3600
@@ -48,5 +48,5 @@ def test_a_store_outage_fails_no_call(tmp_path):
     database = open_store(tmp_path, None).database
     cuts = ForcedCuts(database)
     forced_cuts.drop(database)
-    asyncio.run(cuts.remember(b"first", b"terms", 1))
+    asyncio.run(cuts.remember(b"first", b"terms", 1, "a", 0))
     assert cuts.along([b"first"], b"terms") == {0: 1}

@@ -1,0 +1,80 @@
+"""How much text each tenant has stored, how far retention has come, and whose each forced cut is."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from gateway.store.sql import is_sqlite, lock_out_others
+
+revision = "quotas"
+down_revision = "would_remove"
+
+# In the order in which a gateway that is running writes to them.
+_TEXT_COLUMNS = {
+    "response_parts": "content",
+    "responses": "body",
+    "transcript_texts": "body",
+    "transcript_steps": "change",
+    "transcripts": "latest",
+    "facts": "value",
+}
+# About what a row's keys and indexes take.
+_ROW_BYTES = 200
+
+
+def upgrade() -> None:
+    lock_out_others(op.get_bind(), "ledger")
+    op.add_column("forced_cuts", sa.Column("tenant", sa.Text, nullable=False, server_default=""))
+    op.create_table(
+        "retention_clock",
+        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+        sa.Column("reached_s", sa.Double, nullable=False),
+        sa.Column("seen_s", sa.Double, nullable=False),
+    )
+    op.execute(
+        "insert into retention_clock select 1, at_s, at_s from ledger_calls order by at_s desc limit 1"
+    )
+    op.create_table(
+        "stored_text",
+        sa.Column("owner", sa.Text, primary_key=True),
+        sa.Column("kind", sa.Text, primary_key=True),
+        sa.Column("size_bytes", sa.BigInteger, nullable=False),
+    )
+    for table, column in _TEXT_COLUMNS.items():
+        triggers = _sqlite_triggers if is_sqlite(op.get_bind()) else _postgres_triggers
+        for statement in triggers(table, column, _changes(table, column)):
+            op.execute(statement)
+        size = f"sum({_ROW_BYTES} + length({column}))"
+        op.execute(f"insert into stored_text select tenant, '{table}', {size} from {table} group by tenant")
+
+
+def _changes(table: str, column: str) -> dict[str, str]:
+    new, old = (f"({_ROW_BYTES} + length({row}.{column}))" for row in ("new", "old"))
+    own = f"owner = old.tenant and kind = '{table}'"
+    return {
+        "insert": f"insert into stored_text values (new.tenant, '{table}', {new}) on conflict (owner, kind) "
+        "do update set size_bytes = stored_text.size_bytes + excluded.size_bytes;",
+        "update": f"update stored_text set size_bytes = size_bytes + {new} - {old} where {own};",
+        "delete": f"update stored_text set size_bytes = size_bytes - {old} where {own}; "
+        f"delete from stored_text where {own} and size_bytes <= 0;",
+    }
+
+
+def _sqlite_triggers(table: str, column: str, changes: dict[str, str]) -> list[str]:
+    return [
+        f"create trigger count_{table}_{event} after {event} {f'of {column}' if event == 'update' else ''} "
+        f"on {table} begin {change} end"
+        for event, change in changes.items()
+    ]
+
+
+def _postgres_triggers(table: str, column: str, changes: dict[str, str]) -> list[str]:
+    changes = changes | {"truncate": f"delete from stored_text where kind = '{table}';"}
+    cases = " ".join(f"when '{event.upper()}' then {change}" for event, change in changes.items())
+    return [
+        f"create function count_{table}() returns trigger language plpgsql as "
+        f"$$ begin case tg_op {cases} end case; return null; end $$",
+        # At the commit, so that whoever has locked a tenant's count waits for no other row.
+        f"create constraint trigger count_rows after insert or update of {column} or delete on {table} "
+        f"initially deferred for each row execute function count_{table}()",
+        f"create trigger count_truncate after truncate on {table} execute function count_{table}()",
+    ]
