@@ -10,7 +10,7 @@ services:
       - --kv-offloading-size=${KV_OFFLOADING_SIZE:-auto}
       - --kv-dir=${KV_DIR:-}
       - --kv-dir-gib=${KV_DIR_GIB:-256}
-    environment: [HF_TOKEN]
+    environment: [HF_TOKEN, TZ]
     # It checks no key, so it publishes no port.
     volumes: [models:/models]
     # A ceiling, which takes no memory. The RAM tier lives here, and is sized from what the host has spare.

@@ -142,7 +142,7 @@ class Accountant:
         previous, shadow = call.identity.previous, call.draft.shadow
         call.trace = Trace(
             sketch=attempt.prompt.sketch,
-            seat=seat_of(self._fleet.server(attempt.replica)),
+            seat=seat_of(self._fleet.server(attempt.replica), attempt.prompt, attempt.started_s),
             input_tokens=input_tokens,
             held_tokens=attempt.held_tokens,
             turn=_turn(call),

@@ -7,7 +7,9 @@ import msgspec
 from gateway.call import Attempt, Call
 from gateway.conversation.trail import link
 from gateway.ledger.changes import first_change
+from gateway.replicas.health import Replica
 from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.verdicts import seat_of
 
 # No person reads an answer and replies as soon as this.
 _MACHINE_PAUSE_S = 2.0
@@ -31,12 +33,15 @@ def demand_of(call: Call) -> Demand:
     )
 
 
-def outcome_of(call: Call, attempt: Attempt) -> Outcome:
+def outcome_of(call: Call, attempt: Attempt, replica: Replica) -> Outcome:
     reply, previous = attempt.reply, call.identity.previous
     if reply.finish_reason is None:
         return Outcome()
     # A miss that the prompt itself explains says nothing about how much the replica holds.
-    changed = previous and first_change(previous, attempt.prompt, call.model.traits)
+    changed = previous and (
+        first_change(previous, attempt.prompt, call.model.traits)
+        or seat_of(replica, attempt.prompt).has_other_date(previous.seat)
+    )
     guessed = not reply.has_calls and _loops_on_text(call)
     sequel = Sequel.ROUND if reply.has_calls or guessed else Sequel.TURN
     cached_tokens = None if changed else reply.cached_tokens

@@ -140,7 +140,7 @@ class Dispatcher:
                 attempt.ended_s = time.monotonic()
                 if call.request.dialect == "chat" and reply.counts_reasoning is not None:
                     replica.counts_reasoning = reply.counts_reasoning
-                self.admission.leave(lease, outcome_of(call, attempt))
+                self.admission.leave(lease, outcome_of(call, attempt, replica))
 
     async def _place(self, call: Call) -> Lease:
         model, visit, previous = call.request.model, call.identity.visit, call.identity.previous

@@ -1,5 +1,6 @@
 """Judge one attempt of a call by what is known of it, and of its replica, right now."""
 
+from math import inf
 from typing import NamedTuple
 
 from msgspec import structs
@@ -9,6 +10,7 @@ from gateway.ledger.counts import Counts, counts_of
 from gateway.ledger.misses import Comparison, Miss, compare
 from gateway.ledger.trace import Seat, Trace
 from gateway.prompt.composer import Prompt
+from gateway.replicas.dates import Shape
 from gateway.replicas.health import Replica
 
 # For a server that does not say: the coarsest in common use, so that rounding is not taken for a miss.
@@ -27,13 +29,18 @@ class Verdict(NamedTuple):
         return self.miss is not None and self.miss.change.cause == "evicted"
 
 
-def seat_of(replica: Replica) -> Seat:
-    return Seat(replica.url, replica.boot, replica.rendering)
+def seat_of(replica: Replica, prompt: Prompt, sent_s: float = inf) -> Seat:
+    """With the date of `sent_s`, a monotonic time, since a long answer may end on the next day."""
+    if not replica.dates.current:
+        return Seat(replica.url, replica.boot, replica.rendering)
+    # Such a template's fixed prompt changes each day, whether or not this one does.
+    shape = Shape(bool(prompt.sketch.systems), bool(prompt.sketch.tools))
+    return Seat(replica.url, replica.boot, date=replica.dates.at(sent_s).get(shape, 0))
 
 
 def compared(call: Call, before: Trace, prompt: Prompt, input_tokens: int, replica: Replica) -> Comparison:
     block_tokens = replica.block_tokens or _ASSUMED_BLOCK_TOKENS
-    return compare(before, prompt, input_tokens, seat_of(replica), block_tokens, call.model.traits)
+    return compare(before, prompt, input_tokens, seat_of(replica, prompt), block_tokens, call.model.traits)
 
 
 def judge(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) -> Verdict:

@@ -40,7 +40,7 @@ def model_flags(
     if parsers.reasoning and not _has_reasoning_parser(engine, offered, parsers, progress):
         progress.say(_lacking(model, _REASONING, parsers.reasoning, "reasoning will be left in the answers"))
         parsers = replace(parsers, reasoning=None)
-    return partial(vllm_flags, offered, parsers, bool(engine.gpus), template=template)
+    return partial(vllm_flags, offered, parsers, bool(engine.gpus))
 
 
 def _has_reasoning_parser(engine: Engine, offered: Offered, parsers: Parsers, progress: Progress) -> bool:

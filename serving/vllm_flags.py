@@ -2,7 +2,6 @@
 
 import re
 
-from serving import dates
 from serving.families import FALLBACK_TOOL_PARSER, Parsers
 from serving.flags import Flags
 
@@ -16,7 +15,6 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     # A redirect would lead from an allowed domain to any other.
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
-    **dates.ENVIRONMENT,
 }
 
 _ON_CPU: Flags = {
@@ -44,9 +42,7 @@ def parse_help(text: str) -> Offered:
     return offered
 
 
-def vllm_flags(
-    offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction: float | None, template: str = ""
-) -> Flags:
+def vllm_flags(offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction: float | None) -> Flags:
     flags: Flags = {
         "--enable-prefix-caching": None,
         "--enable-prompt-tokens-details": None,
@@ -56,7 +52,6 @@ def vllm_flags(
         # By default a sliding-window or Mamba model can resume only where a prompt ended, and after a closing
         # note or an edit that place is gone. Other models refuse a number here, and ignore this value.
         "--prefix-cache-retention-interval": "None",
-        **dates.date_flags(template),
     }
     # Without it vLLM refuses to start when the model's whole context does not fit in the cache.
     if "'auto'" in offered.get("--max-model-len", ""):

@@ -13,6 +13,7 @@ _REASONS: dict[Cause, str] = {
     "parameters_changed": "input_changed",
     "history_edited": "input_changed",
     "template_rewrote": "input_changed",
+    "date_changed": "input_changed",
     "client_window": "context_compacted",
     "cut": "context_compacted",
 }

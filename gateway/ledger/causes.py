@@ -13,6 +13,7 @@ Cause = Literal[
     "cut",
     "moved",
     "template_rewrote",
+    "date_changed",
     "evicted",
     "replica_restarted",
 ]
@@ -44,6 +45,9 @@ CAUSES: dict[Cause, Explanation] = {
     ),
     "template_rewrote": Explanation(
         "engine", "Run `warmline doctor`, and serve an append-only chat template."
+    ),
+    "date_changed": Explanation(
+        "engine", "None: the chat template tells the model today's date, which costs one miss a day."
     ),
     "evicted": Explanation(
         "engine",

@@ -28,6 +28,9 @@ class Comparison(Struct, frozen=True):
     change: Change | None
     # Why the engine could not have had the earlier prompt, if that is known.
     absence: Cause | None
+    # Then no cache could have served it. This explains a miss and foresees none, since the earlier call may
+    # have had the new date just before the gateway saw it.
+    has_new_date: bool
     block_tokens: int
     input_tokens: int
     # What the earlier call left, what this one could reuse of it, and what it has in common with it.
@@ -56,7 +59,7 @@ class Comparison(Struct, frozen=True):
         lost_before_change = self._whole_blocks(self.shared_tokens - self.margin_tokens) - cached_tokens
         if self.change and 2 * lost_before_change <= lost_tokens:
             return Miss(self.change, lost_tokens)
-        return Miss(Change(self.absence or "evicted"), lost_tokens)
+        return Miss(Change("date_changed" if self.has_new_date else self.absence or "evicted"), lost_tokens)
 
     def _whole_blocks(self, tokens: int) -> int:
         return max(0, tokens) // self.block_tokens * self.block_tokens
@@ -85,6 +88,7 @@ def compare(
     return Comparison(
         change=change,
         absence=_absence(before.seat, seat),
+        has_new_date=seat.has_other_date(before.seat),
         block_tokens=block_tokens,
         input_tokens=input_tokens,
         left_tokens=left_tokens,

@@ -6,11 +6,16 @@ from gateway.prompt.sketch import Sketch
 
 
 class Seat(Struct, frozen=True, array_like=True):
-    """A replica at one moment. `boot` and `rendering` are 0 when unknown."""
+    """A replica at one moment. Each number is 0 when unknown."""
 
     replica: str
     boot: int = 0
     rendering: int = 0
+    # A hash of the date that its template wrote into the prompt.
+    date: int = 0
+
+    def has_other_date(self, other: "Seat") -> bool:
+        return bool(self.date and other.date) and self.date != other.date
 
 
 class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1):

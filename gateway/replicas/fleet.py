@@ -176,15 +176,16 @@ class Fleet:
         if not (urls := self.replicas_for(name, salted=True) or self.replicas_for(name)):
             return None
         tokenizer = await self._tokenizers.get(facts.tokenizer_source)
-        renderer, source = (
-            Renderer(http, self.replicas[urls[0]].server_url, name),
-            (urls[0], self.replicas[urls[0]].boot),
-        )
+        replica = self.replicas[urls[0]]
+        renderer, source = Renderer(http, replica.server_url, name), (replica.url, replica.boot)
         overhead, traits, capabilities = Overhead(), Traits(), Capabilities()
         try:
-            if self.replicas[urls[0]].is_vllm:
+            if replica.is_vllm:
+                dates = replica.dates.current
                 overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
                 capabilities = await probe_capabilities(renderer)
+                if not await replica.has_date(http, dates):
+                    return None
         except httpx.RequestError:
             # Guessing now would place the cuts otherwise than the next start does.
             log.warning("%s/tokenize did not answer; trying again", urls[0])
@@ -198,11 +199,12 @@ class Fleet:
 
     async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
         """A restart may bring another template, which could refuse what the last one took."""
-        rendering = [url for url in self.replicas_for(name) if self.replicas[url].rendering]
-        for url in rendering[:1]:
-            if self._traits_source[model.facts] != (source := (url, self.replicas[url].boot)):
-                with suppress(httpx.RequestError):
-                    renderer = Renderer(http, self.replicas[url].server_url, name)
-                    model.traits = await probe_traits(renderer)
-                    model.capabilities = await probe_capabilities(renderer)
+        replicas = (self.replicas[url] for url in self.replicas_for(name))
+        replica = next((replica for replica in replicas if replica.rendering), None)
+        if replica and self._traits_source[model.facts] != (source := (replica.url, replica.boot)):
+            with suppress(httpx.RequestError):
+                renderer, dates = Renderer(http, replica.server_url, name), replica.dates.current
+                traits, capabilities = await probe_traits(renderer), await probe_capabilities(renderer)
+                if await replica.has_date(http, dates):
+                    model.traits, model.capabilities = traits, capabilities
                     self._traits_source[model.facts] = source

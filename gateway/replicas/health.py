@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
@@ -12,6 +13,7 @@ import msgspec
 from xxhash import xxh32_intdigest
 
 from gateway.api.request import PATHS
+from gateway.replicas.dates import Dates, Shape
 from gateway.replicas.metrics import Figures, read_figures
 from gateway.replicas.pulse import Pulse
 from gateway.replicas.ranks import MetricsPage, rank_headers, split_rank
@@ -75,6 +77,7 @@ class Replica:
     boot: int = 0
     # A hash of what the template makes of a fixed prompt. 0 when unknown.
     rendering: int = 0
+    dates: Dates = field(default_factory=Dates)
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
     # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
@@ -184,6 +187,12 @@ class Replica:
                 await asyncio.sleep(self._tried_s + _RECHECK_GAP_S - time.monotonic())
                 await self._read_all(http, self._has_metrics)
 
+    async def has_date(self, http: httpx.AsyncClient, dates: Mapping[Shape, int]) -> bool:
+        """Whether its template still writes this date. Prompts from two days cannot be compared."""
+        async with self._reading:
+            await self._read_date(http)
+        return self.dates.current == dates
+
     async def _keep_current(self, http: httpx.AsyncClient) -> None:
         async with self._reading:
             if not self.standing.answers:
@@ -196,11 +205,11 @@ class Replica:
             elif time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
                 self._sought_s = time.monotonic()
                 await self._read_all(http, metrics=True)
-            elif self._has_metrics:
+            else:
                 boot = self.boot
-                await self._read_metrics(http)
-                if self.boot != boot:
-                    await self._read_rendering(http)
+                if self._has_metrics:
+                    await self._read_metrics(http)
+                await (self._read_date if self.boot == boot else self._read_rendering)(http)
 
     def _identify(self) -> bool:
         has_its_metrics = bool(self._figures and self._figures.cache_config)
@@ -241,5 +250,12 @@ class Replica:
     async def _read_rendering(self, http: httpx.AsyncClient) -> None:
         if self.is_vllm and (model := self.base_model):
             with suppress(NotRendered, httpx.RequestError):
-                ids = await Renderer(http, self.server_url, model).ids(_FIXED_PROMPT)
-                self.rendering = xxh32_intdigest(msgspec.json.encode(ids)) or 1
+                renderer = Renderer(http, self.server_url, model)
+                rendering = xxh32_intdigest(msgspec.json.encode(await renderer.ids(_FIXED_PROMPT))) or 1
+                await (self.dates.refresh if rendering == self.rendering else self.dates.read)(renderer)
+                self.rendering = rendering
+
+    async def _read_date(self, http: httpx.AsyncClient) -> None:
+        if self.dates.current and (model := self.base_model):
+            with suppress(httpx.RequestError):
+                await self.dates.refresh(Renderer(http, self.server_url, model))

@@ -1272,6 +1272,8 @@ spec:
             sum by (model) (rate(warmline_prefill_seconds_total{namespace="warmline",job="warmline",kind="lost"}[30m])) > 0.05
             and sum by (model) (rate(warmline_prefill_seconds_total{namespace="warmline",job="warmline",kind="lost"}[30m]))
             / sum by (model) (rate(warmline_prefill_seconds_total{namespace="warmline",job="warmline",kind="spent"}[30m])) > 0.4
+            unless sum by (model) (rate(warmline_lost_tokens_total{namespace="warmline",job="warmline",cause="date_changed"}[30m]))
+            / sum by (model) (rate(warmline_lost_tokens_total{namespace="warmline",job="warmline"}[30m])) > 0.5
           for: 30m
           labels:
             namespace: warmline

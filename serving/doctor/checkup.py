@@ -8,6 +8,7 @@ import msgspec
 
 from gateway.api.request import Request
 from gateway.prompt.tokens import TokenCounter
+from gateway.replicas.health import Replica
 from gateway.replicas.model import model_facts
 from gateway.replicas.rendering import Renderer
 from gateway.replicas.template import measure_overhead
@@ -34,14 +35,27 @@ async def check_up(target: Target, request: Request | None = None) -> list[Findi
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         trust_env=False,
     ) as http:
-        replicas = await asyncio.gather(*(examine(http, url) for url in dict.fromkeys(settings.replicas)))
-        findings = [finding for replica in replicas for finding in about(replica.url, replica.findings)]
-        served = {name for replica in replicas for name in replica.cards}
-        for name in sorted({name for replica in replicas for name in replica.profiles}):
-            # A sample for a model that is not served here, such as a hosted one, is tried on each.
-            fits = request and (request.model == name or request.model not in served)
-            own = {"your request": request} if request and fits else {}
-            findings += about(name, await _check_model(http, name, replicas, target, own))
+        replicas = [Replica(url) for url in dict.fromkeys(settings.replicas)]
+        await asyncio.gather(*(replica.probe(http) for replica in replicas))
+        dates = [replica.dates.current for replica in replicas]
+        findings = await _check_all(http, replicas, target, request)
+        if all([await each.has_date(http, was) for each, was in zip(replicas, dates, strict=True)]):
+            return findings
+        # The checks compare prompts, and midnight changed those that hold the date.
+        return await _check_all(http, replicas, target, request)
+
+
+async def _check_all(
+    http: httpx.AsyncClient, probed: Sequence[Replica], target: Target, request: Request | None
+) -> list[Finding]:
+    replicas = await asyncio.gather(*(examine(http, replica) for replica in probed))
+    findings = [finding for replica in replicas for finding in about(replica.url, replica.findings)]
+    served = {name for replica in replicas for name in replica.cards}
+    for name in sorted({name for replica in replicas for name in replica.profiles}):
+        # A sample for a model that is not served here, such as a hosted one, is tried on each.
+        fits = request and (request.model == name or request.model not in served)
+        own = {"your request": request} if request and fits else {}
+        findings += about(name, await _check_model(http, name, replicas, target, own))
     return findings
 
 

@@ -36,9 +36,9 @@ class _Version(msgspec.Struct):
     version: str
 
 
-async def examine(http: httpx.AsyncClient, url: str) -> Examined:
-    replica, examined = Replica(url), Examined(url)
-    await replica.probe(http)
+async def examine(http: httpx.AsyncClient, replica: Replica) -> Examined:
+    """`replica` has been probed."""
+    url, examined = replica.url, Examined(replica.url)
     if not (model := replica.base_model):
         cause = "it serves no model" if replica.up else replica.fault or "it does not answer"
         return Examined(url, [Finding("reach", "fault", f"The gateway cannot use it: {cause}.", _LOG_FIX)])

@@ -2,14 +2,17 @@
 
 import re
 from contextlib import suppress
-from datetime import date, timedelta
+from datetime import date
 
+from gateway.prompt.stamps import find_stamps
 from gateway.prompt.traits import Rewrites, Traits
+from gateway.replicas.dates import holds_date, render_samples
 from gateway.replicas.habits import probe_traits
 from gateway.replicas.rendering import NotRendered, Renderer, said, tool, tool_round
 from serving.doctor.findings import Finding
 
 _SYSTEM, _USER = said("system"), said("user")
+_UNKNOWN_DATE = re.compile(r"\bdate: unknown\b", re.IGNORECASE)
 _OTHER_TEMPLATE = "Give the engine a --chat-template that renders them, or serve another model."
 _REWRITES: dict[Rewrites, tuple[str, str]] = {
     "question": (
@@ -49,28 +52,22 @@ def _later_instructions(traits: Traits) -> Finding:
 
 
 async def _date(renderer: Renderer) -> Finding:
-    try:
-        prompt = await renderer.text(await renderer.ids([_USER]))
-    except NotRendered:
+    if not (samples := await render_samples(renderer)):
         return Finding("date", "skipped", "The replica has no /detokenize.")
-    if not holds_date(prompt, date.today()):
-        return Finding("date", "ok", "The template does not write today's date.")
-    message = "The template writes today's date, so every conversation prefills again after midnight."
-    fix = (
-        """Llama: --default-chat-template-kwargs '{"date_string": "unknown"}'. """
-        "gpt-oss: VLLM_SYSTEM_START_DATE=unknown. Others: a --chat-template without `strftime_now`."
-    )
-    return Finding("date", "warning", message, fix)
+    return judge_date("\n".join(sample.text for sample in samples.values()), date.today())
 
 
-def holds_date(text: str, today: date) -> bool:
-    """Whether a day and its year stand close together, in any order and whatever the month is called."""
-    # The engine's time zone may be a day away.
-    for day in (today + timedelta(days) for days in (-1, 0, 1)):
-        number, year = rf"(?<!\d)0?{day.day}(?!\d)", rf"(?<!\d){day.year}(?!\d)"
-        if re.search(rf"{number}.{{1,16}}{year}|{year}.{{1,16}}{number}", text):
-            return True
-    return False
+def judge_date(prompts: str, today: date) -> Finding:
+    if find_stamps(prompts):
+        message = "The template writes the time of day, so every conversation prefills again when it changes."
+        fix = "Give the engine a --chat-template whose `strftime_now` writes only the date."
+        return Finding("date", "warning", message, fix)
+    if _UNKNOWN_DATE.search(prompts):
+        fix = "Start the engine without VLLM_SYSTEM_START_DATE, and with no `date_string` among its flags."
+        return Finding("date", "warning", "The template tells the model that the date is unknown.", fix)
+    if holds_date(prompts, today):
+        return Finding("date", "ok", "The template tells the model today's date, which costs one miss a day.")
+    return Finding("date", "ok", "The template does not write today's date.")
 
 
 async def _drops(renderer: Renderer) -> Finding:

@@ -6,6 +6,7 @@ import re
 import uuid
 from collections import deque
 from dataclasses import dataclass, field
+from datetime import date, timedelta
 
 from aiohttp import web
 
@@ -36,6 +37,11 @@ class Refused(Exception):
     def __init__(self, message, param=None, status=400, kind="BadRequestError"):
         self.status = status
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def day(days_ahead):
+    """For an engine's `today`."""
+    return (date.today() + timedelta(days_ahead)).strftime("%d %b %Y")
 
 
 def event(data):
@@ -71,7 +77,7 @@ class FakeEngine(BackgroundServer):
         super().__init__()
         assert template in KINDS, template
         self.template, self.api_key, self.reports_cached = template, api_key, reports_cached
-        self.today = "2 March 2026"
+        self.today = day(0)
         self.context_tokens, self.caching, self.model, self.root = context_tokens, caching, model, root
         self.reply, self.token_s = reply, token_s
         self.cache = BlockCache(block_tokens)

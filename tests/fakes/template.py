@@ -28,7 +28,8 @@ class Habits:
     # Which assistant messages after the last user message get a think block: none, reasoned or all.
     thinks: str = "none"
     moves_head: bool = False
-    dated: bool = False
+    # Which prompts get the date: none, all, those with tools, or those without a system message.
+    dated: str = "none"
     renders_tools: bool = True
 
 
@@ -41,7 +42,9 @@ KINDS = {
     "strips_reasoning": Habits(thinks="reasoned"),  # Qwen3
     "rewrites_tool_loop": Habits("rejected", thinks="all"),  # Qwen3.5
     "moves_tools": Habits("rejected", rejects_two_users=True, moves_head=True),  # Mistral Nemo
-    "dated": Habits(dated=True),  # Llama 3.2
+    "dated": Habits(dated="all"),  # Llama 3.2
+    "dated_tools": Habits(dated="tools"),  # LFM2.5-VL
+    "dated_default": Habits(dated="no_system"),  # Mistral Medium 3.5
     "no_tools": Habits(names_developer=False, renders_tools=False),  # SmolLM2
 }
 
@@ -102,7 +105,8 @@ def _turns(messages, tools, habits, variables, today):
     messages = _arranged(messages, habits)
     if not habits.renders_tools:
         messages, tools = [message | {"tool_calls": None} for message in messages], None
-    front = [f"Today is {today}."] if habits.dated else []
+    is_dated = {"all": True, "tools": tools, "no_system": messages[0]["role"] != "system"}.get(habits.dated)
+    front = [f"Today is {today}."] if is_dated else []
     front += [f"{name}: {value}" for name, value in sorted(variables.items())]
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])
     back = [f"Call these as needed.\n<tools>\n{listing}\n</tools>"] if tools else []

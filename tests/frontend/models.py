@@ -18,6 +18,7 @@ _ARGUMENTS = '{"query": "Lisbon"}'
 _JSON = f'<tool_call>\n{{"name": "look_up", "arguments": {_ARGUMENTS}}}\n</tool_call>'
 _XML = "<tool_call>\n<function=look_up>\n<parameter=query>\nLisbon\n</parameter>\n</function>\n</tool_call>"
 _GLM = "<tool_call>look_up<arg_key>query</arg_key><arg_value>Lisbon</arg_value></tool_call>"
+_LLAMA = f'{{"name": "look_up", "parameters": {_ARGUMENTS}}}'
 _LISTED = f'[TOOL_CALLS][{{"name": "look_up", "arguments": {_ARGUMENTS}}}]'
 _NAMED = f"[TOOL_CALLS]look_up[ARGS]{_ARGUMENTS}"
 _HARMONY = f"<|channel|>commentary to=functions.look_up <|constrain|>json<|message|>{_ARGUMENTS}<|call|>"
@@ -54,7 +55,8 @@ MODELS = {
     "deepseek-v3_2": Model("DeepseekV32ForCausalLM", "deepseekv3_v6", _OLDER_DSML, mode="deepseek_v32"),
     "r1-distill": Model("Qwen2ForCausalLM", "deepseek_r1_distill", None),
     "gpt-oss": Model("GptOssForCausalLM", "gptoss", _HARMONY),
-    "llama-3_1": Model("LlamaForCausalLM", "llama3_1", f'{{"name": "look_up", "parameters": {_ARGUMENTS}}}'),
+    "llama-3_1": Model("LlamaForCausalLM", "llama3_1", _LLAMA),
+    "llama-3_2": Model("LlamaForCausalLM", "llama3_2", _LLAMA),
     "lfm2_5": Model(
         "Lfm2ForCausalLM", "lfm2_2_5", "<|tool_call_start|>[look_up(query='Lisbon')]<|tool_call_end|>"
     ),

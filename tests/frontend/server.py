@@ -5,10 +5,13 @@ It runs under vLLM's Python: `server.py FILE`, where the file lists each server'
 
 import asyncio
 import json
+import os
 import re
 import sys
+import time
 from collections import deque
 from copy import deepcopy
+from itertools import takewhile
 from pathlib import Path
 
 import uvicorn
@@ -37,7 +40,7 @@ class ScriptedEngine:
         self.vllm_config, self.model_config = config, config.model_config
         self.renderer = renderer_from_config(config)
         self.is_harmony = config.model_config.hf_config.model_type == "gpt_oss"
-        self.script, self.prompts = deque(), []
+        self.script, self.prompts, self.cached_ids = deque(), [], []
 
     def check_admission(self, n):
         pass
@@ -73,6 +76,10 @@ class ScriptedEngine:
     async def generate(self, prompt, params, request_id, **_):
         prompt_ids = prompt["prompt_token_ids"]
         self.prompts.append(prompt_ids)
+        # Its cache holds the latest prompt.
+        pairs = zip(self.cached_ids, prompt_ids[:-1], strict=False)
+        cached_tokens = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        self.cached_ids = prompt_ids
         plain = "<|channel|>final<|message|>Done." if self.is_harmony else "Done."
         whole = self.encode(self.script.popleft() if self.script else plain)
         ids = whole[: params.max_tokens]
@@ -80,7 +87,9 @@ class ScriptedEngine:
         for count, step in enumerate(steps, 1):
             why = None if count < len(steps) else "stop" if ids == whole else "length"
             output = CompletionOutput(0, self.decode(step), step, None, None, finish_reason=why)
-            yield RequestOutput(request_id, None, prompt_ids, None, [output], bool(why), num_cached_tokens=0)
+            yield RequestOutput(
+                request_id, None, prompt_ids, None, [output], bool(why), num_cached_tokens=cached_tokens
+            )
             await asyncio.sleep(0)
 
 
@@ -114,6 +123,20 @@ async def server_for(parser, words):
         prompts = [engine.decode(ids) for ids in engine.prompts]
         engine.script, engine.prompts = deque(await request.json()), []
         return prompts
+
+    if engine.is_harmony:
+        # The real model's tokenizer has Harmony's vocabulary, and the small one that stands for it has not.
+        @app.post("/detokenize")
+        async def detokenize(request: Request):
+            return {"prompt": engine.decode((await request.json())["tokens"])}
+
+        app.router.routes.insert(0, app.router.routes.pop())
+
+    @app.post("/time_zone")
+    async def time_zone(request: Request):
+        """For every server of the process."""
+        os.environ["TZ"] = await request.json()
+        time.tzset()
 
     return uvicorn.Server(uvicorn.Config(app, args.host, args.port, log_level="warning", lifespan="off"))
 

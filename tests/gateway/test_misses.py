@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 
 from gateway.ledger.causes import CAUSES
 from tests.fakes.background import wait_until
-from tests.fakes.engine import FakeEngine
+from tests.fakes.engine import FakeEngine, day
 from tests.fakes.template import MODEL
 from tests.support import faults
 from tests.support.gateway import RunningGateway
@@ -34,7 +34,7 @@ def test_a_first_call_is_cold_and_a_warm_one_has_no_cause(start):
     [
         ("evicted", lambda gateway, engine: engine.evict()),
         ("replica_restarted", lambda gateway, engine: gateway.restart(engine)),
-        ("template_rewrote", lambda gateway, engine: setattr(engine, "today", "3 March 2026")),
+        ("date_changed", lambda gateway, engine: setattr(engine, "today", day(1))),
     ],
 )
 def test_the_engines_own_doing(start, cause, strike):

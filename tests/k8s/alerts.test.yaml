@@ -24,6 +24,10 @@ tests:
       # All is lost, but it is next to nothing.
       - {series: 'warmline_prefill_seconds_total{$G,model="idle",kind="spent"}', values: 0+1x70}
       - {series: 'warmline_prefill_seconds_total{$G,model="idle",kind="lost"}', values: 0+1x70}
+      # Midnight, for a template that writes the date.
+      - {series: 'warmline_prefill_seconds_total{$G,model="dated",kind="spent"}', values: 0+0x10 0+300x9 2700+0x49}
+      - {series: 'warmline_prefill_seconds_total{$G,model="dated",kind="lost"}', values: 0+0x10 0+200x9 1800+0x49}
+      - {series: 'warmline_lost_tokens_total{$G,model="dated",cause="date_changed"}', values: 0+0x10 0+99x9 891+0x49}
       - {series: 'vllm:num_preemptions_total{$E,pod="e"}', values: 0+1x70}
       - {series: 'warmline_discovery_up{$G,pod="a",source="s"}', values: 1+0x62 0 0 1+0x5}
       - {series: 'warmline_ledger_pending_rows{$G,pod="a",place="memory"}', values: 20+0x70}

@@ -6,7 +6,7 @@ import re
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.fakes.background import wait_until
-from tests.fakes.engine import FakeEngine
+from tests.fakes.engine import FakeEngine, day
 from tests.k8s.programs import ROOT, of_kind, rendered, require, run
 from tests.k8s.queries import selectors
 from tests.support.gateway import RunningGateway
@@ -69,14 +69,16 @@ def test_every_query_parses_and_names_only_the_metrics_that_are_checked(tmp_path
 
 def test_the_gateway_exports_each_metric_with_the_labels_that_are_matched(tmp_path):
     with (
-        FakeEngine() as engine,
+        FakeEngine(template="dated") as engine,
         RunningGateway([engine.url], tmp_path, discover=[f"dns://localhost:{engine.port}"]) as gateway,
     ):
         talk = Talk(gateway.wait_for_replicas()).after(1)
         engine.evict()
+        gateway.row_of(talk.ask())
+        gateway.set_date(day(1), engine)
         talk.ask()
         gateway.chat([user("hi")], stream=True)
-        gateway.rows(3)
+        gateway.rows(4)
         gateway.http.get("/v1/models", headers={"origin": "https://example.com"})
         wait_until(lambda: 'cause="evicted"' in gateway.http.get("/metrics").text)
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)

@@ -122,37 +122,13 @@ def test_cpu_threads_are_divided(monkeypatch, model, replicas, given, threads):
     assert "--enforce-eager" in launches[0].flags
 
 
-UNLESS_GIVEN = "{% if not date_string is defined %}{% set date_string = DATE %}{% endif %}"
-
-
-@pytest.mark.parametrize(
-    ("template", "given", "arguments"),
-    [
-        (UNLESS_GIVEN.replace("DATE", "strftime_now('%d %b %Y')"), [], '{"date_string": "unknown"}'),
-        (UNLESS_GIVEN.replace("DATE", "strftime_now('%F')"), ["--default-chat-template-kwargs={}"], "{}"),
-        (UNLESS_GIVEN.replace("DATE", "'26 Jul 2024'"), [], None),
-        ("{{ strftime_now('%d %B %Y') }}", [], None),
-    ],
-    ids=["takes a date", "the operator's choice", "never changes", "takes none"],
-)
-def test_a_date_is_pinned_where_the_template_takes_one(model, template, given, arguments):
-    Path(model, "chat_template.jinja").write_text(template)
-    [planned] = plan_launches([model, *given], Progress())
-    assert ExtraFlags(planned.flags).value("--default-chat-template-kwargs") == arguments
-
-
-def test_a_date_is_pinned_in_the_operators_own_template(model, tmp_path):
-    (tmp_path / "own.jinja").write_text(UNLESS_GIVEN.replace("DATE", "strftime_now('%F')"))
-    [planned] = plan_launches([model, "--chat-template", str(tmp_path / "own.jinja")], Progress())
-    assert "date_string" in ExtraFlags(planned.flags).value("--default-chat-template-kwargs")
-
-
-@pytest.mark.parametrize(("given", "date"), [(None, "unknown"), ("", "")])
-def test_harmonys_date_is_pinned_unless_the_operator_says(monkeypatch, model, given, date):
+def test_a_template_keeps_its_date(monkeypatch, model):
     monkeypatch.delenv("VLLM_SYSTEM_START_DATE", raising=False)
-    if given is not None:
-        monkeypatch.setenv("VLLM_SYSTEM_START_DATE", given)
-    assert plan_launches([model], Progress())[0].environment["VLLM_SYSTEM_START_DATE"] == date
+    dated = "{% if not date_string is defined %}{% set date_string = strftime_now('%F') %}{% endif %}"
+    Path(model, "chat_template.jinja").write_text(dated)
+    [planned] = plan_launches([model], Progress())
+    assert ExtraFlags(planned.flags).value("--default-chat-template-kwargs") is None
+    assert "VLLM_SYSTEM_START_DATE" not in planned.environment
 
 
 def test_vllm_is_asked_for_its_flags_once_until_it_changes(sandbox, model):

@@ -14,7 +14,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 from tests.fakes.background import wait_until
-from tests.fakes.engine import FakeEngine
+from tests.fakes.engine import FakeEngine, day
 from tests.fakes.template import MODEL, render, text_of
 from tests.support.gateway import RunningGateway
 from tests.support.recording import conversations_in
@@ -32,7 +32,7 @@ class Scene:
 
     FAULTS = (
         *("model_changed", "system_changed", "tools_changed", "parameters_changed", "history_edited"),
-        *("client_window", "moved", "evicted", "replica_restarted", "template_rewrote"),
+        *("client_window", "moved", "evicted", "replica_restarted", "date_changed"),
     )
 
     def __init__(self, gateway, engines, recorded, rng, model):
@@ -77,8 +77,9 @@ class Scene:
     def replica_restarted(self):
         self.gateway.restart(self.engine)
 
-    def template_rewrote(self):
-        self.engine.today = f"day {self.rng.random()}"
+    def date_changed(self):
+        dated = [engine for engine in self.engines if engine.template == "dated"]
+        self.gateway.set_date(f"{day(0)}, day {int(self.rng.random() * 10**6)}", *dated)
 
     def _edit(self, message):
         text = text_of(message)

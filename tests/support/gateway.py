@@ -53,6 +53,14 @@ class RunningGateway:
         engine.healthy = True
         self.wait_for_replicas()
 
+    def set_date(self, today, *engines):
+        """Give fake engines whose template writes the date a new one, and wait until that is seen."""
+        replicas = [self.app._fleet.replicas[engine.url] for engine in engines]
+        before = [replica.dates.current for replica in replicas]
+        for engine in engines:
+            engine.today = today
+        wait_until(lambda: all(now.dates.current != was for now, was in zip(replicas, before, strict=True)))
+
     def chat(self, messages, headers=None, **fields):
         body = {"model": MODEL, "messages": messages, **fields}
         return self.http.post("/v1/chat/completions", json=body, headers=headers)

@@ -35,6 +35,8 @@
     sum by (model) (rate(warmline_prefill_seconds_total{$GATEWAY,kind="lost"}[30m])) > 0.05
     and sum by (model) (rate(warmline_prefill_seconds_total{$GATEWAY,kind="lost"}[30m]))
     / sum by (model) (rate(warmline_prefill_seconds_total{$GATEWAY,kind="spent"}[30m])) > 0.4
+    unless sum by (model) (rate(warmline_lost_tokens_total{$GATEWAY,cause="date_changed"}[30m]))
+    / sum by (model) (rate(warmline_lost_tokens_total{$GATEWAY}[30m])) > 0.5
   for: 30m
   labels: {severity: warning}
   annotations: {summary: "Over 40% of the prefill time of {{ $labels.model }} repeats earlier work."}

@@ -32,7 +32,7 @@ COMMITS = {1: "8625c64"}
 TAGS = {
     Visit: "conversation session head family at_s id parent replica prompt_tokens open detour",
     Trace: "sketch seat input_tokens turn homes ended_s called warmed_cut shadow shadow_tokens held_tokens",
-    Seat: "replica boot rendering",
+    Seat: "replica boot rendering date",
     Sketch: "model parameters rules instructions systems watch tool_set tool_order tools tool_meanings "
     "meanings spellings argument_orders answered cut summarised written drafts passing_tokens edited",
     ClockWatch: "clocks readings proven withdrawn",

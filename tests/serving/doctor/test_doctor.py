@@ -15,7 +15,7 @@ from gateway.ledger.rollups import add_calls
 from gateway.store.folder import open_store
 from serving.doctor import access, sharing
 from serving.doctor.cache import Reuse, judge_reuse
-from serving.doctor.template import holds_date
+from serving.doctor.template import judge_date
 from tests.fakes import engine as fake
 from tests.fakes import template
 from tests.fakes.background import wait_until
@@ -25,8 +25,6 @@ from tests.support.gateway import RunningGateway
 from tests.support.messages import system, user
 from tests.support.talk import calling
 from warmline.cli import app
-
-TODAY = date.today().strftime("%d %b %Y")
 
 
 class FakeEngine(fake.FakeEngine):
@@ -90,8 +88,8 @@ def engine_with(attributes=None, **options):
         ({}, {"has_metrics": False, "tokenizes": False}, {"metrics": "warning"}),
         ({}, {"healthy": False}, {"reach": "fault"}),
         ({"api_key": "not given"}, {}, {"reach": "fault"}),
-        ({"template": "dated"}, {"today": TODAY}, {"date": "warning"}),
-        ({"template": "dated"}, {"today": "unknown"}, {}),
+        ({"template": "dated"}, {}, {}),
+        ({"template": "dated_tools"}, {"today": "2 March 2026, 17:12"}, {"date": "warning"}),
         ({"template": "strips_reasoning"}, {}, {"append-only": "warning"}),
         ({"template": "rewrites_tool_loop"}, {}, {"append-only": "warning"}),
         ({"template": "moves_tools"}, {}, {"append-only": "warning"}),
@@ -205,18 +203,33 @@ def test_a_note_that_no_flag_can_help_is_only_a_warning():
 
 
 @pytest.mark.parametrize(
-    ("text", "holds"),
+    ("text", "level", "words"),
     [
-        ("Today Date: 02 Mar 2026", True),
-        ("Current date: 2026-03-02", True),
-        ("March 1, 2026", True),
-        ("2026年3月3日", True),
-        ("Today Date: 26 Jul 2024", False),
-        ("Knowledge cutoff: January 2026", False),
+        ("Today Date: 02 Mar 2026", "ok", "one miss a day"),
+        ("Current date: 2026-03-02", "ok", "one miss a day"),
+        ("March 1, 2026", "ok", "one miss a day"),
+        ("2026年3月3日", "ok", "one miss a day"),
+        ("Today Date: 26 Jul 2024", "ok", "does not write"),
+        ("Knowledge cutoff: January 2026", "ok", "does not write"),
+        ("Current date: 2026-03-02 17:12:40", "warning", "time of day"),
+        ("It is 5:12 PM.", "warning", "time of day"),
+        ("Today Date: unknown", "warning", "unknown"),
     ],
 )
-def test_dates(text, holds):
-    assert holds_date(text, date(2026, 3, 2)) == holds
+def test_dates(text, level, words):
+    finding = judge_date(text, date(2026, 3, 2))
+    assert finding.level == level and words in finding.message
+
+
+def test_midnight_between_two_probes_is_no_fault(running, troubles):
+    engine, other = (running(FakeEngine(template="dated")) for _ in range(2))
+
+    def reply(_):
+        engine.today = other.today = fake.day(1) if len(engine.received) >= 2 else engine.today
+
+    engine.reply = reply
+    assert troubles(engine, other) == {}
+    assert engine.today == fake.day(1)
 
 
 def test_probes_are_few_small_and_salted_anew(running, troubles):
