@@ -24,6 +24,8 @@ AnyReport = TypeVar("AnyReport", bound=Report)
 _HOUR_S = 3600
 # A template's own first block can come before a call's new start.
 _MOST_CACHED_WHEN_OFF = 0.1
+# A gateway's health checks are within this share of a run's tokens.
+_MOST_OTHER_WORK = 0.02
 
 
 def p95(values: Iterable[float]) -> float:
@@ -157,7 +159,11 @@ def needs_own_baseline(result: Result, report: Report) -> bool:
 
 def with_own_baseline(result: Result, uncached: Result) -> Result:
     """`uncached` is the same arm, played so that nothing is cached."""
-    if uncached.failed_calls or uncached.other_calls or is_shorter(result, uncached):
+    if uncached.failed_calls or is_shorter(result, uncached):
+        return result
+    sent, prefilled = (uncached.per_turn[name].mean for name in ("sent_tokens", "prefilled_tokens"))
+    # Other work on the engines would make the baseline slower, and so the saving larger.
+    if prefilled > (1 + _MOST_OTHER_WORK) * sent:
         return result
 
     def joined(own: Figures, baseline: Figures) -> Figures:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from bench.measure.client import Answer
+from bench.measure.counters import Prefills
 from bench.measure.launched import without_secrets
 from bench.measure.load import SERIAL, Load
 from bench.measure.play import Run, Sample
@@ -113,10 +114,17 @@ def test_removed_text_is_told_in_every_form_of_a_report_and_is_no_saving(tmp_pat
     assert "removed" not in tables.render(report_of(ARMS))
 
 
+def uncached_beside(other_tokens):
+    (played := run(0, 7, last_tokens=500)).prefills = Prefills(3, 14, 1500 + other_tokens, 0)
+    return played
+
+
 @pytest.mark.parametrize(
     ("uncached", "saved_s"),
     [
         (run(0, 7, last_tokens=500), Spread(6, 6, 6)),
+        (uncached_beside(other_tokens=10), Spread(6, 6, 6)),
+        (uncached_beside(other_tokens=400), None),
         (run(0, 7, last_tokens=900), None),
         (run(0, 7, ["500"], last_tokens=500), None),
     ],
