@@ -16,32 +16,46 @@ _SLASHED = re.compile(r"(?<![\w.-])[\w.-]+(?:/[\w.-]+)+")
 _EXTENSION = re.compile(r"\w\.[A-Za-z]\w{0,7}$")
 # The most parts of a path that are compared, from its end.
 _PATH_PARTS = 16
+_VALUE_CHARS = range(3, 65)
 
 
-def _identifiers(text: str) -> set[str]:
-    return set(filter(_NOT_PROSE.search, set(_LONG_WORD.findall(text))))
+def _identifiers(texts: Sequence[str]) -> set[str]:
+    return {word for text in texts for word in _LONG_WORD.findall(text) if _NOT_PROSE.search(word)}
 
 
-def _paths(text: str) -> set[str]:
-    found = (each.rstrip(".").split("/")[-_PATH_PARTS:] for each in set(_SLASHED.findall(text)))
+def _paths(texts: Sequence[str]) -> set[str]:
+    found = (each.rstrip(".").split("/")[-_PATH_PARTS:] for text in texts for each in _SLASHED.findall(text))
     named = ([part for part in parts if part.strip(".")] for parts in found if _EXTENSION.search(parts[-1]))
     return {"/".join(parts) for parts in named if len(parts) > 1}
 
 
-def _path_endings(text: str) -> set[str]:
+def _short_values(texts: Sequence[str]) -> set[str]:
+    return {text for text in map(str.strip, texts) if len(text) in _VALUE_CHARS and "\n" not in text}
+
+
+def _has_words(text: str, name: str) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
+
+
+def _has_path(text: str, name: str) -> bool:
     """A text with `/repo/src/app.py` also gives the model `src/app.py`."""
-    paths = (path.split("/") for path in _paths(text))
-    return {"/".join(parts[start:]) for parts in paths for start in range(len(parts) - 1)}
+    return any(f"/{path}".endswith(f"/{name}") for path in _paths([text]))
 
 
 class Definition(NamedTuple):
-    used_in: Callable[[str], set[str]]
-    held_by: Callable[[str], set[str]]
+    # From the values of a message's arguments.
+    used_in: Callable[[Sequence[str]], set[str]]
+    has: Callable[[str, str], bool]
+
+    def is_held(self, name: str, texts: Sequence[str]) -> bool:
+        # The plain search spares the patterns nearly all of a long prompt.
+        return any(self.has(text, name) for text in texts if name in text)
 
 
 DEFINITIONS = {
-    "identifiers": Definition(_identifiers, _identifiers),
-    "paths": Definition(_paths, _path_endings),
+    "identifiers": Definition(_identifiers, _has_words),
+    "paths": Definition(_paths, _has_path),
+    "values": Definition(_short_values, _has_words),
 }
 
 
@@ -49,25 +63,22 @@ def names_taken(
     messages: Sequence[Message], tools: Sequence[Tool], definition: Definition
 ) -> dict[int, set[str]]:
     """By the position of each assistant message, the names in its calls that only results had held."""
-    in_results, elsewhere, taken = set[str](), definition.held_by("\n".join(_values(tools))), {}
+    results, others, taken = list[str](), list(_values(tools)), {}
     for position, message in enumerate(messages):
         arguments = _arguments(message)
-        if names := (definition.used_in(arguments) & in_results) - elsewhere:
+        new = (name for name in definition.used_in(arguments) if not definition.is_held(name, others))
+        if names := {name for name in new if definition.is_held(name, results)}:
             taken[position] = names
-        holder = in_results if message["role"] == "tool" else elsewhere
-        holder |= definition.held_by(f"{text_of(message)}\n{arguments}")
+        (results if message["role"] == "tool" else others).extend([text_of(message), *arguments])
     return taken
 
 
 def names_lost(names: set[str], prompt: Sequence[Message], definition: Definition) -> set[str]:
-    texts = [f"{text_of(message)}\n{_arguments(message)}" for message in prompt]
-    # The plain search spares the patterns nearly all of a long prompt.
-    return {
-        name for name in names if not any(name in definition.held_by(text) for text in texts if name in text)
-    }
+    texts = [text for message in prompt for text in (text_of(message), *_arguments(message))] if names else []
+    return {name for name in names if not definition.is_held(name, texts)}
 
 
-def _arguments(message: Message) -> str:
+def _arguments(message: Message) -> list[str]:
     """Decoded, since in JSON a name after a line break would seem to start with an `n`."""
     texts = []
     for call in message.get("tool_calls") or ():
@@ -76,12 +87,12 @@ def _arguments(message: Message) -> str:
             texts += list(_values(json.loads(arguments) if isinstance(arguments, str) else arguments))
         except (ValueError, RecursionError):
             texts.append(str(arguments))
-    return "\n".join(texts)
+    return texts
 
 
 def _values(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _values(each)
-    else:
+    elif value is not None and not isinstance(value, bool):
         yield str(value)
