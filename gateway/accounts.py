@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from gateway.api.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
+from gateway.api.removal import Removed
 from gateway.background.chores import Chores
 from gateway.call import Attempt, Call
 from gateway.conversation.message import parse_message
@@ -18,6 +19,7 @@ from gateway.ledger.places import place_of
 from gateway.ledger.trace import Trace
 from gateway.ledger.turns import turn_number
 from gateway.memory import Memory
+from gateway.prompt.composer import Prompt
 from gateway.replicas.fleet import Fleet
 from gateway.verdicts import Verdict, compared, judge, seat_of
 
@@ -61,9 +63,11 @@ class Accountant:
 
     async def closing_fields(self, call: Call) -> Mapping[str, Any]:
         """What to add to the response's end, by when every engine has given its usage."""
-        if not call.request.comparison_id:
-            return {}
-        return {"prompt_cache_diagnostics": await self._diagnostics(call, call.request.comparison_id)}
+        prompt = call.attempts[-1].prompt
+        fields = _removed(prompt).as_fields() if prompt.edits.removes else {}
+        if call.request.comparison_id:
+            fields["prompt_cache_diagnostics"] = await self._diagnostics(call, call.request.comparison_id)
+        return fields
 
     def close(self, call: Call) -> list[Entry]:
         """Write a row for each attempt, and give them. The call's own entry is the last."""
@@ -167,6 +171,18 @@ class Accountant:
         if miss is None and attempt.reply.cached_tokens is None:
             return UNAVAILABLE
         return prompt_cache_diagnostics(miss, before.left_tokens)
+
+
+def _removed(prompt: Prompt) -> Removed:
+    edits, passed = prompt.edits, prompt.history[: prompt.window.start]
+    return Removed(
+        tokens=edits.tokens_removed,
+        capped_results=edits.capped,
+        cleared_results=edits.cleared,
+        dropped_messages=edits.dropped,
+        dropped_results=sum([message.role == "tool" for message in passed]),
+        shortened_messages=edits.shortened,
+    )
 
 
 def _turn(call: Call) -> int:

@@ -21,6 +21,7 @@ from gateway.api.errors import (
     unavailable,
 )
 from gateway.api.relay import Hooks, read_whole, relay
+from gateway.api.removal import overflow_advice
 from gateway.api.reply import Reply
 from gateway.api.request import PATHS
 from gateway.api.text_only import OPENING, TextAnswer
@@ -57,6 +58,15 @@ class Dispatcher:
     on_placed: Callable[[Call, str], None]
 
     async def deliver(self, call: Call) -> None:
+        try:
+            await self._deliver(call)
+        except ContextOverflow as overflow:
+            if call.request.dialect != "chat":
+                raise
+            raise await _explained(overflow, call) from None
+        await call.draft.served(call.attempts[-1].reply.input_tokens or 0)
+
+    async def _deliver(self, call: Call) -> None:
         trip = call.draft.prompt.trip
         is_guarded = bool(trip and trip.enforced)
         if hosted := self.fleet.hosted.get(call.request.model):
@@ -101,7 +111,8 @@ class Dispatcher:
             call.attempts[-1].output_s = time.monotonic()
             await self.accountant.announce(call)
 
-        hooks = Hooks(on_output, partial(self.accountant.closing_fields, call))
+        has_fields = bool(call.request.comparison_id) or call.draft.prompt.edits.removes
+        hooks = Hooks(on_output, partial(self.accountant.closing_fields, call), has_fields)
         await relay(call.request, response, call.attempts[-1].reply, call.client, hooks)
 
     async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
@@ -146,7 +157,9 @@ class Dispatcher:
         model, visit, previous = call.request.model, call.identity.visit, call.identity.previous
         if previous and previous.sketch.model != model and not call.attempts:
             visit.replica, visit.prompt_tokens = previous.homes.get(model), 0
-        keep_alive, since_s = call.client.keep_alive if call.request.stream else None, time.monotonic()
+        # Clients compact at an overflow that comes as a status, and not at one inside a stream.
+        may_open = call.request.stream and call.draft.prompt.tokens <= call.model.offered_tokens
+        keep_alive, since_s = call.client.keep_alive if may_open else None, time.monotonic()
         try:
             lease = await self.admission.enter(demand_of(call), partial(self._replicas, call), keep_alive)
         finally:
@@ -191,6 +204,19 @@ class Dispatcher:
             if failure and attempt.ended_s and not isinstance(failure, ReplicaUnreachable | ReplicaDeclined):
                 standing = self.fleet.replicas[attempt.replica].standing
                 standing.blamed(f"its calls fail: it {failure}", attempt.ended_s, time.monotonic())
+
+
+async def _explained(overflow: ContextOverflow, call: Call) -> ContextOverflow:
+    translator, context_tokens = call.client.translator, call.model.offered_tokens
+    advice = overflow_advice(
+        await call.draft.would_fit_if_cut(),
+        translator.cut_request if translator else None,
+        call.request.truncation == "disabled",
+    )
+    explained = ContextOverflow(f"{overflow.message} {advice}", "messages")
+    if call.draft.prompt.tokens > context_tokens:
+        explained.sizes = f"{call.draft.prompt.tokens} tokens > {context_tokens} maximum. "
+    return explained
 
 
 async def _read(call: Call, _: Lease | None, response: Response) -> bytes:

@@ -23,11 +23,14 @@ from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.effort import TooMuchWork, within
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
+from gateway.prompt.shaper import CutTerms
 from gateway.prompt.sketch import Sketch
 from gateway.prompt.stabilise import Stable, as_it_came, stabilise
 from gateway.prompt.summary import Written
 from gateway.prompt.transcript import Inputs, Transcript, parameter_marks
 from gateway.prompt.window import MAX_FORCED_DEPTH
+from gateway.replicas.fit import is_in_doubt, is_too_long, may_fit
+from gateway.replicas.fleet import Fleet
 from gateway.replicas.media import MediaCounter
 from gateway.replicas.model import ServedModel
 from gateway.store.cuts import ForcedCuts
@@ -64,6 +67,13 @@ class Draft:
         """Shorten the prompt after the engine refused it as too long. False when nothing more can go."""
         return False
 
+    async def would_fit_if_cut(self) -> bool:
+        """Whether a prompt that may not be cut, and was refused as too long, could have been cut to fit."""
+        return False
+
+    async def served(self, input_tokens: int) -> None:
+        """The engine has answered, and counted this many."""
+
 
 @dataclass(slots=True)
 class ChatDraft(Draft):
@@ -73,9 +83,12 @@ class ChatDraft(Draft):
     policy: Policy
     lessons: Lessons
     cuts: ForcedCuts
+    fleet: Fleet
     # As `shape` left them.
     stable: Stable = field(init=False)
     written: Written = field(init=False)
+    # Whether the prompt is whole on the engine's word, against the gateway's count.
+    _fits: bool = False
 
     @property
     def sent_chars(self) -> int:
@@ -94,6 +107,11 @@ class ChatDraft(Draft):
         chain = self.transcript.chain
         if not chain or not self.policy.windowed or self.policy.observe:
             return False
+        if self._fits:
+            await self._remember_overflow(self.policy)
+            whole, self.prompt = self.prompt, await self._composed(self.policy, {})
+            if self.prompt.window.tokens < whole.window.tokens:
+                return True
         for depth in range(1, MAX_FORCED_DEPTH + 1):
             prompt = await self._composed(self.policy, {len(chain) - 1: depth})
             if prompt.window.tokens < self.prompt.window.tokens:
@@ -103,6 +121,17 @@ class ChatDraft(Draft):
                 self.prompt = prompt
                 return True
         return False
+
+    async def served(self, input_tokens: int) -> None:
+        # The operator may have allowed less context than the model has.
+        if self._fits and is_too_long(input_tokens, self.model):
+            await self._remember_overflow(self.policy)
+
+    async def would_fit_if_cut(self) -> bool:
+        if self.policy.windowed and not self.policy.observe:
+            return False
+        bare = await self._composed(Policy(), {len(self.transcript.chain) - 1: MAX_FORCED_DEPTH})
+        return bare.tokens < min(self.prompt.tokens, self.model.counter.context_tokens)
 
     async def _shape(self, policy: Policy, previous: Sketch | None) -> None:
         transcript = self.transcript
@@ -114,15 +143,34 @@ class ChatDraft(Draft):
         else:
             self.stable = as_it_came(transcript)
         self.written = await self.lessons.written(transcript, policy, previous)
+        self._fits = False
         self.prompt = await self._composed(policy, {})
+        if self.prompt.edits.removes and not policy.acts_ahead:
+            await self._keep_whole_if_it_fits(policy)
+
+    async def _keep_whole_if_it_fits(self, policy: Policy) -> None:
+        transcript = self.stable.transcript
+        if is_in_doubt(transcript, self.model, self.cuts.along(transcript.chain, self._terms(policy))):
+            cut, self._fits = self.prompt, True
+            self.prompt = await self._composed(policy, {})
+            fields = self.request.rendered | self.prompt.changed_fields
+            if not await may_fit(self.fleet, transcript, self.model, fields):
+                self.prompt = cut
+                await self._remember_overflow(policy)
+
+    async def _remember_overflow(self, policy: Policy) -> None:
+        """As a cut of no depth: later calls then go by the gateway's count, and need not ask again."""
+        self._fits = False
+        await self.cuts.remember(self.transcript.chain[-1], self._terms(policy), 0, self.tenant, self.began_s)
 
     async def _composed(self, policy: Policy, new_cuts: Mapping[int, int]) -> Prompt:
         forced = {**self.cuts.along(self.transcript.chain, self._terms(policy)), **new_cuts}
         trip = tripped(self.transcript.history, policy, self.request.tools_are_optional)
         refused = self.model.capabilities.refused if self.request.translated else frozenset()
         composer = Composer(self.model.shaper, self.model.counter, self.model.traits, refused)
+        terms = CutTerms({} if self._fits else forced, self._fits, self.request.kept_tools)
         return await _run(
-            self.request, partial(composer.compose, self.stable, policy, forced, self.written, trip)
+            self.request, partial(composer.compose, self.stable, policy, terms, self.written, trip)
         )
 
     def _terms(self, policy: Policy) -> bytes:
@@ -138,9 +186,10 @@ class Drafter:
         lessons: Lessons,
         cuts: ForcedCuts,
         peers: Peers,
-        media: MediaCounter,
+        fleet: Fleet,
     ) -> None:
-        self._lessons, self._cuts, self._peers, self._media = lessons, cuts, peers, media
+        self._lessons, self._cuts, self._peers = lessons, cuts, peers
+        self._fleet, self._media = fleet, MediaCounter(fleet)
         self._seed = cache(partial(seed_for, secret))
         self._text_trails = TextTrails(settings.tree_bytes // 16, peers.tell)
         peers.on(TextEnd, lambda _, ended: self._text_trails.note(ended))
@@ -153,8 +202,10 @@ class Drafter:
             trail = self._text_trails.trail(seed, request.model, request.prompt)
             # The size only weighs on placement, so three bytes a token will do.
             return Draft(request, trail, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ()))
-        if not request.may_window:
-            policy = policy.without_window()
+        # Clients of the other APIs expect an overflow, and then compact by themselves.
+        cuts_unasked = policy.acts_ahead or not request.translated
+        if request.truncation == "disabled" or not (request.truncation or cuts_unasked):
+            policy = policy.whole()
         inputs = Inputs(request.model, request.messages, request.tools, request.parameters)
         try:
             transcript = await _run(request, partial(model.reader.read, seed, inputs, policy.volatile))
@@ -174,6 +225,7 @@ class Drafter:
             policy,
             self._lessons,
             self._cuts,
+            self._fleet,
         )
 
 

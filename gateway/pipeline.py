@@ -97,8 +97,10 @@ class Pipeline:
         if client.translator:
             body = await client.translator.chat_body(body)
         request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+        if not client.translator:
+            return request
         # A translator takes the engine's chunks as they are.
-        return replace(request, running_usage=True, translated=True) if client.translator else request
+        return replace(request, running_usage=True, translated=True, kept_tools=client.translator.kept_tools)
 
     def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
         """The request as its tenant may send it, and the model that it is for."""

@@ -21,7 +21,6 @@ from gateway.peers.link import linked
 from gateway.pipeline import Pipeline
 from gateway.recorder import Recorder
 from gateway.replicas.fleet import Fleet
-from gateway.replicas.media import MediaCounter
 from gateway.replicas.upstream import Upstream
 from gateway.store.contexts import Contexts
 from gateway.store.cuts import ForcedCuts
@@ -63,7 +62,7 @@ async def running_pipeline(
     facts = Facts(errands, settings.tree_bytes // 16)
     lessons = Lessons(facts, duties, peers)
     cuts = ForcedCuts(store.database, peers)
-    drafter = Drafter(settings, store.secret, lessons, cuts, peers, MediaCounter(fleet))
+    drafter = Drafter(settings, store.secret, lessons, cuts, peers, fleet)
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, admission.scheduler, drafter, memory, own_calls, background, peers)
     accountant = Accountant(fleet, memory, meter, duties, write)

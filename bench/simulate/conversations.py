@@ -19,6 +19,7 @@ from gateway.conversation.trail import link
 from gateway.conversation.tree import ConversationTree
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.policy import Policy
+from gateway.prompt.shaper import CutTerms
 from gateway.prompt.stabilise import Shared, stabilise
 from gateway.prompt.summary import Written
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
@@ -65,7 +66,7 @@ class _Player:
             visit = tree.identify(transcript.trail, None, 0.0)
             tree.add_reply(transcript.trail, visit, reply.digest)
             stable = stabilise(transcript, sketch, Shared(), self._model.reader, 0.0)
-            prompt = self._composer.compose(stable, Policy(), {}, Written(), None)
+            prompt = self._composer.compose(stable, Policy(), CutTerms(), Written(), None)
             call = self._call(prompt, transcript, prompt.messages or messages[:end], reply)
             if script:
                 pauses_s = _TOOL_PAUSES_S if script[-1].calls_tool else _USER_PAUSES_S

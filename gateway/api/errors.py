@@ -45,11 +45,12 @@ class ApiError(Exception):
         kind = _ANTHROPIC_KINDS.get(
             self.status, "api_error" if self.status >= 500 else "invalid_request_error"
         )
-        # At these words, Claude Code compacts its history.
-        opening = "prompt is too long: " if self.code == "context_length_exceeded" else ""
-        error = {"type": kind, "message": opening + self.message, "code": self.code}
+        error = {"type": kind, "message": self._anthropic_message(), "code": self.code}
         details = {"details": self.details} if self.details else {}
         return {"type": "error", "error": error | details, "request_id": request_id}
+
+    def _anthropic_message(self) -> str:
+        return self.message
 
 
 class ContextOverflow(ApiError):
@@ -57,6 +58,11 @@ class ContextOverflow(ApiError):
         super().__init__(400, message, code="context_length_exceeded", param=param)
         # Older vLLM refuses a prompt that fits if `max_tokens` does not fit after it.
         self.counts_output = bool(_REQUESTED_OUTPUT.search(message))
+        self.sizes = ""
+
+    def _anthropic_message(self) -> str:
+        # At these words Claude Code compacts its history, and the sizes tell it by how much.
+        return f"prompt is too long: {self.sizes}{self.message}"
 
 
 class ClientLeft(Exception):

@@ -19,6 +19,7 @@ class Hooks(NamedTuple):
 
     on_output: Callable[[], Awaitable[None]]
     closing_fields: Callable[[], Awaitable[Mapping[str, Any]]]
+    has_closing_fields: bool
 
 
 async def read_whole(response: Response, reply: Reply) -> bytes:
@@ -64,7 +65,7 @@ async def _relay_stream(
                     await hooks.on_output()
                 if event.choices and ending:
                     unsent += _released(request, ending, {})
-                if request.comparison_id and (ending or any(c.finish_reason for c in event.choices or ())):
+                if hooks.has_closing_fields and (ending or any(c.finish_reason for c in event.choices or ())):
                     ending.append((event, data))
                 else:
                     unsent += _as_asked(request, event, data)

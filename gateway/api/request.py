@@ -84,7 +84,7 @@ class Request:
     # Whether the client asked for usage at the end of a stream, and on every chunk.
     final_usage: bool
     running_usage: bool
-    may_window: bool
+    truncation: Literal["auto", "disabled"] | None
     batch: bool
     policy: str | None
     # A session header can place a call. A cache key, often shared by a whole app, only names it.
@@ -104,6 +104,8 @@ class Request:
     salted: bool = False
     # Whether the gateway wrote it, for a client of another API.
     translated: bool = False
+    # The tools whose results the client wants never cleared.
+    kept_tools: frozenset[str] = frozenset()
 
     @property
     def renaming(self) -> dict[str, str]:
@@ -124,6 +126,13 @@ class Request:
     @property
     def parameters(self) -> dict[str, Raw]:
         return {name: self.fields[name] for name in _PARAMETERS if self.fields.get(name, NULL) != NULL}
+
+    @property
+    def rendered(self) -> dict[str, Any]:
+        """The fields that the chat template reads."""
+        names = (name for name in ("tools", *_PARAMETERS) if name not in ("cache_salt", "prompt_logprobs"))
+        given = {name: self.fields[name] for name in names if self.fields.get(name, NULL) != NULL}
+        return {"messages": self.messages, **given}
 
     @property
     def tools_are_optional(self) -> bool:
@@ -171,7 +180,7 @@ def decode_request(
         stream=bool(options.stream),
         final_usage=bool(usage.include_usage),
         running_usage=bool(usage.include_usage and usage.continuous_usage_stats),
-        may_window=options.truncation != "disabled",
+        truncation=options.truncation,
         batch=_is_batch(options, headers),
         policy=headers.get("x-warmline-policy"),
         session=session and safe_name(session),

@@ -132,7 +132,7 @@ class WireMessage(Struct):
 
 
 class Message(Struct, frozen=True, gc=False):
-    """What decisions need to know of a message. It holds no text, so it is cheap to remember."""
+    """What decisions need to know of a message. It holds no content, so it is cheap to remember."""
 
     role: Role
     digest: bytes
@@ -151,6 +151,7 @@ class Message(Struct, frozen=True, gc=False):
     has_fence: bool = False
     # A hash of each image or clip that it holds.
     inline_media: tuple[bytes, ...] = ()
+    call_names: tuple[str, ...] = ()
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gateway.api.errors import ApiError
+from gateway.api.removal import FIELD, Removed
 from gateway.jsontext import UNREADABLE, decode_fields
 
 Kind = Literal["reasoning", "text", "call"]
@@ -62,6 +63,7 @@ class _Chunk(Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     prompt_cache_diagnostics: dict[str, Any] | None = None
+    removed: Removed | None = msgspec.field(default=None, name=FIELD)
 
 
 _decode_chunk = msgspec.json.Decoder(_Chunk).decode
@@ -124,6 +126,7 @@ class Answer:
         self.finish_reason: str | None = None
         self.stop_sequence: str | None = None
         self.diagnostics: dict[str, Any] | None = None
+        self.removed: Removed | None = None
 
     @property
     def has_calls(self) -> bool:
@@ -140,6 +143,7 @@ class Answer:
             message = "The call failed: the engine sent a malformed reply."
             raise ApiError(502, message, code="replica_failed") from None
         self.diagnostics = chunk.prompt_cache_diagnostics or self.diagnostics
+        self.removed = chunk.removed or self.removed
         if chunk.usage:
             self._count(chunk.usage)
         for choice in chunk.choices or ():

@@ -25,6 +25,10 @@ class ThinkingWish(NamedTuple):
 
 
 class Translator(ABC):
+    # How a call asks to be cut when it does not fit, and the tools whose results it wants never cleared.
+    cut_request: str
+    kept_tools: frozenset[str] = frozenset()
+
     def __init__(self, response_id: str, serial: str) -> None:
         self.response_id = response_id
         # The names of hints that the request gave and that have no effect. The client is told them.

@@ -1,6 +1,6 @@
-"""How many tokens each tool result may keep. It depends on its own round alone, so it never changes."""
+"""How many tokens each tool result may keep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import inf
 
 from gateway.conversation.message import Message
@@ -21,19 +21,27 @@ def fair_level(sizes: Sequence[float], total: float) -> float:
 
 
 def result_allowances(history: Sequence[Message], limits: Limits) -> dict[int, int]:
-    """By position, the tokens allowed to each result that is over a cap."""
+    """By position, the tokens allowed to each result that is over a cap of its policy.
+
+    That depends on its own round alone, so it never changes.
+    """
+    if (least_cap := min(limits.result_tokens, limits.round_tokens)) == inf:
+        return {}
     rounds: list[dict[int, int]] = []
     for index, message in enumerate(history):
         if message.role == "tool":
             if not rounds or index - 1 not in rounds[-1]:
                 rounds.append({})
             rounds[-1][index] = message.text_tokens
-    allowances, least_cap = {}, min(limits.result_tokens, limits.round_tokens)
+    allowances = {}
     for sizes in rounds:
         if sum(sizes.values()) > least_cap:
-            level = fair_level(
-                [min(size, limits.result_tokens) for size in sizes.values()], limits.round_tokens
-            )
-            cap = max(MIN_RESULT_TOKENS, min(level, limits.result_tokens))
-            allowances.update({index: int(cap) for index, size in sizes.items() if size > cap})
+            allowances.update(shared_allowances(sizes, limits.result_tokens, limits.round_tokens))
     return allowances
+
+
+def shared_allowances(sizes: Mapping[int, int], result_tokens: float, round_tokens: float) -> dict[int, int]:
+    """Of one round's results, small ones stay whole, and large ones share the rest."""
+    level = fair_level([min(size, result_tokens) for size in sizes.values()], round_tokens)
+    cap = max(MIN_RESULT_TOKENS, min(level, result_tokens))
+    return {index: int(cap) for index, size in sizes.items() if size > cap}

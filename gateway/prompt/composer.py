@@ -1,6 +1,6 @@
 """From a stable transcript to the prompt that the engine gets, and the sketch that is kept of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Raw, Struct
@@ -15,7 +15,7 @@ from gateway.prompt.guards import Trip
 from gateway.prompt.inline import place_instructions
 from gateway.prompt.note import closing_note, escape_fence, with_note
 from gateway.prompt.policy import Policy
-from gateway.prompt.shaper import Shaped, Shaper
+from gateway.prompt.shaper import CutTerms, Shaped, Shaper
 from gateway.prompt.sketch import Sketch
 from gateway.prompt.stabilise import Stable
 from gateway.prompt.summary import Written
@@ -65,10 +65,10 @@ class Composer:
     refused: frozenset[Form] = frozenset()
 
     def compose(
-        self, stable: Stable, policy: Policy, forced: Mapping[int, int], written: Written, trip: Trip | None
+        self, stable: Stable, policy: Policy, terms: CutTerms, written: Written, trip: Trip | None
     ) -> Prompt:
         transcript = stable.transcript
-        shaped = self.shaper.shape(transcript, policy, forced, written)
+        shaped = self.shaper.shape(transcript, policy, terms, written)
         messages, history = shaped.messages, transcript.history
         head_messages = len(transcript.head.raw_messages)
         note_lines = [*stable.note_lines, *([trip.note_line] if trip and trip.enforced else [])]

@@ -28,6 +28,10 @@ class Edits(NamedTuple):
     cuts: int = 0
     tokens_removed: int = 0
 
+    @property
+    def removes(self) -> bool:
+        return bool(self.capped or self.cleared or self.dropped or self.shortened)
+
     def plus(self, other: "Edits") -> "Edits":
         return Edits(*map(sum, zip(self, other, strict=True)))
 

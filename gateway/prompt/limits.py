@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
-from operator import gt
+from operator import gt, sub
 from typing import NamedTuple
 
 from gateway.prompt.policy import Policy
@@ -19,20 +19,44 @@ class Size(NamedTuple):
     def exceeds(self, bound: "Size") -> bool:
         return any(map(gt, self, bound))
 
+    def less(self, other: "Size") -> "Size":
+        return Size(*map(sub, self, other))
+
 
 @dataclass(frozen=True, slots=True)
 class Limits:
     # Crossing the ceiling causes a cut, which goes down to the mark.
     ceiling: Size
     mark: Size
-    # The ceiling once turns have been dropped.
+    # The ceiling after the first cut.
     later_ceiling: Size
+    # The most history that fits beside a summary, and the least that a cut leaves it to grow by.
+    full_tokens: int
+    growth_tokens: int
     result_tokens: float
     round_tokens: float
+    # Whether a round that does not fit is capped.
+    may_cap: bool
+    # A longer user message is a document.
+    document_tokens: int
     # What a cut spares for the task, and for each of old system messages and old steering.
     task_tokens: int
     standing_tokens: int
+    # For the summary, which the room allows for, and for its list of calls, which counts as history.
     summary_tokens: int
+    calls_tokens: int
+    # For the names in one placeholder.
+    max_names_tokens: int
+    # Their results are never cleared.
+    kept_tools: frozenset[str] = frozenset()
+
+    def names_tokens(self, result_tokens: int) -> int:
+        return min(self.max_names_tokens, result_tokens // 3)
+
+
+def fit_tokens(context_tokens: int) -> int:
+    """The longest prompt that fits: it leaves a little for the answer."""
+    return context_tokens - context_tokens // 32
 
 
 def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_tokens: int) -> Limits:
@@ -43,13 +67,13 @@ def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_
     room = max(
         input_limit - head_tokens - summary_tokens - note_tokens, (context_tokens - head_tokens) // 2, 1
     )
-    mark_tokens = int(room * policy.cut_to)
+    mark_tokens, full_tokens = int(room * policy.cut_to), fit_tokens(context_tokens) - head_tokens
 
-    def cap(share: float) -> float:
+    def cap(share: float | None) -> float:
         return max(MIN_CAP_TOKENS, int(room * share)) if share else inf
 
     ceiling = Size(
-        room * policy.cut_at or inf,
+        full_tokens if policy.cut_at is None else room * policy.cut_at or inf,
         policy.max_messages or inf,
         policy.max_chars or inf,
         policy.max_turns or inf,
@@ -58,18 +82,25 @@ def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_
     return Limits(
         ceiling=ceiling,
         mark=Size(
-            mark_tokens if policy.cut_at else inf,
+            inf if policy.cut_at == 0 else mark_tokens,
             ceiling.messages * policy.keep,
             ceiling.chars * policy.keep,
             # And the turn that is opening.
             kept_turns + 1,
         ),
-        later_ceiling=ceiling._replace(turns=kept_turns + policy.every_turns)
-        if policy.every_turns
-        else ceiling,
+        later_ceiling=ceiling._replace(
+            tokens=room if policy.cut_at is None else ceiling.tokens,
+            turns=kept_turns + policy.every_turns if policy.every_turns else ceiling.turns,
+        ),
+        full_tokens=full_tokens - summary_tokens,
+        growth_tokens=context_tokens // 32,
         result_tokens=cap(policy.result_cap),
         round_tokens=cap(policy.round_cap),
+        may_cap=(policy.result_cap, policy.round_cap) != (0, 0),
+        document_tokens=context_tokens // 4,
         task_tokens=max(128, mark_tokens * 2 // 3),
         standing_tokens=mark_tokens // 8,
         summary_tokens=summary_tokens,
+        calls_tokens=mark_tokens // 6,
+        max_names_tokens=mark_tokens // 32,
     )

@@ -32,11 +32,17 @@ class _Shelf:
 
 
 class Pins:
-    """Told of each message as it leaves the window, oldest first."""
+    """Told of each user message as it enters the window, and of every message as it leaves.
+
+    `start` is always where the window starts.
+    """
 
     def __init__(self, history: Sequence[Message], limits: Limits) -> None:
-        self._history, self._task_tokens = history, limits.task_tokens
+        self._history, self._limits = history, limits
         self._task: int | None = None
+        self.document: int | None = None
+        self._latest_user: int | None = None
+        self._latest_question: int | None = None
         self._instructions = _Shelf(history, limits.standing_tokens)
         # Of the turn that the window starts in: what came before its question, the question, and steering.
         self._context = _Shelf(history, limits.task_tokens)
@@ -44,14 +50,23 @@ class Pins:
         self._steering = _Shelf(history, limits.standing_tokens)
         self._shelves = (self._instructions, self._context, self._steering)
 
+    def see_user(self, index: int, kind: Kind) -> None:
+        self._latest_user = index
+        if self._task is None:
+            self._task = index
+        if kind is Kind.QUESTION:
+            self._latest_question = index
+        if self._is_document(index):
+            self.document = index
+
     def offer(self, index: int, kind: Kind) -> None:
         role = self._history[index].role
         if role == "system":
             self._instructions.add(index)
-        if role == "user" and self._task is None:
-            self._task = index
         if role == "user" and kind is Kind.QUESTION:
             self._question = index
+        elif self._is_document(index):
+            return
         elif role != "tool" and kind in (Kind.SYSTEM, Kind.PREFACE) and self._question is None:
             self._context.add(index)
         elif role == "user":
@@ -62,27 +77,39 @@ class Pins:
         self._question = None
         self._steering.clear()
 
-    def release_all_but_task(self) -> None:
+    def release_shelves(self) -> None:
         self.end_turn()
         self._instructions.clear()
 
-    def tokens(self, latest_user: int | None) -> int:
+    def tokens(self, start: int) -> int:
         """At least what the pins cost, without a walk over them: a message pinned twice may count twice."""
-        named = self._named(latest_user).items()
-        named_tokens = sum(self._history[index].tokens_within(allowance) for index, allowance in named)
-        return named_tokens + sum(shelf.tokens for shelf in self._shelves)
+        return self._named_tokens(start, self._question) + sum(shelf.tokens for shelf in self._shelves)
 
-    def allowances(self, latest_user: int | None) -> dict[int, int]:
-        """By position, oldest first, the tokens of text that each pinned message keeps.
+    def least_tokens(self, start: int) -> int:
+        """What they will cost at least, if the window moves on to there, in the running turn."""
+        return self._named_tokens(start, self._latest_question) + self._instructions.tokens
 
-        `latest_user` is the latest user message, if the window has passed it.
-        """
+    def allowances(self, start: int) -> dict[int, int]:
+        """By position, oldest first, the tokens of text that each pinned message keeps."""
         shelved = {
             index: self._history[index].text_tokens for s in self._shelves for index in s.held.values()
         }
-        return dict(sorted((self._named(latest_user) | shelved).items()))
+        return dict(sorted((self._named(start, self._question) | shelved).items()))
 
-    def _named(self, latest_user: int | None) -> dict[int, int]:
-        pins = {} if self._task is None else {self._task: self._task_tokens}
-        whole = [index for index in (self._question, latest_user) if index is not None]
-        return pins | {index: self._history[index].text_tokens for index in whole}
+    def _named_tokens(self, start: int, question: int | None) -> int:
+        return sum(self._history[index].tokens_within(n) for index, n in self._named(start, question).items())
+
+    def _named(self, start: int, question: int | None) -> dict[int, int]:
+        pins = {} if self._task is None else {self._task: self._limits.task_tokens}
+        whole = [index for index in (question, self._latest_user, self.document) if index is not None]
+        pins |= {index: self._history[index].text_tokens for index in whole}
+        # Half of a document would pass for all of it, so an older one goes whole.
+        return {
+            index: tokens
+            for index, tokens in pins.items()
+            if index < start and (index == self.document or not self._is_document(index))
+        }
+
+    def _is_document(self, index: int) -> bool:
+        message = self._history[index]
+        return message.role == "user" and message.tokens > self._limits.document_tokens

@@ -27,11 +27,11 @@ def _listed(value: Any) -> Any:
 
 
 class Policy(BaseModel):
-    """Shares are of the room. A ceiling or cap of 0 is off."""
+    """Shares are of the room. A ceiling or cap of 0 is off, and one of None acts only at need."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    cut_at: Share = 1.0
+    cut_at: Share | None = None
     cut_to: Annotated[float, Field(gt=0, lt=1)] = 0.6
     max_messages: Count = 0
     max_chars: Count = 0
@@ -43,8 +43,8 @@ class Policy(BaseModel):
     every_turns: Count = 0
     summary_model: str | None = None
     warm_cuts: bool = True
-    result_cap: Share = 0.25
-    round_cap: Share = 0.4
+    result_cap: Share | None = None
+    round_cap: Share | None = None
     stabilise: bool = True
     volatile: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)] = ()
     guards: Literal["report", "enforce"] = "report"
@@ -55,7 +55,7 @@ class Policy(BaseModel):
 
     @model_validator(mode="after")
     def _cuts_go_down(self) -> Self:
-        if 0 < self.cut_at <= self.cut_to:
+        if self.cut_at and self.cut_at <= self.cut_to:
             raise ValueError(f"cut_to ({self.cut_to}) must be below cut_at ({self.cut_at})")
         if 0 < self.max_turns <= self.keep_turns:
             raise ValueError(f"keep_turns ({self.keep_turns}) must be below max_turns ({self.max_turns})")
@@ -67,44 +67,59 @@ class Policy(BaseModel):
 
     @property
     def windowed(self) -> bool:
-        return bool(self.cut_at or self.max_messages or self.max_chars or self.max_turns)
+        return bool(self.cut_at != 0 or self.max_messages or self.max_chars or self.max_turns)
+
+    @property
+    def acts_ahead(self) -> bool:
+        """Whether it sets a ceiling or a cap, and so removes text from requests that fit."""
+        return any(getattr(self, name) for name in _WHOLE)
 
     @property
     def digest(self) -> bytes:
         return _digest(self)
 
-    def without_window(self) -> Self:
-        return self.model_copy(update=_NO_WINDOW)
+    def whole(self) -> "Policy":
+        """With no cut and no cap."""
+        return _whole(self)
 
     def in_force(self) -> Self:
         """For an observing policy, the one that it watches on behalf of."""
         return self.model_copy(update={"observe": False})
 
     def hands_off(self) -> Self:
-        return self.model_copy(update={**_NO_WINDOW, **_NO_CAPS, "stabilise": False, "guards": "report"})
+        return self.model_copy(update={**_WHOLE, "stabilise": False, "guards": "report"})
 
 
 @cache
 def _digest(policy: Policy) -> bytes:
-    return xxh3_64_digest(policy.model_dump_json().encode())
+    # Stored summaries and cuts are found by this hash, so an unset share must keep its old spelling.
+    spelled = {name: share for name, share in _CHAT_SHARES.items() if getattr(policy, name) is None}
+    return xxh3_64_digest(policy.model_copy(update=spelled).model_dump_json().encode())
 
 
-_NO_WINDOW = {
+@cache
+def _whole(policy: Policy) -> Policy:
+    return policy.model_copy(update=_WHOLE)
+
+
+_WHOLE = {
     "cut_at": 0.0,
     "max_messages": 0,
     "max_chars": 0,
     "max_turns": 0,
     "keep_turns": 0,
     "every_turns": 0,
+    "result_cap": 0.0,
+    "round_cap": 0.0,
 }
-_NO_CAPS = {"result_cap": 0.0, "round_cap": 0.0}
+_CHAT_SHARES = {"cut_at": 1.0, "result_cap": 0.25, "round_cap": 0.4}
 
 # Each is `default` but for these values.
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "default": {},
     "chat": {"max_messages": 40, "max_chars": 32_000},
     "agent": {"cut_at": 0.8, "cut_to": 0.4, "result_cap": 0.1, "round_cap": 0.2, "guards": "enforce"},
-    "stable": {**_NO_WINDOW, **_NO_CAPS},
+    "stable": _WHOLE,
     "observe": {"observe": True},
 }
 
@@ -112,6 +127,10 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
 def policy_fields(defined: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     """The fields of the built-in policies and an operator's own, each laid over those of its `base`."""
     own = {name: {**_BUILT_IN.get(name, {}), **defined.get(name, {})} for name in [*_BUILT_IN, *defined]}
+    # `chat` acts ahead of need, at the operator's shares for `default` if there are any.
+    own["chat"] = {name: share for name, share in _CHAT_SHARES.items() if name not in own["default"]} | own[
+        "chat"
+    ]
 
     def resolve(name: str, heirs: tuple[str, ...]) -> dict[str, Any]:
         fields = dict(own[name])

@@ -1,8 +1,8 @@
 """Cap and window a transcript, and write out what is left."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from math import inf
 
 import msgspec
 from msgspec import Raw, Struct
@@ -18,19 +18,29 @@ from gateway.conversation.message import (
     with_content,
 )
 from gateway.conversation.trail import link
-from gateway.prompt.caps import result_allowances
 from gateway.prompt.edits import Edits
 from gateway.prompt.limits import Limits, limits_for
 from gateway.prompt.memo import Memo
+from gateway.prompt.notices import Notices, notice_memo
 from gateway.prompt.policy import Policy
 from gateway.prompt.shorten import Count, shorten_request, shorten_result
-from gateway.prompt.summary import Written, placeholder, summary_block
+from gateway.prompt.summary import Written
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window import Window, fold_window
 
 # Finding where to cut a text counts parts of it several times.
 _SHORTENING_PASSES = 4
+
+
+class CutTerms(Struct, frozen=True):
+    """What decides the cuts, beside the history and the policy."""
+
+    # By position, the depth of each cut that an engine's overflow forced.
+    forced: Mapping[int, int] = {}
+    # Whether the request may well fit, although the gateway's count says that it does not.
+    fits: bool = False
+    kept_tools: frozenset[str] = frozenset()
 
 
 class Shaped(Struct, frozen=True):
@@ -51,41 +61,43 @@ class Shaped(Struct, frozen=True):
 class Shaper:
     def __init__(self, counter: TokenCounter, output_reserve: float, max_bytes: int) -> None:
         self._counter, self._output_reserve = counter, output_reserve
-        self._shortened: Memo[Raw] = Memo(max_bytes * 3 // 4, len)
-        self._summaries: Memo[tuple[str, int]] = Memo(max_bytes // 4, lambda kept: sys.getsizeof(kept[0]))
+        self._shortened: Memo[Raw] = Memo(max_bytes // 2, len)
+        self._notices = notice_memo(max_bytes // 2)
 
     def limits(self, transcript: Transcript, policy: Policy) -> Limits:
         return limits_for(policy, self._counter.context_tokens, self._output_reserve, transcript.head.tokens)
 
-    def shape(
-        self, transcript: Transcript, policy: Policy, forced: Mapping[int, int], written: Written
-    ) -> Shaped:
+    def shape(self, transcript: Transcript, policy: Policy, terms: CutTerms, written: Written) -> Shaped:
         history, limits = transcript.history, self.limits(transcript, policy)
-        allowances = result_allowances(history, limits)
-        window = fold_window(history, allowances, limits, forced, look_ahead=bool(policy.summary_model))
-        capped = {i: n for i, n in allowances.items() if i >= window.start and i not in window.cleared}
+        ceiling = limits.ceiling
+        if terms.fits:
+            limits = replace(limits, ceiling=ceiling._replace(tokens=inf))
+        if terms.kept_tools:
+            limits = replace(limits, kept_tools=terms.kept_tools)
+        notices = Notices(transcript, limits, self._counter.text, self._notices)
+        window = fold_window(history, limits, notices.placeholder, terms.forced, bool(policy.summary_model))
+        if terms.fits:
+            window = msgspec.structs.replace(window, ceiling=ceiling)
+        capped = window.capped
         summarised, covered, summary, summary_tokens = b"", 0, None, 0
         if window.start > len(window.pinned):
             summarised = link(transcript.chain[window.start - 1], msgspec.json.encode(list(window.pinned)))
             covered = written.choose(summarised, window.start)
-            summary, summary_tokens = self._summaries.get(
-                (summarised, written.texts.get(covered)),
-                partial(self._summary, transcript, window, written, covered, limits.summary_tokens),
-                sum(map(len, transcript.raw_history[covered : window.start])),
+            dropped = [index for index in range(window.start) if index not in window.pinned]
+            summary, summary_tokens = notices.summary(
+                summarised, dropped, written.texts.get(covered), covered, window.calls_tokens
             )
         front, tail_start = self._front(transcript, window, summary)
         tail = list(transcript.raw_history[tail_start:])
         for index in window.cleared:
-            tail[index - tail_start] = with_content(
-                tail[index - tail_start], placeholder(history[index].chars)
-            )
+            tail[index - tail_start] = with_content(tail[index - tail_start], notices.placeholder(index)[0])
         for index, allowance in capped.items():
             tail[index - tail_start] = self._shorten(transcript, index, allowance, shorten_result)
 
         front = [*transcript.head.raw_messages, *front]
         roles: list[Role] = ["system"] * len(transcript.head.raw_messages)
         roles += [role_of(raw) or "user" for raw in front[len(roles) :]]
-        cut = [window.start, window.pinned, sorted(window.cleared), covered]
+        cut = [window.cuts, window.start, window.pinned, sorted(window.cleared), covered]
         return Shaped(
             messages=[*front, *tail],
             roles=roles + [message.role for message in history[tail_start:]],
@@ -125,24 +137,12 @@ class Shaper:
         users = [raw for index, raw in kept.items() if history[index].role == "user"]
         contents = [parse_message(raw).content or "" for raw in users]
         if summary:
-            # After the task, so that the cache still holds the task at the next cut.
-            has_task = any(history[index].role == "user" for index in window.pinned)
-            contents.insert(int(has_task), summary)
+            # After the task and the document, so that the cache still holds them at the next cut.
+            pinned = [index for index in window.pinned if history[index].role == "user"]
+            contents.insert(pinned.index(window.document) + 1 if window.document else bool(pinned), summary)
         if not contents:
             return systems, tail_start
         return [*systems, with_content(users[-1] if users else BLANK_USER, _joined(contents))], tail_start
-
-    def _summary(
-        self, transcript: Transcript, window: Window, written: Written, covered: int, max_tokens: int
-    ) -> tuple[str, int]:
-        requests = (
-            parse_message(transcript.raw_history[index]).text
-            for index in reversed(range(covered, window.start))
-            if transcript.history[index].role == "user" and index not in window.pinned
-        )
-        removed, count = window.start - len(window.pinned), self._counter.text
-        summary = summary_block(removed, written.texts.get(covered), requests, max_tokens, count)
-        return summary, count(summary)
 
     def _shorten(
         self, transcript: Transcript, index: int, max_tokens: int, shorten: Callable[[str, int, Count], str]

@@ -1,15 +1,20 @@
 """What the model is told of the history that a cut removed."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
 import msgspec
+
+from gateway.prompt.names import first_that_fit
 
 # What the block takes around a written summary.
 FRAME_TOKENS = 48
 _MAX_DRAFTS = 3
 _EXTRACT_CHARS = 120
 _LIST_HEADING = " The latest user requests among them began:"
+_CALLS_HEADING = "\nTheir latest tool calls, which you can make again:"
+_NAMES_HEADING = "\nNames in their results:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +47,11 @@ def summary_block(
     requests_newest_first: Iterable[str],
     max_tokens: int,
     count: Callable[[str], int],
+    calls: str = "",
 ) -> str:
     """The written summary if there is one, and the start of each other removed request that fits.
 
-    It quotes no assistant text: alone, that would pass for fact.
+    It quotes no assistant text: alone, that would pass for fact. `calls` has a budget of its own.
     """
     opening = f"<removed_history>\n{removed_messages:,} earlier messages were removed here to make room."
     if written:
@@ -54,18 +60,35 @@ def summary_block(
     lines: list[str] = []
     tokens = count(opening + _LIST_HEADING + closing)
     for request in requests_newest_first:
-        line = f"\n- {_quote(request)}"
+        line = f"\n- {_fenced_in(_start_of(request))}"
         tokens += count(line)
         if tokens > max_tokens:
             break
         lines.append(line)
-    return opening + (_LIST_HEADING if lines else "") + "".join(reversed(lines)) + closing
+    return opening + (_LIST_HEADING if lines else "") + "".join(reversed(lines)) + calls + closing
 
 
-def _quote(request: str) -> str:
-    text = " ".join(request.strip()[: 8 * _EXTRACT_CHARS].split())
-    extract = text if len(text) <= _EXTRACT_CHARS else text[:_EXTRACT_CHARS] + "..."
-    return _fenced_in(extract)
+def calls_section(
+    calls_newest_first: Iterable[str],
+    names_newest_first: Sequence[Sequence[str]],
+    max_tokens: int,
+    count: Callable[[str], int],
+) -> str:
+    """The dropped calls, and the names that each of their results introduced, as far as they fit."""
+    if not max_tokens:
+        return ""
+    max_tokens -= count(_CALLS_HEADING + _NAMES_HEADING)
+    lines = ("\n- " + _start_of(call).replace("<", "\\u003c") for call in calls_newest_first)
+    listed = "".join(reversed(first_that_fit(lines, max_tokens // 2, count)))
+    # A long result must not crowd out the others, so each gives its first name, then its second.
+    in_turn = (name for names in zip_longest(*names_newest_first) for name in names if name)
+    names = first_that_fit((n for n in in_turn if n not in listed), max_tokens - count(listed), count)
+    return (listed and _CALLS_HEADING + listed) + (" ".join([_NAMES_HEADING, *names]) if names else "")
+
+
+def _start_of(whole: str) -> str:
+    text = " ".join(whole.strip()[: 8 * _EXTRACT_CHARS].split())
+    return text if len(text) <= _EXTRACT_CHARS else text[:_EXTRACT_CHARS] + "..."
 
 
 def _fenced_in(text: str) -> str:
@@ -73,5 +96,6 @@ def _fenced_in(text: str) -> str:
     return msgspec.json.encode(text).decode().replace("</", "<\\/")
 
 
-def placeholder(chars: int) -> str:
-    return f"[This old tool result of {chars:,} characters was removed to make room.]"
+def placeholder(chars: int, names: Sequence[str]) -> str:
+    notice = f"[{chars:,} characters were removed to make room. Call the tool again to see them."
+    return " ".join([notice, "Names in them:", *names]) + "]" if names else notice + "]"

@@ -74,6 +74,7 @@ class TokenCounter:
             tokens=text_tokens + other_tokens + frame_tokens,
             text_tokens=text_tokens,
             call_ids=tuple(call.id for call in calls),
+            call_names=tuple(call.function.name for call in calls),
             answers=wire.tool_call_id,
             spelling=wire.spelling(),
             argument_order=argument_order(calls),

@@ -152,7 +152,7 @@ def _read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Inst
 
 
 def _message_bytes(message: Message) -> int:
-    call_ids = (call_id for call_id in (*message.call_ids, message.answers) if call_id)
+    call_ids = (call_id for call_id in (*message.call_ids, *message.call_names, message.answers) if call_id)
     media_bytes = 64 * len(message.inline_media)
     return (
         150 + len(message.argument_order) + media_bytes + sum(64 + 4 * len(call_id) for call_id in call_ids)

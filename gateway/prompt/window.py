@@ -1,6 +1,6 @@
 """The stepped window: a pure fold over the history, so that a longer history meets the same cuts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from operator import add
 
@@ -9,18 +9,21 @@ from msgspec.structs import replace
 
 from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step, count_turns, outline
+from gateway.prompt.caps import result_allowances, shared_allowances
 from gateway.prompt.limits import Limits, Size
-from gateway.prompt.pins import Pins
+from gateway.prompt.marks import mark_ahead, raised, with_room_for_input
+from gateway.prompt.tail import Tail
 
 LARGE_RESULT_TOKENS = 200
-_PLACEHOLDER_TOKENS, _PLACEHOLDER_CHARS = 32, 80
+# What a template puts around a placeholder, at most.
+_FRAME_TOKENS = 8
 
 # The share of the history that a forced cut leaves, by depth. The last leaves only what must stay.
 _FORCED_SHARES = {1: 0.6, 2: 0.3, 3: 0.0}
 MAX_FORCED_DEPTH = max(_FORCED_SHARES)
-# A cut that is certain before the client's next input is known leaves this share of the mark for that input.
-# Any input up to that size then meets the same cut, which can be prefilled ahead of it.
-_INPUT_SHARE = 0.125
+
+# By position, a result's placeholder and its tokens.
+Placeholder = Callable[[int], tuple[str, int]]
 
 
 class Window(Struct, frozen=True):
@@ -28,21 +31,25 @@ class Window(Struct, frozen=True):
 
     # Every message from here on is in the prompt.
     start: int = 0
-    # Those before it that are too, with the tokens of text that each keeps.
+    # Those before it that are too, with the tokens of text that each keeps, and the document among them.
     pinned: Mapping[int, int] = {}
-    # Tool results that a placeholder stands for.
+    document: int | None = None
+    # Tool results that a placeholder stands for, and those that keep only so many tokens of text.
     cleared: frozenset[int] = frozenset()
+    capped: Mapping[int, int] = {}
     cuts: int = 0
     # The tokens of each message from `start` on, as it stands in the prompt.
     sizes: Sequence[int] = ()
+    # The size includes what is set aside for the summary's list of calls.
     size: Size = Size(0, 0, 0, 0)
+    calls_tokens: int = 0
     ceiling: Size = Size()
     # If asked for and the next cut is near: how far that is expected to move `start`, at least.
     next_start: int = 0
 
     @property
     def tokens(self) -> int:
-        return int(self.size.tokens)
+        return int(self.size.tokens) - self.calls_tokens
 
     def is_cut_after(self, reply: Size) -> bool:
         """Whether a cut is certain once a reply and the least answer to it have added this much."""
@@ -51,159 +58,162 @@ class Window(Struct, frozen=True):
 
 def fold_window(
     history: Sequence[Message],
-    allowances: Mapping[int, int],
     limits: Limits,
+    placeholder: Placeholder,
     forced: Mapping[int, int],
     look_ahead: bool = False,
 ) -> Window:
-    """By position, `allowances` are the caps on results, and `forced` the depth of a cut to make there."""
-    fold = _Fold(history, allowances, limits)
+    """By position, `forced` has the depth of a cut to make there."""
+    tail = Tail(history, limits)
+    fold = _Fold(history, tail, limits, placeholder)
     turns = count_turns(history) if limits.ceiling.turns < inf else 0
-    whole = Size(sum(fold.tokens), len(history), sum(fold.chars), turns)
+    whole = Size(sum(tail.tokens), len(history), sum(tail.chars), turns)
     if not (forced or look_ahead or whole.exceeds(limits.ceiling)):
-        return Window(sizes=fold.tokens, size=whole, ceiling=limits.ceiling)
+        return Window(capped=fold.capped, sizes=tail.tokens, size=whole, ceiling=limits.ceiling)
     for step in outline(history):
-        fold.append(step)
-        if step.kind not in (Kind.SYSTEM, Kind.ANSWER) and fold.size().exceeds(fold.ceiling):
-            fold.cut(fold.ceiling, fold.mark_at(step))
+        tail.append(step)
+        if step.kind not in (Kind.SYSTEM, Kind.ANSWER) and tail.size().exceeds(fold.ceiling):
+            fold.cut(fold.mark_at(step))
         if depth := forced.get(step.messages[-1]):
-            mark = Size(min(fold.size().tokens, limits.ceiling.tokens) * _FORCED_SHARES[depth])
-            fold.cut(mark, mark, bare=depth == MAX_FORCED_DEPTH)
+            fold.force(depth)
     window = fold.window()
-    if look_ahead and (ahead := _mark_ahead(window.size, window.ceiling, limits.mark)):
-        fold.cut(window.ceiling, ahead)
-        return replace(window, next_start=fold.window().start)
+    if look_ahead and (ahead := mark_ahead(window.size, window.ceiling, limits.mark)):
+        fold.cut(ahead)
+        return replace(window, next_start=tail.start)
     return window
 
 
-def _mark_ahead(size: Size, ceiling: Size, mark: Size) -> Size | None:
-    """The mark at which a cut now removes what the next one will. None while that one is far off."""
-    gaps = {
-        name: high + 1 - now
-        for name, now, high, low in zip(Size._fields, size, ceiling, mark, strict=True)
-        if high < inf and high + 1 - now < low and 2 * (high + 1 - now) <= high + 1 - low
-    }
-    if not gaps:
-        return None
-    nearest = min(gaps, key=lambda name: gaps[name] / getattr(ceiling, name))
-    return mark._replace(**{nearest: getattr(mark, nearest) - gaps[nearest]})
-
-
-def _less_input(mark: float) -> float:
-    return mark if mark == inf else int(mark * (1 - _INPUT_SHARE))
-
-
 class _Fold:
-    def __init__(self, history: Sequence[Message], allowances: Mapping[int, int], limits: Limits) -> None:
-        self._history, self._limits = history, limits
-        # Each message's size as it now stands in the prompt.
-        self.tokens = [message.tokens for message in history]
-        self.chars = [message.chars for message in history]
-        for index, allowance in allowances.items():
-            self.tokens[index] = history[index].tokens_within(allowance)
-            self.chars[index] = history[index].chars * allowance // history[index].text_tokens
-        self._pins = Pins(history, limits)
-        self._pinned: dict[int, int] = {}
-        self._pinned_tokens = self._tail_tokens = self._tail_chars = self._tail_turns = self._cuts = 0
+    def __init__(
+        self, history: Sequence[Message], tail: Tail, limits: Limits, placeholder: Placeholder
+    ) -> None:
+        self._history, self._tail, self._limits, self._placeholder = history, tail, limits, placeholder
+        self.ceiling = limits.ceiling
+        self.capped: dict[int, int] = {}
         self._cleared: set[int] = set()
-        # Positions in the history.
-        self._start = self._end = self._next_to_clear = 0
-        self._latest_user: int | None = None
-        # Positions in `_steps`: the tail's first, the running turn's first, and the first that must stay.
-        self._steps: list[Step] = []
-        self._first = self._turn = self._protected = 0
-
-    def append(self, step: Step) -> None:
-        position = len(self._steps)
-        self._steps.append(step)
-        self._end = step.messages.stop
-        if step.opens_turn:
-            self._turn = position
-            self._tail_turns += 1
-        # A turn's latest round stays protected, whatever follows it in that turn.
-        if step.kind in (Kind.QUESTION, Kind.PREFACE, Kind.ROUND) or (
-            step.kind is Kind.ANSWER and self._steps[self._protected].kind is not Kind.ROUND
-        ):
-            self._protected = position
-        for index in step.messages:
-            self._tail_tokens += self.tokens[index]
-            self._tail_chars += self.chars[index]
-            if self._history[index].role == "user":
-                self._latest_user = index
-
-    def size(self) -> Size:
-        # Pins count in tokens only: a long task must not use up a ceiling in characters for good.
-        tokens = self._tail_tokens + self._pinned_tokens
-        return Size(tokens, self._end - self._start, self._tail_chars, self._tail_turns)
-
-    @property
-    def ceiling(self) -> Size:
-        return self._limits.later_ceiling if self._start else self._limits.ceiling
+        self._pinned: dict[int, int] = {}
+        self._document: int | None = None
+        self._capped_step: int | None = None
+        self._cuts = 0
+        self._cap(result_allowances(history, limits))
 
     def mark_at(self, step: Step) -> Size:
         """The mark for a cut at the step that was just appended."""
-        mark, size = self._limits.mark, self.size()
+        tail = self._tail
         news = [index for index in step.messages if self._history[index].role != "assistant"]
-        tokens, chars = sum(self.tokens[index] for index in news), sum(self.chars[index] for index in news)
-        if not size._replace(tokens=size.tokens - tokens, chars=size.chars - chars).exceeds(self.ceiling):
-            return mark
-        return mark._replace(
-            tokens=min(mark.tokens, _less_input(mark.tokens) + tokens),
-            chars=min(mark.chars, _less_input(mark.chars) + chars),
-        )
+        tokens, chars = sum(tail.tokens[index] for index in news), sum(tail.chars[index] for index in news)
+        return with_room_for_input(self._limits.mark, tail.size(), self.ceiling, tokens, chars)
 
-    def cut(self, ceiling: Size, mark: Size, bare: bool = False) -> None:
-        before = (self._start, len(self._cleared), self._pinned)
-        self._pinned_tokens = self._pins.tokens(self._passed_user())
-        self._clear_results(mark)
-        while self._first < self._turn and self.size().exceeds(mark):
-            self._drop_step()
-            while not self._steps[self._first].opens_turn:
-                self._drop_step()
-        # Before its first round, a turn holds only a question and what that rests on. Spare it if it fits.
-        if self._steps[self._protected].kind is Kind.ROUND or self.size().exceeds(ceiling):
-            while self._first < self._protected and self.size().exceeds(mark):
-                self._drop_step()
-        if bare:
-            self._pins.release_all_but_task()
-        self._pinned = self._pins.allowances(self._passed_user())
-        self._pinned_tokens = sum(self._history[index].tokens_within(n) for index, n in self._pinned.items())
-        self._cuts += before != (self._start, len(self._cleared), self._pinned)
+    def cut(self, mark: Size) -> None:
+        tail, limits, before = self._tail, self._limits, self._state()
+        bound = limits.later_ceiling._replace(tokens=limits.full_tokens)
+        was_capped = self._cap_if_too_long(tail.staying(bound)[1], mark)
+        floor, staying = tail.staying(bound)
+        raised_mark, self.ceiling = raised(mark, staying, limits)
+        self._shrink(floor, raised_mark)
+        self._settle_pins()
+        # Nothing more can go, and only now is it known what the pins take.
+        if tail.first == floor:
+            was_capped |= self._cap_if_too_long(tail.size(), mark)
+            self.ceiling = raised(mark, tail.size(), limits)[1]
+        # Capping a round that has just come leaves the earlier prompt as it was.
+        self._cuts += before != self._state() or (was_capped and floor + 1 < len(tail.steps))
+
+    def force(self, depth: int) -> None:
+        """The engine refused the prompt, so the counts are too low, and the marks are no guide."""
+        tail, before, was_capped = self._tail, self._state(), False
+        mark = Size(min(tail.size().tokens, self._limits.later_ceiling.tokens) * _FORCED_SHARES[depth])
+        self._shrink(tail.staying(mark)[0], mark)
+        if depth == MAX_FORCED_DEPTH:
+            tail.pins.release_shelves()
+            was_capped = self._cap_round(sum(self._results().values()) // 2)
+        self._settle_pins()
+        self.ceiling = raised(mark, tail.size(), self._limits)[1]
+        self._cuts += before != self._state() or was_capped
 
     def window(self) -> Window:
-        cleared = frozenset(index for index in self._cleared if index >= self._start)
+        tail, start = self._tail, self._tail.start
         return Window(
-            self._start, self._pinned, cleared, self._cuts, self.tokens.copy(), self.size(), self.ceiling
+            start=start,
+            pinned=self._pinned,
+            document=self._document,
+            cleared=frozenset(index for index in self._cleared if index >= start),
+            capped={i: kept for i, kept in self.capped.items() if i >= start and i not in self._cleared},
+            cuts=self._cuts,
+            sizes=tail.tokens.copy(),
+            size=tail.size(),
+            calls_tokens=tail.calls_tokens,
+            ceiling=self.ceiling,
         )
 
-    def _clear_results(self, mark: Size) -> None:
-        bulk = Size(tokens=mark.tokens, chars=mark.chars)
-        for index in range(
-            max(self._start, self._next_to_clear), self._steps[self._protected].messages.start
+    def _results(self) -> dict[int, int]:
+        """By position, the tokens of text that each result of the latest round has now."""
+        latest = ((i, self._history[i]) for i in self._tail.steps[self._tail.protected].messages)
+        return {i: self.capped.get(i, message.text_tokens) for i, message in latest if message.role == "tool"}
+
+    def _cap_if_too_long(self, staying: Size, mark: Size) -> bool:
+        """If what must stay does not fit, cap the latest round to the mark, so that the next one appends."""
+        tail = self._tail
+        if (
+            staying.tokens <= self._limits.full_tokens
+            or mark.tokens == inf
+            or self._capped_step == tail.protected
         ):
-            if not self.size().exceeds(bulk):
+            return False
+        self._capped_step = tail.protected
+        rest = Size(staying.tokens - sum(self._results().values()), 0, 0, 0)
+        free_tokens = raised(mark, rest, self._limits)[0].tokens - rest.tokens
+        # What came before is not given up for a little more of a result that is cut short anyway.
+        older_tokens = min(max(0, tail.size().tokens - staying.tokens), free_tokens // 3)
+        return self._cap_round(free_tokens - older_tokens)
+
+    def _cap_round(self, round_tokens: float) -> bool:
+        round_tokens = max(round_tokens, self._limits.growth_tokens)
+        allowances = shared_allowances(self._results(), inf, round_tokens) if self._limits.may_cap else {}
+        self._cap(allowances)
+        return bool(allowances)
+
+    def _cap(self, allowances: Mapping[int, int]) -> None:
+        for index, allowance in allowances.items():
+            message, self.capped[index] = self._history[index], allowance
+            chars = message.chars * allowance // message.text_tokens
+            self._tail.resize(index, message.tokens_within(allowance), chars)
+
+    def _shrink(self, floor: int, mark: Size) -> None:
+        """Drop as much as clearing every old result would not save. Then clear what is still too much."""
+        tail, bulk = self._tail, Size(tokens=mark.tokens, chars=mark.chars)
+        tail.pinned_tokens = tail.pins.tokens(tail.start)
+        savings = self._savings() if tail.size().exceeds(bulk) else {}
+        saved = Size(sum(s.tokens for s in savings.values()), 0, sum(s.chars for s in savings.values()), 0)
+        while tail.first < floor and tail.size().less(saved).exceeds(mark):
+            for index in savings.keys() & tail.drop():
+                saved = saved.less(savings.pop(index))
+        for index, saving in savings.items():
+            if not tail.size().exceeds(bulk):
                 break
-            self._next_to_clear = index + 1
-            if self._history[index].role == "tool" and self.tokens[index] > LARGE_RESULT_TOKENS:
-                self._cleared.add(index)
-                self._tail_tokens += _PLACEHOLDER_TOKENS - self.tokens[index]
-                self._tail_chars += _PLACEHOLDER_CHARS - self.chars[index]
-                self.tokens[index], self.chars[index] = _PLACEHOLDER_TOKENS, _PLACEHOLDER_CHARS
+            self._cleared.add(index)
+            tail.resize(index, int(tail.tokens[index] - saving.tokens), int(tail.chars[index] - saving.chars))
 
-    def _drop_step(self) -> None:
-        step = self._steps[self._first]
-        for index in step.messages:
-            self._tail_tokens -= self.tokens[index]
-            self._tail_chars -= self.chars[index]
-            self._pins.offer(index, step.kind)
-        self._first += 1
-        self._tail_turns -= step.opens_turn
-        self._start = step.messages.stop
-        if self._steps[self._first].opens_turn:
-            self._pins.end_turn()
-        self._pinned_tokens = self._pins.tokens(self._passed_user())
+    def _savings(self) -> dict[int, Size]:
+        """Oldest first, what clearing each old result would save."""
+        tail, savings, kept_calls = self._tail, {}, set[str | None]()
+        for index in range(tail.start, tail.protected_start):
+            message = self._history[index]
+            if message.call_ids:
+                calls = zip(message.call_ids, message.call_names, strict=True)
+                kept_calls = {call_id for call_id, name in calls if name in self._limits.kept_tools}
+            is_large = message.role == "tool" and tail.tokens[index] > LARGE_RESULT_TOKENS
+            if is_large and index not in self._cleared and message.answers not in kept_calls:
+                text, tokens = self._placeholder(index)
+                if (saved_tokens := tail.tokens[index] - tokens - _FRAME_TOKENS) > 0:
+                    savings[index] = Size(saved_tokens, 0, tail.chars[index] - len(text), 0)
+        return savings
 
-    def _passed_user(self) -> int | None:
-        return (
-            self._latest_user if self._latest_user is not None and self._latest_user < self._start else None
-        )
+    def _settle_pins(self) -> None:
+        tail = self._tail
+        self._pinned = tail.pins.allowances(tail.start)
+        self._document = tail.pins.document if tail.pins.document in self._pinned else None
+        tail.pinned_tokens = sum(self._history[index].tokens_within(n) for index, n in self._pinned.items())
+
+    def _state(self) -> tuple[object, ...]:
+        return self._tail.start, len(self._cleared), self._pinned

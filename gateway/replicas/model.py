@@ -12,7 +12,7 @@ from gateway.prompt.traits import Traits
 from gateway.prompt.transcript import Reader
 from gateway.replicas.health import ModelCard
 
-# For a server that does not say. If the truth is less, the overflow retry cuts.
+# For a server that does not say. It decides how deep cuts go, and the server's refusal when they begin.
 ASSUMED_CONTEXT_TOKENS = 131_072
 
 
@@ -21,6 +21,7 @@ class ModelFacts(NamedTuple):
     context_tokens: int
     # Its name, or for an adapter that of the model under it. Two names may differ in their template.
     base: str
+    is_context_assumed: bool = False
 
 
 def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings: Settings) -> ModelFacts:
@@ -28,7 +29,8 @@ def model_facts(name: str, listings: Sequence[Mapping[str, ModelCard]], settings
     cards = _base_cards(name, listings)
     contexts = [tokens for tokens in (*context_lengths(name, listings), settings.context_tokens) if tokens]
     source = settings.tokenizer or min(card.root or card.id for card in cards)
-    return ModelFacts(source, min(contexts, default=ASSUMED_CONTEXT_TOKENS), min(card.id for card in cards))
+    context_tokens = min(contexts, default=ASSUMED_CONTEXT_TOKENS)
+    return ModelFacts(source, context_tokens, min(card.id for card in cards), not contexts)
 
 
 def context_lengths(name: str, listings: Sequence[Mapping[str, ModelCard]]) -> list[int]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 
 import sqlalchemy
 from cachetools import LRUCache
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 KEEP_S = 7 * 24 * 3600
 _MAX_IN_MEMORY = 50_000
 _RETOLD = 1000
+# A call does not wait longer for a store that is busy. The write goes on.
+_WAIT_S = 0.1
 
 
 class Forced(Struct, array_like=True):
@@ -48,17 +51,11 @@ class ForcedCuts:
 
     async def remember(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
         """`began_s` is when the call began."""
-        self._depths[history + terms] = depth
-        self._recent.append(Forced(history + terms, depth))
-        self._peers.tell(self._recent[-1])
-        try:
-            await asyncio.to_thread(self._insert, history, terms, depth, tenant, began_s)
-        except sqlalchemy.exc.IntegrityError:
-            pass  # An identical call got there first.
-        except sqlalchemy.exc.SQLAlchemyError as error:
-            log.warning(
-                "a forced cut was not stored, so a restart will cost a cache miss: %s", type(error).__name__
-            )
+        self._recent.append(cut := Forced(history + terms, depth))
+        self._hear("", cut)
+        self._peers.tell(cut)
+        insert = partial(self._insert, history, terms, depth, tenant, began_s)
+        await asyncio.wait([asyncio.get_running_loop().run_in_executor(None, insert)], timeout=_WAIT_S)
 
     def _hear(self, _: str, cut: Forced) -> None:
         self._depths[cut.key] = max(cut.depth, self._depths.get(cut.key, 0))
@@ -69,7 +66,15 @@ class ForcedCuts:
             self._peers.tell(cut)
 
     def _insert(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
-        require_room(self._database)
-        with self._database.begin() as connection:
-            if not is_forgotten(connection, tenant, began_s):
-                connection.execute(forced_cuts.insert().values((history, terms, depth, time.time(), tenant)))
+        try:
+            require_room(self._database)
+            with self._database.begin() as connection:
+                if not is_forgotten(connection, tenant, began_s):
+                    row = (history, terms, depth, time.time(), tenant)
+                    connection.execute(forced_cuts.insert().values(row))
+        except sqlalchemy.exc.IntegrityError:
+            pass  # An identical call got there first.
+        except sqlalchemy.exc.SQLAlchemyError as error:
+            log.warning(
+                "a forced cut was not stored, so a restart will cost a cache miss: %s", type(error).__name__
+            )

@@ -77,7 +77,7 @@ class TestAppendOnly:
             before, after = shape(earlier), shape(later)
             if after.edits.cuts > before.edits.cuts:
                 counted = sum(m.tokens for m in shape.read(later).history) - before.edits.tokens_removed
-                assert counted > shape.limits(later).ceiling.tokens
+                assert counted + before.prompt.window.calls_tokens > before.prompt.window.ceiling.tokens
 
     @given(conversations(), conversations("other"), setups)
     @settings(max_examples=40)
@@ -118,13 +118,15 @@ class TestMeaningIsKept:
             users = [message for message in request if message["role"] == "user"]
             assert is_well_formed(prompt)
             assert request[0]["role"] != "system" or prompt[0] == request[0]
-            assert marks_in(users[:1]) <= marks_in(prompt)
-            assert holds(prompt, users[-1])
+            # A task that is an older document leaves only its start, in the summary, and then not for ever.
+            documents = [m for m in users if shape.read([m]).history[0].tokens > setup[0] // 4]
+            assert users[0] in documents or marks_in(users[:1]) <= marks_in(prompt)
+            assert all(holds(prompt, message) for message in (users[-1], *documents[-1:]))
             latest_reply = max((i for i, m in enumerate(request) if m["role"] == "assistant"), default=None)
             if latest_reply is not None and request[latest_reply].get("tool_calls"):
                 latest_round = request[latest_reply:]
                 assert [m["role"] for m in prompt[-len(latest_round) :]] == [m["role"] for m in latest_round]
-                assert not any("was removed" in text_of(message) for message in prompt[-len(latest_round) :])
+                assert not any("were removed" in text_of(message) for message in prompt[-len(latest_round) :])
 
     @given(conversations(), setups)
     def test_whatever_is_removed_is_told_to_the_model_and_the_client(self, conversation, setup):
@@ -134,7 +136,7 @@ class TestMeaningIsKept:
             texts = [(message["role"], text_of(message)) for message in shaped.messages]
             told = {
                 "capped": sum(role == "tool" and "Too long" in text for role, text in texts),
-                "cleared": sum(role == "tool" and "was removed" in text for role, text in texts),
+                "cleared": sum(role == "tool" and "were removed" in text for role, text in texts),
                 "shortened": sum(role == "user" and "Too long" in text for role, text in texts),
             }
             assert told == {name: getattr(shaped.edits, name) for name in told}
@@ -149,14 +151,17 @@ class TestMeaningIsKept:
     def test_a_capped_json_result_is_still_json(self, conversation, setup):
         for message in Shaping(*setup)(conversation[:-1]).messages:
             if message["role"] == "tool" and message["content"].startswith("{"):
-                assert json.loads(message["content"])["rows"][0]["n"] == 0
+                result = json.loads(message["content"])
+                # The smallest context can leave a result no more than its notice.
+                assert setup[0] == 4096 or result["rows"][0]["n"] == 0
 
     @given(conversations(), st.sampled_from(["default", "chat", "agent"]))
     def test_the_prompt_fits_the_input_limit(self, conversation, policy):
         # A context in which what must stay always fits.
         shape = Shaping(32_768, policy)
         for request in requests_in(conversation):
-            assert shape.read(shape(request).messages).tokens <= 32_768 * 7 // 8
+            shaped = shape(request)
+            assert shape.read(shaped.messages).tokens <= 32_768 * (31 / 32 if shaped.untouched else 7 / 8)
 
 
 class TestStateAddsNothingForeign:

@@ -165,8 +165,8 @@ def test_an_engine_that_counts_max_tokens_against_the_context_causes_no_cut(star
 
 
 def test_observe_reports_what_default_would_do_and_changes_nothing(start):
-    gateway, engine = start(context_tokens=16_384)
-    messages = [user("go"), *tool_round(prose(30_000))]
+    gateway, engine = start(settings={"context_tokens": 8192})
+    messages = [user("go"), *tool_round(prose(60_000))]
     observed = gateway.chat(messages, {"x-warmline-policy": "observe"}).headers
     assert (prompts(engine), observed["x-warmline-edits"]) == ([messages], "none")
     assert observed["x-warmline-observed"] == gateway.chat(messages).headers["x-warmline-edits"] != "none"

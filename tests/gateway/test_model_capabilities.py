@@ -164,7 +164,8 @@ def test_cuts_follow_the_engines_count_of_images_on_any_gateway(running, before)
     edits = [response.headers["x-warmline-edits"] for response in talk.responses]
     # At a thousand tokens each, the fourth would have been cut.
     assert set(edits[:12]) == {"none"} and "dropped" in edits[-1]
-    assert sorted(engine.counted) == sorted(picture["image_url"]["url"] for picture in pictures)
+    # Each alone, and those before the first cut once more, in the prompt that no longer fitted.
+    assert len(engine.counted) < 2 * len(pictures) == 2 * len(set(engine.counted))
     assert talk.gateway.rows(outcome="retried") == []
     sent = [call.body["messages"] for call in engine.received if "max_tokens" not in call.body][-1]
     before(engine, "other").chat(talk.messages[:-1])

@@ -85,13 +85,13 @@ def test_a_row_tells_turn_round_and_what_was_removed(start):
         context_tokens=8192, reply=lambda body: calling(path="a") if len(body["messages"]) < 6 else None
     )
     talk = Talk(gateway, tools=TOOLS, headers={"x-session-id": "named"}).after(1)
-    talk.answer_calls(prose(20_000)), talk.answer_calls(), talk.ask()
+    talk.answer_calls(prose(50_000)), talk.answer_calls(), talk.ask()
     talk.say(user("And?"), *tool_round("done"))
     rows = gateway.rows(5)
     assert [(row.turn, row.round) for row in rows] == [(1, 1), (1, 2), (1, 3), (2, 1), (3, 2)]
     assert len({(row.conversation, row.name, row.head, row.head_tokens) for row in rows}) == 1
     assert rows[0].name == "named" and rows[0].capped_tokens == 0 < 2000 < rows[1].capped_tokens
-    assert rows[1].sent_chars - rows[0].sent_chars == pytest.approx(20_000, abs=30)
+    assert rows[1].sent_chars - rows[0].sent_chars == pytest.approx(50_000, abs=30)
 
 
 def test_transcripts_hold_what_the_client_sent(start):

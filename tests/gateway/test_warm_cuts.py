@@ -36,7 +36,7 @@ def calls_tools():
     [
         (SHORT, None),
         ({"policies": {"default": {"max_turns": 6, "keep_turns": 3, "summary_model": MODEL}}}, None),
-        ({"context_tokens": 8192}, lambda body: prose(2500, len(body["messages"]))),
+        ({"context_tokens": 8192}, lambda body: prose(2900, len(body["messages"]))),
         ({"policies": {"default": {"max_chars": 16_000}}}, lambda body: prose(2500, len(body["messages"]))),
         (SHORT, calls_tools()),
     ],

@@ -9,7 +9,7 @@ from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.edits import Edits
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy, policy_fields
-from gateway.prompt.shaper import Shaper
+from gateway.prompt.shaper import CutTerms, Shaper
 from gateway.prompt.stabilise import Shared, as_it_came, stabilise
 from gateway.prompt.summary import Written
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
@@ -55,6 +55,6 @@ class Shaping:
         if self.policy.stabilise:
             stable = stabilise(transcript, previous, Shared(), self._reader, now_s)
         trip = tripped(transcript.history, self.policy, may_enforce=bool(tools))
-        prompt = self._composer.compose(stable, self.policy, forced or {}, Written(), trip)
+        prompt = self._composer.compose(stable, self.policy, CutTerms(forced or {}), Written(), trip)
         sent = {"messages": messages, "tools": tools} | json.loads(msgspec.json.encode(prompt.changed_fields))
         return Shaped(sent["messages"], sent["tools"], prompt.edits, not prompt.changed_fields, prompt)

@@ -41,6 +41,9 @@ _HINTS = (
     "stream_options",
     "thread",
 )
+CLEAR_TOOL_USES = "clear_tool_uses_20250919"
+# The policy decides when a cut comes and how deep it goes.
+_EDIT_HINTS = ("trigger", "keep", "clear_at_least", "clear_tool_inputs")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -79,6 +82,10 @@ class _OutputConfig(Struct):
 class _Edit(Struct):
     type: str
     keep: Any = None
+    trigger: Any = None
+    clear_at_least: Any = None
+    clear_tool_inputs: Any = None
+    exclude_tools: list[str] | None = None
 
 
 class _ContextManagement(Struct):
@@ -104,6 +111,11 @@ class Options(Struct):
     diagnostics: _Diagnostics | None = None
     service_tier: str | None = None
 
+    @property
+    def clearing(self) -> list[_Edit]:
+        edits = self.context_management.edits if self.context_management else ()
+        return [edit for edit in edits if edit.type == CLEAR_TOOL_USES]
+
 
 def read_request(fields: Fields) -> Options:
     if bytes(fields.get("thread", b"null")) != b"null":
@@ -117,8 +129,9 @@ def read_request(fields: Fields) -> Options:
     check_count("tools", len(options.tools))
     for index, edit in enumerate(options.context_management.edits if options.context_management else ()):
         # Claude Code asks for this edit, which changes nothing.
-        if not (edit.type.startswith("clear_thinking_") and edit.keep in ("all", {"type": "all"})):
-            advice = "The gateway's policies cap results and cut long histories."
+        keeps_thinking = edit.type.startswith("clear_thinking_") and edit.keep in ("all", {"type": "all"})
+        if not keeps_thinking and edit.type != CLEAR_TOOL_USES:
+            advice = f"To have a long history cut, send `{CLEAR_TOOL_USES}`."
             raise unknown_kind(f"context_management.edits[{index}]", "edits", edit.type, advice)
     return options
 
@@ -132,8 +145,11 @@ def as_chat(fields: Fields, options: Options, ignored: set[str]) -> bytes:
         ignored.add("thinking.budget_tokens")
     if options.thinking and options.thinking.display == "omitted":
         ignored.add("thinking.display")
+    for edit in options.clearing:
+        ignored.update(f"context_management.edits.{hint}" for hint in _EDIT_HINTS if getattr(edit, hint))
     chat = {
         "model": options.model,
+        **({"truncation": "auto"} if options.clearing else {}),
         **others(fields, Options.__struct_fields__, _UNSERVED, _HINTS),
         **_prefill(messages),
         **_tool_fields(list(_tools(options.tools, ignored)), options.tool_choice),

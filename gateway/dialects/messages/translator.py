@@ -10,7 +10,7 @@ from gateway.api.errors import ApiError
 from gateway.api.request import split_fields
 from gateway.dialects.answer import Block, Step, Tokens
 from gateway.dialects.chat import Json
-from gateway.dialects.messages.request import as_chat, read_request, require_max_tokens
+from gateway.dialects.messages.request import CLEAR_TOOL_USES, as_chat, read_request, require_max_tokens
 from gateway.dialects.reading import Fields, aside
 from gateway.dialects.translator import ThinkingWish, Translator
 from gateway.prompt.capabilities import Capabilities
@@ -25,6 +25,8 @@ _DELTAS = {
 
 
 class MessagesTranslator(Translator):
+    cut_request = f"a `{CLEAR_TOOL_USES}` edit in `context_management`"
+
     def __init__(self, request_id: str, counts_only: bool) -> None:
         super().__init__(f"msg_{request_id}", request_id)
         self._request_id, self._counts_only = request_id, counts_only
@@ -51,13 +53,14 @@ class MessagesTranslator(Translator):
         fields = split_fields(body)
         self._options = read_request(fields)
         self._thinking = fields["thinking"] if self._options.thinking else None
+        self.kept_tools = frozenset(name for e in self._options.clearing for name in e.exclude_tools or ())
         if not self._counts_only:
             require_max_tokens(self._options)
         return as_chat(fields, self._options, self.ignored)
 
     async def _finish(self) -> Json:
         content = [_whole_block(block) for block in self._answer.blocks]
-        return self._message(content, self._answer.tokens) | self._stop()
+        return self._message(content, self._answer.tokens) | self._stop() | self._removal()
 
     def _opening(self) -> Iterator[Json]:
         # A total that is not yet split would be added to the cache's share by some clients.
@@ -82,7 +85,7 @@ class MessagesTranslator(Translator):
             yield {"type": "content_block_stop", **place}
 
     def _closing(self, whole: Json) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(), "usage": whole["usage"]}
+        yield {"type": "message_delta", "delta": self._stop(), "usage": whole["usage"], **self._removal()}
         yield {"type": "message_stop"}
 
     def _failing(self, error: ApiError) -> Iterator[Json]:
@@ -102,6 +105,16 @@ class MessagesTranslator(Translator):
         if self._options.diagnostics and self._options.diagnostics.previous_message_id:
             return message | {"diagnostics": {"cache_miss_reason": {"type": "unavailable"}}}
         return message
+
+    def _removal(self) -> Json:
+        if not (removed := self._answer.removed):
+            return {"context_management": {"applied_edits": []}} if self._options.context_management else {}
+        edit = {
+            "type": CLEAR_TOOL_USES,
+            "cleared_tool_uses": removed.capped_results + removed.cleared_results + removed.dropped_results,
+            "cleared_input_tokens": removed.tokens,
+        }
+        return {"context_management": {"applied_edits": [edit]}, **removed.as_fields()}
 
     def _stop(self) -> Json:
         answer, reason, sequence = self._answer, "end_turn", None

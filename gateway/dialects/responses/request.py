@@ -47,7 +47,7 @@ _REPEATED = {
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "top_p": None,
-    "truncation": "auto",
+    "truncation": "disabled",
     "user": None,
 }
 

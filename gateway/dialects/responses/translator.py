@@ -26,6 +26,8 @@ _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesTranslator(Translator):
+    cut_request = '`truncation: "auto"`'
+
     def __init__(self, request_id: str, tenant: str, archive: Archive, hold: Hold, counts_only: bool) -> None:
         super().__init__(f"resp_{request_id}", request_id)
         self._request_id, self._tenant, self._archive = request_id, tenant, archive
@@ -79,6 +81,8 @@ class ResponsesTranslator(Translator):
             response["incomplete_details"] = {"reason": reason}
         if answer.diagnostics:
             response["prompt_cache_diagnostics"] = answer.diagnostics
+        if answer.removed:
+            response |= {"truncation": "auto", **answer.removed.as_fields()}
         if self._stores:
             response["store"] = await self._archive.save(self._tenant, response, self._items, self._created_s)
         return response

@@ -36,7 +36,8 @@ pytestmark = pytest.mark.parametrize(
 
 
 def test_repairs_and_caps_apply(gateway, engine, speaker, written):
-    api, rules = speaker(gateway), "x-anthropic-billing-header: cc_version=2; cch={};\n" + prose(900)
+    api = speaker(gateway, {"x-warmline-policy": "chat"})
+    rules = "x-anthropic-billing-header: cc_version=2; cch={};\n" + prose(900)
     engine.reply = {"tool_calls": [call("read", "{}")]}
     api.create(**written(rules.format("1a"), ["read", "write"], []))
     response = api.post(**written(rules.format("2b"), ["write", "read"], [prose(30_000)]))

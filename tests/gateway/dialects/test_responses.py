@@ -233,10 +233,10 @@ def test_a_hosted_models_signature_goes_out_and_comes_back(api, engine):
     assert engine.received[-1].body["messages"][1] == assistant("a") | {"reasoning_signature": "wl1.s"}
 
 
-def test_truncation_is_on_unless_it_is_disabled(api):
+def test_truncation_is_off_unless_it_is_asked_for(api):
     items = [say(prose(2000, n)) for n in range(15) for say in (user, assistant)] + [user("hi")]
-    assert "cuts=" in api.post(input=items).headers["x-warmline-edits"]
-    error = api.post(input=items, truncation="disabled").json()["error"]
+    assert "cuts=" in api.post(input=items, truncation="auto").headers["x-warmline-edits"]
+    error = api.post(input=items).json()["error"]
     assert (error["code"], error["param"]) == ("context_length_exceeded", "input")
 
 

@@ -116,7 +116,16 @@ def test_results_are_capped_and_the_history_is_cut(host, kind):
     assert "capped=1" in talk.say(user("Read."), *tool_round(prose(60_000))).headers["x-warmline-edits"]
     talk.after(12, chars=1500)
     assert "cuts=" in talk.responses[-1].headers["x-warmline-edits"] and set(talk.misses()) == {None, "cut"}
-    assert not provider.refusals and len(provider.bodies) == len(gateway.rows(14)) == 14
+    # The count is an estimate, so the provider has the last word, once.
+    assert len(provider.refusals) == 1 and len(gateway.rows(14, outcome="ok")) == 14
+
+
+def test_a_context_that_is_set_under_the_providers_is_kept_to_from_the_first_call_over_it(host, kind):
+    gateway, _ = host(kind(context_tokens=50_000), context_tokens=8000)
+    talk = Talk(gateway, model="far").after(40, chars=1500)
+    sizes = [response.json()["usage"]["prompt_tokens"] for response in talk.responses]
+    first_cut = next(n for n, response in enumerate(talk.responses) if "warmline_removed" in response.json())
+    assert [n for n, size in enumerate(sizes) if size > 7750] == [first_cut - 1]
 
 
 def test_an_overflow_cuts_deeper_and_one_that_cannot_is_named(host, kind):

@@ -11,11 +11,11 @@ from tests.support.shaping import POLICIES, Shaping
 @pytest.mark.parametrize(
     ("policy", "head_tokens", "result_tokens", "round_tokens"),
     [
-        ("default", 8032, 5000, 8000),
+        ("default", 8032, inf, inf),
         ("chat", 8032, 5000, 8000),
         ("agent", 8032, 2000, 4000),
         ("stable", 8032, inf, inf),
-        ("default", 32_000, 1000, 1000),
+        ("chat", 32_000, 1000, 1000),
         ("agent", 40_000, 1000, 1000),
     ],
 )
@@ -41,7 +41,7 @@ def test_caps_are_shares_of_the_room_and_never_under_1000_tokens(
 )
 def test_small_results_stay_whole_and_large_ones_share_the_rest(sizes, kept):
     history = Shaping(32_768).read([user("go"), *tool_round(*("abc" * size for size in sizes))]).history
-    allowances = result_allowances(history, limits_for(POLICIES["default"], 32_768, 0.125, 8032))
+    allowances = result_allowances(history, limits_for(POLICIES["chat"], 32_768, 0.125, 8032))
     assert [allowances.get(index, size) for index, size in enumerate(sizes, 2)] == kept
 
 

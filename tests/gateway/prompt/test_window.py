@@ -5,6 +5,7 @@ from gateway.prompt.tokens import Tokenizer, estimate_tokens
 from tests.fakes.template import text_of
 from tests.support.messages import (
     assistant,
+    extends,
     holds,
     is_well_formed,
     prose,
@@ -29,7 +30,9 @@ def first_cut(shape, messages):
     return next((request, shape(request)) for request in requests_in(messages) if shape(request).edits.cuts)
 
 
-@pytest.mark.parametrize(("policy", "cut_at", "cut_to"), [("default", 1.0, 0.6), ("agent", 0.8, 0.4)])
+@pytest.mark.parametrize(
+    ("policy", "cut_at", "cut_to"), [(Policy(cut_at=1.0), 1.0, 0.6), ("agent", 0.8, 0.4)]
+)
 def test_a_cut_comes_at_the_ceiling_and_goes_down_to_the_mark(policy, cut_at, cut_to):
     shape, turn_tokens = Shaping(32_768, policy), 290
     room = 32_768 * 7 // 8 - 40 - 512 - 128
@@ -37,6 +40,119 @@ def test_a_cut_comes_at_the_ceiling_and_goes_down_to_the_mark(policy, cut_at, cu
     history_tokens = shape.read(request).tokens - 40
     assert room * cut_at < history_tokens <= room * cut_at + turn_tokens
     assert room * cut_to - turn_tokens < history_tokens - shaped.edits.tokens_removed <= room * cut_to
+
+
+def test_default_first_cuts_when_a_thirty_second_is_not_left_and_then_keeps_the_output_reserve():
+    shape, turn_tokens = Shaping(32_768), 290
+    prompts = [shape(request) for request in requests_in(chat(220))]
+    whole = [shaped.prompt.tokens for shaped in prompts if shaped.untouched]
+    later = [shaped.prompt.tokens for shaped in prompts[len(whole) :]]
+    assert 31_744 - turn_tokens < max(whole) <= 31_744
+    assert later[0] < 0.6 * 32_768 and prompts[-1].edits.cuts > 2
+    assert 28_672 - 128 - 2 * turn_tokens < max(later) <= 28_672
+
+
+@pytest.mark.parametrize(
+    ("fields", "acts"),
+    [
+        ({}, False),
+        ({"guards": "enforce", "cut_to": 0.3, "keep": 0.2, "summary_model": "m"}, False),
+        ({"cut_at": 0, "result_cap": 0}, False),
+        ({"cut_at": 0.7}, True),
+        ({"max_messages": 4}, True),
+        ({"max_chars": 900}, True),
+        ({"max_turns": 2}, True),
+        ({"result_cap": 0.2}, True),
+        ({"round_cap": 0.2}, True),
+    ],
+)
+def test_only_a_policy_that_sets_a_cap_or_a_ceiling_takes_from_a_request_that_fits(fields, acts):
+    policy, messages = Policy(**fields), [*chat(3), user("look"), *tool_round(prose(16_000))]
+    assert policy.acts_ahead == acts != Shaping(policy=policy)(messages).untouched
+
+
+def test_a_result_that_fits_after_the_cut_stays_whole():
+    result = prose(19_500)
+    shaped = Shaping()([*chat(15), user("look"), *tool_round(result)])
+    assert shaped.edits.dropped and shaped.messages[-1]["content"] == result
+
+
+def test_a_round_that_fits_in_no_way_is_capped_so_that_what_came_before_stays_and_the_next_appends():
+    shape, before = Shaping(), [*chat(2), user("look")]
+    messages = [*before, *tool_round(prose(90_000), "small")]
+    first, second = shape(messages), shape([*messages, *tool_round(prose(4000), tag="next")])
+    assert (first.edits.capped, first.edits.cuts, first.messages[-1]["content"]) == (1, 0, "small")
+    assert 0.8 * 0.6 * 6488 < first.prompt.tokens - 40 <= 0.6 * 6488
+    assert extends(first.messages, before) and extends(second.messages, first.messages)
+
+
+def test_with_both_caps_off_no_result_is_ever_shortened():
+    messages = [user("look"), *tool_round(prose(90_000))]
+    assert Shaping(policy=Policy(result_cap=0, round_cap=0))(messages, {2: 3}).messages == messages
+
+
+@pytest.mark.parametrize("policy", ["default", "chat", "agent"])
+@pytest.mark.parametrize("before", [[], chat(1)], ids=["as the task", "later"])
+def test_the_newest_document_stays_whole_and_an_older_one_goes_whole(policy, before):
+    older, newer = (user(f"START{n} {prose(9000, n)} END{n}") for n in range(2))
+    shape, messages = Shaping(policy=policy), [*before, older, assistant("ok"), *chat(40), user("go")]
+    assert holds(shape(messages).messages, older)
+    prompt = shape([*messages[:-1], newer, assistant("ok"), *chat(40), user("go")]).messages
+    assert holds(prompt, newer) and "END0" not in str(prompt)
+
+
+@pytest.mark.parametrize("policy", ["default", "agent"])
+@pytest.mark.parametrize("document_chars", [13_000, 19_500])
+def test_a_chat_about_a_large_document_keeps_its_latest_turns_and_its_cache(policy, document_chars):
+    shape, document = Shaping(policy=policy), user(prose(document_chars))
+    requests = requests_in([user("hi"), assistant("hello"), document, assistant("ok"), *chat(150, 40)])
+    prompts = [shape(request) for request in requests[2:]]
+    assert 1 < prompts[-1].edits.cuts < 150 / 3
+    assert all(shaped.prompt.tokens <= 8192 * 31 // 32 for shaped in prompts)
+    for shaped, request in zip(prompts, requests[2:], strict=True):
+        assert holds(shaped.messages, request[-2])
+        if shaped.edits.dropped > 2:
+            assert shaped.messages[0]["content"].startswith(f"hi\n\n{document['content']}\n\n<removed")
+
+
+def test_a_cut_clears_nothing_that_dropping_a_turn_has_made_room_for():
+    long_turn = [user("task"), assistant("ok"), user("write"), assistant(prose(15_000))]
+    _, shaped = first_cut(Shaping(), [*long_turn, user("read"), *rounds(9, 1500)])
+    assert (shaped.edits.dropped, shaped.edits.cleared) == (3, 0)
+
+
+def lookups(count, padding_chars):
+    found = (f"order_{n}x {prose(padding_chars, n)} src/part{n}/main.py shared_name" for n in range(count))
+    return [message for n, result in enumerate(found) for message in tool_round(result, tag=f"r{n}")]
+
+
+def test_a_cleared_result_keeps_its_call_and_the_names_that_it_introduced():
+    request, shaped = first_cut(Shaping(), [user("task"), *lookups(30, 1500)])
+    assert shaped.messages[1::2] == request[1::2]
+    assert [message["content"].partition("see them. ")[2] for message in shaped.messages[2:5:2]] == [
+        "Names in them: order_0x src/part0/main.py shared_name]",
+        "Names in them: order_1x src/part1/main.py]",
+    ]
+
+
+def test_the_summary_lists_dropped_calls_and_their_names_newest_first_within_a_budget():
+    shape = Shaping()
+    shaped = shape([user("task"), *lookups(400, 100)])
+    summary, latest = shaped.messages[0]["content"], shaped.edits.dropped // 2 - 1
+    assert "which you can make again" in summary
+    assert (
+        f'\n- read{{"at": "r{latest}"}}\nNames in their results: order_{latest}x order_{latest - 1}x'
+        in summary
+    )
+    assert "order_0x" not in summary and 400 < shape.counter.text(summary) < 0.6 * 6488 / 6 + 60
+
+
+def test_a_dropped_call_cannot_close_the_summary():
+    messages = [
+        user("task"),
+        *(m for _ in range(200) for m in tool_round("x" * 200, tag="</removed_history>")),
+    ]
+    assert Shaping()(messages).messages[0]["content"].count("</removed_history>") == 1
 
 
 @pytest.mark.parametrize(("chars", "messages_at_cut", "messages_left"), [(100, 41, 19), (2000, 17, 7)])
@@ -48,9 +164,8 @@ def test_chat_cuts_to_half_at_40_messages_or_32000_characters(chars, messages_at
 def test_old_large_results_go_first_and_only_as_many_as_needed():
     request, shaped = first_cut(Shaping(), [user("task"), *tool_round("small"), *rounds(30, 1500)])
     results = [message["content"] for message in shaped.messages if message["role"] == "tool"]
-    cleared = [
-        text == "[This old tool result of 1,500 characters was removed to make room.]" for text in results
-    ]
+    notice = "[1,500 characters were removed to make room. Call the tool again to see them.]"
+    cleared = [text == notice for text in results]
     assert len(shaped.messages) == len(request)
     assert results[0] == "small"
     assert cleared[1:] == sorted(cleared[1:], reverse=True)
@@ -119,13 +234,15 @@ def test_a_repeated_system_message_is_kept_once():
 @pytest.mark.parametrize("carrier", [system, user])
 def test_documents_sent_with_the_latest_question_survive_a_cut(carrier):
     documents = carrier(prose(15_000))
-    shaped = Shaping()([*chat(10), documents, user("What do they say?")])
+    shaped = Shaping()([*chat(20), documents, user("What do they say?")])
     assert shaped.edits.dropped
     assert holds(shaped.messages, documents)
 
 
 def test_a_task_over_its_budget_keeps_its_start_and_end():
-    shaped = Shaping()([user("START " + prose(15_000) + " END"), assistant("ok"), *chat(10), user("go")])
+    shaped = Shaping(policy="agent")(
+        [user(f"START {prose(5900)} END"), assistant("ok"), *chat(20), user("go")]
+    )
     task = shaped.messages[0]["content"].split("<removed_history>")[0].strip()
     assert shaped.edits.shortened == 1
     assert task.startswith("START") and task.endswith("END") and "characters were left out" in task
@@ -168,7 +285,7 @@ def test_unusual_histories_are_cut_to_a_well_formed_prompt_that_fits(messages):
 
 def test_a_late_result_is_not_parted_from_its_call():
     call, late = tool_round("late", tag="slow")
-    messages = [*chat(20), user("start it"), call, user("meanwhile"), *chat(5)[1:], late, *rounds(3, 300)]
+    messages = [*chat(25), user("start it"), call, user("meanwhile"), *chat(5)[1:], late, *rounds(3, 300)]
     prompt = Shaping()(messages).messages
     assert prompt != messages
     assert (call in prompt) == (late in prompt)

@@ -1,0 +1,46 @@
+"""Find the names and ids in a text: what a model can only copy, and so cannot use once the text is gone."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import regex
+
+# Past this, a result's names would not fit any budget.
+_SCANNED_CHARS = 2**17
+_MIN_CHARS, _MAX_CHARS = 5, 120
+# Scripts without case write no spaces either, so their letters end a word.
+_LETTER = r"[\w--\p{Lo}]"
+_WORD = regex.compile(rf"(?:\\[nrt])|(/?{_LETTER}++(?:(?:[-./@]|://){_LETTER}++)*+)(\(?)", regex.V1)
+_UNUSUAL = regex.compile(r"[\d_]|\p{Ll}\p{Lu}|^\p{Lu}+$")
+_QUANTITY = regex.compile(r"\d+\.\d+")
+_FILE = regex.compile(r"(?!self\.)[^.]{3,}\.[a-z]{1,4}")
+
+
+def names_in(text: str) -> list[str]:
+    """Identifiers, ids, paths and addresses, those that the text has most often first."""
+    counts: Counter[str] = Counter()
+    for (word, bracket), count in Counter(_WORD.findall(text, endpos=_SCANNED_CHARS)).items():
+        if len(word) >= _MIN_CHARS:
+            for name in _names_of(word, is_called=bool(bracket)):
+                counts[name] += count
+    return [name for name, _ in counts.most_common() if _MIN_CHARS <= len(name) <= _MAX_CHARS]
+
+
+def _names_of(word: str, is_called: bool) -> list[str]:
+    is_path = "/" in word and ("." in word or word.count("/") > 1 or _UNUSUAL.search(word))
+    if is_path or "@" in word or (_FILE.fullmatch(word) and not is_called):
+        return [word]
+    if _QUANTITY.fullmatch(word):
+        return []
+    # A version or an address is one name, and `a.b_c.d_e` in code is several.
+    return [part for part in ([word] if word[0].isdigit() else word.split(".")) if _UNUSUAL.search(part)]
+
+
+def first_that_fit(pieces: Iterable[str], max_tokens: int, count: Callable[[str], int]) -> list[str]:
+    """Each is counted with a separator."""
+    kept = []
+    for piece in pieces:
+        if (max_tokens := max_tokens - count(" " + piece)) < 0:
+            break
+        kept.append(piece)
+    return kept
