@@ -1,6 +1,6 @@
 """Prometheus metrics. No label takes a value that a client chose, or more than a fixed number of values."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from prometheus_client import (
@@ -17,6 +17,7 @@ from prometheus_client.registry import Collector
 from gateway.ledger.causes import CAUSES
 from gateway.ledger.entry import Entry
 from gateway.ledger.ledger import Ledger
+from gateway.prompt.policy import Policy
 from gateway.replicas.fleet import Fleet
 
 MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
@@ -95,8 +96,12 @@ class _Backlog(Collector):
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, configured_tenants: Iterable[str]) -> None:
+    def __init__(
+        self, fleet: Fleet, configured_tenants: Iterable[str], policies: Mapping[str, Policy]
+    ) -> None:
         self._fleet = fleet
+        # Why a policy removes text: it was chosen for that, or the request did not fit the context.
+        self._reasons = {name: "policy" if each.acts_ahead else "overflow" for name, each in policies.items()}
         self._tenants = _FirstSeen(MAX_TENANTS, configured_tenants)
         self._models, self._guards = _FirstSeen(MAX_MODELS), _FirstSeen(_MAX_GUARDS)
         # The library's own look-up costs more than the counting. Every label is bounded, so this is too.
@@ -117,6 +122,9 @@ class Metrics:
         self._prefill = counter("prefill_seconds", "Modelled prefill time.", "model", "kind")
         self._misses = counter("misses", "Calls that reused less than they could.", "model", "cause")
         self._lost = counter("lost_tokens", "Tokens prefilled again after a miss.", "model", "cause")
+        self._shortened = counter(
+            "shortened_calls", "Calls that had text removed.", "model", "policy", "reason"
+        )
         self._tripped = counter("guards", "Calls on which a guard tripped.", "model", "guard")
         self._refusals = counter("refusals", "Requests refused for a key, a right or a limit.", "reason")
         self._duration = histogram("call_duration_seconds", "Time to the end of an answer.")
@@ -157,6 +165,10 @@ class Metrics:
         if entry.cause in CAUSES:
             self._series(self._misses, *who, entry.cause).inc()
             self._series(self._lost, *who, entry.cause).inc(max(0, entry.lost_tokens))
+        if entry.policy in self._reasons and (entry.is_shortened or entry.input_tokens):
+            self._series(self._shortened, *who, entry.policy, self._reasons[entry.policy]).inc(
+                entry.is_shortened
+            )
         if entry.guard:
             self._tripped.labels(*who, self._guards.label(entry.guard)).inc()
         if entry.kind == "client":

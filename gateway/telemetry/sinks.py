@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 class Telemetry:
     def __init__(self, settings: Settings, fleet: Fleet) -> None:
-        self.metrics = Metrics(fleet, settings.tenants)
+        self.metrics = Metrics(fleet, settings.tenants, settings.policies)
         self._traces = _traces(settings)
 
     def record(self, entry: Entry) -> None:

@@ -32,7 +32,7 @@ _ATTRIBUTES = {
         for names in (
             ("request_id", "tenant", "kind", "outcome", "policy", "conversation", "turn", "round", "replica"),
             ("estimated", "queue_ms", "prefill_s", "saved_s", "lost_s", "edits", "guard"),
-            ("cause", "lost_tokens", "place"),
+            ("cause", "lost_tokens", "place", "capped_tokens", "cut_tokens"),
         )
         for name in names
     },

@@ -298,6 +298,114 @@ data:
                 "type": "prometheus",
                 "uid": "${datasource}"
               },
+              "expr": "sum by (policy) (rate(warmline_shortened_calls_total{namespace=\"warmline\",job=\"warmline\",reason=\"policy\"}[$__rate_interval]))",
+              "legendFormat": "{{policy}}, by choice",
+              "refId": "Q0"
+            },
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (policy) (rate(warmline_shortened_calls_total{namespace=\"warmline\",job=\"warmline\",reason=\"overflow\"}[$__rate_interval]))",
+              "legendFormat": "{{policy}}, did not fit",
+              "refId": "Q1"
+            }
+          ],
+          "title": "Calls with text removed",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "cps"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 8,
+            "y": 8
+          },
+          "id": 5,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (kind) (rate(warmline_tokens_total{namespace=\"warmline\",job=\"warmline\",kind=~\"capped|cut\"}[$__rate_interval]))",
+              "legendFormat": "{{kind}}",
+              "refId": "Q0"
+            }
+          ],
+          "title": "Tokens removed from prompts",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 16,
+            "y": 8
+          },
+          "id": 6,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "topk(10, sum by (tenant) (rate(warmline_tokens_total{namespace=\"warmline\",job=\"warmline\",kind=~\"capped|cut\"}[$__rate_interval]))\n/ sum by (tenant) (rate(warmline_tokens_total{namespace=\"warmline\",job=\"warmline\",kind=~\"input|capped|cut\"}[$__rate_interval])) \u003e 0)",
+              "legendFormat": "{{tenant}}",
+              "refId": "Q0"
+            }
+          ],
+          "title": "Share of text removed, the ten highest tenants",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "reqps"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 0,
+            "y": 16
+          },
+          "id": 7,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
               "expr": "sum by (outcome) (rate(warmline_calls_total{namespace=\"warmline\",job=\"warmline\",kind=\"client\"}[$__rate_interval]))",
               "legendFormat": "{{outcome}}",
               "refId": "Q0"
@@ -322,9 +430,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 8
+            "y": 16
           },
-          "id": 5,
+          "id": 8,
           "targets": [
             {
               "datasource": {
@@ -364,9 +472,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 8
+            "y": 16
           },
-          "id": 6,
+          "id": 9,
           "targets": [
             {
               "datasource": {
@@ -406,9 +514,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 16
+            "y": 24
           },
-          "id": 7,
+          "id": 10,
           "targets": [
             {
               "datasource": {
@@ -439,9 +547,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 16
+            "y": 24
           },
-          "id": 8,
+          "id": 11,
           "targets": [
             {
               "datasource": {
@@ -472,9 +580,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 16
+            "y": 24
           },
-          "id": 9,
+          "id": 12,
           "targets": [
             {
               "datasource": {
@@ -505,9 +613,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 24
+            "y": 32
           },
-          "id": 10,
+          "id": 13,
           "targets": [
             {
               "datasource": {
@@ -547,9 +655,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 24
+            "y": 32
           },
-          "id": 11,
+          "id": 14,
           "targets": [
             {
               "datasource": {
@@ -580,9 +688,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 24
+            "y": 32
           },
-          "id": 12,
+          "id": 15,
           "targets": [
             {
               "datasource": {
@@ -613,9 +721,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 32
+            "y": 40
           },
-          "id": 13,
+          "id": 16,
           "targets": [
             {
               "datasource": {
@@ -646,9 +754,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 32
+            "y": 40
           },
-          "id": 14,
+          "id": 17,
           "targets": [
             {
               "datasource": {
@@ -679,9 +787,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 32
+            "y": 40
           },
-          "id": 15,
+          "id": 18,
           "targets": [
             {
               "datasource": {
@@ -1275,6 +1383,18 @@ spec:
             unless sum by (model) (rate(warmline_lost_tokens_total{namespace="warmline",job="warmline",cause="date_changed"}[30m]))
             / sum by (model) (rate(warmline_lost_tokens_total{namespace="warmline",job="warmline"}[30m])) > 0.5
           for: 30m
+          labels:
+            namespace: warmline
+            release: warmline
+            severity: warning
+        - alert: WarmlineTextRemoved
+          annotations:
+            summary: '{{ $value | humanizePercentage }} of the calls of {{ $labels.tenant
+              }} do not fit {{ $labels.model }}, and have text removed.'
+          expr: |-
+            sum by (tenant, model) (rate(warmline_shortened_calls_total{namespace="warmline",job="warmline",reason="overflow"}[30m]))
+            / sum by (tenant, model) (rate(warmline_calls_total{namespace="warmline",job="warmline",kind="client",outcome!~"refused|bad_request"}[30m])) > 0.01
+          for: 15m
           labels:
             namespace: warmline
             release: warmline

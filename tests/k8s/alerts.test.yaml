@@ -18,6 +18,9 @@ tests:
       - {series: 'warmline_calls_total{$G,model="m",kind="client",outcome="replica_failed"}', values: 0+1x70}
       - {series: 'warmline_calls_total{$G,model="m",kind="client",outcome="retried"}', values: 0+50x70}
       - {series: 'warmline_calls_total{$G,model="m",kind="client",outcome="refused"}', values: 0+50x70}
+      # Half of the calls are cut by choice, and now and then one does not fit.
+      - {series: 'warmline_shortened_calls_total{$G,model="m",policy="agent",reason="policy"}', values: 0+50x70}
+      - {series: 'warmline_shortened_calls_total{$G,model="m",policy="default",reason="overflow"}', values: 0+1x70}
       - {series: 'warmline_calls_waiting{$G,pod="a"}', values: 0+0x60 9 0+0x9}
       - {series: 'warmline_prefill_seconds_total{$G,model="m",kind="spent"}', values: 0+60x70}
       - {series: 'warmline_prefill_seconds_total{$G,model="m",kind="lost"}', values: 0+12x70}
@@ -58,6 +61,8 @@ tests:
       - {series: 'warmline_replica_model{$G,pod="a",replica="r2",model="other"}', values: 1+0x70}
       - {series: 'warmline_calls_total{$G,model="m",kind="client",outcome="ok"}', values: 0+90x70}
       - {series: 'warmline_calls_total{$G,model="m",kind="client",outcome="replica_failed"}', values: 0+10x70}
+      - {series: 'warmline_calls_total{$G,tenant="t",model="short",kind="client",outcome="ok"}', values: 0+20x70}
+      - {series: 'warmline_shortened_calls_total{$G,tenant="t",model="short",reason="overflow"}', values: 0+1x70}
       - {series: 'warmline_calls_waiting{$G,pod="a"}', values: 2+0x70}
       - {series: 'warmline_prefill_seconds_total{$G,model="m",kind="spent"}', values: 0+60x70}
       - {series: 'warmline_prefill_seconds_total{$G,model="m",kind="lost"}', values: 0+30x70}
@@ -74,6 +79,7 @@ tests:
           - {labels: '{alertname="WarmlineReplicaDown",replica="r1"}', value: 1}
           - {labels: '{alertname="WarmlineCallsWaiting"}', value: 1}
           - {labels: '{alertname="WarmlineCacheMisses",model="m"}', value: 1}
+          - {labels: '{alertname="WarmlineTextRemoved",model="short"}', value: 1}
           - {labels: '{alertname="WarmlineEnginePreempting",pod="e"}', value: 1}
           - {labels: '{alertname="WarmlineDiscoveryFailing",pod="a"}', value: 1}
           - {labels: '{alertname="WarmlineGatewaysApart"}', value: 1}
@@ -88,6 +94,13 @@ tests:
             exp_annotations:
               summary: 10% of the calls to m fail.
               runbook_url: https://example.com/runbook#warmlinecallsfailing
+      - alertname: WarmlineTextRemoved
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {tenant: t, model: short, namespace: serving, release: llm, severity: warning}
+            exp_annotations:
+              summary: 5% of the calls of t do not fit short, and have text removed.
+              runbook_url: https://example.com/runbook#warmlinetextremoved
 
   - name: the scaler counts claims once and adds queues up, for its model alone
     interval: 1m

@@ -77,7 +77,7 @@ def test_the_gateway_exports_each_metric_with_the_labels_that_are_matched(tmp_pa
         gateway.row_of(talk.ask())
         gateway.set_date(day(1), engine)
         talk.ask()
-        gateway.chat([user("hi")], stream=True)
+        gateway.chat([user("hi")], {"x-warmline-policy": "agent"}, stream=True)
         gateway.rows(4)
         gateway.http.get("/v1/models", headers={"origin": "https://example.com"})
         wait_until(lambda: 'cause="evicted"' in gateway.http.get("/metrics").text)

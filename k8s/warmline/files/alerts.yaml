@@ -40,6 +40,14 @@
   for: 30m
   labels: {severity: warning}
   annotations: {summary: "Over 40% of the prefill time of {{ $labels.model }} repeats earlier work."}
+- alert: WarmlineTextRemoved
+  # Not under a policy that was chosen to cap or cut: there it is expected.
+  expr: |-
+    sum by (tenant, model) (rate(warmline_shortened_calls_total{$GATEWAY,reason="overflow"}[30m]))
+    / sum by (tenant, model) (rate(warmline_calls_total{$GATEWAY,kind="client",outcome!~"refused|bad_request"}[30m])) > 0.01
+  for: 15m
+  labels: {severity: warning}
+  annotations: {summary: "{{ $value | humanizePercentage }} of the calls of {{ $labels.tenant }} do not fit {{ $labels.model }}, and have text removed."}
 - alert: WarmlineEnginePreempting
   expr: sum by (pod) (rate(vllm:num_preemptions_total{$ENGINE}[5m])) > 0.05
   for: 15m

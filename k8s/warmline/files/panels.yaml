@@ -13,6 +13,21 @@
   unit: cps
   queries:
     "{{cause}}": sum by (cause) (rate(warmline_lost_tokens_total{$GATEWAY,cause!="cold"}[$__rate_interval]))
+- title: Calls with text removed
+  unit: reqps
+  queries:
+    "{{policy}}, did not fit": sum by (policy) (rate(warmline_shortened_calls_total{$GATEWAY,reason="overflow"}[$__rate_interval]))
+    "{{policy}}, by choice": sum by (policy) (rate(warmline_shortened_calls_total{$GATEWAY,reason="policy"}[$__rate_interval]))
+- title: Tokens removed from prompts
+  unit: cps
+  queries:
+    "{{kind}}": sum by (kind) (rate(warmline_tokens_total{$GATEWAY,kind=~"capped|cut"}[$__rate_interval]))
+- title: Share of text removed, the ten highest tenants
+  unit: percentunit
+  queries:
+    "{{tenant}}": |-
+      topk(10, sum by (tenant) (rate(warmline_tokens_total{$GATEWAY,kind=~"capped|cut"}[$__rate_interval]))
+      / sum by (tenant) (rate(warmline_tokens_total{$GATEWAY,kind=~"input|capped|cut"}[$__rate_interval])) > 0)
 - title: Calls, by outcome
   unit: reqps
   queries:

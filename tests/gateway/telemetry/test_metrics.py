@@ -4,6 +4,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.ledger.entry import Entry
+from gateway.prompt.policy import Policy, policy_fields
 from gateway.telemetry.metrics import Metrics
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
@@ -11,6 +12,8 @@ from tests.support.messages import user
 
 KEY = "ops-0123456789abcdef"
 OPS = {"x-api-key": KEY}
+OWN = {"repairs": {"volatile": ["id-[0-9]+"]}, "capped": {"result_cap": 0.2}}
+POLICIES = {name: Policy(**fields) for name, fields in policy_fields(OWN).items()}
 
 
 def samples(text):
@@ -23,7 +26,7 @@ def total(text, name, **labels):
 
 
 def counted(entries):
-    metrics = Metrics(SimpleNamespace(models={"m": None}, replicas={}), ["listed"])
+    metrics = Metrics(SimpleNamespace(models={"m": None}, replicas={}), ["listed"], POLICIES)
     for entry in entries:
         metrics.count(entry)
     return generate_latest(metrics.registry).decode()
@@ -40,9 +43,26 @@ def test_an_entry_feeds_each_metric():
     assert [total(text, f"{name}_seconds_sum") for name in ("first_token", "call_duration")] == [0.2, 4]
 
 
+def test_a_shortened_call_is_counted_by_whether_its_policy_was_chosen_to_remove_text():
+    reasons = {"default": "overflow", "repairs": "overflow", "agent": "policy", "capped": "policy"}
+    removals = [{}, {"cut_tokens": 30}, {"capped_tokens": 5, "cut_tokens": 1}]
+    entries = [Entry(model="m", policy=name, input_tokens=9, **each) for name in reasons for each in removals]
+    text = counted([*entries, Entry(model="m", policy="chat", input_tokens=9)])
+    found = [each for each in samples(text) if each.name == "warmline_shortened_calls_total"]
+    # The series is there from a policy's first call, or a rate would miss its first rise.
+    assert {(each.labels["policy"], each.labels["reason"]): each.value for each in found} == {
+        **dict.fromkeys(reasons.items(), 2),
+        ("chat", "policy"): 0,
+    }
+    assert [total(text, "tokens_total", kind=kind) for kind in ("capped", "cut", "cached")] == [20, 124, 0]
+
+
 def test_labels_are_bounded_and_nothing_goes_uncounted():
     def odd(count):
-        return [Entry(tenant=f"t{n}", model=f"m{n}", outcome=f"e{n}", guard=f"g{n}") for n in range(count)]
+        return [
+            Entry(tenant=f"t{n}", model=f"m{n}", outcome=f"e{n}", guard=f"g{n}", policy=f"p{n}", cut_tokens=1)
+            for n in range(count)
+        ]
 
     assert len(samples(counted(odd(200)))) == len(samples(counted(odd(2000))))
     text = counted([*odd(2000), Entry(tenant="listed", model="m")])
@@ -51,7 +71,7 @@ def test_labels_are_bounded_and_nothing_goes_uncounted():
 
 
 def test_the_ledgers_backlog_and_losses_are_shown():
-    metrics = Metrics(SimpleNamespace(replicas={}), [])
+    metrics = Metrics(SimpleNamespace(replicas={}), [], {})
     metrics.watch_ledger(SimpleNamespace(waiting_rows=1, spilled_rows=2, dropped_rows=3))
     text = generate_latest(metrics.registry).decode()
     assert [total(text, "ledger_pending_rows", place=place) for place in ("memory", "disk")] == [1, 2]
