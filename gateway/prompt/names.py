@@ -11,19 +11,32 @@ _MIN_CHARS, _MAX_CHARS = 5, 120
 # Scripts without case write no spaces either, so their letters end a word.
 _LETTER = r"[\w--\p{Lo}]"
 _WORD = regex.compile(rf"(?:\\[nrt])|(/?{_LETTER}++(?:(?:[-./@]|://){_LETTER}++)*+)(\(?)", regex.V1)
+_MEMBER = regex.compile(r'"(\w{1,40}+)": ?"?([^\s",\]}]++)')
 _UNUSUAL = regex.compile(r"[\d_]|\p{Ll}\p{Lu}|^\p{Lu}+$")
 _QUANTITY = regex.compile(r"\d+\.\d+")
 _FILE = regex.compile(r"(?!self\.)[^.]{3,}\.[a-z]{1,4}")
 
 
 def names_in(text: str) -> list[str]:
-    """Identifiers, ids, paths and addresses, those that the text has most often first."""
+    """Identifiers, ids, paths and addresses, those that the text has most often first.
+
+    A value of a JSON object comes as `key=value`, since a bare id does not say what it is the id of.
+    """
     counts: Counter[str] = Counter()
     for (word, bracket), count in Counter(_WORD.findall(text, endpos=_SCANNED_CHARS)).items():
         if len(word) >= _MIN_CHARS:
             for name in _names_of(word, is_called=bool(bracket)):
                 counts[name] += count
-    return [name for name, _ in counts.most_common() if _MIN_CHARS <= len(name) <= _MAX_CHARS]
+    members = reversed(_MEMBER.findall(text, endpos=_SCANNED_CHARS))
+    keys = {value: key for key, value in members if value in counts}
+    for key in keys.values():
+        counts.pop(key, None)
+    names = (name for name, _ in counts.most_common() if _MIN_CHARS <= len(name) <= _MAX_CHARS)
+    return [f"{keys[name]}={name}" if name in keys else name for name in names]
+
+
+def without_key(name: str) -> str:
+    return name.rpartition("=")[2]
 
 
 def _names_of(word: str, is_called: bool) -> list[str]:

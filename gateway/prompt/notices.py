@@ -7,7 +7,7 @@ from functools import partial
 from gateway.conversation.message import parse_message
 from gateway.prompt.limits import Limits
 from gateway.prompt.memo import Memo
-from gateway.prompt.names import first_that_fit, names_in
+from gateway.prompt.names import first_that_fit, names_in, without_key
 from gateway.prompt.shorten import Count
 from gateway.prompt.summary import calls_section, placeholder, summary_block
 from gateway.prompt.transcript import Transcript
@@ -81,8 +81,8 @@ class Notices:
                 names = self._memo.get((transcript.trail.seed, message.digest), find, message.chars)[
                     0
                 ].split()
-            self._introduced.append([name for name in names if name not in self._seen])
-            self._seen.update(names)
+            self._introduced.append([name for name in names if without_key(name) not in self._seen])
+            self._seen.update(map(without_key, names))
         return self._introduced[index]
 
     def _find(self, index: int) -> Counted:

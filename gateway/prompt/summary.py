@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import msgspec
 
-from gateway.prompt.names import first_that_fit
+from gateway.prompt.names import first_that_fit, without_key
 
 # What the block takes around a written summary.
 FRAME_TOKENS = 48
@@ -82,7 +82,9 @@ def calls_section(
     listed = "".join(reversed(first_that_fit(lines, max_tokens // 2, count)))
     # A long result must not crowd out the others, so each gives its first name, then its second.
     in_turn = (name for names in zip_longest(*names_newest_first) for name in names if name)
-    names = first_that_fit((n for n in in_turn if n not in listed), max_tokens - count(listed), count)
+    names = first_that_fit(
+        (n for n in in_turn if without_key(n) not in listed), max_tokens - count(listed), count
+    )
     return (listed and _CALLS_HEADING + listed) + (" ".join([_NAMES_HEADING, *names]) if names else "")
 
 

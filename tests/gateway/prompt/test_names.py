@@ -7,7 +7,8 @@ from gateway.prompt.names import first_that_fit, names_in
     ("text", "names"),
     [
         ("Plain words, and/or well-known ones, are no names. Nor are 12.50 or 2024.", []),
-        ('{"user_id": "mia_li_3668", "code": "QXKPTZ"}', ["user_id", "mia_li_3668", "QXKPTZ"]),
+        ('{"user_id": "mia_li_3668", "code":"QXKPTZ"}', ["user_id=mia_li_3668", "code=QXKPTZ"]),
+        ('{"n": 77001, "first_name": "Mia", "tags": ["red_1"]}', ["n=77001", "first_name", "red_1"]),
         ("see /srv/app/main.go:12, setup.py and docs/api/v", ["/srv/app/main.go", "setup.py", "docs/api/v"]),
         ("self.open_files.close(); items.sort(); self.name", ["open_files"]),
         ("new HttpClient() and parseUrl", ["HttpClient", "parseUrl"]),
