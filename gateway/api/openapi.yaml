@@ -290,7 +290,7 @@ components:
         tool_choice: {type: [string, object, "null"]}
         max_tokens: &length {type: [integer, "null"], minimum: 1}
         max_completion_tokens: *length
-        truncation: &truncation {enum: [auto, disabled, null], description: "`disabled` turns the window off."}
+        truncation: &truncation {enum: [auto, disabled, null], description: "`disabled` turns cuts and caps off. Responses needs `auto` for a cut under the default policy."}
       examples: [{model: my-model, messages: [{role: user, content: Hello}]}]
     ChatMessage:
       type: object
