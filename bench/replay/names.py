@@ -29,6 +29,10 @@ def _paths(texts: Sequence[str]) -> set[str]:
     return {"/".join(parts) for parts in named if len(parts) > 1}
 
 
+def _plain_words(texts: Sequence[str]) -> set[str]:
+    return {word for text in texts for word in _LONG_WORD.findall(text) if not _NOT_PROSE.search(word)}
+
+
 def _short_values(texts: Sequence[str]) -> set[str]:
     return {text for text in map(str.strip, texts) if len(text) in _VALUE_CHARS and "\n" not in text}
 
@@ -56,6 +60,7 @@ DEFINITIONS = {
     "identifiers": Definition(_identifiers, _has_words),
     "paths": Definition(_paths, _has_path),
     "values": Definition(_short_values, _has_words),
+    "words": Definition(_plain_words, _has_words),
 }
 
 

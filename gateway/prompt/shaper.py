@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import inf
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -58,10 +59,15 @@ class Shaped(Struct, frozen=True):
     drafts: tuple[int, ...]
 
 
+class _Shortened(NamedTuple):
+    raw: Raw
+    text_tokens: int
+
+
 class Shaper:
     def __init__(self, counter: TokenCounter, output_reserve: float, max_bytes: int) -> None:
         self._counter, self._output_reserve = counter, output_reserve
-        self._shortened: Memo[Raw] = Memo(max_bytes // 2, len)
+        self._shortened: Memo[_Shortened] = Memo(max_bytes // 2, lambda kept: len(kept.raw))
         self._notices = notice_memo(max_bytes // 2)
 
     def limits(self, transcript: Transcript, policy: Policy) -> Limits:
@@ -78,7 +84,9 @@ class Shaper:
         window = fold_window(history, limits, notices.placeholder, terms.forced, bool(policy.summary_model))
         if terms.fits:
             window = msgspec.structs.replace(window, ceiling=ceiling)
-        capped = window.capped
+        capped = {i: self._shorten(transcript, i, n, shorten_result) for i, n in window.capped.items()}
+        # A result seldom uses all of its allowance.
+        tokens = window.tokens - sum(window.capped[i] - kept.text_tokens for i, kept in capped.items())
         summarised, covered, summary, summary_tokens = b"", 0, None, 0
         if window.start > len(window.pinned):
             summarised = link(transcript.chain[window.start - 1], msgspec.json.encode(list(window.pinned)))
@@ -91,8 +99,8 @@ class Shaper:
         tail = list(transcript.raw_history[tail_start:])
         for index in window.cleared:
             tail[index - tail_start] = with_content(tail[index - tail_start], notices.placeholder(index)[0])
-        for index, allowance in capped.items():
-            tail[index - tail_start] = self._shorten(transcript, index, allowance, shorten_result)
+        for index, kept in capped.items():
+            tail[index - tail_start] = kept.raw
 
         front = [*transcript.head.raw_messages, *front]
         roles: list[Role] = ["system"] * len(transcript.head.raw_messages)
@@ -101,8 +109,8 @@ class Shaper:
         return Shaped(
             messages=[*front, *tail],
             roles=roles + [message.role for message in history[tail_start:]],
-            tokens=transcript.head.tokens + window.tokens + summary_tokens,
-            capped_tokens=sum(history[index].text_tokens - kept for index, kept in capped.items()),
+            tokens=transcript.head.tokens + tokens + summary_tokens,
+            capped_tokens=sum(history[i].text_tokens - kept.text_tokens for i, kept in capped.items()),
             edits=Edits(
                 capped=len(capped),
                 cleared=len(window.cleared),
@@ -110,7 +118,7 @@ class Shaper:
                 shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
                 summarised=covered - sum(index < covered for index in window.pinned),
                 cuts=window.cuts,
-                tokens_removed=sum([message.tokens for message in history]) - window.tokens,
+                tokens_removed=sum([message.tokens for message in history]) - tokens,
             ),
             window=window,
             cut=xxh3_64_digest(msgspec.msgpack.encode(cut)) if window.cuts else b"",
@@ -128,7 +136,8 @@ class Shaper:
         if start == 0:
             return [], 0
         kept = {
-            index: self._shorten(transcript, index, n, shorten_request) for index, n in window.pinned.items()
+            index: self._shorten(transcript, index, n, shorten_request).raw
+            for index, n in window.pinned.items()
         }
         spoken = next(index for index in range(start, len(history)) if history[index].role != "system")
         tail_start = spoken + (history[spoken].role == "user")
@@ -146,15 +155,16 @@ class Shaper:
 
     def _shorten(
         self, transcript: Transcript, index: int, max_tokens: int, shorten: Callable[[str, int, Count], str]
-    ) -> Raw:
-        raw = transcript.raw_history[index]
-        if transcript.history[index].text_tokens <= max_tokens:
-            return raw
+    ) -> _Shortened:
+        raw, text_tokens = transcript.raw_history[index], transcript.history[index].text_tokens
+        if text_tokens <= max_tokens:
+            return _Shortened(raw, text_tokens)
 
-        def shortened() -> Raw:
+        def shortened() -> _Shortened:
             wire = parse_message(raw)
             text = shorten(wire.text, max_tokens, self._counter.text)
-            return with_content(raw, [*as_parts(text), *wire.media] if wire.media else text)
+            content = [*as_parts(text), *wire.media] if wire.media else text
+            return _Shortened(with_content(raw, content), self._counter.text(text))
 
         return self._shortened.get(
             (transcript.trail.seed, xxh3_128_digest(raw), max_tokens),

@@ -40,6 +40,7 @@ def result(text):
         ("values", '{"origin": "JFK", "date": "2024-05-20"}', "JFK", "JFK"),
         ("values", "JFKX JF", "JFK", ""),
         ("values", "JFK", "fly JFK", ""),
+        ("words", "settings user_id", "cat settings user_id", "settings"),
     ],
 )
 def test_a_name_is_what_a_call_takes_from_a_result(kind, held, used, names):
@@ -92,8 +93,8 @@ def test_a_replay_judges_the_prompts_that_the_engine_got(tmp_path):
 
     assert (whole.calls, whole.failures) == (4, {"context_length_exceeded": 1})
     assert (whole.excess_prefill, whole.removed_tokens, whole.shortened_calls) == (1, 0, 0)
-    assert whole.names == capped.names == {"identifiers": 400, "paths": 1, "values": 0}
-    assert whole.names_lost == {"identifiers": 0, "paths": 1, "values": 0}
+    assert whole.names == capped.names == {"identifiers": 400, "paths": 1, "values": 0, "words": 0}
+    assert whole.names_lost == {"identifiers": 0, "paths": 1, "values": 0, "words": 0}
 
     assert (capped.failures, capped.shortened_calls, capped.names_lost["paths"]) == ({}, 2, 0)
     assert 100 < capped.names_lost["identifiers"] < 400

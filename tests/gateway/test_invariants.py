@@ -76,8 +76,8 @@ class TestAppendOnly:
         for earlier, later in pairwise(requests_in(conversation)):
             before, after = shape(earlier), shape(later)
             if after.edits.cuts > before.edits.cuts:
-                counted = sum(m.tokens for m in shape.read(later).history) - before.edits.tokens_removed
-                assert counted + before.prompt.window.calls_tokens > before.prompt.window.ceiling.tokens
+                window, added = before.prompt.window, shape.read(later).history[len(before.prompt.history) :]
+                assert window.size.tokens + sum(m.tokens for m in added) > window.ceiling.tokens
 
     @given(conversations(), conversations("other"), setups)
     @settings(max_examples=40)

@@ -45,6 +45,13 @@ def test_small_results_stay_whole_and_large_ones_share_the_rest(sizes, kept):
     assert [allowances.get(index, size) for index, size in enumerate(sizes, 2)] == kept
 
 
+def test_what_a_cap_removed_is_counted_from_the_text_that_it_left():
+    shape, result = Shaping(policy="agent"), "\n".join(prose(700, n) for n in range(20))
+    shaped = shape([user("go"), *tool_round(result)])
+    removed_tokens = shape.counter.text(result) - shape.counter.text(shaped.messages[-1]["content"])
+    assert shaped.edits.tokens_removed == shaped.prompt.capped_tokens == removed_tokens
+
+
 def test_a_capped_result_keeps_its_other_fields_and_its_images():
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     call, result = tool_round([{"type": "text", "text": prose(90_000)}, image])
