@@ -50,15 +50,18 @@ class Spill:
         self._folder = data_dir / "spill"
         # Batches that the disk refused. The database may still take them.
         self.held: dict[str, bytes] = {}
+        self._is_refused = False
 
     def put(self, data: bytes, rows: int) -> bool:
         """False if there is room for it neither on disk nor in memory."""
         name = f"{time.time_ns():020}-{secrets.token_hex(8)}-{rows}.batch"
         try:
             self._add(name, data, spare_bytes(self._folder.parent))
+            self._is_refused = False
         except OSError as error:
-            if not self.held:
+            if not self._is_refused:
                 log.warning("ledger rows wait in memory, because they cannot be spilled: %s", error)
+            self._is_refused = True
             if sum(map(len, self.held.copy().values())) + len(data) > MAX_HELD_BYTES:
                 return False
             self.held[name] = data

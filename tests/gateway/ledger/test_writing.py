@@ -191,9 +191,11 @@ def test_a_damaged_spill_file_blocks_no_other(tmp_path):
     assert (stored_totals(ledger), ledger.dropped_rows) == ((1, 10), 7)
 
 
-def test_rows_reach_the_database_when_the_disk_refuses_them(ledger, tmp_path):
+def test_rows_reach_the_database_when_the_disk_refuses_them(ledger, tmp_path, caplog):
     (tmp_path / "spill").touch()
-    store_all(ledger, [call()] * 3)
+    for _ in range(3):
+        store_all(ledger, [call()])
+    assert caplog.text.count("cannot be spilled") == 1
     assert (stored_totals(ledger), ledger.waiting_rows) == ((3, 30), 0)
 
 
