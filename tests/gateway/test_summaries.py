@@ -75,10 +75,11 @@ def test_a_summary_for_a_call_that_ran_during_forget_is_not_stored(engines, gate
     with gateway_with(SOON) as gateway:
         talk, database = Talk(ready(gateway)), gateway.app.ledger.database
         engine.reply = lambda _: forget_tenant(database, tmp_path, "default") and "Done."
-        for _ in range(4):
+        while not writer.received:
             talk.ask(400)
-            wait_until(gateway.has_no_background_work)
-    assert writer.received and tables_with(database, "default") == set()
+            wait_until(lambda: gateway.is_idle() and gateway.has_no_background_work())
+            assert len(engine.received) < 5
+    assert tables_with(database, "default") == set()
 
 
 def test_no_summary_is_written_past_the_quota(engines, gateway_with):

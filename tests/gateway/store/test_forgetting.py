@@ -73,6 +73,7 @@ def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(data
 
 
 def test_forget_waits_for_a_write_that_has_passed_its_check(database, tmp_path):
+    whole_metadata()  # Or its imports would outlast the pause.
     with ThreadPoolExecutor(1) as pool, database.begin() as connection:
         assert not is_forgotten(connection, "a", time.time())
         forgetting = pool.submit(forget_tenant, database, tmp_path, "a")
