@@ -36,6 +36,8 @@ _REFUSALS = frozenset(
         "rate_limit_exceeded",
         "concurrency_limit_exceeded",
         "token_limit_exceeded",
+        "storage_quota_exceeded",
+        "storage_full",
     }
 )
 _OUTCOMES = {

@@ -22,7 +22,7 @@ from tests.support.ledger import call, new_ledger, rows_by_table, run
 from tests.support.messages import user
 
 KEYS = {name: f"{name}-0123456789abcdef" for name in "ab"}
-KEYED = {"keys": ",".join(f"{name}:{key}" for name, key in KEYS.items())}
+KEYED = {"keys": ",".join(f"{name}:{key}:admin" for name, key in KEYS.items())}
 A, B = ({"x-api-key": key} for key in KEYS.values())
 TEXTS = (
     *(responses.responses.c.body, responses.parts.c.content, facts.c.value),
@@ -55,6 +55,7 @@ def test_a_call_past_the_quota_is_refused_before_the_engine_works_on_it(start, d
         refusal = api.post(**needy)
         assert (refusal.status_code, refusal.json()["error"]["code"]) == (403, "storage_quota_exceeded")
         assert "`store: false`" in refusal.text and len(engine.received) == 1
+    assert 'reason="storage_quota_exceeded",tenant="a"} 2' in gateway.http.get("/metrics", headers=B).text
     assert api.post("/input_tokens", input=bulky_input(600_000)).is_success
     api.create(input=bulky_input(600_000), store=False)
     Responses(gateway, B).create(input=bulky_input(600_000))
