@@ -11,6 +11,7 @@ from gateway.prompt.names import first_that_fit, names_in, without_key
 from gateway.prompt.shorten import Count
 from gateway.prompt.summary import calls_section, placeholder, summary_block
 from gateway.prompt.transcript import Transcript
+from gateway.prompt.window import Window
 
 # A text, and its tokens.
 Counted = tuple[str, int]
@@ -41,10 +42,10 @@ class Notices:
             (self._transcript.chain[index], message.chars, max_tokens), write, message.chars
         )
 
-    def summary(
-        self, key: bytes, dropped: Sequence[int], written: str | None, covered: int, calls_tokens: int
-    ) -> Counted:
-        """`key` stands for the `dropped` messages, and `written` covers the history's first `covered`."""
+    def summary(self, key: bytes, window: Window, written: str | None, covered: int) -> Counted:
+        """`key` stands for the dropped messages, and `written` covers the history's first `covered`."""
+        dropped = [index for index in range(window.start) if index not in window.pinned]
+        summary_tokens, calls_tokens = window.summary_tokens, window.calls_tokens
         history, raws = self._transcript.history, self._transcript.raw_history
 
         def write() -> Counted:
@@ -54,12 +55,10 @@ class Notices:
                 if history[index].role == "user" and index >= covered
             )
             section = calls_section(self._calls(dropped), self._found(dropped), calls_tokens, self._count)
-            text = summary_block(
-                len(dropped), written, requests, self._limits.summary_tokens, self._count, section
-            )
+            text = summary_block(len(dropped), written, requests, summary_tokens, self._count, section)
             return text, self._count(text)
 
-        terms = (key, written, self._limits.summary_tokens, calls_tokens)
+        terms = (key, written, summary_tokens, calls_tokens)
         return self._memo.get(terms, write, sum([len(raws[index]) for index in dropped]))
 
     def _calls(self, dropped: Sequence[int]) -> Iterator[str]:

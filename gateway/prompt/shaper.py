@@ -91,10 +91,7 @@ class Shaper:
         if window.start > len(window.pinned):
             summarised = link(transcript.chain[window.start - 1], msgspec.json.encode(list(window.pinned)))
             covered = written.choose(summarised, window.start)
-            dropped = [index for index in range(window.start) if index not in window.pinned]
-            summary, summary_tokens = notices.summary(
-                summarised, dropped, written.texts.get(covered), covered, window.calls_tokens
-            )
+            summary, summary_tokens = notices.summary(summarised, window, written.texts.get(covered), covered)
         front, tail_start = self._front(transcript, window, summary)
         tail = list(transcript.raw_history[tail_start:])
         for index in window.cleared:

@@ -43,6 +43,8 @@ class Window(Struct, frozen=True):
     # The size includes what is set aside for the summary's list of calls.
     size: Size = Size(0, 0, 0, 0)
     calls_tokens: int = 0
+    # For the rest of the summary.
+    summary_tokens: int = 0
     ceiling: Size = Size()
     # If asked for and the next cut is near: how far that is expected to move `start`, at least.
     next_start: int = 0
@@ -94,7 +96,7 @@ class _Fold:
         self._pinned: dict[int, int] = {}
         self._document: int | None = None
         self._capped_step: int | None = None
-        self._cuts = 0
+        self._cuts, self._summary_tokens = 0, limits.summary_tokens
         self._cap(result_allowances(history, limits))
 
     def mark_at(self, step: Step) -> Size:
@@ -116,6 +118,7 @@ class _Fold:
         if tail.first == floor:
             was_capped |= self._cap_if_too_long(tail.size(), mark)
             self.ceiling = raised(mark, tail.size(), limits)[1]
+        self._limit_summary(limits.full_tokens - limits.growth_tokens - tail.size().tokens)
         # Capping a round that has just come leaves the earlier prompt as it was.
         self._cuts += before != self._state() or (was_capped and floor + 1 < len(tail.steps))
 
@@ -127,6 +130,7 @@ class _Fold:
         if depth == MAX_FORCED_DEPTH:
             tail.pins.release_shelves()
             was_capped = self._cap_round(sum(self._results().values()) // 2)
+            self._limit_summary(-inf)
         self._settle_pins()
         self.ceiling = raised(mark, tail.size(), self._limits)[1]
         self._cuts += before != self._state() or was_capped
@@ -143,6 +147,7 @@ class _Fold:
             sizes=tail.tokens.copy(),
             size=tail.size(),
             calls_tokens=tail.calls_tokens,
+            summary_tokens=self._summary_tokens,
             ceiling=self.ceiling,
         )
 
@@ -215,5 +220,14 @@ class _Fold:
         self._document = tail.pins.document if tail.pins.document in self._pinned else None
         tail.pinned_tokens = sum(self._history[index].tokens_within(n) for index, n in self._pinned.items())
 
+    def _limit_summary(self, spare_tokens: float) -> None:
+        """What must stay comes first, so the summary gives up its list of calls, and then its quotes."""
+        tail, full_tokens = self._tail, self._limits.summary_tokens
+        spare_tokens += tail.calls_tokens
+        tail.calls_tokens = int(max(0, min(tail.calls_tokens, spare_tokens)))
+        self._summary_tokens = int(max(0, min(full_tokens, full_tokens + spare_tokens)))
+
     def _state(self) -> tuple[object, ...]:
-        return self._tail.start, len(self._cleared), self._pinned
+        tail = self._tail
+        summary = (tail.calls_tokens, self._summary_tokens) if tail.start > len(self._pinned) else None
+        return tail.start, len(self._cleared), self._pinned, summary

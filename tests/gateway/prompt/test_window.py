@@ -115,6 +115,13 @@ def test_a_chat_about_a_large_document_keeps_its_latest_turns_and_its_cache(poli
             assert shaped.messages[0]["content"].startswith(f"hi\n\n{document['content']}\n\n<removed")
 
 
+def test_the_summary_gives_way_to_a_document_that_only_just_fits():
+    shape, document = Shaping(), user(prose(23_000))
+    before = [*chat(30), user("look"), *lookups(60, 100), assistant("done")]
+    shaped = shape([*before, document, assistant("ok"), user("And?")])
+    assert holds(shaped.messages, document) and shape.read(shaped.messages).tokens <= 8192 * 31 // 32
+
+
 def test_a_cut_clears_nothing_that_dropping_a_turn_has_made_room_for():
     long_turn = [user("task"), assistant("ok"), user("write"), assistant(prose(15_000))]
     _, shaped = first_cut(Shaping(), [*long_turn, user("read"), *rounds(9, 1500)])
