@@ -50,14 +50,14 @@ def _opencode(home, server):
         model["limit"] = {"context": server.context_tokens, "output": OUTPUT_TOKENS}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
-        "options": {"baseURL": f"{server.url}/v1", "apiKey": "{env:WARMLINE_KEY}"},
+        "options": {"baseURL": f"{server.url}/v1", "apiKey": "{env:GATEWAY_KEY}"},
         "models": {ALIAS: model},
     }
     config = {"model": f"warmline/{ALIAS}", "provider": {"warmline": provider}}
-    (home / "opencode.json").write_text(json.dumps(config))
+    (home / ".config" / "opencode").mkdir(parents=True)
+    (home / ".config" / "opencode" / "opencode.json").write_text(json.dumps(config))
     quiet = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "SHARE")
-    environment = {"WARMLINE_KEY": KEY, "OPENCODE_CONFIG": str(home / "opencode.json")}
-    return ["run"], environment | {f"OPENCODE_DISABLE_{name}": "1" for name in quiet}
+    return ["run"], {"GATEWAY_KEY": KEY} | {f"OPENCODE_DISABLE_{name}": "1" for name in quiet}
 
 
 def _claude(home, server):
