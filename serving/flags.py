@@ -30,6 +30,7 @@ _ALIASES = {
 _SHORTEST_ABBREVIATION = 8
 # So are these, though longer flags start with them.
 _WHOLE_NAMES = {"chat-template", "data-parallel-size", "quantization", "tokenizer"}
+_SECRET_FLAGS, _HIDDEN = ("--api-key", "--hf-token"), "HIDDEN"
 
 
 def _is_flag(word: str) -> bool:
@@ -150,6 +151,19 @@ class ExtraFlags:
         if value is None and any(given.sets(flag) and not given.words for given in self.given):
             value = "None"  # That is how the command line unsets what the file sets.
         return ExtraFlags(words if value is None else [*words, flag, value])
+
+
+def without_secrets(words: Sequence[str]) -> list[str]:
+    """A command as a log may show it."""
+    shown, is_secret = [], False
+    for word in words:
+        if _is_flag(word):
+            is_secret = any(map(_read_flag([word]).sets, _SECRET_FLAGS))
+            name, equals, _ = word.partition("=")
+            shown.append(f"{name}={_HIDDEN}" if is_secret and equals else word)
+        else:
+            shown.append(_HIDDEN if is_secret else word)
+    return shown
 
 
 def _read_flag(words: Sequence[str]) -> Given:

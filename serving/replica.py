@@ -8,7 +8,7 @@ import httpx
 
 from serving import logs
 from serving.errors import ServingError
-from serving.flags import ExtraFlags
+from serving.flags import ExtraFlags, without_secrets
 from serving.launch import Launch
 from serving.leases import Lease
 from serving.ports import local_url
@@ -108,7 +108,7 @@ class Replica:
         if launch.tier.is_managed:
             argv += connector_flags(self._lease.name, launch.kv_folder)
         if not self._log:
-            self._progress.say(f"Running {shlex.join(argv)}")
+            self._progress.say(f"Running {shlex.join(without_secrets(argv))}")
         self.process = Process(
             argv, launch.environment, self._log, self._grace_s, self._lease.files, shares_stdout=not self._log
         )

@@ -2,7 +2,7 @@ import pytest
 
 from serving.errors import ServingError
 from serving.families import Parsers
-from serving.flags import ExtraFlags, split_model
+from serving.flags import ExtraFlags, split_model, without_secrets
 from serving.vllm_flags import parse_help, vllm_flags
 from tests.serving.fake_vllm import parser
 
@@ -107,3 +107,15 @@ def test_a_familys_other_flags_are_passed_where_the_help_has_their_values(mode, 
     parsers = Parsers("hermes", flags={"--tokenizer-mode": mode, "--tool-strict-level": "function"})
     flags = vllm_flags(offered, parsers, True, None)
     assert ("--tokenizer-mode" in flags, "--tool-strict-level" in flags) == (passed, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("serve m --api-key one two --port 1", "serve m --api-key HIDDEN HIDDEN --port 1"),
+        ("--api_key=one --hf-token=two", "--api_key=HIDDEN --hf-token=HIDDEN"),
+        ("--hf-token --tokenizer t", "--hf-token --tokenizer t"),
+    ],
+)
+def test_a_command_is_shown_without_its_secrets(given, shown):
+    assert without_secrets(given.split()) == shown.split()
