@@ -25,7 +25,9 @@ def plan_choices(body: Generation, prompts: list[list[int]], model: Model) -> li
             index=index,
             prompt_ids=prompt_ids,
             max_tokens=output_tokens(*body.output_limit(), len(prompt_ids), model.prompts.context_tokens),
-            sampler=Sampler(**sampling, seed=None if body.seed is None else body.seed + index),
+            sampler=Sampler(
+                **sampling, seed=None if body.seed is None else body.seed + index, prompt_ids=prompt_ids
+            ),
             codec=model.prompts.codec,
             salt=body.cache_salt,
             stop=(body.stop,) if isinstance(body.stop, str) else tuple(body.stop or ()),

@@ -10,7 +10,7 @@ from serving.cpu.kernels import accelerate
 from serving.cpu.prompts import Prompts
 from serving.cpu.settings import DEFAULT_CONTEXT_CEILING_TOKENS, Settings, SettingsError
 
-SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p")
+SAMPLING_FIELDS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)

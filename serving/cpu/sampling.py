@@ -1,5 +1,6 @@
 """Sampling per request. The batch takes the largest score, so a draw is expressed as noise on the scores."""
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import torch
@@ -16,9 +17,12 @@ class Sampler:
         top_p: float = 1,
         top_k: int = 0,
         min_p: float = 0,
+        repetition_penalty: float = 1,
         seed: int | None = None,
+        prompt_ids: Iterable[int] = (),
     ) -> None:
-        self._temperature = temperature
+        self._temperature, self._penalty = temperature, repetition_penalty
+        self._seen_ids = set(prompt_ids)
         self._filters = LogitsProcessorList()
         if min_p > 0:
             self._filters.append(MinPLogitsWarper(min_p))
@@ -34,6 +38,16 @@ class Sampler:
 
     def perturb(self, scores: torch.Tensor) -> torch.Tensor:
         """Scores, of shape [1, vocabulary], whose maximum is a draw from the distribution (Gumbel-max)."""
+        if self._penalty == 1:
+            return self._draw(scores)
+        seen, scores = torch.tensor(list(self._seen_ids), dtype=torch.long), scores.clone()
+        repeats = scores[:, seen]
+        scores[:, seen] = torch.where(repeats > 0, repeats / self._penalty, repeats * self._penalty)
+        drawn = self._draw(scores)
+        self._seen_ids.add(int(drawn.argmax()))
+        return drawn
+
+    def _draw(self, scores: torch.Tensor) -> torch.Tensor:
         if self._temperature < _GREEDY_BELOW:
             return scores
         # The filters ignore the token history that their signature asks for.

@@ -71,9 +71,9 @@ def serving(tiny_folder):
     """Serves the tiny model from this process, with the given settings."""
 
     @contextmanager
-    def start(**settings):
+    def start(model=tiny_folder, **settings):
         port = free_port()
-        server = create_server(Settings(tiny_folder, port=port, served_model_name="tiny", **settings))
+        server = create_server(Settings(model, port=port, served_model_name="tiny", **settings))
         thread = threading.Thread(target=server.run, daemon=True)
         thread.start()
         try:

@@ -1,10 +1,12 @@
 """The answers are the model's own, whatever the cache and the batch hold."""
 
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import GenerationConfig
 
 from serving.cpu.batcher import Batcher
 from tests.contract.client import CHAT, COMPLETIONS, cached_tokens, text_of
@@ -109,3 +111,20 @@ def test_a_failed_forward_pass_ends_the_stream_with_an_error_and_fails_health(se
         assert event["error"]["code"] == 500
         assert client.get("/health").status_code == 503
         assert client.refusal(CHAT, 503)["type"] == "InternalServerError"
+
+
+def test_the_repetition_penalty_of_the_model_or_the_call_applies(
+    tiny_network, tiny_folder, tokenizer, tmp_path, serving
+):
+    def generated(penalty):
+        [whole] = tiny_network.generate(
+            torch.tensor([prompt]), do_sample=False, max_new_tokens=12, repetition_penalty=penalty
+        ).tolist()
+        return tokenizer.decode(whole[len(prompt) :], skip_special_tokens=True).rstrip("\ufffd")
+
+    prompt, folder = ids(40, seed=9), shutil.copytree(tiny_folder, tmp_path / "model")
+    # Below 1 it draws the model to repeat itself, which shows even on random weights.
+    GenerationConfig(repetition_penalty=0.2).save_pretrained(folder)
+    with serving(model=str(folder), max_model_len=256) as client:
+        assert complete(client, prompt)[0] == generated(0.2)
+        assert complete(client, prompt, repetition_penalty=1)[0] == generated(1.0) != generated(0.2)

@@ -22,3 +22,8 @@ def test_draws_follow_the_distribution(options, weights):
     assert (counts / draws).tolist() == pytest.approx(
         [weight / sum(weights) for weight in weights], abs=0.015
     )
+
+
+def test_a_repetition_penalty_covers_the_prompt_and_what_was_drawn():
+    sampler, scores = Sampler(0, repetition_penalty=2, prompt_ids=[0]), torch.tensor([[4.0, 3.0, 2.5]])
+    assert [int(sampler.perturb(scores).argmax()) for _ in range(3)] == [1, 2, 0]
