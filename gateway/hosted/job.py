@@ -14,11 +14,12 @@ from gateway.prompt.note import TAG
 
 Json = dict[str, Any]
 
+# How the client is told of earlier reasoning that the model was not sent.
+REASONING = "messages.reasoning"
 # The gateway acts on these itself. Marks are its to place, since a client's would not survive a cut.
 _OWN = {"model", "messages", "stream", "stream_options", "truncation", "cache_control", "prompt_cache_key"}
-# At these values a field asks for nothing, and many clients always send them.
-_IDLE: Json = {
-    "n": 1,
+# The providers' own defaults. Another server may have its model's, as vLLM does.
+_PLAIN_SAMPLING: Json = {
     "temperature": 1,
     "top_p": 1,
     "top_k": -1,
@@ -26,6 +27,10 @@ _IDLE: Json = {
     "frequency_penalty": 0,
     "presence_penalty": 0,
     "repetition_penalty": 1,
+}
+# At these values a field asks for nothing, and many clients always send them.
+_IDLE: Json = _PLAIN_SAMPLING | {
+    "n": 1,
     "logprobs": False,
     "top_logprobs": 0,
     "verbosity": "medium",
@@ -58,15 +63,20 @@ class Job:
     output_to_fit: bool = False
     ignored: set[str] = field(default_factory=set)
 
-    def options(self) -> Json:
-        """The fields that ask for something, to be taken out as each is translated."""
+    def options(self, known: Collection[str]) -> Json:
+        """The fields that ask for something, to be taken out as each is translated.
+
+        `known` are those that the provider takes as they are.
+        """
+        taken = () if self.hosting.is_providers_own else (*known, *self.hosting.pass_fields)
+        idle = {name: value for name, value in _IDLE.items() if name not in _PLAIN_SAMPLING.keys() & taken}
         values = {name: msgspec.json.decode(raw) for name, raw in self.fields.items() if name not in _OWN}
         if "prompt_cache_options" in values:
             (values["prompt_cache_options"] or {}).pop("comparison_response_id", None)
         options = {
             name: value
             for name, value in values.items()
-            if value not in (None, [], {}) and value != _IDLE.get(name)
+            if value not in (None, [], {}) and value != idle.get(name)
         }
         for name in sorted(options.keys() & self.hosting.ignore_fields):
             self.ignored.add(name)
@@ -128,6 +138,13 @@ def an_object(value: Any, param: str) -> Json:
 def text_of(part: Json) -> str | None:
     """None for media."""
     return part[name] if (name := TEXT_FIELDS.get(part["type"])) else None
+
+
+def reasoning_of(message: Json) -> str:
+    """In any of the places where clients put it."""
+    parts = message["content"] if isinstance(message.get("content"), list) else ()
+    thoughts = "\n".join(part["thinking"] for part in parts if part["type"] == "thinking")
+    return message.get("reasoning") or message.get("reasoning_content") or thoughts
 
 
 def image_of(part: Json, place: str) -> Json:

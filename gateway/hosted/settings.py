@@ -2,6 +2,7 @@
 
 import re
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -20,6 +21,7 @@ from gateway.tenants.keys import tenant_name
 from gateway.tenants.tenant import Commas
 
 _ANTHROPIC_ONLY = ("api_version", "cache_ttl")
+_OWN_DOMAINS = (".openai.com", ".anthropic.com", ".azure.com")
 
 
 def _base_url(text: str) -> str:
@@ -71,6 +73,11 @@ class Hosting(BaseModel):
             return self.base_url.removesuffix("/v1") + "/v1/messages"
         has_path = self.base_url.count("/") > 2
         return self.base_url + ("" if has_path else "/v1") + "/chat/completions"
+
+    @property
+    def is_providers_own(self) -> bool:
+        """As against another server with the same API, whose defaults are not known."""
+        return f".{urlsplit(self.base_url).hostname}".endswith(_OWN_DOMAINS)
 
     @property
     def marks_cache(self) -> bool:

@@ -15,7 +15,8 @@ _TIERS = {"auto": "auto", "default": "standard_only", "flex": "standard_only"}
 
 
 def to_anthropic(job: Job) -> Translated:
-    options = job.options()
+    known = _SAMPLING if job.hosting.api_version < _NO_SAMPLING_VERSION else ()
+    options = job.options(known)
     tools = [_tool(function) for function in job.functions(options.pop("tools", []))]
     turns = Turns(job, tools)
     roles = [turn["role"] for turn in turns.turns]
@@ -50,7 +51,6 @@ def to_anthropic(job: Job) -> Translated:
         "service_tier": _chosen(options, "service_tier", _TIERS, job),
         "stream": job.stream,
     }
-    known = _SAMPLING if job.hosting.api_version < _NO_SAMPLING_VERSION else ()
     return Translated(job.passed(options, known) | {k: v for k, v in body.items() if v}, turns.prefix)
 
 

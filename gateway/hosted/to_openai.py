@@ -6,7 +6,17 @@ from collections.abc import Iterator
 import msgspec
 
 from gateway.conversation.message import as_parts
-from gateway.hosted.job import Job, Json, Translated, an_object, image_of, mark_places, text_of
+from gateway.hosted.job import (
+    REASONING,
+    Job,
+    Json,
+    Translated,
+    an_object,
+    image_of,
+    mark_places,
+    reasoning_of,
+    text_of,
+)
 
 # They go as they came. Spoken answers are not among them, since the next call could not name one.
 FIELDS = (
@@ -43,7 +53,7 @@ _MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
 def to_openai(job: Job) -> Translated:
-    options = job.options()
+    options = job.options(FIELDS)
     body: Json = {"model": job.hosting.model or job.name, "messages": list(_messages(job))}
     _close(body["messages"], job)
     if tools := options.pop("tools", None):
@@ -51,16 +61,19 @@ def to_openai(job: Job) -> Translated:
     # Reasoning models refuse `max_tokens`.
     if limit := job.output_limit(options):
         body["max_completion_tokens"] = limit
-    # A model that can think does so unasked, and one that cannot refuses to be told.
-    if job.thinking_switch(options) is False and "reasoning_effort" not in job.hosting.ignore_fields:
+    switch = job.thinking_switch(options)
+    if switch is False and "reasoning_effort" not in job.hosting.ignore_fields:
         options["reasoning_effort"] = "none"
+    # Only an effort turns thinking on here, and a model that cannot think refuses one.
+    elif switch is not None and "reasoning_effort" not in options:
+        job.ignored.add("thinking")
     if job.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return Translated(job.passed(options, FIELDS) | body | {"prompt_cache_key": job.cache_key})
 
 
 def _messages(job: Job) -> Iterator[Json]:
-    """Fields that only SDKs and other engines write, such as `parsed` and `reasoning`, are left behind."""
+    """Fields that only SDKs and other engines write, such as `parsed`, are left behind."""
     media: list[Json] = []
     for raw in job.messages:
         message = msgspec.json.decode(raw)
@@ -79,9 +92,19 @@ def _messages(job: Job) -> Iterator[Json]:
                 content = [part for part in content if part["type"] == "text"]
             elif role != "user" and any(part["type"] != "text" for part in content):
                 raise job.refusal("messages[].content", f"A {role} message can hold only text.")
-        yield {"role": role, "content": content or ""} | _other_fields(message)
+        yield {"role": role, "content": content or ""} | _other_fields(message) | _reasoning(message, job)
     if media:
         yield {"role": "user", "content": media}
+
+
+def _reasoning(message: Json, job: Job) -> Json:
+    """OpenAI takes none back. Other servers do, each under one of two names."""
+    if not (text := reasoning_of(message)):
+        return {}
+    names = [name for name in ("reasoning", "reasoning_content") if name in job.hosting.pass_fields]
+    if not names:
+        job.ignored.add(REASONING)
+    return dict.fromkeys(names, text)
 
 
 def _other_fields(message: Json) -> Json:

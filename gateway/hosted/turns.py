@@ -8,7 +8,7 @@ from xxhash import xxh3_64
 
 from gateway.api.errors import invalid, too_large
 from gateway.conversation.message import as_parts
-from gateway.hosted.job import Job, Json, an_object, image_of, text_of
+from gateway.hosted.job import REASONING, Job, Json, an_object, image_of, reasoning_of, text_of
 from gateway.hosted.thinking import FIELD, unseal
 from gateway.jsontext import MAX_VALUES, has_too_many_values
 from gateway.prompt.inline import LABEL, LOOKALIKE
@@ -104,11 +104,11 @@ class Turns:
         )
 
     def _thinking(self, message: Json) -> list[Json]:
-        return [
-            msgspec.to_builtins(thought.block)
-            for thought in unseal(message.get(FIELD))
-            if thought.prefix == self.prefix or not self._job.prunes_thinking
-        ]
+        signed = unseal(message.get(FIELD))
+        kept = [each for each in signed if each.prefix == self.prefix or not self._job.prunes_thinking]
+        if len(kept) < len(signed) or (not signed and reasoning_of(message)):
+            self._job.ignored.add(REASONING)
+        return [msgspec.to_builtins(thought.block) for thought in kept]
 
     def _calls(self, message: Json) -> list[Json]:
         """Other engines repeat their ids, or put characters in them that are refused here."""

@@ -13,6 +13,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from gateway.api.errors import ApiError
 from gateway.hosted.job import Job, split_note
 from gateway.hosted.settings import Hosting
+from gateway.hosted.thinking import Thinking, Thought, seal
 from gateway.hosted.to_anthropic import to_anthropic
 from gateway.hosted.to_openai import FIELDS, to_openai
 from gateway.prompt.note import closing_note, with_note
@@ -152,6 +153,67 @@ def test_the_operator_can_have_a_field_ignored_passed_or_limited():
     assert (body["speed"], body["max_tokens"], job.ignored) == ("fast", 50, {"temperature", "name"})
     older = job_for(ANTHROPIC, fields={"temperature": 0}, api_version="2023-06-01")
     assert sent(ANTHROPIC, older)["temperature"] == 0
+
+
+@pytest.mark.parametrize(
+    ("provider", "own", "is_sent"),
+    [
+        (OPENAI, {}, True),
+        (OPENAI, {"base_url": "https://notopenai.com/v1"}, True),
+        (OPENAI, {"base_url": "https://api.openai.com/v1"}, False),
+        (ANTHROPIC, {"api_version": "2023-06-01"}, True),
+        (ANTHROPIC, {"api_version": "2023-06-01", "base_url": "https://api.anthropic.com"}, False),
+    ],
+)
+def test_plain_sampling_is_left_out_only_where_it_is_known_to_be_the_default(provider, own, is_sent):
+    plain = {"temperature": 1, "top_p": 1}
+    body = sent(provider, job_for(provider, fields=plain | {"min_p": 0}, **own))
+    assert body == sent(provider, job_for(provider)) | (plain if is_sent else {})
+
+
+THOUGHTS = [
+    assistant("Yes.") | {"reasoning": "So."},
+    assistant("Yes.") | {"reasoning_content": "So."},
+    assistant([{"type": "thinking", "thinking": "So."}, text("Yes.")]),
+]
+
+
+@pytest.mark.parametrize("provider", [OPENAI, ANTHROPIC])
+@pytest.mark.parametrize("answer", [*THOUGHTS, assistant("Yes.")])
+def test_the_client_is_told_of_reasoning_that_is_not_sent(provider, answer):
+    job = job_for(provider, [user("Is it?"), answer, user("Why?")])
+    assert "So." not in json.dumps(sent(provider, job))
+    assert job.ignored == ({"messages.reasoning"} if answer in THOUGHTS else set())
+
+
+@pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize("answer", THOUGHTS)
+def test_a_server_that_takes_reasoning_back_can_be_sent_it(name, answer):
+    job = job_for(OPENAI, [user("Is it?"), answer, user("Why?")], pass_fields=name)
+    assert (to_openai(job).body["messages"][1][name], job.ignored) == ("So.", set())
+
+
+def test_the_client_is_told_of_signed_thinking_that_is_left_out():
+    answer = assistant("Yes.") | {"reasoning_signature": seal(Thought(Thinking("So.", "s"), "another"))}
+    job = job_for(ANTHROPIC, [user("Is it?"), answer, user("Why?")])
+    assert "So." in json.dumps(to_anthropic(job).body) and not job.ignored
+    job.prunes_thinking = True
+    assert "So." not in json.dumps(to_anthropic(job).body) and job.ignored == {"messages.reasoning"}
+
+
+@pytest.mark.parametrize(
+    ("is_on", "fields", "own", "ignored"),
+    [
+        (True, {}, {}, {"thinking"}),
+        (True, {"reasoning_effort": "low"}, {}, set()),
+        (False, {}, {}, set()),
+        (False, {}, {"ignore_fields": "reasoning_effort"}, {"thinking"}),
+    ],
+)
+def test_the_client_is_told_of_a_thinking_switch_without_effect(is_on, fields, own, ignored):
+    job = job_for(OPENAI, fields=fields | {"chat_template_kwargs": {"enable_thinking": is_on}}, **own)
+    sent(OPENAI, job)
+    assert job.ignored == ignored
 
 
 def test_every_field_of_openais_is_known():
