@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh32_hexdigest
 
@@ -124,12 +125,15 @@ class Tools:
         grammar = None
         if tool.format and tool.format.definition:
             grammar = f"`{INPUT}` must follow this {tool.format.syntax} grammar:\n{tool.format.definition}"
-        self._ignored.update(
-            f"tools.{hint}" for hint in ("defer_loading", "output_schema") if getattr(tool, hint)
-        )
+        output = None
+        if tool.output_schema:
+            schema = msgspec.json.format(msgspec.json.encode(tool.output_schema), indent=0).decode()
+            output = f"Its result follows this JSON schema: {schema}"
+        if tool.defer_loading:
+            self._ignored.add("tools.defer_loading")
         # A namespace is described once, with its first tool.
         is_first = not self._offered or next(reversed(self._offered.values())).namespace != namespace
-        texts = (preface if is_first else None, tool.description, grammar)
+        texts = (preface if is_first else None, tool.description, grammar, output)
         description = "\n\n".join(filter(None, texts)) or tool.description
         parameters = _INPUT_SCHEMA if kind == "custom" else tool.parameters
         self._functions[name] = function_tool(name, description, parameters, tool.strict)

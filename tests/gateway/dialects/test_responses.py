@@ -175,6 +175,13 @@ def test_line_breaks_in_a_request_do_not_break_its_events(gateway, engine, sdk):
     assert json.loads(lines[1].removeprefix("data: "))["response"]["tools"] == [tool()]
 
 
+def test_a_tools_output_schema_reaches_the_model(api, engine):
+    response = api.post(tools=[tool() | {"description": "Reads.", "output_schema": {"type": "array"}}])
+    description = engine.received[-1].body["tools"][0]["function"]["description"]
+    assert description == 'Reads.\n\nIts result follows this JSON schema: {"type": "array"}'
+    assert "x-warmline-ignored" not in response.headers
+
+
 def test_custom_tools_and_namespaces_are_offered_as_functions(api, engine):
     patch = {
         "type": "custom",
