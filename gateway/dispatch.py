@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -29,6 +29,7 @@ from gateway.call import Attempt, Call
 from gateway.conversation.message import role_of
 from gateway.demands import demand_of, outcome_of
 from gateway.hosted.courier import Courier
+from gateway.prompt.capabilities import BUDGET_FIELD
 from gateway.prompt.fitting import CONTINUE
 from gateway.replicas.fleet import Fleet
 from gateway.replicas.health import Replica
@@ -145,6 +146,9 @@ class Dispatcher:
                 )
                 if call.client.streaming or not (call.output_to_fit or await call.draft.cut_deeper()):
                     raise
+            except ApiError as refusal:
+                if not _withdraw_budget(call, refusal):
+                    raise
             except ReplicaFailed as failure:
                 self._note_failure(call, lease.replica, failure)
             finally:
@@ -223,6 +227,21 @@ async def _read(call: Call, _: Lease | None, response: Response) -> bytes:
     body = await read_whole(response, call.attempts[-1].reply)
     call.attempts[-1].output_s = time.monotonic()
     return body
+
+
+def _withdraw_budget(call: Call, refusal: ApiError) -> bool:
+    """Whether the engine refused a budget for thinking that the gateway added, as without a reasoning parser.
+
+    Clients send one unasked, so the call goes on without it, and so do later ones.
+    """
+    fields, translator = call.request.fields, call.client.translator
+    is_named = refusal.param == BUDGET_FIELD or refusal.message.startswith(BUDGET_FIELD)
+    if not (is_named and translator and BUDGET_FIELD in fields.keys() - call.as_sent.fields.keys()):
+        return False
+    call.request = replace(call.request, fields={k: v for k, v in fields.items() if k != BUDGET_FIELD})
+    call.model.capabilities = replace(call.model.capabilities, budgets=False)
+    translator.ignored.add("thinking.budget_tokens")
+    return True
 
 
 def _body(call: Call, changes: Mapping[str, Any], opening: str, replica: Replica) -> bytes:

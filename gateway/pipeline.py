@@ -127,6 +127,8 @@ class Pipeline:
         identity = await self.memory.identify(draft.trail, request.session, draft.texts)
         client.response_headers["x-warmline-conversation"] = request.name or identity.visit.conversation
         client.response_headers["x-warmline-policy"] = entry.policy
+        if request.tools and not model.capabilities.shows_tools:
+            client.response_headers["x-warmline-ignored"] = "tools"
         if model.counter.tokenizer is ESTIMATE:
             client.response_headers["x-warmline-token-counts"] = "estimate"
         batch = request.batch or self.settings.tenant(tenant).batch

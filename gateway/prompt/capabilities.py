@@ -6,7 +6,9 @@ from typing import Any, Literal
 # From the least thinking to the most.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
-# What Messages and Responses allow in a history, and some chat template refuses.
+BUDGET_FIELD = "thinking_token_budget"
+
+# What Messages and Responses allow in a history, and some chat template refuses or leaves out.
 Form = Literal[
     "system",
     "developer",
@@ -36,6 +38,10 @@ class Capabilities:
     continues: bool = True
     # Whether the template has a place for reasoning.
     reasons: bool = False
+    # Whether to send it a budget for thinking. Only a refusal shows that its engine takes none.
+    budgets: bool = False
+    # False if the template leaves the tools' definitions out of the prompt.
+    shows_tools: bool = True
     refused: frozenset[Form] = frozenset()
 
     def thinking_fields(self, thinking: bool | None, effort: str | None = None) -> dict[str, Any]:

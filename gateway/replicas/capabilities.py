@@ -44,23 +44,40 @@ async def probe_capabilities(renderer: Renderer) -> Capabilities:
         return Capabilities()
     refused = {form for form, messages in _IN_CHAT.items() if await _ids(renderer, messages) is None}
     # DeepSeek V4 takes an earlier developer message, and leaves it out of the prompt.
-    with suppress(NotRendered):
-        if await renderer.place(_IN_CHAT["developer"], 0) is None:
-            refused.add("developer")
+    if await _is_left_out(renderer, _IN_CHAT["developer"], 0):
+        refused.add("developer")
     # No other form would make tools work where a plain round is refused.
     if loop := await _ids(renderer, [_USER, _CALL, _RESULT], tools=[tool()]):
         refused |= {
             form for form, sample in _WITH_TOOLS.items() if not await _ids(renderer, sample, tools=[tool()])
         }
+        # Llama 3 and Mistral Nemo take text beside a call, and leave it out.
+        if await _is_left_out(renderer, _WITH_TOOLS["text_with_calls"], 1, tools=[tool()]):
+            refused.add("text_with_calls")
     reasoned = await _ids(renderer, [_USER, *tool_round(reasoning="a")], tools=[tool()])
     opening = await _text(renderer, plain[-_OPENING_TOKENS:])
+    reasons = reasoned not in (None, loop) or "think>" in opening
     return Capabilities(
         switch=await _switch(renderer),
         efforts=await _efforts(renderer, plain),
         continues=await _continues(renderer, opening),
-        reasons=reasoned not in (None, loop) or "think>" in opening,
+        reasons=reasons,
+        budgets=reasons,
+        shows_tools=await _shows_tools(renderer),
         refused=frozenset(refused),
     )
+
+
+async def _is_left_out(renderer: Renderer, messages: Messages, index: int, **fields: Any) -> bool:
+    with suppress(NotRendered):
+        return await renderer.place(messages, index, **fields) is None
+    return False
+
+
+async def _shows_tools(renderer: Renderer) -> bool:
+    """True too if it refuses them, which tells the client by itself."""
+    one, other = [await _ids(renderer, [_USER], tools=[tool(name)]) for name in "az"]
+    return one is None or one != other
 
 
 async def _switch(renderer: Renderer) -> str | None:

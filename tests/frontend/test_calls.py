@@ -110,7 +110,7 @@ def test_an_agents_messages_are_taken(ask):
     thought = {"type": "thinking", "thinking": "Two searches.", "signature": "unsigned"}
     messages = [
         user("WORD1"),
-        assistant([thought, {"type": "text", "text": "Searching."}, use(1), use(2)]),
+        assistant([thought, {"type": "text", "text": "WORD7"}, use(1), use(2)]),
         user([result(1, "WORD2"), result(2, ""), {"type": "text", "text": "WORD3"}]),
         assistant([use(3)]),
         user([result(3, "WORD4")]),
@@ -119,6 +119,13 @@ def test_an_agents_messages_are_taken(ask):
     tools = [{"name": "look_up", "input_schema": SCHEMA}]
     _, prompt = ask("messages", system="WORD6", messages=messages, tools=tools)
     assert lost_words(messages, prompt) == []
+
+
+@each_model
+def test_tools_reach_the_model_or_the_client_is_told(ask, name):
+    response, prompt = ask("responses", input="Hello.", tools=[{"type": "function", **FUNCTION}])
+    told = response.headers.get("x-warmline-ignored") == "tools"
+    assert ("look_up" in prompt, told) == ((True, False) if MODELS[name].call else (False, True))
 
 
 @with_tools

@@ -140,7 +140,7 @@ def as_chat(fields: Fields, options: Options, ignored: set[str]) -> bytes:
     messages, config = chat_messages(options.system, options.messages, ignored), options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
-    # vLLM refuses a budget for a model that it has no reasoning parser for, and clients send one unasked.
+    # Until the model is known to take one.
     if options.thinking and options.thinking.budget_tokens:
         ignored.add("thinking.budget_tokens")
     if options.thinking and options.thinking.display == "omitted":

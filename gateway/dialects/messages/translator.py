@@ -13,7 +13,7 @@ from gateway.dialects.chat import Json
 from gateway.dialects.messages.request import CLEAR_TOOL_USES, as_chat, read_request, require_max_tokens
 from gateway.dialects.reading import Fields, aside
 from gateway.dialects.translator import ThinkingWish, Translator
-from gateway.prompt.capabilities import Capabilities
+from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
 _SIGNATURE = "unsigned"
@@ -43,11 +43,17 @@ class MessagesTranslator(Translator):
         if provider == "anthropic" and self._thinking:
             self.ignored -= {"thinking.budget_tokens", "thinking.display"}
             chat = {**chat, "thinking": self._thinking}
+        budget_tokens = (self._options.thinking and self._options.thinking.budget_tokens) or 0
+        if budget_tokens > 0 and capabilities.budgets:
+            self.ignored.discard("thinking.budget_tokens")
+            chat = {BUDGET_FIELD: Raw(b"%d" % min(budget_tokens, context_tokens)), **chat}
         return super().fitted(chat, context_tokens, capabilities, provider)
 
     def _wish(self) -> ThinkingWish:
         thinking, effort = self._options.thinking, self._options.output_config.effort
-        return ThinkingWish(thinking.type != "disabled" if thinking else None, effort, "output_config.effort")
+        # No template thinks only between tools. vLLM's own Messages route takes that for off too.
+        is_on = thinking.type in ("enabled", "adaptive") if thinking else None
+        return ThinkingWish(is_on, effort, "output_config.effort")
 
     def _translate(self, body: bytes) -> bytes:
         fields = split_fields(body)

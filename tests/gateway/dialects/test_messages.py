@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 
+from tests.fakes.engine import Refused
 from tests.fakes.template import MODEL
 from tests.support.dialects import Messages, call, scripted
 from tests.support.gateway import RunningGateway
@@ -138,6 +139,36 @@ def test_a_hint_without_effect_is_named(api):
     response = api.post(thinking={"type": "enabled", "budget_tokens": 2000})
     assert response.headers["x-warmline-ignored"] == "thinking.budget_tokens"
     assert "x-warmline-ignored" not in api.post(**MARK).headers
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_budget_for_thinking_is_sent_until_the_engine_refuses_one(start, stream):
+    def refusing(message):
+        async def refuse(_):
+            raise Refused(message)
+
+        return refuse
+
+    def budgets_sent(status=200, ignored=None):
+        engine.received.clear()
+        response = api.post(thinking={"type": "enabled", "budget_tokens": 2000}, stream=stream)
+        assert (response.status_code, response.headers.get("x-warmline-ignored")) == (status, ignored)
+        return [received.body.get("thinking_token_budget") for received in engine.received]
+
+    gateway, engine = start(template="strips_reasoning")
+    api = Messages(gateway)
+    assert budgets_sent() == [2000]
+    engine.script.append(refusing("1 validation error: {'top_k': 'x', 'thinking_token_budget': 2000}"))
+    assert budgets_sent(400) == [2000]
+    engine.script.append(refusing("thinking_token_budget is set but reasoning_config is not configured."))
+    assert budgets_sent(ignored="thinking.budget_tokens") == [2000, None]
+    assert budgets_sent(ignored="thinking.budget_tokens") == [None]
+
+
+def test_thinking_only_between_tools_is_thinking_off(api, engine):
+    for kind in ("between_tools", "disabled"):
+        api.create(thinking={"type": kind})
+    assert engine.received[0].body == engine.received[1].body
 
 
 def test_a_hosted_anthropic_model_gets_the_thinking_that_was_asked_for(running, tmp_path):

@@ -18,6 +18,7 @@ from gateway.replicas.template import measure_overhead
 from tests.fakes import template
 from tests.fakes.engine import FakeEngine
 from tests.support.messages import assistant, prose, system, tool_round, user
+from tests.support.talk import TOOLS
 
 
 def learned(gateway):
@@ -116,3 +117,10 @@ def test_the_replicas_key_is_sent(start):
     gateway, engine = start(settings={"replica_api_key": "engine-key\n"})
     gateway.chat([user("hi")])
     assert httpx.Headers(engine.received[0].headers)["authorization"] == "Bearer engine-key"
+
+
+@pytest.mark.parametrize(("kind", "ignored"), [("no_tools", "tools"), ("chatml", None)])
+def test_a_client_is_told_of_tools_that_the_template_leaves_out(start, kind, ignored):
+    gateway, _ = start(template=kind)
+    assert gateway.chat([user("hi")], tools=TOOLS).headers.get("x-warmline-ignored") == ignored
+    assert "x-warmline-ignored" not in gateway.chat([user("hi")]).headers
