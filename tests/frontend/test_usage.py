@@ -19,10 +19,8 @@ def test_running_usage_is_asked_only_of_a_replica_with_no_reasoning_parser(gatew
     *_, end, _ = events(response)
     row = gateway.row_of(response)
     assert frontends[name].post("/last_stream_options", {}).json()["continuous_usage_stats"] == asked
-    assert (end["usage"]["input_tokens"], end["usage"]["output_tokens"]) == (
-        row.input_tokens,
-        row.output_tokens,
-    )
+    input_tokens = end["usage"]["input_tokens"] + end["usage"]["cache_read_input_tokens"]
+    assert (input_tokens, end["usage"]["output_tokens"]) == (row.input_tokens, row.output_tokens)
     assert row.output_tokens > 0 and not row.estimated
 
 
