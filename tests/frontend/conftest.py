@@ -110,7 +110,9 @@ def frontends(python, offered, templates, tmp_path_factory):
 def gateway(frontends, tmp_path_factory):
     urls = [each.url for each in frontends.values()]
     # For each model, a policy under which the gateway does all that it can to a short conversation.
-    policies = {name: {"max_turns": 4, "guards": "enforce", "summary_model": name} for name in MODELS}
+    policies = {
+        name: {"base": "chat", "max_turns": 4, "guards": "enforce", "summary_model": name} for name in MODELS
+    }
     data = tmp_path_factory.mktemp("data")
     with RunningGateway(urls, data, health_interval_s=5, policies=policies) as gateway:
         wait_until(lambda: len(gateway.http.get("/v1/models").json().get("data", ())) == len(urls), 120)
