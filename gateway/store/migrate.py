@@ -10,7 +10,7 @@ import sqlalchemy
 from sqlalchemy import Column, Connection, MetaData, String, Table, select
 
 from gateway.store.errors import StoreError
-from gateway.store.sql import exclusive
+from gateway.store.sql import exclusive, lock_out_others
 
 NEWEST = "quotas"
 _REQUIRED = "responses"
@@ -49,6 +49,9 @@ def migrate(database: sqlalchemy.Engine, place: str) -> None:
             return
         if required and not applied:
             _write(connection, _applied, required)
+        if applied != NEWEST:
+            # A running gateway's ledger writes take this and then the tables, so the reverse would deadlock.
+            lock_out_others(connection, "ledger")
         config.attributes.update(connection=connection, version_table=_applied.name)
         command.upgrade(config, NEWEST)
         if required != _REQUIRED:

@@ -4,6 +4,8 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
+import pytest
 import sqlalchemy
 from msgspec import Raw
 
@@ -111,6 +113,42 @@ def test_the_count_follows_every_writer_and_every_deletion(tmp_path, database_ur
         connection.exec_driver_sql(f"{'truncate' if database_url else 'delete from'} response_parts")
     forget_tenant(database, tmp_path, "a")
     assert set(counted(database)) == {"b"}
+    database.dispose()
+
+
+def test_writers_that_take_the_tables_in_opposite_orders_do_not_deadlock(tmp_path, postgres):
+    """As storing a response and deleting one do."""
+    database = new_ledger(tmp_path, postgres.new_database()).database
+
+    def write(name, tables):
+        rows = {facts: (name, "a", b"", 0), responses.parts: (name, "a", None, b"", 0)}
+        with database.begin() as connection:
+            # So that the steps of a commit can be drawn out.
+            connection.exec_driver_sql("set constraints all immediate")
+            for table in tables:
+                put(connection, table, [rows[table]])
+                time.sleep(0.2)
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(write, [b"1", b"2"], [(facts, responses.parts), (responses.parts, facts)]))
+    assert counted(database) == {"a": 800}
+    database.dispose()
+
+
+@pytest.mark.parametrize("work", ["deletes a response", "loads the ledger"])
+def test_the_migration_waits_for_a_released_gateway_and_fails_none_of_its_work(tmp_path, postgres, work):
+    release.unpack(1, tmp_path, url := postgres.new_database())
+    first, second = {
+        "deletes a response": ("delete from responses", "delete from response_parts"),
+        "loads the ledger": ("select pg_advisory_xact_lock(4070309640)", "delete from ledger_calls"),
+    }[work]
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(url) as released:
+        released.execute(first)
+        starting = pool.submit(new_ledger, tmp_path / "data", url)
+        wait_until(lambda: released.execute("select from pg_locks where not granted").rowcount)
+        released.execute(second)
+    database = starting.result().database
+    assert counted(database)
     database.dispose()
 
 

@@ -2,13 +2,13 @@
 
 import sqlalchemy as sa
 from alembic import op
+from sqlalchemy.exc import OperationalError
 
-from gateway.store.sql import is_sqlite, lock_out_others
+from gateway.store.sql import is_sqlite
 
 revision = "quotas"
 down_revision = "would_remove"
 
-# In the order in which a gateway that is running writes to them.
 _TEXT_COLUMNS = {
     "response_parts": "content",
     "responses": "body",
@@ -19,10 +19,12 @@ _TEXT_COLUMNS = {
 }
 # About what a row's keys and indexes take.
 _ROW_BYTES = 200
+_LOCK_TRIES = 100
 
 
 def upgrade() -> None:
-    lock_out_others(op.get_bind(), "ledger")
+    if not is_sqlite(op.get_bind()):
+        _lock_text_tables(op.get_bind())
     op.add_column("forced_cuts", sa.Column("tenant", sa.Text, nullable=False, server_default=""))
     op.create_table(
         "retention_clock",
@@ -47,6 +49,20 @@ def upgrade() -> None:
         op.execute(f"insert into stored_text select tenant, '{table}', {size} from {table} group by tenant")
 
 
+def _lock_text_tables(connection: sa.Connection) -> None:
+    """Running gateways take them in either order, so back off before PostgreSQL would see a deadlock."""
+    for tries_left in reversed(range(_LOCK_TRIES)):
+        try:
+            with connection.begin_nested():
+                connection.exec_driver_sql("set local lock_timeout = '300ms'")
+                connection.exec_driver_sql(f"lock {', '.join(_TEXT_COLUMNS)} in share row exclusive mode")
+                connection.exec_driver_sql("set local lock_timeout to default")
+            return
+        except OperationalError:
+            if not tries_left or connection.invalidated:
+                raise
+
+
 def _changes(table: str, column: str) -> dict[str, str]:
     new, old = (f"({_ROW_BYTES} + length({row}.{column}))" for row in ("new", "old"))
     own = f"owner = old.tenant and kind = '{table}'"
@@ -69,11 +85,14 @@ def _sqlite_triggers(table: str, column: str, changes: dict[str, str]) -> list[s
 
 def _postgres_triggers(table: str, column: str, changes: dict[str, str]) -> list[str]:
     changes = changes | {"truncate": f"delete from stored_text where kind = '{table}';"}
+    # One lock for all of a tenant's counts, which writers change in different orders. Only the ledger's
+    # transactions span tenants, and those run one at a time.
+    lock = "perform pg_advisory_xact_lock(1, hashtext(coalesce(new.tenant, old.tenant)) & 63);"
     cases = " ".join(f"when '{event.upper()}' then {change}" for event, change in changes.items())
     return [
         f"create function count_{table}() returns trigger language plpgsql as "
-        f"$$ begin case tg_op {cases} end case; return null; end $$",
-        # At the commit, so that whoever has locked a tenant's count waits for no other row.
+        f"$$ begin {lock} case tg_op {cases} end case; return null; end $$",
+        # At the commit, so that whoever has a tenant's lock waits for no other row.
         f"create constraint trigger count_rows after insert or update of {column} or delete on {table} "
         f"initially deferred for each row execute function count_{table}()",
         f"create trigger count_truncate after truncate on {table} execute function count_{table}()",
