@@ -19,7 +19,6 @@ from gateway.ledger.places import place_of
 from gateway.ledger.trace import Trace
 from gateway.ledger.turns import turn_number
 from gateway.memory import Memory
-from gateway.prompt.composer import Prompt
 from gateway.replicas.fleet import Fleet
 from gateway.verdicts import Verdict, compared, judge, seat_of
 
@@ -63,8 +62,7 @@ class Accountant:
 
     async def closing_fields(self, call: Call) -> Mapping[str, Any]:
         """What to add to the response's end, by when every engine has given its usage."""
-        prompt = call.attempts[-1].prompt
-        fields = _removed(prompt).as_fields() if prompt.edits.removes else {}
+        fields = removal_fields(call)
         if call.request.comparison_id:
             fields["prompt_cache_diagnostics"] = await self._diagnostics(call, call.request.comparison_id)
         return fields
@@ -173,7 +171,11 @@ class Accountant:
         return prompt_cache_diagnostics(miss, before.left_tokens)
 
 
-def _removed(prompt: Prompt) -> Removed:
+def removal_fields(call: Call) -> dict[str, Any]:
+    """What tells the client that its prompt lost text, if it did."""
+    prompt = call.attempts[-1].prompt
+    if not prompt.edits.removes:
+        return {}
     edits, passed = prompt.edits, prompt.history[: prompt.window.start]
     return Removed(
         tokens=edits.tokens_removed,
@@ -182,7 +184,7 @@ def _removed(prompt: Prompt) -> Removed:
         dropped_messages=edits.dropped,
         dropped_results=sum([message.role == "tool" for message in passed]),
         shortened_messages=edits.shortened,
-    )
+    ).as_fields()
 
 
 def _turn(call: Call) -> int:

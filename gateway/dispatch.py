@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from gateway.accounts import Accountant
+from gateway.accounts import Accountant, removal_fields
 from gateway.admission import Admission
 from gateway.api.errors import (
     ApiError,
@@ -112,8 +112,7 @@ class Dispatcher:
             call.attempts[-1].output_s = time.monotonic()
             await self.accountant.announce(call)
 
-        has_fields = bool(call.request.comparison_id) or call.draft.prompt.edits.removes
-        hooks = Hooks(on_output, partial(self.accountant.closing_fields, call), has_fields)
+        hooks = Hooks(on_output, partial(self.accountant.closing_fields, call), removal_fields(call))
         await relay(call.request, response, call.attempts[-1].reply, call.client, hooks)
 
     async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
@@ -217,7 +216,7 @@ async def _explained(overflow: ContextOverflow, call: Call) -> ContextOverflow:
         translator.cut_request if translator else None,
         call.request.truncation == "disabled",
     )
-    explained = ContextOverflow(f"{overflow.message} {advice}", "messages")
+    explained = ContextOverflow(f"{overflow.message}\n{advice}", "messages")
     if call.draft.prompt.tokens > context_tokens:
         explained.sizes = f"{call.draft.prompt.tokens} tokens > {context_tokens} maximum. "
     return explained

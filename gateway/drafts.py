@@ -128,7 +128,7 @@ class ChatDraft(Draft):
             await self._remember_overflow(self.policy)
 
     async def would_fit_if_cut(self) -> bool:
-        if self.policy.windowed and not self.policy.observe:
+        if self.policy.windowed and self.policy.may_cap and not self.policy.observe:
             return False
         bare = await self._composed(Policy(), {len(self.transcript.chain) - 1: MAX_FORCED_DEPTH})
         return bare.tokens < min(self.prompt.tokens, self.model.counter.context_tokens)

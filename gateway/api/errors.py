@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
-_OVERFLOW = re.compile(r"maximum (context|model) length|max_tokens must be at least 1, got 0")
+_OVERFLOW = re.compile(r"maximum (context|model) length")
+# vLLM's words for a prompt that is exactly as long as the context.
+_NO_ROOM = "max_tokens must be at least 1, got 0"
 _REQUESTED_OUTPUT = re.compile(r"you requested [1-9]\d* output tokens")
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 503: "overloaded_error", 504: "timeout_error"}
@@ -114,6 +116,8 @@ def from_engine(status: int, error: EngineError | str | None, prompt_field: str)
         return ReplicaFailed(f"answered with status {status}")
     if not isinstance(error, EngineError):
         error = EngineError(error or f"The engine refused the request with status {status}.")
+    if _NO_ROOM in error.message[:200]:
+        return ContextOverflow("The prompt fills the model's maximum context length.", prompt_field)
     if error.code == "context_length_exceeded" or _OVERFLOW.search(error.message[:200]):
         return ContextOverflow(error.message, prompt_field)
     return ApiError(400 if status == 422 else status, error.message, param=error.param)

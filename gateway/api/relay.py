@@ -19,7 +19,8 @@ class Hooks(NamedTuple):
 
     on_output: Callable[[], Awaitable[None]]
     closing_fields: Callable[[], Awaitable[Mapping[str, Any]]]
-    has_closing_fields: bool
+    # Those of the closing fields that a stream opens with too, since SDKs keep only the first chunk's.
+    opening_fields: Mapping[str, Any]
 
 
 async def read_whole(response: Response, reply: Reply) -> bytes:
@@ -45,6 +46,7 @@ async def _relay_stream(
     request: Request, response: Response, reply: Reply, client: Client, hooks: Hooks
 ) -> None:
     unsent, renaming = bytearray(), request.renaming
+    added, holds_end = {**renaming, **hooks.opening_fields}, request.comparison_id or hooks.opening_fields
     # The latest finish and the usage after it. They wait for [DONE] if there are fields to add to them.
     ending: list[tuple[Event, bytes]] = []
     while events := await response.events():
@@ -60,12 +62,12 @@ async def _relay_stream(
                     raise ReplicaFailed("ended a stream that had no answer")
                 had_output = reply.has_output
                 event = reply.add(data)
-                data = _with_fields(data, renaming)
+                data, added = _with_fields(data, added), renaming
                 if reply.has_output and not had_output:
                     await hooks.on_output()
                 if event.choices and ending:
                     unsent += _released(request, ending, {})
-                if hooks.has_closing_fields and (ending or any(c.finish_reason for c in event.choices or ())):
+                if holds_end and (ending or any(c.finish_reason for c in event.choices or ())):
                     ending.append((event, data))
                 else:
                     unsent += _as_asked(request, event, data)

@@ -5,7 +5,10 @@ from typing import Any
 from msgspec import Struct, to_builtins
 
 FIELD = "warmline_removed"
-_WHOLE = "the system prompt, the tools, the newest document and the last user message stay whole"
+_NO_CUT_IS_ENOUGH = (
+    "No cut makes it fit. A cut keeps the system prompt, the tools, the newest documents, the last user "
+    "message, and the latest tool calls with a part of each result."
+)
 
 
 class Removed(Struct, frozen=True):
@@ -24,7 +27,8 @@ class Removed(Struct, frozen=True):
 def overflow_advice(would_fit_if_cut: bool, cut_request: str | None, is_disabled: bool) -> str:
     """`cut_request` is how a call asks for a cut, in an API where it must."""
     if not would_fit_if_cut:
-        return f"No cut makes it fit, since {_WHOLE}."
+        return _NO_CUT_IS_ENOUGH
     policies = f"`agent` policy, or `default` with {cut_request}," if cut_request else "`default` policy"
     condition = ' without `truncation: "disabled"`' if is_disabled else ""
-    return f"The {policies} would cut it to fit{condition}. `x-warmline-policy` names a call's policy."
+    choice = "A call can pick any policy that its tenant is allowed, with `x-warmline-policy`."
+    return f"The {policies} would cut it to fit{condition}. {choice}"

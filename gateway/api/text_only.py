@@ -65,7 +65,11 @@ class TextAnswer:
         for choice in self._choices:
             delta = {name: value for name, value in choice["message"].items() if value}
             place = {"index": choice.get("index", 0), "finish_reason": None}
-            yield frame | {"choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}]}
+            yield {
+                **frame,
+                "choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}],
+                **added,
+            }
             ending: dict[str, Any] = {
                 **place,
                 "delta": {},

@@ -16,6 +16,7 @@ from gateway.drafts import ChatDraft, Drafter
 from gateway.memory import Memory
 from gateway.peers.peers import Peers
 from gateway.prompt.foresight import least_growth, least_next_messages
+from gateway.replicas.fit import is_too_long
 from gateway.replicas.fleet import Fleet
 from gateway.schedule.news import Placed
 from gateway.schedule.scheduler import Scheduler
@@ -87,7 +88,12 @@ class Warmer:
         ahead = await self._drafter.read(call.tenant, request, call.model, draft.policy)
         await ahead.shape(call.trace)
         replica = call.attempts[-1].replica
-        if ahead.prompt.sketch.cut == draft.prompt.sketch.cut or not await self._becomes_idle(replica):
+        is_new = ahead.prompt.sketch.cut != draft.prompt.sketch.cut
+        if (
+            not is_new
+            or is_too_long(ahead.prompt.tokens, call.model)
+            or not await self._becomes_idle(replica)
+        ):
             return
         fields: dict[str, object] = {
             name: request.fields[name] for name in _RENDERED if name in request.fields

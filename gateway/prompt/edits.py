@@ -19,7 +19,7 @@ class Edits(NamedTuple):
     # Tool results shortened by a cap, and replaced by a placeholder.
     capped: int = 0
     cleared: int = 0
-    # Messages left out, and user messages shortened (the task, when it is over its budget).
+    # Messages left out, and those shortened: the task, or the latest answer at a cut.
     dropped: int = 0
     shortened: int = 0
     # Messages that a written summary covers.

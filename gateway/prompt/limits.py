@@ -96,7 +96,7 @@ def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_
         growth_tokens=context_tokens // 32,
         result_tokens=cap(policy.result_cap),
         round_tokens=cap(policy.round_cap),
-        may_cap=(policy.result_cap, policy.round_cap) != (0, 0),
+        may_cap=policy.may_cap,
         document_tokens=context_tokens // 4,
         task_tokens=max(128, mark_tokens * 2 // 3),
         standing_tokens=mark_tokens // 8,

@@ -10,7 +10,9 @@ _SCANNED_CHARS = 2**17
 _MIN_CHARS, _MAX_CHARS = 5, 120
 # Scripts without case write no spaces either, so their letters end a word.
 _LETTER = r"[\w--\p{Lo}]"
-_WORD = regex.compile(rf"(?:\\[nrt])|(/?{_LETTER}++(?:(?:[-./@]|://){_LETTER}++)*+)(\(?)", regex.V1)
+_DELIMITED_FILE = r"(?<![\w./@-])/?\w++(?:[-/]\w++)*+\.[a-z]{1,4}+(?![\w./@-])"
+_WORD = regex.compile(rf"({_DELIMITED_FILE}|/?{_LETTER}++(?:(?:[-./@]|://){_LETTER}++)*+)(\(?)", regex.V1)
+_ESCAPE = regex.compile(r"\\(?:u(?![dD][89a-fA-F])([0-9a-fA-F]{4})|(/)|u[0-9a-fA-F]{4}|[nrt\\])")
 _MEMBER = regex.compile(r'"(\w{1,40}+)": ?"?([^\s",\]}]++)')
 _UNUSUAL = regex.compile(r"[\d_]|\p{Ll}\p{Lu}|^\p{Lu}+$")
 _QUANTITY = regex.compile(r"\d+\.\d+")
@@ -22,12 +24,13 @@ def names_in(text: str) -> list[str]:
 
     A value of a JSON object comes as `key=value`, since a bare id does not say what it is the id of.
     """
+    text = _ESCAPE.sub(_unescaped, text[:_SCANNED_CHARS])
     counts: Counter[str] = Counter()
-    for (word, bracket), count in Counter(_WORD.findall(text, endpos=_SCANNED_CHARS)).items():
+    for (word, bracket), count in Counter(_WORD.findall(text)).items():
         if len(word) >= _MIN_CHARS:
             for name in _names_of(word, is_called=bool(bracket)):
                 counts[name] += count
-    members = reversed(_MEMBER.findall(text, endpos=_SCANNED_CHARS))
+    members = reversed(_MEMBER.findall(text))
     keys = {value: key for key, value in members if value in counts}
     for key in keys.values():
         counts.pop(key, None)
@@ -37,6 +40,11 @@ def names_in(text: str) -> list[str]:
 
 def without_key(name: str) -> str:
     return name.rpartition("=")[2]
+
+
+def _unescaped(escape: regex.Match[str]) -> str:
+    """JSON's escapes, as far as names can hold what they stand for."""
+    return chr(int(escape[1], 16)) if escape[1] else escape[2] or " "
 
 
 def _names_of(word: str, is_called: bool) -> list[str]:

@@ -1,11 +1,14 @@
 """The messages that stay in the prompt after the window has passed them."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 
 from gateway.conversation.message import Message
-from gateway.conversation.outline import Kind
+from gateway.conversation.outline import Kind, Step
 from gateway.prompt.limits import Limits
+
+# So many fill the context, and the call is refused.
+_MAX_DOCUMENTS = 4
 
 
 class _Shelf:
@@ -32,7 +35,7 @@ class _Shelf:
 
 
 class Pins:
-    """Told of each user message as it enters the window, and of every message as it leaves.
+    """Told of each message as it enters the window, and as it leaves.
 
     `start` is always where the window starts.
     """
@@ -40,7 +43,10 @@ class Pins:
     def __init__(self, history: Sequence[Message], limits: Limits) -> None:
         self._history, self._limits = history, limits
         self._task: int | None = None
-        self.document: int | None = None
+        # The user's newest documents, which were sent together, and the running turn's in system messages.
+        self._documents: deque[int] = deque(maxlen=_MAX_DOCUMENTS)
+        self._system_documents: deque[int] = deque(maxlen=_MAX_DOCUMENTS)
+        self._are_documents_read = False
         self._latest_user: int | None = None
         self._latest_question: int | None = None
         self._instructions = _Shelf(history, limits.standing_tokens)
@@ -50,18 +56,32 @@ class Pins:
         self._steering = _Shelf(history, limits.standing_tokens)
         self._shelves = (self._instructions, self._context, self._steering)
 
-    def see_user(self, index: int, kind: Kind) -> None:
-        self._latest_user = index
-        if self._task is None:
-            self._task = index
-        if kind is Kind.QUESTION:
-            self._latest_question = index
-        if self._is_document(index):
-            self.document = index
+    @property
+    def documents(self) -> set[int]:
+        """Those that must stay whole."""
+        return {*self._documents, *self._system_documents}
+
+    def see(self, step: Step) -> bool:
+        """Whether the documents that must stay may have changed."""
+        has_changed = step.opens_turn and bool(self._system_documents)
+        if has_changed:
+            self._system_documents.clear()
+        for index in step.messages:
+            role = self._history[index].role
+            if role == "assistant":
+                self._are_documents_read = True
+            elif role == "user":
+                self._latest_user = index
+                self._task = index if self._task is None else self._task
+                self._latest_question = index if step.kind is Kind.QUESTION else self._latest_question
+            if self._is_document(index):
+                has_changed = True
+                self._add_document(index)
+        return has_changed
 
     def offer(self, index: int, kind: Kind) -> None:
         role = self._history[index].role
-        if role == "system":
+        if role == "system" and not self._is_document(index):
             self._instructions.add(index)
         if role == "user" and kind is Kind.QUESTION:
             self._question = index
@@ -96,20 +116,29 @@ class Pins:
         }
         return dict(sorted((self._named(start, self._question) | shelved).items()))
 
+    def _add_document(self, index: int) -> None:
+        if self._history[index].role == "system":
+            return self._system_documents.append(index)
+        if self._are_documents_read:
+            self._documents.clear()
+        self._are_documents_read = False
+        return self._documents.append(index)
+
     def _named_tokens(self, start: int, question: int | None) -> int:
         return sum(self._history[index].tokens_within(n) for index, n in self._named(start, question).items())
 
     def _named(self, start: int, question: int | None) -> dict[int, int]:
         pins = {} if self._task is None else {self._task: self._limits.task_tokens}
-        whole = [index for index in (question, self._latest_user, self.document) if index is not None]
+        documents = self.documents
+        whole = [index for index in (question, self._latest_user, *documents) if index is not None]
         pins |= {index: self._history[index].text_tokens for index in whole}
         # Half of a document would pass for all of it, so an older one goes whole.
         return {
             index: tokens
             for index, tokens in pins.items()
-            if index < start and (index == self.document or not self._is_document(index))
+            if index < start and (index in documents or not self._is_document(index))
         }
 
     def _is_document(self, index: int) -> bool:
         message = self._history[index]
-        return message.role == "user" and message.tokens > self._limits.document_tokens
+        return message.role in ("user", "system") and message.tokens > self._limits.document_tokens

@@ -70,6 +70,10 @@ class Policy(BaseModel):
         return bool(self.cut_at != 0 or self.max_messages or self.max_chars or self.max_turns)
 
     @property
+    def may_cap(self) -> bool:
+        return self.result_cap != 0 or self.round_cap != 0
+
+    @property
     def acts_ahead(self) -> bool:
         """Whether it sets a ceiling or a cap, and so removes text from requests that fit."""
         return any(getattr(self, name) for name in _WHOLE)

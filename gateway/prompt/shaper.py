@@ -1,6 +1,6 @@
 """Cap and window a transcript, and write out what is left."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from gateway.prompt.limits import Limits, limits_for
 from gateway.prompt.memo import Memo
 from gateway.prompt.notices import Notices, notice_memo
 from gateway.prompt.policy import Policy
-from gateway.prompt.shorten import Count, shorten_request, shorten_result
+from gateway.prompt.shorten import shorten_request, shorten_result
 from gateway.prompt.summary import Written
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Transcript
@@ -84,9 +84,10 @@ class Shaper:
         window = fold_window(history, limits, notices.placeholder, terms.forced, bool(policy.summary_model))
         if terms.fits:
             window = msgspec.structs.replace(window, ceiling=ceiling)
-        capped = {i: self._shorten(transcript, i, n, shorten_result) for i, n in window.capped.items()}
-        # A result seldom uses all of its allowance.
-        tokens = window.tokens - sum(window.capped[i] - kept.text_tokens for i, kept in capped.items())
+        shortened = {index: self._shorten(transcript, index, n) for index, n in window.capped.items()}
+        capped = {index: kept for index, kept in shortened.items() if history[index].role == "tool"}
+        # A shortened text seldom uses all of its allowance.
+        tokens = window.tokens - sum(window.capped[i] - kept.text_tokens for i, kept in shortened.items())
         summarised, covered, summary, summary_tokens = b"", 0, None, 0
         if window.start > len(window.pinned):
             summarised = link(transcript.chain[window.start - 1], msgspec.json.encode(list(window.pinned)))
@@ -96,7 +97,7 @@ class Shaper:
         tail = list(transcript.raw_history[tail_start:])
         for index in window.cleared:
             tail[index - tail_start] = with_content(tail[index - tail_start], notices.placeholder(index)[0])
-        for index, kept in capped.items():
+        for index, kept in shortened.items():
             tail[index - tail_start] = kept.raw
 
         front = [*transcript.head.raw_messages, *front]
@@ -112,7 +113,9 @@ class Shaper:
                 capped=len(capped),
                 cleared=len(window.cleared),
                 dropped=window.start - len(window.pinned),
-                shortened=sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
+                shortened=len(shortened)
+                - len(capped)
+                + sum(history[index].text_tokens > kept for index, kept in window.pinned.items()),
                 summarised=covered - sum(index < covered for index in window.pinned),
                 cuts=window.cuts,
                 tokens_removed=sum([message.tokens for message in history]) - tokens,
@@ -132,10 +135,7 @@ class Shaper:
         history, start = transcript.history, window.start
         if start == 0:
             return [], 0
-        kept = {
-            index: self._shorten(transcript, index, n, shorten_request).raw
-            for index, n in window.pinned.items()
-        }
+        kept = {index: self._shorten(transcript, index, n).raw for index, n in window.pinned.items()}
         spoken = next(index for index in range(start, len(history)) if history[index].role != "system")
         tail_start = spoken + (history[spoken].role == "user")
         kept |= {index: transcript.raw_history[index] for index in range(start, tail_start)}
@@ -150,15 +150,14 @@ class Shaper:
             return systems, tail_start
         return [*systems, with_content(users[-1] if users else BLANK_USER, _joined(contents))], tail_start
 
-    def _shorten(
-        self, transcript: Transcript, index: int, max_tokens: int, shorten: Callable[[str, int, Count], str]
-    ) -> _Shortened:
+    def _shorten(self, transcript: Transcript, index: int, max_tokens: int) -> _Shortened:
         raw, text_tokens = transcript.raw_history[index], transcript.history[index].text_tokens
         if text_tokens <= max_tokens:
             return _Shortened(raw, text_tokens)
 
         def shortened() -> _Shortened:
             wire = parse_message(raw)
+            shorten = shorten_result if wire.kind == "tool" else shorten_request
             text = shorten(wire.text, max_tokens, self._counter.text)
             content = [*as_parts(text), *wire.media] if wire.media else text
             return _Shortened(with_content(raw, content), self._counter.text(text))

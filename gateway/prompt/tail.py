@@ -18,6 +18,7 @@ class Tail:
         self.tokens = [message.tokens for message in history]
         self.chars = [message.chars for message in history]
         self.pins = Pins(history, limits)
+        self._documents: set[int] = set()
         # What the pins cost, and what is set aside for the summary's list of calls.
         self.pinned_tokens = self.calls_tokens = 0
         # Positions in the history.
@@ -42,8 +43,8 @@ class Tail:
             self._protected_tokens = self._protected_chars = 0
         for index in step.messages:
             self._count(index, self.tokens[index], self.chars[index])
-            if self._history[index].role == "user":
-                self._see_user(index, step.kind)
+        if self.pins.see(step):
+            self._weigh_documents()
 
     def size(self) -> Size:
         # Pins count in tokens only: a long task must not use up a ceiling in characters for good.
@@ -61,6 +62,13 @@ class Tail:
         size = self._size_from(self.protected_start, self._protected_tokens, self._protected_chars)
         return self.protected, size
 
+    def latest_answer(self) -> int | None:
+        """The answer before the running turn, if its turn is the only other one that is left."""
+        if self.first < self.turn and self._turns - self.steps[self.first].opens_turn == 1:
+            step = self.steps[self.turn - 1]
+            return step.messages.start if step.kind is Kind.ANSWER else None
+        return None
+
     def drop(self) -> range:
         """Drop the oldest turn whole, or the oldest step of the running one. Gives the messages that went."""
         start = self.start
@@ -75,14 +83,11 @@ class Tail:
             self._count(index, tokens - self.tokens[index], chars - self.chars[index])
         self.tokens[index], self.chars[index] = tokens, chars
 
-    def _see_user(self, index: int, kind: Kind) -> None:
-        older = self.pins.document
-        self.pins.see_user(index, kind)
-        # The newest document stays in any case, so it too counts in tokens only.
-        if self.pins.document == index:
-            self.resize(index, self.tokens[index], 0)
-            if older is not None:
-                self.resize(older, self.tokens[older], self._history[older].chars)
+    def _weigh_documents(self) -> None:
+        """Those that stay in any case count in tokens only, as pins do."""
+        before, self._documents = self._documents, self.pins.documents
+        for index in before ^ self._documents:
+            self.resize(index, self.tokens[index], self._history[index].chars if index in before else 0)
 
     def _drop_step(self) -> None:
         step = self.steps[self.first]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step, count_turns, outline
-from gateway.prompt.caps import result_allowances, shared_allowances
+from gateway.prompt.caps import MIN_RESULT_TOKENS, result_allowances, shared_allowances
 from gateway.prompt.limits import Limits, Size
 from gateway.prompt.marks import mark_ahead, raised, with_room_for_input
 from gateway.prompt.tail import Tail
@@ -31,10 +31,10 @@ class Window(Struct, frozen=True):
 
     # Every message from here on is in the prompt.
     start: int = 0
-    # Those before it that are too, with the tokens of text that each keeps, and the document among them.
+    # Those before it that are too, with the tokens of text that each keeps, and the last document among them.
     pinned: Mapping[int, int] = {}
     document: int | None = None
-    # Tool results that a placeholder stands for, and those that keep only so many tokens of text.
+    # Results that a placeholder stands for, and results and answers that keep only so many tokens of text.
     cleared: frozenset[int] = frozenset()
     capped: Mapping[int, int] = {}
     cuts: int = 0
@@ -96,7 +96,8 @@ class _Fold:
         self._pinned: dict[int, int] = {}
         self._document: int | None = None
         self._capped_step: int | None = None
-        self._cuts, self._summary_tokens = 0, limits.summary_tokens
+        self._cuts = self._shortenings = 0
+        self._summary_tokens = limits.summary_tokens
         self._cap(result_allowances(history, limits))
 
     def mark_at(self, step: Step) -> Size:
@@ -191,6 +192,8 @@ class _Fold:
         savings = self._savings() if tail.size().exceeds(bulk) else {}
         saved = Size(sum(s.tokens for s in savings.values()), 0, sum(s.chars for s in savings.values()), 0)
         while tail.first < floor and tail.size().less(saved).exceeds(mark):
+            if self._shorten_answer(tail.size().less(saved).less(mark)):
+                break
             for index in savings.keys() & tail.drop():
                 saved = saved.less(savings.pop(index))
         for index, saving in savings.items():
@@ -198,6 +201,20 @@ class _Fold:
                 break
             self._cleared.add(index)
             tail.resize(index, int(tail.tokens[index] - saving.tokens), int(tail.chars[index] - saving.chars))
+
+    def _shorten_answer(self, excess: Size) -> bool:
+        """A question is often about the latest answer, so that is shortened if its turn can then stay."""
+        index = self._tail.latest_answer()
+        if index is None or excess.messages > 0 or excess.turns > 0 or not self._history[index].text_tokens:
+            return False
+        message = self._history[index]
+        excess_tokens = max(excess.tokens, excess.chars * message.text_tokens / message.chars)
+        allowance = int(self.capped.get(index, message.text_tokens) - excess_tokens) - 1
+        if allowance < max(self._limits.growth_tokens, MIN_RESULT_TOKENS):
+            return False
+        self._cap({index: allowance})
+        self._shortenings += 1
+        return True
 
     def _savings(self) -> dict[int, Size]:
         """Oldest first, what clearing each old result would save."""
@@ -217,7 +234,8 @@ class _Fold:
     def _settle_pins(self) -> None:
         tail = self._tail
         self._pinned = tail.pins.allowances(tail.start)
-        self._document = tail.pins.document if tail.pins.document in self._pinned else None
+        pinned = tail.pins.documents & self._pinned.keys()
+        self._document = max((index for index in pinned if self._history[index].role == "user"), default=None)
         tail.pinned_tokens = sum(self._history[index].tokens_within(n) for index, n in self._pinned.items())
 
     def _limit_summary(self, spare_tokens: float) -> None:
@@ -230,4 +248,4 @@ class _Fold:
     def _state(self) -> tuple[object, ...]:
         tail = self._tail
         summary = (tail.calls_tokens, self._summary_tokens) if tail.start > len(self._pinned) else None
-        return tail.start, len(self._cleared), self._pinned, summary
+        return tail.start, len(self._cleared), self._shortenings, self._pinned, summary

@@ -71,7 +71,8 @@ class MessagesTranslator(Translator):
     def _opening(self) -> Iterator[Json]:
         # A total that is not yet split would be added to the cache's share by some clients.
         tokens = self._answer.tokens if self._answer.tokens.cached is not None else Tokens()
-        yield {"type": "message_start", "message": self._message([], tokens)}
+        removed = self._answer.removed.as_fields() if self._answer.removed else {}
+        yield {"type": "message_start", "message": self._message([], tokens) | removed}
 
     def _tell(self, step: Step) -> Iterator[Json]:
         block, place = step.block, {"index": step.block.index}

@@ -208,9 +208,10 @@ class Archive:
 def _over_quota(used_bytes: int, quota_mb: int, is_passing: bool) -> ApiError:
     """It is passing if the call would fit but for the tenant's other calls in progress."""
     message = (
-        f"This key's tenant has stored {used_bytes / 2**20:,.1f} MiB of text, and "
-        f"{'its calls in progress' if is_passing else 'this call'} could take it past its quota of "
-        f"{quota_mb:,} MiB. {_WAY_OUT}, delete stored responses, or ask the operator to raise `stored_mb`."
+        f"This key's tenant has stored {used_bytes / 2**20:,.1f} MiB of responses, transcripts and "
+        f"summaries, and {'its calls in progress' if is_passing else 'this call'} could take it past its "
+        f"quota of {quota_mb:,} MiB. {_WAY_OUT}, delete stored responses, or ask the operator to raise "
+        "`stored_mb`."
     )
     status, headers = (429, {"retry-after": "1"}) if is_passing else (403, {})
     return ApiError(status, message, code="storage_quota_exceeded", param="store", headers=headers)

@@ -4,10 +4,12 @@ import json
 import random
 import re
 
+import anthropic
 import pytest
 from anthropic.types.beta import BetaMessage, BetaRawMessageDeltaEvent
 
 from gateway.replicas import fleet, model
+from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL, render, text_of
 from tests.support.messages import assistant, prose, system, tool_round, user
 
@@ -201,6 +203,27 @@ def test_messages_answers_with_applied_edits_and_spares_excluded_tools(gateway, 
     assert edit.cleared_tool_uses == sum("were removed" in result["content"] for result in results) > 0
     assert edit.cleared_input_tokens == pytest.approx(1000 * edit.cleared_tool_uses, rel=0.05)
     assert response.headers["x-warmline-ignored"] == "context_management.edits.trigger"
+
+
+def test_the_sdks_stream_helpers_keep_what_was_removed(gateway, sdk, running):
+    messages, headers = agent(1, 4000), {"x-warmline-policy": "agent"}
+    with sdk(gateway).chat.completions.stream(model=MODEL, messages=messages, extra_headers=headers) as chat:
+        assert chat.get_final_completion().warmline_removed["capped_results"] == 1
+    client = running(anthropic.Anthropic(base_url=gateway.url, api_key="unused", default_headers=headers))
+    with client.messages.stream(model=MODEL, max_tokens=9, messages=list(map(as_turn, messages))) as stream:
+        assert stream.get_final_message().warmline_removed["capped_results"] == 1
+
+
+def test_a_policy_without_caps_is_told_of_one_that_has_them(start):
+    gateway, _ = start(context_tokens=4096, settings={"policies": {"own": {"result_cap": 0, "round_cap": 0}}})
+    assert "The `default` policy would cut" in send(gateway, "chat", agent(1, 5000), "own").text
+
+
+def test_a_cut_that_cannot_fit_is_not_warmed(start):
+    gateway, engine = start(context_tokens=1024, reply="word " * 30)
+    gateway.row_of(gateway.chat([user(filler(990, "doc"))]))
+    wait_until(gateway.has_no_background_work)
+    assert len(engine.received) == 1
 
 
 def test_a_response_says_whether_it_was_truncated(gateway):

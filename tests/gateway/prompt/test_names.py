@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from gateway.prompt.names import first_that_fit, names_in
@@ -18,6 +20,9 @@ from gateway.prompt.names import first_that_fit, names_in
         (r'"first_line\nsecond_line"', ["first_line", "second_line"]),
         ("订单号是AB12345请查收", ["AB12345"]),
         ("файл отчёт_2026 готов", ["отчёт_2026"]),
+        (json.dumps({"who": "José 🙂", "path": "docs/résumé.txt"}), ["path=docs/résumé.txt"]),
+        (r'"src\/app.py"', ["src/app.py"]),
+        ("打开 数据/报告_2024.txt 吧", ["数据/报告_2024.txt"]),
         ("once_only twice_seen twice_seen", ["twice_seen", "once_only"]),
         ("A1b2" * 50, []),
     ],

@@ -115,6 +115,32 @@ def test_a_chat_about_a_large_document_keeps_its_latest_turns_and_its_cache(poli
             assert shaped.messages[0]["content"].startswith(f"hi\n\n{document['content']}\n\n<removed")
 
 
+@pytest.mark.parametrize("carrier", [system, user])
+@pytest.mark.parametrize("chars", [[23_700], [30_000], [16_000, 7600], [7000] * 6])
+def test_documents_that_came_with_the_question_all_stay_even_if_the_call_is_then_refused(carrier, chars):
+    documents = [carrier(prose(size, n)) for n, size in enumerate(chars)]
+    shape, messages = Shaping(), [*chat(1), *documents, user("What do they say?")]
+    prompt = shape(messages, {len(messages) - 1: 3}).messages
+    assert all(holds(prompt, document) for document in documents) or shape.read(prompt).tokens > 8192
+
+
+def test_a_document_in_a_system_message_goes_with_its_turn_and_displaces_no_users():
+    own, retrieved = user(prose(7000, 1)), system(prose(7000, 2))
+    messages = [*chat(1), own, assistant("ok"), retrieved, user("look"), *rounds(60, 300)]
+    assert all(holds(Shaping()(messages).messages, document) for document in (own, retrieved))
+    later = Shaping()([*messages, assistant("done"), *chat(30), user("go")]).messages
+    assert holds(later, own) and not holds(later, retrieved)
+
+
+@pytest.mark.parametrize(("policy", "context_tokens"), [("default", 8192), ("chat", 65_536)])
+def test_a_long_latest_answer_keeps_its_start_and_end(policy, context_tokens):
+    answer = assistant(f"START {prose(40_000)} END")
+    shaped = Shaping(context_tokens, policy)([*chat(2), user("write"), answer, user("Fix the typos.")])
+    kept = shaped.messages[-2]["content"]
+    assert shaped.edits.shortened == 1 and "write" in shaped.messages[-3]["content"]
+    assert kept.startswith("START") and kept.endswith("END") and 8000 < len(kept) < 16_000
+
+
 def test_the_summary_gives_way_to_a_document_that_only_just_fits():
     shape, document = Shaping(), user(prose(23_000))
     before = [*chat(30), user("look"), *lookups(60, 100), assistant("done")]
@@ -123,7 +149,7 @@ def test_the_summary_gives_way_to_a_document_that_only_just_fits():
 
 
 def test_a_cut_clears_nothing_that_dropping_a_turn_has_made_room_for():
-    long_turn = [user("task"), assistant("ok"), user("write"), assistant(prose(15_000))]
+    long_turn = [user("task"), assistant("ok"), user("write"), assistant(prose(15_000)), *chat(1, 20)]
     _, shaped = first_cut(Shaping(), [*long_turn, user("read"), *rounds(9, 1500)])
     assert (shaped.edits.dropped, shaped.edits.cleared) == (3, 0)
 
