@@ -268,6 +268,8 @@ def _ending(call: Call, opening: str) -> dict[str, Any]:
     is_begun = request.fields.get("continue_final_message") == Raw(b"true")
     if capabilities.continues if is_begun else "answer_last" not in capabilities.refused:
         return {}
+    if is_begun and call.client.translator:
+        call.client.translator.ignored.add("prefill")
     return {"messages": [*messages, CONTINUE], **dict.fromkeys(_CONTINUED)}
 
 

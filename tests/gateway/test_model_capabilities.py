@@ -82,7 +82,8 @@ def test_an_older_tokenize_route_is_asked_for_efforts_as_template_arguments(runn
 def test_a_model_that_cannot_go_on_with_an_answer_is_asked_to(running, before):
     engine = running(Picky(reply=lambda body: " no." if "Go on from" in str(body) else calling(path="a")))
     gateway = before(engine)
-    post(gateway, "messages", messages=[user("Is it?"), assistant("Well,")], max_tokens=9)
+    begun = post(gateway, "messages", messages=[user("Is it?"), assistant("Well,")], max_tokens=9)
+    assert begun.headers["x-warmline-ignored"] == "prefill"
     loop = [user("Find it."), *tool_round("nothing") * 3]
     guarded = gateway.chat(loop, {"x-warmline-policy": "agent"}, tools=TOOLS)
     assert guarded.json()["choices"][0]["message"]["content"] == f"{OPENING} no."
@@ -139,7 +140,8 @@ class Seeing(FakeEngine):
         return super().prompt_ids(body) + [0] * sum(map(len, urls_in(body)))
 
     async def _tokenize(self, request):
-        if urls := urls_in(await request.json()):
+        # A whole prompt is counted too, before its first cut.
+        if (urls := urls_in(body := await request.json())) and len(body["messages"]) == 1:
             self.counted += urls
             if self.tokenize_status:
                 return web.Response(status=self.tokenize_status)
@@ -164,8 +166,7 @@ def test_cuts_follow_the_engines_count_of_images_on_any_gateway(running, before)
     edits = [response.headers["x-warmline-edits"] for response in talk.responses]
     # At a thousand tokens each, the fourth would have been cut.
     assert set(edits[:12]) == {"none"} and "dropped" in edits[-1]
-    # Each alone, and those before the first cut once more, in the prompt that no longer fitted.
-    assert len(engine.counted) < 2 * len(pictures) == 2 * len(set(engine.counted))
+    assert sorted(engine.counted) == sorted(picture["image_url"]["url"] for picture in pictures)
     assert talk.gateway.rows(outcome="retried") == []
     sent = [call.body["messages"] for call in engine.received if "max_tokens" not in call.body][-1]
     before(engine, "other").chat(talk.messages[:-1])
