@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import msgspec
 
 from bench.errors import BenchError
-from gateway.jsontext import mend_surrogates
+from gateway.protocol.jsontext import mend_surrogates
 
 T = TypeVar("T")
 

@@ -9,32 +9,32 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from starlette.types import Receive, Scope, Send
 
-from gateway.admission import Admission
-from gateway.api.admin import add_admin_routes
-from gateway.api.client import Client
-from gateway.api.errors import ApiError
-from gateway.api.occupancy import Hold, Occupancy
-from gateway.api.openapi import add_description_route
-from gateway.api.replicas import add_replica_routes
-from gateway.api.routes import add_routes
-from gateway.background.chores import Chores
-from gateway.config import Settings
-from gateway.console.routes import add_console_routes
-from gateway.dialects.paths import ROUTES, Route
-from gateway.dialects.responses.archive import Archive
-from gateway.dialects.responses.routes import add_response_routes
-from gateway.ledger.ledger import Ledger
-from gateway.replicas.fleet import Fleet
-from gateway.replicas.roster import Roster
+from gateway.cluster.admission import Admission
+from gateway.cluster.loads import Loads
+from gateway.config.keys import Caller
+from gateway.config.settings import Settings
+from gateway.http.admin import add_admin_routes
+from gateway.http.console.routes import add_console_routes
+from gateway.http.openapi import add_description_route
+from gateway.http.paths import ROUTES, Route
+from gateway.http.replicas import add_replica_routes
+from gateway.http.responses import add_response_routes
+from gateway.http.routes import add_routes
+from gateway.ledger.write.ledger import Ledger
+from gateway.pipeline.client import Client
+from gateway.pipeline.inflight import Hold, Occupancy
+from gateway.protocol.errors import ApiError
 from gateway.schedule.scheduler import Scheduler
+from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
 from gateway.store.pin import Pin
+from gateway.tasks import Chores
 from gateway.telemetry.context import enter_request
-from gateway.telemetry.loads import Loads
 from gateway.telemetry.sinks import Telemetry
-from gateway.tenants.gate import Gate
-from gateway.tenants.keyring import Keyring
-from gateway.tenants.keys import Caller
+from gateway.tenants.authenticator import Gate
+from gateway.tenants.key_store import Keyring
+from gateway.upstream.fleet import Fleet
+from gateway.upstream.membership import Roster
 from gateway.wiring import running_pipeline
 
 log = logging.getLogger(__name__)

@@ -10,14 +10,14 @@ from typing import Any
 
 import uvicorn
 
-from gateway.api.connection import Connection
-from gateway.api.crowd import Crowd
-from gateway.api.descriptors import make_room_for, max_connections
 from gateway.app import Gateway
-from gateway.config import Settings, SettingsError
-from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+from gateway.config.settings import Settings, SettingsError
+from gateway.http.connection import Connection
+from gateway.http.connection_limiter import Crowd
+from gateway.http.descriptors import make_room_for, max_connections
 from gateway.runtime import tune_interpreter
 from gateway.telemetry.logs import configure_logs
+from gateway.upstream.tokenizer import NoTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -3,33 +3,33 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from gateway.accounts import Accountant
-from gateway.admission import Admission
-from gateway.background.chores import Chores
-from gateway.background.own_calls import OwnCalls
-from gateway.background.summaries import SummaryWriter
-from gateway.background.warming import Warmer
-from gateway.config import Settings
-from gateway.dispatch import Dispatcher
-from gateway.drafts import Drafter
+from gateway.cluster.admission import Admission
+from gateway.config.settings import Settings
 from gateway.ledger.entry import Entry
-from gateway.ledger.ledger import Ledger
-from gateway.ledger.meter import Meter
-from gateway.lessons import Lessons
-from gateway.memory import Memory
+from gateway.ledger.write.ledger import Ledger
 from gateway.peers.link import linked
-from gateway.pipeline import Pipeline
-from gateway.recorder import Recorder
-from gateway.replicas.fleet import Fleet
-from gateway.replicas.upstream import Upstream
-from gateway.store.contexts import Contexts
-from gateway.store.cuts import ForcedCuts
-from gateway.store.errands import Errands
-from gateway.store.facts import Facts
+from gateway.pipeline.accounts import Accountant
+from gateway.pipeline.background.own_calls import OwnCalls
+from gateway.pipeline.background.summaries import SummaryWriter
+from gateway.pipeline.background.warming import Warmer
+from gateway.pipeline.dispatch import Dispatcher
+from gateway.pipeline.meter import Meter
+from gateway.pipeline.record import Recorder
+from gateway.pipeline.serve import Pipeline
+from gateway.pipeline.shape import Drafter
+from gateway.state.conversations import Memory
+from gateway.state.cuts import ForcedCuts
+from gateway.state.facts import Facts
+from gateway.state.learned_repairs import Lessons
+from gateway.state.stored_calls import StoredVisits
+from gateway.store.executor import Errands
 from gateway.store.folder import Store
-from gateway.store.visits import StoredVisits
+from gateway.tasks import Chores
 from gateway.tenants.limits import Limiter
 from gateway.tenants.quotas import Quotas
+from gateway.upstream.client import Upstream
+from gateway.upstream.fleet import Fleet
+from gateway.upstream.replicas.stored_contexts import Contexts
 
 # For rows that wait on a look at their replica, and for lessons on their way to the store.
 _GRACE_S = 2.0

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.postgres"]
 
-_SHARING_FOLDERS = ("tests/contract/", "tests/serving/cpu/", "tests/gateway/dialects/")
+_SHARING_FOLDERS = ("tests/contract/", "tests/serving/cpu/", "tests/gateway/pipeline/translate/")
 
 # The tests start many processes. Without bytecode, each would compile all that it imports anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

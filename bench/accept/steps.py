@@ -19,7 +19,7 @@ from bench.workloads import synthetic
 from bench.workloads.faults import with_fault
 from bench.workloads.model import Workload, chars_of
 from bench.workloads.source import Source
-from gateway.replicas.metrics import Figures
+from gateway.upstream.replicas.metrics import Figures
 
 # An engine hangs if a call takes a minute, and as long as this many prefills of all that a step holds.
 LEAST_CALL_LIMIT_S = 60

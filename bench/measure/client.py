@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Struct
 
 from bench.errors import BenchError
-from gateway.api.sse import DONE, EventParser
-from gateway.replicas.ranks import rank_headers, split_rank
+from gateway.protocol.sse import DONE, EventParser
+from gateway.upstream.replicas.ranks import rank_headers, split_rank
 
 CALL_LIMIT_S = 900
 _LONGEST_RETRY_S = 30.0

@@ -9,8 +9,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.errors import BenchError
-from gateway.replicas.metrics import Figures, read_figures
-from gateway.replicas.ranks import rank_urls, split_rank
+from gateway.upstream.replicas.metrics import Figures, read_figures
+from gateway.upstream.replicas.ranks import rank_urls, split_rank
 
 PREFILL_METRIC = "vllm:request_prefill_time_seconds"
 RECORDING_LIMIT_S = 10

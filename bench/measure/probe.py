@@ -12,7 +12,7 @@ from bench.measure.arms import Arm, Requests
 from bench.measure.client import CallFailed, ChatClient
 from bench.workloads.model import TOOLS, Call, Tool, text_message
 from bench.workloads.text import Filler
-from gateway.replicas.ranks import split_rank
+from gateway.upstream.replicas.ranks import split_rank
 
 _SHORT_WORDS, _LONG_WORDS = 40, 240
 

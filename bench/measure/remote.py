@@ -12,7 +12,7 @@ from bench.measure.counters import Counters
 from bench.measure.options import Options
 from bench.measure.play import Instruments
 from bench.measure.target import Target, counted, engine_version, http_client
-from gateway.replicas.ranks import split_rank
+from gateway.upstream.replicas.ranks import split_rank
 from serving.dcgm_meter import DcgmMeter
 from serving.gpu_meter import GpuMeter
 from serving.hardware import find_gpus

@@ -14,7 +14,7 @@ from bench.measure.target import Target
 from bench.report.model import Setting
 from bench.workloads.sizes import Sizes
 from bench.workloads.source import Source
-from gateway.replicas.metrics import Figures
+from gateway.upstream.replicas.metrics import Figures
 
 
 def new_setting(model: str, engine: str, hardware: str, sizes: Sizes) -> Setting:

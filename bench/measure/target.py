@@ -10,7 +10,7 @@ import httpx
 from bench.measure.arms import Arm
 from bench.measure.client import bearer
 from bench.measure.play import Instruments
-from gateway.replicas.ranks import split_rank
+from gateway.upstream.replicas.ranks import split_rank
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from bench.replay.names import DEFINITIONS, names_lost, names_taken
 from bench.replay.prompts import EndlessCache, remembering, rendered
 from bench.workloads.recorded import conversations_in, distinct_calls
 from gateway.prompt.policy import Policy, policy_fields
-from gateway.replicas.tokenizer import load_tokenizer
+from gateway.upstream.tokenizer import load_tokenizer
 
 _POLICY = "replayed"
 

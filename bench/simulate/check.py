@@ -26,7 +26,7 @@ from bench.simulate.fit import (
     sent_tokens,
 )
 from bench.simulate.profile import Profile
-from gateway.replicas.metrics import read_figures
+from gateway.upstream.replicas.metrics import read_figures
 from serving.flags import ExtraFlags, split_model
 from serving.launch import Launch, plan_launches
 from serving.meters import CpuMeter

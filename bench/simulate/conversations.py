@@ -13,18 +13,18 @@ from bench.errors import BenchError
 from bench.records import Record
 from bench.simulate.script import Call, Script, shared_blocks
 from bench.workloads.recorded import conversations_in, distinct_calls
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.conversation.message import BadMessage, Message, parse_message
 from gateway.conversation.trail import link
 from gateway.conversation.tree import ConversationTree
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.policy import Policy
-from gateway.prompt.shaper import CutTerms
-from gateway.prompt.stabilise import Shared, stabilise
-from gateway.prompt.summary import Written
+from gateway.prompt.repair.stabilise import Shared, stabilise
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
 from gateway.prompt.transcript import Inputs, Transcript
-from gateway.replicas.model import ModelFacts, ServedModel
+from gateway.prompt.window.shaper import CutTerms
+from gateway.prompt.window.summary import Written
+from gateway.upstream.model import ModelFacts, ServedModel
 
 # A transcript has no times.
 _TOOL_PAUSES_S, _USER_PAUSES_S = (0.2, 0.8), (5.0, 30.0)

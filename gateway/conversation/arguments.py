@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from gateway.conversation.message import ToolCall
 from gateway.conversation.order import decode_verbatim, in_order, order_of
-from gateway.jsontext import has_too_many_values
+from gateway.protocol.jsontext import has_too_many_values
 
 
 def argument_order(calls: Sequence[ToolCall]) -> bytes:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
-from gateway.jsontext import canonical, decode_fields, has_too_many_values, respell
+from gateway.protocol.jsontext import canonical, decode_fields, has_too_many_values, respell
 
 Part = dict[str, Any]
 Content = str | list[Part]

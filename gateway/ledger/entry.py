@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gateway.ledger.causes import Cause
+from gateway.misses.causes import Cause
 
 
 @dataclass(slots=True)

@@ -10,12 +10,12 @@ from contextlib import asynccontextmanager
 import sqlalchemy
 from pydantic_core import to_json
 
-from gateway.background.chores import Chores
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.peers.peers import MISSED_BEATS, Goodbye, Peers
 from gateway.store.errors import StoreError
 from gateway.store.folder import Store
 from gateway.store.sql import is_sqlite
+from gateway.tasks import Chores
 
 log = logging.getLogger(__name__)
 

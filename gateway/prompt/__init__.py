@@ -1,1 +1,1 @@
-"""What the model reads: caps, the window and its summary. No I/O."""
+"""What the model reads. No I/O."""

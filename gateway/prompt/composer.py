@@ -12,16 +12,16 @@ from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
 from gateway.prompt.fitting import fitted_messages
 from gateway.prompt.guards import Trip
-from gateway.prompt.inline import place_instructions
 from gateway.prompt.note import closing_note, escape_fence, with_note
 from gateway.prompt.policy import Policy
-from gateway.prompt.shaper import CutTerms, Shaped, Shaper
+from gateway.prompt.repair.inline import place_instructions
+from gateway.prompt.repair.stabilise import Stable
 from gateway.prompt.sketch import Sketch
-from gateway.prompt.stabilise import Stable
-from gateway.prompt.summary import Written
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.traits import Traits
-from gateway.prompt.window import Window
+from gateway.prompt.window.fold import Window
+from gateway.prompt.window.shaper import CutTerms, Shaped, Shaper
+from gateway.prompt.window.summary import Written
 
 
 class Prompt(Struct, frozen=True):

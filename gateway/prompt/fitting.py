@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from gateway.prompt.capabilities import Form
 from gateway.prompt.effort import spend
-from gateway.prompt.inline import joined
+from gateway.prompt.repair.inline import joined
 
 Json = dict[str, Any]
 Rule = Callable[[list[Json]], Iterator[Json]]

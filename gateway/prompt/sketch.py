@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from gateway.prompt.clocks import ClockWatch
+from gateway.prompt.repair.clocks import ClockWatch
 
 MARK_BYTES = 8
 

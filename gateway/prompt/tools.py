@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from gateway.conversation.order import decode_verbatim, in_order, order_of
-from gateway.jsontext import canonical
+from gateway.protocol.jsontext import canonical
 
 
 class ToolSet(Struct, frozen=True):

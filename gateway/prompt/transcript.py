@@ -12,12 +12,12 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 from gateway.conversation.arguments import with_argument_order
 from gateway.conversation.message import BadMessage, Message, parse_message, role_of
 from gateway.conversation.trail import Trail, chat_trail, hash_chain, link
-from gateway.jsontext import respell
 from gateway.prompt.effort import spend
-from gateway.prompt.instructions import Instructions, read_instructions
 from gateway.prompt.memo import Memo
+from gateway.prompt.repair.instructions import Instructions, read_instructions
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
+from gateway.protocol.jsontext import respell
 
 
 class Inputs(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """The store that the settings name."""
 
-from gateway.config import Settings, SettingsError
+from gateway.config.settings import Settings, SettingsError
 from gateway.store.folder import Store, StoreError, open_store
 
 

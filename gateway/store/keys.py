@@ -7,8 +7,8 @@ from typing import NamedTuple
 import sqlalchemy
 from sqlalchemy import Boolean, Column, Float, LargeBinary, String, Table
 
+from gateway.config.keys import key_digest, key_id, new_key
 from gateway.store.tables import metadata
-from gateway.tenants.keys import key_digest, key_id, new_key
 
 api_keys = Table(
     "api_keys",

@@ -13,6 +13,7 @@ import gateway
 
 metadata = MetaData()
 
+FORCED_CUTS_KEEP_S = 7 * 24 * 3600
 forced_cuts = Table(
     "forced_cuts",
     metadata,

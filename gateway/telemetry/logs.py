@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from gateway.conversation.names import printable
 from gateway.ledger.entry import Entry
+from gateway.protocol.names import printable
 from gateway.telemetry.context import current_request
 
 _calls = logging.getLogger("gateway.calls")

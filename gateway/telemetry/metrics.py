@@ -14,11 +14,11 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gateway.ledger.causes import CAUSES
 from gateway.ledger.entry import Entry
-from gateway.ledger.ledger import Ledger
+from gateway.ledger.write.ledger import Ledger
+from gateway.misses.causes import CAUSES
 from gateway.prompt.policy import Policy
-from gateway.replicas.fleet import Fleet
+from gateway.upstream.fleet import Fleet
 
 MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
 # No tenant can have these names.

@@ -5,12 +5,12 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from gateway.config import Settings, SettingsError
+from gateway.config.settings import Settings, SettingsError
 from gateway.ledger.entry import Entry
-from gateway.replicas.fleet import Fleet
 from gateway.telemetry.context import current_request
 from gateway.telemetry.logs import log_call
 from gateway.telemetry.metrics import Metrics
+from gateway.upstream.fleet import Fleet
 
 if TYPE_CHECKING:
     from gateway.telemetry.traces import Traces

@@ -1,8 +1,8 @@
 """The models that a caller may use. The list of models, one model's card and a call all ask here."""
 
-from gateway.config import Settings
-from gateway.replicas.fleet import Fleet
-from gateway.tenants.keys import Caller
+from gateway.config.keys import Caller
+from gateway.config.settings import Settings
+from gateway.upstream.fleet import Fleet
 
 
 def needs_salt(settings: Settings, caller: Caller) -> bool:

@@ -9,10 +9,10 @@ from operator import is_not
 import msgspec
 from msgspec import Raw
 
-from gateway.api.errors import invalid
-from gateway.api.request import Request
-from gateway.jsontext import NULL, decode_fields
-from gateway.tenants.keys import Caller
+from gateway.config.keys import Caller
+from gateway.protocol.errors import invalid
+from gateway.protocol.jsontext import NULL, decode_fields
+from gateway.protocol.request import Request
 
 # A length that no common hash or id has, so a keyless client's own values hardly ever look scoped.
 _SCOPED_CHARS = 44

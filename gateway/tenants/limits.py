@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from gateway.api.errors import ApiError
+from gateway.config.tenant import Tenant
 from gateway.ledger.entry import Entry
-from gateway.tenants.tenant import Tenant
+from gateway.protocol.errors import ApiError
 
 # Nobody knows when a running call will end.
 _SLOT_WAIT_S = 1.0

@@ -6,7 +6,7 @@ from contextlib import suppress
 import httpx
 import psutil
 
-from gateway.tenants.origins import is_loopback
+from gateway.config.origins import is_loopback
 from serving.doctor.findings import Finding
 
 

@@ -8,8 +8,8 @@ import httpx
 import msgspec
 
 from gateway.prompt.note import closing_note
-from gateway.replicas.metrics import Figures
-from gateway.replicas.ranks import rank_headers
+from gateway.upstream.replicas.metrics import Figures
+from gateway.upstream.replicas.ranks import rank_headers
 from serving.doctor.findings import Finding
 
 # A sliding-window model shows its fault only on a prompt longer than its window, seldom over 1,024.

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 import httpx
 import msgspec
 
-from gateway.api.request import Request
 from gateway.prompt.tokens import TokenCounter
-from gateway.replicas.health import Replica
-from gateway.replicas.model import model_facts
-from gateway.replicas.rendering import Renderer
-from gateway.replicas.template import measure_overhead
-from gateway.replicas.tokenizer import tokenizer_or_estimate
+from gateway.protocol.request import Request
+from gateway.upstream.model import model_facts
+from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.rendering import Renderer
+from gateway.upstream.replicas.template_overhead import measure_overhead
+from gateway.upstream.tokenizer import tokenizer_or_estimate
 from serving.doctor.differences import judge_differences
 from serving.doctor.findings import Finding, about
 from serving.doctor.replica import Examined, examine, failed

@@ -4,7 +4,7 @@ import time
 
 from sqlalchemy import func, select
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.ledger.tables import DAY_S, heads
 from gateway.store.folder import existing_database
 

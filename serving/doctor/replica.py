@@ -7,10 +7,10 @@ import httpx
 import msgspec
 from xxhash import xxh32_hexdigest
 
-from gateway.replicas.health import ModelCard, Replica
-from gateway.replicas.metrics import Figures, read_figures
-from gateway.replicas.model import ASSUMED_CONTEXT_TOKENS
-from gateway.replicas.rendering import NotRendered, Renderer
+from gateway.upstream.model import ASSUMED_CONTEXT_TOKENS
+from gateway.upstream.replicas.health import ModelCard, Replica
+from gateway.upstream.replicas.metrics import Figures, read_figures
+from gateway.upstream.replicas.rendering import NotRendered, Renderer
 from serving.doctor.access import check_key
 from serving.doctor.cache import judge_reuse, measure_reuse
 from serving.doctor.differences import Profile

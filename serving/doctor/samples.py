@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from gateway.api.errors import ApiError
-from gateway.api.request import ENGINE_FIELDS, Request, decode_request
 from gateway.conversation.message import parse_message
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Inputs, Reader, Transcript
-from gateway.replicas.rendering import said, tool, tool_round
+from gateway.protocol.errors import ApiError
+from gateway.protocol.request import ENGINE_FIELDS, Request, decode_request
+from gateway.upstream.replicas.rendering import said, tool, tool_round
 from serving.errors import ServingError
 
 # Tokenizers differ most on numbers, code and other scripts.

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from gateway.api.request import Request
 from gateway.prompt.tokens import ESTIMATE, TokenCounter
-from gateway.replicas.rendering import NotRendered, Renderer
+from gateway.protocol.request import Request
+from gateway.upstream.replicas.rendering import NotRendered, Renderer
 from serving.doctor.findings import Finding
 from serving.doctor.samples import counted, template_fields
 

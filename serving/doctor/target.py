@@ -8,11 +8,11 @@ from typing import Any
 import httpx
 import msgspec
 
-from gateway.config import Settings
-from gateway.config_sources import load_settings
-from gateway.replicas.model import ModelFacts
-from gateway.replicas.ranks import split_rank
+from gateway.config.settings import Settings
+from gateway.config.sources import load_settings
 from gateway.store.errors import StoreError
+from gateway.upstream.model import ModelFacts
+from gateway.upstream.replicas.ranks import split_rank
 from serving.doctor.heads import largest_heads
 from serving.errors import ServingError
 

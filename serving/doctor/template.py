@@ -4,11 +4,11 @@ import re
 from contextlib import suppress
 from datetime import date
 
-from gateway.prompt.stamps import find_stamps
+from gateway.prompt.repair.stamps import find_stamps
 from gateway.prompt.traits import Rewrites, Traits
-from gateway.replicas.dates import holds_date, render_samples
-from gateway.replicas.habits import probe_traits
-from gateway.replicas.rendering import NotRendered, Renderer, said, tool, tool_round
+from gateway.upstream.replicas.dates import holds_date, render_samples
+from gateway.upstream.replicas.rendering import NotRendered, Renderer, said, tool, tool_round
+from gateway.upstream.replicas.template_probes import probe_traits
 from serving.doctor.findings import Finding
 
 _SYSTEM, _USER = said("system"), said("user")

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.api.errors import ApiError, ReplicaFailed, from_engine
-from gateway.api.reply import Reply, error_in
-from gateway.api.request import PATHS
-from gateway.api.sse import DONE, EventParser
-from gateway.api.text_only import call_pattern
 from gateway.conversation.message import WireMessage, parse_message
-from gateway.replicas.capabilities import probe_capabilities
-from gateway.replicas.health import ModelCard
-from gateway.replicas.model import ASSUMED_CONTEXT_TOKENS
-from gateway.replicas.rendering import TOOL_NAME, NotRendered, Renderer, said, tool
+from gateway.pipeline.text_only import call_pattern
+from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
+from gateway.protocol.reply import Reply, error_in
+from gateway.protocol.request import PATHS
+from gateway.protocol.sse import DONE, EventParser
+from gateway.upstream.model import ASSUMED_CONTEXT_TOKENS
+from gateway.upstream.replicas.capabilities import probe_capabilities
+from gateway.upstream.replicas.health import ModelCard
+from gateway.upstream.replicas.rendering import TOOL_NAME, NotRendered, Renderer, said, tool
 from serving.doctor.findings import Finding
 from serving.families import parsers_for_markup
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.replicas.metrics import read_figures
+from gateway.upstream.replicas.metrics import read_figures
 from tests.contract.client import (
     BLOCK_TOKENS,
     CHAT,

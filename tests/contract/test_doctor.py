@@ -1,6 +1,6 @@
 import asyncio
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from serving.doctor.checkup import check_up
 from serving.doctor.target import Target
 

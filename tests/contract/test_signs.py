@@ -4,9 +4,9 @@ import asyncio
 
 import httpx
 
-from gateway.replicas.habits import probe_traits
-from gateway.replicas.health import Replica
-from gateway.replicas.rendering import Renderer
+from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.rendering import Renderer
+from gateway.upstream.replicas.template_probes import probe_traits
 from tests.contract.client import BLOCK_TOKENS, MODEL
 
 

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from gateway.prompt.traits import Traits
-from gateway.replicas.habits import probe_traits
-from gateway.replicas.rendering import Renderer
+from gateway.upstream.replicas.rendering import Renderer
+from gateway.upstream.replicas.template_probes import probe_traits
 from tests.contract.client import BLOCK_TOKENS, CHAT, MODEL, cached_tokens, fresh_salt
 from tests.support.instructions import conversation, in_order, placed
 from tests.support.messages import extends, requests_in

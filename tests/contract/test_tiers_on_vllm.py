@@ -16,7 +16,7 @@ import httpx
 import psutil
 import pytest
 
-from gateway.replicas.ranks import split_rank
+from gateway.upstream.replicas.ranks import split_rank
 from serving.doctor.sharing import check_sharing
 from serving.host_memory import SHM
 from tests.contract.client import BLOCK_TOKENS, COMPLETIONS, MODEL, EngineClient, cached_tokens, fresh_ids

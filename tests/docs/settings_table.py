@@ -9,7 +9,7 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from warmline.commands.gateway import gateway
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from datetime import date, timedelta
 
 from aiohttp import web
 
-from gateway.replicas.watchdog import TRIAL_AGENT
+from gateway.upstream.replicas.watchdog import TRIAL_AGENT
 from tests.fakes.answers import Answer
 from tests.fakes.background import BackgroundServer
 from tests.fakes.blocks import BlockCache

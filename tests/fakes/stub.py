@@ -4,7 +4,7 @@ import asyncio
 
 from aiohttp import web
 
-from gateway.replicas.watchdog import TRIAL_AGENT
+from gateway.upstream.replicas.watchdog import TRIAL_AGENT
 from tests.fakes.engine import FakeEngine, event
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gateway.api.text_only import OPENING
+from gateway.pipeline.text_only import OPENING
 from gateway.prompt.capabilities import EFFORTS
 from tests.fakes.background import wait_until
 from tests.frontend.models import MODELS

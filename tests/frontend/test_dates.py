@@ -6,7 +6,7 @@ from datetime import datetime, timedelta, timezone
 import httpx
 import pytest
 
-from gateway.replicas.rendering import Renderer
+from gateway.upstream.replicas.rendering import Renderer
 from serving.doctor.template import check_template
 from tests.support.talk import Talk
 

@@ -9,8 +9,8 @@ import httpx
 import pytest
 import yaml
 
-from gateway.replicas.health import ModelCard
-from gateway.replicas.rendering import Renderer
+from gateway.upstream.replicas.health import ModelCard
+from gateway.upstream.replicas.rendering import Renderer
 from serving import families
 from serving.doctor.tool_calls import check_tool_call
 from serving.families import parsers_for

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from gateway import admission
+from gateway.cluster import admission
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL

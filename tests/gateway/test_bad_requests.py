@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.api.request import ENGINE_FIELDS
+from gateway.protocol.request import ENGINE_FIELDS
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
 from tests.support.gateway import RunningGateway

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from gateway.config import SettingsError
-from gateway.config_sources import load_settings
+from gateway.config.settings import SettingsError
+from gateway.config.sources import load_settings
 
 REPLICAS = {"replicas": ["http://127.0.0.1:1"]}
 

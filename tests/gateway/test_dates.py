@@ -8,7 +8,7 @@ import pytest
 from gateway.prompt.traits import Traits
 from gateway.schedule.capacity import Capacity
 from tests.fakes.engine import FakeEngine, day
-from tests.gateway.replicas.test_signs import watched
+from tests.gateway.upstream.replicas.test_signs import watched
 from tests.support.talk import RULES, TOOLS, Talk
 
 

@@ -13,21 +13,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway import jsontext
-from gateway.api import sse
-from gateway.api.errors import ApiError, ReplicaFailed
-from gateway.api.occupancy import Hold, Occupancy
-from gateway.api.reply import Reply
-from gateway.api.request import decode_request
-from gateway.api.sse import EventParser, encode_event
 from gateway.conversation.message import parse_message
-from gateway.dialects.paths import ROUTES
-from gateway.dialects.responses.archive import Archive
-from gateway.hosted.from_anthropic import FromAnthropic
-from gateway.hosted.from_openai import FromOpenAI
+from gateway.http.paths import ROUTES
+from gateway.pipeline.inflight import Hold, Occupancy
 from gateway.prompt.capabilities import Capabilities
-from gateway.prompt.shorten import shorten_result
 from gateway.prompt.tokens import estimate_tokens
+from gateway.prompt.window.shorten import shorten_result
+from gateway.protocol import jsontext, sse
+from gateway.protocol.errors import ApiError, ReplicaFailed
+from gateway.protocol.reply import Reply
+from gateway.protocol.request import decode_request
+from gateway.protocol.sse import EventParser, encode_event
+from gateway.state.archive import Archive
+from gateway.upstream.providers.from_anthropic import FromAnthropic
+from gateway.upstream.providers.from_openai import FromOpenAI
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
 from tests.support.fuzzing import ANTHROPIC_EVENTS, CHUNKS, REQUESTS, damaged, garbled, values

@@ -14,9 +14,9 @@ from itertools import product
 import pytest
 from aiohttp import web
 
-from gateway.api.connection import MAX_HEAD_BYTES, MAX_PIPELINED
-from gateway.api.request import MAX_COUNTS, MAX_FIELDS
-from gateway.jsontext import MAX_VALUES
+from gateway.http.connection import MAX_HEAD_BYTES, MAX_PIPELINED
+from gateway.protocol.jsontext import MAX_VALUES
+from gateway.protocol.request import MAX_COUNTS, MAX_FIELDS
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import MODEL

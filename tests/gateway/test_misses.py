@@ -6,7 +6,7 @@ import pytest
 from openai.types.responses.response import PromptCacheDiagnostics
 from pydantic import TypeAdapter
 
-from gateway.ledger.causes import CAUSES
+from gateway.misses.causes import CAUSES
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine, day
 from tests.fakes.template import MODEL

@@ -3,8 +3,8 @@
 import pytest
 from aiohttp import web
 
-from gateway.api.text_only import OPENING
-from gateway.replicas import media
+from gateway.pipeline.text_only import OPENING
+from gateway.upstream import media
 from tests.fakes.engine import FakeEngine, Refused
 from tests.fakes.template import MODEL
 from tests.support.gateway import RunningGateway

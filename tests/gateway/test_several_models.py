@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from gateway.config import SettingsError
-from gateway.config_sources import load_settings
+from gateway.config.settings import SettingsError
+from gateway.config.sources import load_settings
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.strict import StrictServer

@@ -8,10 +8,10 @@ import pytest
 from aiohttp import web
 
 from gateway.conversation.message import parse_message
-from gateway.ledger.deletion import forget_tenant
-from gateway.prompt.summary_request import summary_messages, usable_summary
+from gateway.ledger.write.deletion import forget_tenant
 from gateway.prompt.tokens import estimate_tokens
-from gateway.store.facts import facts
+from gateway.prompt.window.summary_request import summary_messages, usable_summary
+from gateway.state.facts import facts
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gateway.config_sources import load_settings
+from gateway.config.sources import load_settings
 from serving.flags import ExtraFlags
 from serving.footprint import cache_bytes, footprint
 from serving.hardware import Gpu

@@ -98,7 +98,7 @@ def test_the_gateways_image_counts_with_tokenizers_1_as_an_engine_does_with_0(ga
     tokenizer.enable_padding(length=8)
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     program = (
-        "import sys, tokenizers; from gateway.replicas.tokenizer import load_tokenizer; "
+        "import sys, tokenizers; from gateway.upstream.tokenizer import load_tokenizer; "
         "print(tokenizers.__version__[0], *map(load_tokenizer(sys.argv[1]).count, sys.argv[2:]))"
     )
     said = run("python", "-c", program, tmp_path, *texts, env=gateway_image.variables, cwd=tmp_path)

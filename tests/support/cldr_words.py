@@ -12,7 +12,7 @@ from babel import Locale, localedata
 from babel.core import get_cldr_version
 from babel.dates import tokenize_pattern
 
-from gateway.prompt.calendar_words import TABLE, spell
+from gateway.prompt.repair.calendar_words import TABLE, spell
 
 # Zones' full names in every language would take megabytes.
 ZONE_LANGUAGES = ["en", "de", "es", "fr", "it", "ja", "ko", "pt", "ru", "vi", "zh", "zh_Hant"]

@@ -6,7 +6,7 @@ from functools import partial
 import httpx
 
 from gateway.app import Gateway
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.ledger.tables import calls
 from gateway.server import build_server
 from tests.fakes.background import free_port, wait_until

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from sqlalchemy import func, select
 
-from gateway.config import Settings
-from gateway.ledger.causes import CAUSES
+from gateway.config.settings import Settings
 from gateway.ledger.entry import Entry
-from gateway.ledger.ledger import Ledger
 from gateway.ledger.tables import DAY_S, calls, days
+from gateway.ledger.write.ledger import Ledger
+from gateway.misses.causes import CAUSES
 from gateway.store.folder import open_store
 from gateway.store.tables import whole_metadata
 

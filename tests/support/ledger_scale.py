@@ -21,10 +21,10 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 
-from gateway.api.admin import add_admin_routes
+from gateway.http.admin import add_admin_routes
 from gateway.ledger.entry import Entry
-from gateway.ledger.rollups import add_calls
 from gateway.ledger.tables import DAY_S, calls, conversations, names, turns
+from gateway.ledger.write.rollups import add_calls
 from gateway.store.folder import open_store
 from gateway.store.sql import exclusive, is_sqlite
 from tests.support.ledger import new_ledger

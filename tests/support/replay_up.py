@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import httpx
 import psutil
 
-from gateway.replicas.ranks import split_rank
+from gateway.upstream.replicas.ranks import split_rank
 from serving.process import Process
 from tests.contract.client import Metrics
 from tests.fakes.background import free_port, wait_until

@@ -9,12 +9,12 @@ from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.edits import Edits
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy, policy_fields
-from gateway.prompt.shaper import CutTerms, Shaper
-from gateway.prompt.stabilise import Shared, as_it_came, stabilise
-from gateway.prompt.summary import Written
+from gateway.prompt.repair.stabilise import Shared, as_it_came, stabilise
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
 from gateway.prompt.traits import Traits
 from gateway.prompt.transcript import Inputs, Reader
+from gateway.prompt.window.shaper import CutTerms, Shaper
+from gateway.prompt.window.summary import Written
 
 POLICIES = {name: Policy(**fields) for name, fields in policy_fields({}).items()}
 OUTPUT_RESERVE = 0.125

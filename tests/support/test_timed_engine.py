@@ -5,7 +5,7 @@ import pytest
 from openai import OpenAI
 
 from bench.simulate.profile import Profile
-from gateway.replicas.metrics import read_figures
+from gateway.upstream.replicas.metrics import read_figures
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
 from tests.support.messages import assistant, prose, requests_in, tool_round, user

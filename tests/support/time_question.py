@@ -17,9 +17,9 @@ import torch
 from msgspec import Raw
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
-from gateway.prompt.clocks import watch_clocks
-from gateway.prompt.instructions import read_instructions, steady
 from gateway.prompt.note import closing_note, with_note
+from gateway.prompt.repair.clocks import watch_clocks
+from gateway.prompt.repair.instructions import read_instructions, steady
 from serving.cpu.kernels import accelerate
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

@@ -16,7 +16,7 @@ def ask_gateway(
     """What an admin route answers. A body is posted."""
     import httpx
 
-    from gateway.conversation.names import printable
+    from gateway.protocol.names import printable
 
     key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):

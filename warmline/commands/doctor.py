@@ -27,7 +27,7 @@ def doctor(
     import asyncio
     import logging
 
-    from gateway.config import SettingsError
+    from gateway.config.settings import SettingsError
     from serving.doctor import findings
     from serving.doctor.checkup import check_up
     from serving.doctor.samples import read_request

@@ -26,7 +26,7 @@ def explain(
     key: Key = None,
 ) -> None:
     """Show a conversation call by call, with the cause and remedy of each miss."""
-    from gateway.ledger.text import explain_text
+    from gateway.ledger.reports.text import explain_text
 
     source = Source("explain", data_dir, config, url, key)
     if transcript:

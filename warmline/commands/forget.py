@@ -17,7 +17,7 @@ def forget(
     config: Config = None,
 ) -> None:
     """Delete a tenant's stored records and text for good, and give it a new cache salt. Its keys stay."""
-    from gateway.ledger.deletion import forget_tenant
+    from gateway.ledger.write.deletion import forget_tenant
 
     if not tenant:
         raise typer.BadParameter("--tenant is empty")

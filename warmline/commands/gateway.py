@@ -35,8 +35,8 @@ def gateway(
     tokenizer: Tokenizer = None,
 ) -> None:
     """Run the gateway in front of engines that are started elsewhere."""
-    from gateway.config import SettingsError
-    from gateway.config_sources import load_settings
+    from gateway.config.settings import SettingsError
+    from gateway.config.sources import load_settings
     from gateway.server import serve
 
     flags = {

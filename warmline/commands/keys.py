@@ -27,9 +27,9 @@ def create(
     config: Config = None,
 ) -> None:
     """Print a new key, this once. From the first key on, every caller needs one."""
+    from gateway.config.keys import key_id, tenant_name
     from gateway.store.keys import create_key
     from gateway.store.marks import HAD_KEYS, set_marks
-    from gateway.tenants.keys import key_id, tenant_name
 
     with reported("keys create", ValueError, exit_code=2):
         tenant_name(tenant)
@@ -106,8 +106,8 @@ def _created(
 ) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
     from sqlalchemy.exc import SQLAlchemyError
 
-    from gateway.config import SettingsError
-    from gateway.config_sources import load_settings
+    from gateway.config.settings import SettingsError
+    from gateway.config.sources import load_settings
     from gateway.store.configured import open_configured_store
     from gateway.store.disk import reserve_lent
     from gateway.store.errors import StoreError, reason

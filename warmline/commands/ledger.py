@@ -24,8 +24,8 @@ def stored(
     command: str, data_dir: Path | None, config: Path | None
 ) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
     """The database and the data folder that a gateway with these settings would use."""
-    from gateway.config import SettingsError
-    from gateway.config_sources import load_settings
+    from gateway.config.settings import SettingsError
+    from gateway.config.sources import load_settings
     from gateway.store.folder import StoreError, existing_database
 
     with reported(command, SettingsError, exit_code=2):
@@ -37,7 +37,7 @@ def stored(
 
 def let_gateways_notice() -> None:
     """So that a script's next line finds the change in force."""
-    from gateway.tenants.keyring import POLL_S
+    from gateway.tenants.key_store import POLL_S
 
     time.sleep(1.5 * POLL_S)
 
@@ -71,9 +71,9 @@ class Source:
             )
 
     def _stored(self, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
-        from gateway.ledger import questions
-        from gateway.ledger.explain import BadQuestion, NotFound
-        from gateway.ledger.spill import Spill, rows_in
+        from gateway.ledger.reports import questions
+        from gateway.ledger.reports.explain import BadQuestion, NotFound
+        from gateway.ledger.write.spill import Spill, rows_in
 
         with (
             stored(self.command, self.data_dir, self.config) as (database, folder),

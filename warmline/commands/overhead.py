@@ -29,7 +29,7 @@ def overhead(
     interrupt_on_signals()
     from bench.errors import BenchError
     from bench.overhead import run, servers
-    from gateway.replicas.tokenizer import NoTokenizer, load_tokenizer
+    from gateway.upstream.tokenizer import NoTokenizer, load_tokenizer
     from serving.progress import Progress
 
     given = {servers.SMG: smg, servers.VLLM_ROUTER: vllm_router, servers.LITELLM: litellm}

@@ -34,7 +34,7 @@ def replay(
 
     from bench.errors import BenchError
     from bench.replay import figures, run
-    from gateway.replicas.tokenizer import NoTokenizer
+    from gateway.upstream.tokenizer import NoTokenizer
 
     say = partial(typer.echo, err=True)
     with reported("bench replay", BenchError, NoTokenizer, OSError):

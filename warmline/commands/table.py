@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 
 def table(columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> str:
-    from gateway.conversation.names import printable
+    from gateway.protocol.names import printable
 
     def cell(value: object) -> str:
         text = ",".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)

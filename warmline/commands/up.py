@@ -29,7 +29,7 @@ from warmline.commands.common import (
 )
 
 if TYPE_CHECKING:
-    from gateway.config import Settings
+    from gateway.config.settings import Settings
 
 
 def up(
@@ -47,8 +47,8 @@ def up(
 ) -> None:
     """Run engines and the gateway on this machine, until Ctrl-C."""
     interrupt_on_signals()
-    from gateway.config import SettingsError
-    from gateway.config_sources import load_settings
+    from gateway.config.settings import SettingsError
+    from gateway.config.sources import load_settings
     from serving.errors import ServingError
     from serving.flags import as_words
     from serving.launch import plan_launches
@@ -96,7 +96,7 @@ def up(
 
 def _needs_key(settings: "Settings") -> bool:
     from gateway.store.configured import open_configured_store
-    from gateway.tenants.keyring import Keyring
+    from gateway.tenants.key_store import Keyring
 
     store = open_configured_store(settings)
     try:

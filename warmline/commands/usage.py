@@ -29,7 +29,7 @@ def usage(
     key: Key = None,
 ) -> None:
     """Show who spent which tokens and prefill seconds, what the cache saved, and what text was removed."""
-    from gateway.ledger.text import usage_csv, usage_text
+    from gateway.ledger.reports.text import usage_csv, usage_text
 
     if as_json and as_csv:
         raise typer.BadParameter("give --json or --csv, not both")

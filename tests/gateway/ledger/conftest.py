@@ -1,6 +1,6 @@
 import pytest
 
-from gateway.ledger import ledger as module
+from gateway.ledger.write import ledger as module
 from tests.support.ledger import new_ledger, run
 
 

@@ -4,10 +4,11 @@ import pytest
 from msgspec import Raw
 from sqlalchemy import Column, Float, MetaData, Table, Text, select
 
-from gateway.ledger import deletion, tables
-from gateway.ledger.deletion import Retention, forget_tenant, sweep
-from gateway.ledger.spill import Spill
+from gateway.ledger import tables
 from gateway.ledger.tables import DAY_S
+from gateway.ledger.write import deletion
+from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
+from gateway.ledger.write.spill import Spill
 from gateway.store import delete
 from gateway.store.tables import metadata
 from tests.fakes.background import wait_until

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway.ledger.causes import CAUSES
-from gateway.ledger.explain import BadQuestion, NotFound
-from gateway.ledger.questions import report
+from gateway.ledger.reports.explain import BadQuestion, NotFound
+from gateway.ledger.reports.questions import report
 from gateway.ledger.tables import DAY_S, HOUR_S, MEASURES
+from gateway.misses.causes import CAUSES
 from tests.support.ledger import call, random_entries, store_all
 
 

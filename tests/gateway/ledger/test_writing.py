@@ -8,9 +8,10 @@ import time
 import pytest
 import sqlalchemy
 
-from gateway.ledger import ledger as module
-from gateway.ledger import loader, spill, tables
+from gateway.ledger import tables
 from gateway.ledger.entry import Entry
+from gateway.ledger.write import ledger as module
+from gateway.ledger.write import loader, spill
 from gateway.store import sqlite
 from tests.fakes.background import wait_until
 from tests.support.ledger import (

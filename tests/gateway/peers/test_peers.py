@@ -8,7 +8,8 @@ import msgspec
 import psycopg
 import pytest
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
+from gateway.config.tenant import Tenant
 from gateway.peers import turns
 from gateway.peers.link import linked
 from gateway.peers.peers import Peers
@@ -16,7 +17,6 @@ from gateway.store.folder import Store
 from gateway.store.postgres import connect
 from gateway.tenants.limits import Limiter
 from gateway.tenants.quotas import Quotas
-from gateway.tenants.tenant import Tenant
 
 
 class Note(msgspec.Struct):

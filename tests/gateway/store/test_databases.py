@@ -8,8 +8,8 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from gateway.state.cuts import ForcedCuts
 from gateway.store import postgres as driver
-from gateway.store.cuts import ForcedCuts
 from gateway.store.folder import StoreError, existing_database, open_store
 from gateway.store.migrate import VERSIONS
 from gateway.store.tables import whole_metadata

@@ -12,16 +12,16 @@ import psycopg
 import pytest
 from msgspec import Raw
 
-from gateway.dialects.responses import archive
-from gateway.ledger import deletion
-from gateway.ledger.deletion import forget_tenant
-from gateway.store import responses, scrub
-from gateway.store.cuts import ForcedCuts
-from gateway.store.errands import Errands
+from gateway.ledger.write import deletion
+from gateway.ledger.write.deletion import forget_tenant
+from gateway.ledger.write.forgotten import is_forgotten
+from gateway.state import archive, responses
+from gateway.state.cuts import ForcedCuts
+from gateway.state.facts import Facts, facts
+from gateway.store import scrub
 from gateway.store.errors import StoreError
-from gateway.store.facts import Facts, facts
+from gateway.store.executor import Errands
 from gateway.store.folder import open_store
-from gateway.store.forgotten import is_forgotten
 from gateway.store.tables import forced_cuts, whole_metadata
 from tests.fakes.background import wait_until
 from tests.support.dialects import Responses

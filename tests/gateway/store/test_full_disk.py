@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from gateway.ledger import spill
+from gateway.ledger.write import spill
 from gateway.store.folder import open_store
 from gateway.store.keys import create_key
 from tests.fakes.background import wait_until

@@ -9,12 +9,12 @@ import pytest
 import sqlalchemy
 from msgspec import Raw
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.ledger import tables
-from gateway.ledger.deletion import Retention, forget_tenant, sweep
-from gateway.ledger.spill import Spill
-from gateway.store import responses
-from gateway.store.facts import facts
+from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
+from gateway.ledger.write.spill import Spill
+from gateway.state import responses
+from gateway.state.facts import facts
 from gateway.store.quota import stored_bytes_by_tenant
 from gateway.store.sql import put
 from tests.fakes.background import wait_until

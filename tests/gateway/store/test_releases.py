@@ -11,13 +11,13 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.conversation.tree import Visit
-from gateway.dialects.responses.archive import _Head
-from gateway.ledger.exchanges import Exchange, Step
-from gateway.ledger.spill import Batch
-from gateway.ledger.trace import Seat, Trace
-from gateway.prompt.clocks import ClockWatch, _Reading
+from gateway.ledger.transcripts.exchanges import Exchange, Step
+from gateway.ledger.write.spill import Batch
+from gateway.misses.trace import Seat, Trace
+from gateway.prompt.repair.clocks import ClockWatch, _Reading
 from gateway.prompt.sketch import Sketch
-from gateway.store.visits import visits
+from gateway.state.archive import _Head
+from gateway.state.stored_calls import visits
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
 from tests.support import release

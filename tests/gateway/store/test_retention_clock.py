@@ -7,10 +7,10 @@ import pytest
 from msgspec import Raw
 from typer.testing import CliRunner
 
-from gateway.ledger import ledger as module
 from gateway.ledger.tables import DAY_S
-from gateway.store import responses
-from gateway.store.cuts import ForcedCuts
+from gateway.ledger.write import ledger as module
+from gateway.state import responses
+from gateway.state.cuts import ForcedCuts
 from gateway.store.retention_clock import Reading
 from tests.fakes.background import wait_until
 from tests.support import release

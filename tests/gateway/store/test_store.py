@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from gateway.store.cuts import ForcedCuts
+from gateway.state.cuts import ForcedCuts
 from gateway.store.folder import StoreError, open_store
 from gateway.store.tables import forced_cuts
 

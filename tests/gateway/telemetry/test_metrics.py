@@ -80,7 +80,7 @@ def test_the_ledgers_backlog_and_losses_are_shown():
 
 def test_a_route_that_fails_answers_in_the_usual_shape(start, monkeypatch):
     gateway, _ = start()
-    monkeypatch.setattr("gateway.api.routes.choose_encoder", None)
+    monkeypatch.setattr("gateway.http.routes.choose_encoder", None)
     response = gateway.http.get("/metrics")
     assert (response.status_code, response.json()["error"]["code"]) == (500, "internal_error")
     assert response.headers["x-request-id"]

@@ -11,12 +11,12 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.app import Gateway
-from gateway.config import Settings, SettingsError
+from gateway.config.settings import Settings, SettingsError
 from gateway.store import postgres as driver
 from gateway.store.folder import StoreError, existing_database, open_store
 from gateway.store.keys import create_key, revoke_key
-from gateway.tenants import keyring
-from gateway.tenants.keyring import Keyring
+from gateway.tenants import key_store as keyring
+from gateway.tenants.key_store import Keyring
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.support.dialects import Responses

@@ -2,11 +2,11 @@ from base64 import b64encode
 
 import pytest
 
-from gateway.config import Settings
+from gateway.config.settings import Settings
 from gateway.store.folder import open_store
 from gateway.store.marks import clear_marks
-from gateway.tenants.gate import Gate
-from gateway.tenants.keyring import Keyring
+from gateway.tenants.authenticator import Gate
+from gateway.tenants.key_store import Keyring
 
 APP, ADMIN = "app-0123456789abcdef", "ops-0123456789abcdef"
 CHAT = "POST /v1/chat/completions"

@@ -5,8 +5,8 @@ import re
 import pytest
 from msgspec import Raw
 
+from gateway.config.keys import KEYLESS, Caller
 from gateway.tenants.isolation import cache_salt, scope_uuids
-from gateway.tenants.keys import KEYLESS, Caller
 
 SECRET, A, B = b"secret", Caller("a"), Caller("b")
 

@@ -1,12 +1,12 @@
 import pytest
 import sqlalchemy
 
-from gateway.config import Settings, SettingsError
+from gateway.config.keys import Caller
+from gateway.config.settings import Settings, SettingsError
 from gateway.store.folder import open_store
 from gateway.store.keys import api_keys, create_key, revoke_key
-from gateway.tenants import keyring
-from gateway.tenants.keyring import Keyring
-from gateway.tenants.keys import Caller
+from gateway.tenants import key_store as keyring
+from gateway.tenants.key_store import Keyring
 from tests.fakes.background import wait_until
 
 ONE, TWO = "one-0123456789abcdef", "two-0123456789abcdef"

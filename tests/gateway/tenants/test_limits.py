@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.api.errors import ApiError
+from gateway.config.tenant import Tenant
 from gateway.ledger.entry import Entry
+from gateway.protocol.errors import ApiError
 from gateway.tenants.limits import Limiter, charged_tokens
-from gateway.tenants.tenant import Tenant
 
 
 def limited(**limits):

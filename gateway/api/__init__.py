@@ -1,1 +1,0 @@
-"""What travels on the wire: request dialects, event streams and errors."""

@@ -1,1 +1,0 @@
-"""What the gateway does between calls: written summaries and warmed cuts."""

@@ -1,0 +1,1 @@
+"""The scheduler as it runs, against the clock, the fleet and the other gateways."""

@@ -1,0 +1,1 @@
+"""Every settings schema, and how settings are read."""

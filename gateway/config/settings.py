@@ -1,0 +1,247 @@
+"""The gateway's settings, and what values each may take."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    HttpUrl,
+    SecretStr,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gateway.config.discovery import source_address
+from gateway.config.hosting import Hosting
+from gateway.config.keys import parse_keys, tenant_name
+from gateway.config.tenant import Commas, Tenant
+from gateway.prompt.policy import Policy, policy_fields
+from gateway.protocol.request import ENGINE_FIELDS
+
+PREFIX = "WARMLINE_"
+_MB = 2**20
+_ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+# It goes into a response header.
+_HostedName = Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
+
+
+class SettingsError(Exception):
+    pass
+
+
+def replica_url(text: str) -> str:
+    if "://" not in text:
+        raise ValueError("start it with http:// or https://")
+    url = TypeAdapter(HttpUrl).validate_python(text)
+    if url.username or url.password or url.query or url.fragment:
+        raise ValueError("give only scheme, host, port and path; a key goes in `replica_api_key`")
+    return str(url).rstrip("/").removesuffix("/v1")
+
+
+def _engine_field(name: str) -> str:
+    if name not in ENGINE_FIELDS:
+        raise ValueError(f"{name!r} is not one of {', '.join(ENGINE_FIELDS)}")
+    return name
+
+
+def _tenant_or_all(name: str) -> str:
+    return name if name == "*" else tenant_name(name)
+
+
+def _host_name(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError("give a host name, without scheme or port")
+    return name.lower().removesuffix(".")
+
+
+class Settings(BaseSettings):
+    """Each field's docstring is its row in docs/settings.md."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True, extra="forbid", frozen=True
+    )
+
+    replicas: Annotated[list[Annotated[str, AfterValidator(replica_url)]], NoDecode, Commas] = []
+    """The engines' URLs. More can be [added while running](replicas.md#changing-the-fleet)."""
+    discover: Annotated[list[Annotated[str, AfterValidator(source_address)]], NoDecode, Commas] = []
+    """Kubernetes Services and DNS names at which to [find replicas](replicas.md#discovery)."""
+    replica_api_key: SecretStr | None = None
+    """Sent to the replicas as a bearer token."""
+    hosted: dict[_HostedName, Hosting] = {}
+    """[Models at OpenAI or Anthropic](hosted.md), beside the replicas or in place of them."""
+    host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """Any address beyond loopback needs [keys](tenants.md) or `no_auth`."""
+    port: Annotated[int, Field(ge=1, le=65535)] = 8000
+    """Where the API, the console and the metrics are served."""
+    data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
+    """See [the data folder](#the-data-folder)."""
+    secret: Annotated[SecretStr, Field(min_length=16)] | None = None
+    """Keys the cache salts and the hashes that identify conversations; at least 16 characters. Unless set, it
+    is generated once: into the data folder, or [into PostgreSQL](gateways.md#the-secret)."""
+    database_url: SecretStr | None = None
+    """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. Without it, the store is SQLite in `data_dir`."""
+    ledger_days: Annotated[int, Field(ge=0)] = 90
+    """How long the [ledger](ledger.md) keeps a call. 0 is for ever."""
+    transcripts: bool = False
+    """Also keep each conversation's [text](ledger.md#transcripts)."""
+    transcript_days: Annotated[int, Field(ge=1)] = 30
+    """How long a transcript is kept."""
+    response_days: Annotated[int, Field(ge=0)] = 30
+    """How long [stored responses](responses.md#stored-responses) are kept. 0 stores none."""
+
+    keys: Annotated[list[SecretStr], NoDecode] = []
+    """[Keys of your own](tenants.md#keys), each `TENANT:KEY` or `TENANT:KEY:admin`."""
+    keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
+    """A file of such keys, read again when it changes."""
+    no_auth: bool = False
+    """Run [without keys](tenants.md#without-keys) beyond loopback, or after having had some."""
+    allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
+    """More host names under which a gateway [without keys](tenants.md#without-keys) answers."""
+    tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}
+    """[Models, policies and limits](tenants.md#models-policies-and-limits), by tenant."""
+    tenant_defaults: Tenant = Tenant()
+    """The same, for whatever a tenant does not set."""
+    shared_cache_tenants: Annotated[
+        list[Annotated[str, AfterValidator(_tenant_or_all)]], NoDecode, Commas
+    ] = []
+    """Tenants that may use [servers](replicas.md#servers-that-are-not-vllm) and
+    [hosted models](hosted.md#tenants) that cannot keep their caches apart, or `*`."""
+
+    aliases: dict[_ModelName, _ModelName] = {}
+    """[Other names](replicas.md#aliases) for served models."""
+    tokenizer: str | None = None
+    """A hub name or a folder, for when the model's `root` is a path that only the engine has."""
+    context_tokens: Annotated[int, Field(ge=256)] | None = None
+    """Use no more context than this. Unless set, it is the replicas', or 131,072 if none states one."""
+    output_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.125
+    """The share of the context kept for the answer."""
+    policy: str = "default"
+    """The [policy](policies.md) for calls that name none."""
+    model_policies: dict[str, str] = {}
+    """A policy by model."""
+    policies: dict[Annotated[str, Field(pattern=r"^[a-z0-9_-]+$")], Policy] = Field(default_factory=dict)
+    """[Your own policies](policies.md#your-own-policies)."""
+
+    allow_fields: Annotated[list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, Commas] = []
+    """The [engine-steering fields](api.md#requests) that clients may send."""
+    max_body_mb: Annotated[int, Field(ge=1)] = 32
+    """The largest request body, in MiB."""
+    max_open_requests: Annotated[int, Field(ge=1, le=1_000_000)] = 5000
+    """The most [requests open at once](limits.md#open-requests)."""
+    max_open_mb: Annotated[int, Field(ge=1)] = 1024
+    """The most that their bodies may hold together, in MiB. Never less than twice `max_body_mb`."""
+    client_timeout_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 60.0
+    """How long a [slow client](limits.md#slow-clients) may send nothing, or read nothing."""
+    tree_mb: Annotated[int, Field(ge=1)] = 64
+    """Memory for recognising conversations and explaining their misses, in MiB. The least recent are read
+    from the store again."""
+    memo_mb: Annotated[int, Field(ge=1)] = 64
+    """Memory for each model's token counts and capped results, in MiB."""
+    health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
+    """Time between [health checks](replicas.md#failures)."""
+    max_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
+    """The longest that a call [waits for room](scheduling.md)."""
+    drain_s: Annotated[int, Field(ge=0)] = 30
+    """How long calls in progress get [after SIGTERM](replicas.md#stopping-the-gateway)."""
+    notice_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
+    """How long the gateway still takes calls after SIGTERM, while balancers learn of it."""
+
+    log_format: Literal["auto", "json", "text"] = "auto"
+    """`json` or `text`. `auto` is text on a terminal and under `warmline up`. See
+    [logs](telemetry.md#logs)."""
+    otlp_endpoint: HttpUrl | None = None
+    """A collector's OTLP/HTTP address, which turns on [traces](telemetry.md#traces)."""
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _with_built_in(cls, defined: Any) -> Any:
+        if not isinstance(defined, dict) or not all(isinstance(fields, dict) for fields in defined.values()):
+            raise ValueError("give each policy's name and, under it, its settings")
+        return policy_fields(defined)
+
+    @field_validator("keys", mode="before")
+    @classmethod
+    def _key_entries(cls, given: Any) -> Any:
+        entries = re.split(r"[,\n]", given) if isinstance(given, str) else given
+        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+            raise ValueError("give a list of TENANT:KEY or TENANT:KEY:admin")
+        if not parse_keys(entries, "entry") and entries:
+            raise ValueError("it is set, but holds no key")
+        return entries
+
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _bare_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {str(name): {} if fields is None else fields for name, fields in given.items()}
+
+    @field_validator("aliases")
+    @classmethod
+    def _no_chains(cls, aliases: dict[str, str]) -> dict[str, str]:
+        for alias, target in aliases.items():
+            if target in aliases:
+                raise ValueError(f"{alias!r} must name a served model, and {target!r} is itself an alias")
+        return aliases
+
+    @model_validator(mode="after")
+    def _policies_exist(self) -> Self:
+        named = [("policy", self.policy)]
+        named += [(f"model_policies.{model}", name) for model, name in self.model_policies.items()]
+        tenants = {f"tenants.{name}": tenant for name, tenant in self.tenants.items()}
+        for setting, tenant in {"tenant_defaults": self.tenant_defaults, **tenants}.items():
+            named += [(f"{setting}.policies", name) for name in tenant.policies or ()]
+            named += [(f"{setting}.policy", tenant.policy)] if tenant.policy else []
+        for setting, name in named:
+            if name not in self.policies:
+                raise ValueError(f"{setting}: {name!r} is not one of {', '.join(self.policies)}")
+        return self
+
+    @model_validator(mode="after")
+    def _hosted_only_by_name(self) -> Self:
+        for name in self.hosted.keys() & self.aliases.keys():
+            raise ValueError(f"aliases: {name!r} is the name of a hosted model")
+        for name, policy in self.policies.items():
+            if (writer := policy.summary_model) and self.aliases.get(writer, writer) in self.hosted:
+                raise ValueError(
+                    f"policies.{name}.summary_model: {writer!r} is hosted, and gets only calls that name it"
+                )
+        return self
+
+    def tenant(self, name: str) -> Tenant:
+        own = self.tenants.get(name)
+        return own.over(self.tenant_defaults) if own else self.tenant_defaults
+
+    def policy_for(self, tenant: str, model: str, asked: str | None = None) -> str:
+        """An alias with no policy of its own has that of its model."""
+        policies = self.model_policies
+        fallback = policies.get(model) or policies.get(self.aliases.get(model, model), self.policy)
+        return self.tenant(tenant).choose_policy(asked, fallback, self.policies)
+
+    def shares_cache(self, tenant: str) -> bool:
+        return tenant in self.shared_cache_tenants or "*" in self.shared_cache_tenants
+
+    @property
+    def replica_headers(self) -> dict[str, str]:
+        key = self.replica_api_key
+        return {"authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+
+    @property
+    def max_body_bytes(self) -> int:
+        return self.max_body_mb * _MB
+
+    @property
+    def max_open_bytes(self) -> int:
+        return max(self.max_open_mb, 2 * self.max_body_mb) * _MB
+
+    @property
+    def tree_bytes(self) -> int:
+        return self.tree_mb * _MB
+
+    @property
+    def memo_bytes(self) -> int:
+        return self.memo_mb * _MB

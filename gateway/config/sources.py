@@ -1,0 +1,122 @@
+"""Read the settings: flags over `WARMLINE_*` variables over a YAML file."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import pydantic_settings
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from gateway.config.hosting import Hosting
+from gateway.config.settings import PREFIX, Settings, SettingsError
+from gateway.config.tenant import Tenant
+from gateway.prompt.policy import Policy
+
+# Read by the command line and the engine launcher.
+_OTHER_VARIABLES = ("config", "vllm", "admin_key")
+# Without one of these there are no keys, another store, or no limit. A blank, as a template leaves for a
+# value that it lacks, must not pass for that.
+_NEVER_BLANK = (
+    *("config", "keys", "keys_file", "secret", "data_dir", "database_url", "context_tokens"),
+    *("tenants", "tenant_defaults", "hosted", "ledger_days", "transcript_days", "response_days"),
+)
+_NESTED: dict[str, type[BaseModel]] = {"policies": Policy, "hosted": Hosting}
+
+
+def load_settings(
+    flags: Mapping[str, Any], config: Path | None = None, needs_replicas: bool = True
+) -> Settings:
+    _check_variable_names(os.environ)
+    _check_variable_values(os.environ)
+    from_file = _read_file(config) if config else {}
+
+    class Layered(Settings):
+        @classmethod
+        def settings_customise_sources(
+            cls,
+            settings_cls: type[BaseSettings],
+            init_settings: PydanticBaseSettingsSource,
+            env_settings: PydanticBaseSettingsSource,
+            dotenv_settings: PydanticBaseSettingsSource,
+            file_secret_settings: PydanticBaseSettingsSource,
+        ) -> tuple[PydanticBaseSettingsSource, ...]:
+            return init_settings, env_settings, pydantic_settings.InitSettingsSource(settings_cls, from_file)
+
+    try:
+        settings = Layered(**flags)
+    except ValidationError as error:
+        raise SettingsError("\n".join(dict.fromkeys(map(_describe, error.errors())))) from None
+    except pydantic_settings.SettingsError as error:
+        raise SettingsError(f"{error}: its variable must hold JSON") from None
+    if needs_replicas and not (settings.replicas or settings.discover or settings.hosted):
+        raise SettingsError("replicas: none given; name each with --replica URL, or give --discover")
+    return settings
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        values = YAML(typ="safe", pure=True).load(path) or {}
+    except (OSError, YAMLError) as error:
+        # The message for a repeated name quotes both values, which may be keys.
+        cause = re.sub(r' with value ".*"\)', "", str(error), flags=re.DOTALL)
+        raise SettingsError(f"cannot read {path}: {cause}") from None
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold `name: value` lines")
+    for name, value in values.items():
+        _refuse_blanks([str(name)], value)
+    return {str(name): value for name, value in values.items() if value is not None}
+
+
+def _check_variable_values(variables: Mapping[str, str]) -> None:
+    for name, text in variables.items():
+        if name.upper().startswith(PREFIX):
+            value: Any = text
+            with suppress(ValueError):
+                value = json.loads(text)
+            _refuse_blanks(name[len(PREFIX) :].lower().split("__"), value, f" in {name}")
+
+
+def _refuse_blanks(path: Sequence[str], value: Any, source: str = "") -> None:
+    if path[0] not in _NEVER_BLANK:
+        return
+    is_bare_tenant = path[0] == "tenants" and len(path) == 2 and value is None
+    if isinstance(value, dict):
+        for name, inner in value.items():
+            _refuse_blanks([*path, str(name)], inner, source)
+    elif not is_bare_tenant and (value is None or not str(value).strip()):
+        all_of_them = '; "*" allows all' if path[-1] in ("models", "policies") else ""
+        raise SettingsError(
+            f"{'.'.join(path)}: it is blank{source}. Give a value or leave it out{all_of_them}"
+        )
+
+
+def _check_variable_names(names: Collection[str]) -> None:
+    known = [PREFIX + name.upper() for name in (*Settings.model_fields, *_OTHER_VARIABLES)]
+    nested = tuple(f"{PREFIX}{name}__" for name in ("POLICIES", "HOSTED", "TENANTS", "TENANT_DEFAULTS"))
+    for name in names:
+        if name.startswith(PREFIX) and name not in known and not name.startswith(nested):
+            raise SettingsError(f"{name}: {_no_such(name, known)}")
+
+
+def _describe(error: ErrorDetails) -> str:
+    path = [str(part) for part in error["loc"] if part != "[key]"]
+    message = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        owner = Settings if len(path) == 1 else _NESTED.get(path[0], Tenant)
+        message = _no_such(path[-1], owner.model_fields)
+    return f"{'.'.join(path)}: {message}" if path else message
+
+
+def _no_such(name: str, known: Collection[str]) -> str:
+    return "no such setting" + "".join(
+        f"; did you mean {close}?" for close in get_close_matches(name, known, 1, 0.75)
+    )

@@ -1,0 +1,1 @@
+"""The ASGI side: connections and their limits, the routes, and the console."""

@@ -1,0 +1,55 @@
+"""The replicas as this gateway sees them now. It needs no store."""
+
+from gateway.schedule.scheduler import Load, Scheduler
+from gateway.schedule.tiers import Tiers
+from gateway.upstream.fleet import Fleet
+from gateway.upstream.providers.model import HostedModel
+from gateway.upstream.replicas.health import Replica
+
+
+def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, object]:
+    """`now_s` is monotonic."""
+    return {
+        "waiting_calls": scheduler.waiting_calls + scheduler.queued_calls,
+        "replicas": [
+            _replica(replica, replica_state(replica, fleet), scheduler.load(url, now_s))
+            for url, replica in fleet.replicas.items()
+        ],
+        "hosted": [_hosted(model) for model in fleet.hosted.values()],
+    }
+
+
+def _hosted(model: HostedModel) -> dict[str, object]:
+    """It is never probed, so its state is that of its latest call."""
+    return {
+        "name": model.name,
+        "replica": model.stand_in.url,
+        "provider": model.hosting.provider,
+        "state": "down" if model.fault else "up" if model.was_called else "unused",
+        "fault": model.fault and f"it {model.fault}",
+        "running_calls": model.running_calls,
+    }
+
+
+def replica_state(replica: Replica, fleet: Fleet) -> str:
+    if replica.up and fleet.models.keys() & replica.cards:
+        return "cordoned" if replica.cordoned else "up"
+    return "down" if replica.fault else "starting"
+
+
+def _tiers(tiers: Tiers | None) -> dict[str, object] | None:
+    return tiers and {"gpu_tokens": tiers.gpu_tokens, "ram_tokens": tiers.ram_tokens, "disk": tiers.has_disk}
+
+
+def _replica(replica: Replica, state: str, load: Load) -> dict[str, object]:
+    if not replica.up:
+        load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
+    return {
+        "url": replica.url,
+        "state": state,
+        "fault": replica.fault,
+        "models": list(replica.cards),
+        "kv_tokens": replica.kv_tokens,
+        "tiers": _tiers(replica.tiers),
+        **load._asdict(),
+    }

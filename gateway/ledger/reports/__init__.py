@@ -1,0 +1,1 @@
+"""Questions about the ledger, and their answers as JSON, text and CSV."""

@@ -1,0 +1,79 @@
+"""The reports behind the console's first page."""
+
+import time
+from typing import Literal
+
+from msgspec import Struct
+from sqlalchemy import Connection, func, select
+
+from gateway.ledger import tables
+from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
+from gateway.ledger.tables import BRIEF_MEASURES, DAY_S, HOUR_S, calls, days, hours, misses
+from gateway.misses.causes import CAUSES, Cause
+
+_EXAMPLES = 3
+
+
+def explained(cause: Cause | None) -> Report:
+    # A newer gateway on the same database may know more causes.
+    return CAUSES[cause]._asdict() if cause in CAUSES else {"party": None, "remedy": None}
+
+
+class Series(Scope):
+    step: Literal["hour", "day"] = "day"
+
+    def answer(self, connection: Connection) -> Report:
+        """A period without calls has no point."""
+        table, step_s = (hours, HOUR_S) if self.step == "hour" else (days, DAY_S)
+        period = table.c[self.step]
+        query = select((period * step_s).label("at_s"), *sums(table, BRIEF_MEASURES)).where(*self.of(table))
+        if table is days:
+            query = query.where(days.c.facet == "all")
+        points = [shown(row) for row in connection.execute(query.group_by(period).order_by(period))]
+        return {"scope": self.shown(), "step_s": step_s, "points": points}
+
+
+class Misses(Scope):
+    limit: Limit = 10
+
+    def answer(self, connection: Connection) -> Report:
+        key = misses.c["cause", "place"]
+        query = select(*key, *sums(misses, ["calls", "lost_tokens", "lost_s"])).where(*self.of(misses))
+        order = query.selected_columns.lost_s.desc(), query.selected_columns.lost_tokens.desc(), *key
+        ranked = [
+            shown(row) | explained(row.cause) | {"examples": self._examples(connection, row.cause, row.place)}
+            for row in connection.execute(query.group_by(*key).order_by(*order).limit(self.limit)).all()
+        ]
+        return {"scope": self.shown(), "misses": ranked}
+
+    def _examples(self, connection: Connection, cause: str, place: str) -> list[Report]:
+        """The latest, from the tenants that lost most."""
+        query = select(misses.c.tenant, misses.c.conversation).where(
+            misses.c.cause == cause, misses.c.place == place, misses.c.conversation != "", *self.of(misses)
+        )
+        rows = connection.execute(query.order_by(misses.c.day.desc(), misses.c.lost_s.desc()).limit(20))
+        return [shown(row) for row in dict.fromkeys(rows)][:_EXAMPLES]
+
+
+class Conversations(Scope):
+    order: Literal["recent", "heaviest"] = "recent"
+    limit: Limit = 10
+
+    def answer(self, connection: Connection) -> Report:
+        by = "last_s" if self.order == "recent" else "input_tokens"
+        rows = greatest(connection, tables.conversations, by, self, self.limit)
+        return {"scope": self.shown(), "conversations": rows}
+
+
+class ReplicaUsage(Struct, forbid_unknown_fields=True):
+    def answer(self, connection: Connection) -> Report:
+        """Of the last hour."""
+        now_s = time.time()
+        query = select(
+            calls.c.replica, func.count().label("calls"), *sums(calls, ["input_tokens", "cached_tokens"])
+        )
+        query = query.where(
+            calls.c.at_s.between(now_s - HOUR_S, now_s + HOUR_S), calls.c.replica.is_not(None)
+        )
+        rows = connection.execute(query.group_by(calls.c.replica).order_by(calls.c.replica))
+        return {"since_s": now_s - HOUR_S, "replicas": [shown(row) for row in rows]}

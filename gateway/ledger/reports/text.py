@@ -1,0 +1,242 @@
+"""Reports as plain text and as CSV. Names come from clients, so they must stay text."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.cells import cell_len
+
+from gateway.protocol.names import printable
+
+Report = Mapping[str, Any]
+
+_USAGE_COLUMNS = {
+    "Calls": "calls",
+    "Input": "input_tokens",
+    "Cached": "cached_tokens",
+    "Distinct": "distinct_tokens",
+    "Output": "output_tokens",
+    "Prefill s": "prefill_s",
+    "Saved s": "saved_s",
+    "Lost s": "lost_s",
+}
+_TIER_COLUMNS = {"From RAM": "ram_tokens", "From disk": "disk_tokens"}
+# For scripts that read by position, these come last in a CSV, in the order in which they were added.
+_LATER_COLUMNS = ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "shortened_calls")
+_TURN_COLUMNS = {
+    "Conversation": "conversation",
+    "Tenant": "tenant",
+    "Turn": "turn",
+    "Rounds": "rounds",
+    "Input": "input_tokens",
+    "Distinct": "distinct_tokens",
+    "Prefill s": "prefill_s",
+}
+_CALL_COLUMNS = {
+    "Turn": "turn",
+    "Round": "round",
+    "Replica": "replica",
+    "Input": "input_tokens",
+    "Cached": "cached_tokens",
+    "Output": "output_tokens",
+    "Prefill s": "prefill_s",
+}
+_OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
+
+
+def usage_text(report: Report) -> str:
+    by, total = report["by"], report["total"]
+    if not total["calls"]:
+        return "The ledger has no calls" + (" that match." if any(report["scope"].values()) else " yet.")
+    groups = [each | {"removed": _removed(each)} for each in (*report["groups"], total | {by: "Total"})]
+    last = (
+        {"Lost tokens": "lost_tokens"} if by == "cause" else {"Rounds": "rounds_median", "p95": "rounds_p95"}
+    )
+    tiers = {label: key for label, key in _TIER_COLUMNS.items() if total.get(key)}
+    removed = {"Removed": "removed"} if _removed(total) else {}
+    sections = [
+        _table({by.title(): by} | _USAGE_COLUMNS | tiers | removed | last, groups),
+        _lines(_findings(report)),
+    ]
+    if turns := report["heaviest_turns"]:
+        sections.append("Heaviest turns\n" + _table(_TURN_COLUMNS, turns))
+    if heads := report["largest_heads"]:
+        columns = {
+            "Head": "head",
+            "Tenant": "tenant",
+            "Model": "model",
+            "Tokens": "size_tokens",
+            "Calls": "calls",
+        }
+        rows = [head | {"share": _Figure(f"{head['share']:.1%}")} for head in heads]
+        sections.append(
+            "Largest heads (system prompt and tools)\n" + _table(columns | {"Of input": "share"}, rows)
+        )
+    return "\n\n".join(sections)
+
+
+def _findings(report: Report) -> Iterable[str]:
+    total = report["total"]
+    read, distinct, cached = (total[f"{name}_tokens"] for name in ("input", "distinct", "cached"))
+    if read:
+        times = f", so each was read {read / distinct:,.1f} times" if distinct else ""
+        yield f"Tokens read: {read:,}, of which {distinct:,} were distinct{times}."
+        yield f"Tokens prefilled: {read - cached:,}. The cache served {cached / read:.1%}."
+        # With --url, an older gateway may be the one that answers.
+        ram, disk = total.get("ram_tokens", 0), total.get("disk_tokens", 0)
+        if ram or disk:
+            tiers = f"{cached - ram - disk:,} from the GPU, {ram:,} from RAM and {disk:,} from disk"
+            yield f"Cached tokens, as modelled: {tiers}. Reloading took {_cell(total['reload_s'])} s."
+        yield (
+            f"Prefill, as modelled: {_cell(total['prefill_s'])} s spent, {_cell(total['lost_s'])} s of it on "
+            f"misses; {_cell(total['saved_s'])} s saved by the cache."
+        )
+        yield from _removals(report)
+    if total["turns"]:
+        rounds = f"median {total['rounds_median']}, 95th percentile {total['rounds_p95']}"
+        yield f"Rounds a turn: {rounds}, over {_count(total['turns'], 'turn')}."
+    parts = {label: report["own_work"][kind] for kind, label in _OWN_WORK.items()}
+    for label, part in (parts | {"Estimated, not counted by an engine": report["estimated"]}).items():
+        if part["calls"]:
+            tokens = f"{part['input_tokens']:,} input and {part['output_tokens']:,} output tokens"
+            yield f"{label}: {_count(part['calls'], 'call')}, {tokens} of the total."
+    for label, counts in (
+        ("Calls that did not end well", report["outcomes"]),
+        ("Guards tripped", report["guards"]),
+    ):
+        if counts:
+            yield f"{label}: {', '.join(f'{name} ({calls:,})' for name, calls in counts.items())}."
+    if (observed := report["observed"])["calls"]:
+        tokens = observed["would_save_tokens"]
+        effect = f"{tokens:,} more" if tokens >= 0 else f"{-tokens:,} fewer"
+        yield (
+            f"Observed in {_count(observed['calls'], 'call')}: with the edits, the cache would have saved "
+            f"{effect} tokens of prefill."
+        )
+        if tokens := observed.get("would_remove_tokens"):
+            yield f"Apart from that, the edits would have removed {tokens:,} tokens of text from prompts."
+
+
+def _removed(sums: Report) -> int:
+    return int(sums["capped_tokens"] + sums["cut_tokens"])
+
+
+def _removals(report: Report) -> Iterable[str]:
+    total, by_policy = report["total"], report.get("shortened", {})
+    if not (tokens := _removed(total)):
+        yield "Text removed from prompts: none."
+        return
+    yield (
+        f"Text removed from prompts: {tokens:,} tokens, {total['capped_tokens']:,} by caps and "
+        f"{total['cut_tokens']:,} by cuts. The model did not see them, and they count as no saving."
+    )
+    for policy, part in by_policy.items():
+        yield f"  Under {policy or '-'}: {_removed(part):,} tokens, from {_count(part['calls'], 'call')}."
+    if rest := tokens - sum(map(_removed, by_policy.values())):
+        yield f"  Recorded by an earlier release, which did not count the calls: {rest:,} tokens."
+
+
+def usage_csv(report: Report) -> str:
+    """A row for each group, and none for the total, so that a column can be summed."""
+    columns = list(report["groups"][0]) if report["groups"] else [report["by"], *report["total"]]
+    columns.sort(key=lambda name: _LATER_COLUMNS.index(name) if name in _LATER_COLUMNS else -1)
+    output = io.StringIO()
+    writer = csv.writer(output, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    writer.writerows([columns, *([_inert(group[name]) for name in columns] for group in report["groups"])])
+    return output.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@＝＋－＠")) else text
+
+
+def explain_text(report: Report) -> str:
+    sections = [_conversation(conversation) for conversation in report["conversations"]]
+    if report["matches"] > len(sections):
+        sections.append(f"These are the latest {len(sections)} of {report['matches']:,} with this name.")
+    return "\n\n".join(sections)
+
+
+def _conversation(conversation: Report) -> str:
+    total, calls = conversation["total"], conversation["calls"]
+    known = (f"{name} {conversation[name]}" for name in ("name", "tenant", "model") if conversation[name])
+    heading = [
+        ", ".join([f"Conversation {conversation['conversation']}", *known]),
+        f"{_count(total['calls'], 'call')} read {total['input_tokens']:,} tokens: "
+        f"{total['cached_tokens']:,} cached, {total['distinct_tokens']:,} distinct. "
+        f"Misses cost {_cell(total['lost_s'])} s of prefill.",
+    ]
+    if removed := [tokens for call in calls if (tokens := _removed(call))]:
+        heading.append(
+            f"Text removed from prompts: {sum(removed):,} tokens, from {_count(len(removed), 'call')}."
+        )
+    rows = [call | {"time": _time(call["at_s"]), "notes": ", ".join(_notes(call))} for call in calls]
+    header, *lines = _table({"Time (UTC)": "time"} | _CALL_COLUMNS | {"Notes": "notes"}, rows).split("\n")
+    body = [text for line, call in zip(lines, calls, strict=True) for text in (line, *_miss(call))]
+    return _lines([*heading, "", header, *body])
+
+
+def _notes(call: Report) -> Iterable[str]:
+    yield from (call[name] for name in ("kind", "outcome") if call[name] not in ("client", "ok"))
+    yield from ["cold"] * (call["cause"] == "cold") + ["estimated"] * call["estimated"]
+    yield from (
+        f"{call[key]:,} {label[0].lower()}{label[1:]}"
+        for label, key in _TIER_COLUMNS.items()
+        if call.get(key)
+    )
+    if tokens := _removed(call):
+        yield f"{tokens:,} removed"
+    for name in ("edits", "guard", "observed"):
+        if call[name] not in (None, "none"):
+            yield f"{name}: {call[name]}"
+
+
+def _miss(call: Report) -> list[str]:
+    if call["cause"] in (None, "cold"):
+        return []
+    where = f" at {call['place']}" if call["place"] else ""
+    where += f", character {call['character']}" if call["character"] is not None else ""
+    cost = f"{call['lost_tokens']:,} tokens, {_cell(call['lost_s'])} s"
+    return [
+        f"    Miss ({call['party']}): {call['cause']}{where}. Lost {cost}.",
+        f"    Remedy: {call['remedy']}",
+    ]
+
+
+class _Figure(str):
+    """Text that is aligned as a number."""
+
+
+def _table(columns: Mapping[str, str], rows: Sequence[Report]) -> str:
+    cells = [list(columns), *([_cell(row[key]) for key in columns.values()] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    numeric = [any(isinstance(row[key], int | float | _Figure) for row in rows) for key in columns.values()]
+
+    def padded(text: str, width: int, right: bool) -> str:
+        space = " " * (width - cell_len(text))
+        return space + text if right else text + space
+
+    return "\n".join("  ".join(map(padded, line, widths, numeric)).rstrip() for line in cells)
+
+
+def _cell(value: str | float | None) -> str:
+    if isinstance(value, float):
+        return f"{value:,.2f}" if value < 100 else f"{value:,.0f}"
+    return "-" if value is None else printable(value) if isinstance(value, str) else f"{value:,}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _time(at_s: float) -> str:
+    return datetime.fromtimestamp(at_s, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _lines(lines: Iterable[str]) -> str:
+    return "\n".join(map(printable, lines))

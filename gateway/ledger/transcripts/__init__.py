@@ -1,0 +1,1 @@
+"""The text of conversations, for an operator who turns that on."""

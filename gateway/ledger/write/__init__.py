@@ -1,0 +1,1 @@
+"""Rows on their way into the database, and out of it again."""

@@ -1,0 +1,1 @@
+"""Whether a call lost the cache, where, and why. No I/O."""

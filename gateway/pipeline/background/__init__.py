@@ -1,0 +1,1 @@
+"""The gateway's own calls: written summaries and warmed cuts."""

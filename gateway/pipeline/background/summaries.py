@@ -1,0 +1,131 @@
+"""Have a model write the summary for a conversation's next cut, ahead of it and outside any request."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+from cachetools import TTLCache
+
+from gateway.cluster.admission import Admission
+from gateway.conversation.message import parse_message
+from gateway.pipeline.background.own_calls import OwnCalls, own_entry
+from gateway.pipeline.call import Call
+from gateway.pipeline.shape import ChatDraft
+from gateway.prompt.composer import Prompt
+from gateway.prompt.fitting import fitted_history
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.window.summary import FRAME_TOKENS
+from gateway.prompt.window.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
+from gateway.protocol.errors import ApiError, unavailable
+from gateway.protocol.reply import Reply
+from gateway.schedule.demand import Demand, Outcome
+from gateway.state.learned_repairs import Lessons, summary_key
+from gateway.tasks import Chores
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+# Past this many at once, a cut makes do with the extractive summary.
+_MAX_WRITING = 16
+_TIMEOUT_S = 120.0
+_RETRY_S = 60.0
+
+
+class Writing(msgspec.Struct, array_like=True):
+    """So that no other gateway writes the same summary."""
+
+    key: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class SummaryWriter:
+    _fleet: Fleet
+    _admission: Admission
+    _lessons: Lessons
+    _own: OwnCalls
+    _chores: Chores
+    # Of a tenant: whether it may store no more text.
+    _is_full: Callable[[str], Awaitable[bool]]
+    _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
+    _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, _RETRY_S))
+
+    def __post_init__(self) -> None:
+        self._admission.peers.on(Writing, lambda _, writing: self._tried.update({writing.key: True}))
+
+    def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
+        """The work on the next cut's summary, if there is any."""
+        writer, covered = draft.policy.summary_model, max(draft.prompt.sketch.drafts, default=0)
+        if not writer or covered <= draft.prompt.window.start or covered in draft.written.texts:
+            return None
+        key = summary_key(draft.transcript, draft.policy, covered)
+        if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
+            self._tried[key] = True
+            self._admission.peers.tell(Writing(key))
+            self._writing[key] = task = self._chores.start(self._write(call, draft, writer, key))
+            task.add_done_callback(lambda _: self._writing.pop(key))
+        return self._writing.get(key)
+
+    def _replicas(self, call: Call, writer: str) -> list[str]:
+        if replicas := self._fleet.replicas_for(writer, call.request.salted):
+            return replicas
+        raise unavailable(f"No replica of `{writer}` is up.")
+
+    async def _write(self, call: Call, draft: ChatDraft, writer: str, key: bytes) -> None:
+        writer = self._fleet.names().get(writer, writer)
+        model, replicas = (
+            self._fleet.models.get(writer),
+            self._fleet.replicas_for(writer, call.request.salted),
+        )
+        if model is None or not replicas:
+            if writer not in self._tried:
+                log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
+                self._tried[writer] = True
+            return
+        if await self._is_full(call.tenant):
+            log.warning("a summary stays extractive: there is no room for the text of %s", call.tenant)
+            return
+        sketch, count = draft.prompt.sketch, model.counter.text
+        room_tokens = draft.model.shaper.limits(draft.stable.transcript, draft.policy).summary_tokens
+        max_tokens = min(MAX_SUMMARY_TOKENS, room_tokens - FRAME_TOKENS)
+        base = max((covered for covered in draft.written.texts if covered < sketch.drafts[-1]), default=0)
+        source, earlier = (
+            draft.transcript.raw_history[base : sketch.drafts[-1]],
+            draft.written.texts.get(base),
+        )
+        messages = await asyncio.to_thread(
+            summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
+        )
+        fitted = fitted_history(messages, model.capabilities.refused)[0]
+        body = {"model": writer, "messages": fitted, "max_tokens": max_tokens, "temperature": 0}
+        prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
+
+        demand = Demand("", prompt.tokens, tenant=call.tenant, batch=True)
+        try:
+            lease = await self._admission.enter(demand, partial(self._replicas, call, writer))
+        except ApiError:
+            return
+        if self._fleet.replicas[lease.replica].is_vllm:
+            # Thinking would use up the tokens. The salt keeps the conversation's text in its tenant's cache.
+            body |= model.capabilities.thinking_fields(False)
+            if salt := call.request.parameters.get("cache_salt"):
+                body["cache_salt"] = salt
+        attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.other_calls)
+        entry, is_whole = own_entry("summary", writer, call), False
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    is_whole = await self._own.send(entry, attempt, msgspec.json.encode(body), model.counter)
+        finally:
+            self._admission.leave(lease, Outcome())
+        if is_whole:
+            answer, was_cut_off = (
+                parse_message(attempt.reply.messages()[0]).text,
+                attempt.reply.finish_reason == "length",
+            )
+            if text := usable_summary(answer, was_cut_off, max_tokens, draft.model.counter.text):
+                await self._lessons.keep_summary(call.tenant, key, text, call.entry.at_s)

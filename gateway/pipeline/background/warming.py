@@ -1,0 +1,133 @@
+"""Prefill a cut prompt while its conversation pauses, on a replica that has nothing else to do."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from gateway.conversation.message import parse_message
+from gateway.conversation.tree import Followed
+from gateway.peers.peers import Peers
+from gateway.pipeline.background.own_calls import OwnCalls, own_entry
+from gateway.pipeline.call import Call
+from gateway.pipeline.shape import ChatDraft, Drafter
+from gateway.prompt.window.foresight import least_growth, least_next_messages
+from gateway.protocol.reply import Reply
+from gateway.schedule.news import Placed
+from gateway.schedule.scheduler import Scheduler
+from gateway.state.conversations import Memory
+from gateway.tasks import Chores
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.fit import is_too_long
+from gateway.upstream.fleet import Fleet
+
+# A tool that answers at once leaves no pause to use.
+_PAUSE_S = 0.05
+_POLL_S = 0.25
+_PATIENCE_S = 120.0
+# Each holds its request's body while it waits.
+_MAX_WAITING_BYTES = 32 * 2**20
+# Of the request, only what decides the prompt goes into the warming call.
+_RENDERED = ("model", "tools", "tool_choice")
+
+
+@dataclass(frozen=True, slots=True)
+class Warmer:
+    _fleet: Fleet
+    _scheduler: Scheduler
+    _drafter: Drafter
+    _memory: Memory
+    _own: OwnCalls
+    _chores: Chores
+    _peers: Peers
+    # By the visit that each follows, and those that are prefilling by replica.
+    _waiting: dict[str, tuple[asyncio.Task[None], int]] = field(default_factory=dict)
+    _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._peers.on(Placed, lambda _, news: self._stop(replica=news.replica))
+        self._peers.on(Followed, lambda _, news: self._stop(visit_id=news.visit))
+
+    def after(self, call: Call, draft: ChatDraft, summary: asyncio.Task[None] | None) -> None:
+        replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
+        if not draft.policy.warm_cuts or len(replies) != 1:
+            return
+        # Another server does not tell when it is idle, and may charge for the call.
+        if not self._fleet.replicas[call.attempts[-1].replica].is_vllm:
+            return
+        # No reply has more tokens than bytes, so most need not be counted.
+        if not window.is_cut_after(least_growth(replies[0], len(replies[0]))):
+            return
+        if sum(size for _, size in self._waiting.values()) + call.request.size_bytes <= _MAX_WAITING_BYTES:
+            task = self._chores.start(self._warm(call, draft, replies[0], summary))
+            self._waiting[visit_id] = task, call.request.size_bytes
+            task.add_done_callback(lambda _: self._waiting.pop(visit_id))
+
+    def give_way(self, call: Call, replica: str) -> None:
+        """A client's call stops the warming on its replica, and any that was meant for it."""
+        self._stop(replica, call.identity.visit.parent)
+
+    def _stop(self, replica: str | None = None, visit_id: str | None = None) -> None:
+        if task := self._prefilling.get(replica or ""):
+            task.cancel()
+        if waiting := self._waiting.get(visit_id or ""):
+            waiting[0].cancel()
+
+    async def _warm(
+        self, call: Call, draft: ChatDraft, reply: bytes, summary: asyncio.Task[None] | None
+    ) -> None:
+        await asyncio.sleep(_PAUSE_S)
+        more = least_next_messages(draft.transcript.history, reply)
+        counted = await asyncio.to_thread(call.model.counter.message, parse_message(more[0]))
+        if not draft.prompt.window.is_cut_after(least_growth(reply, counted.tokens)):
+            return
+        # The cut will hold the summary if it is there by then.
+        if summary:
+            await asyncio.wait([summary])
+        request = replace(call.request, messages=[*call.request.messages, *more])
+        ahead = await self._drafter.read(call.tenant, request, call.model, draft.policy)
+        await ahead.shape(call.trace)
+        replica = call.attempts[-1].replica
+        is_new = ahead.prompt.sketch.cut != draft.prompt.sketch.cut
+        if (
+            not is_new
+            or is_too_long(ahead.prompt.tokens, call.model)
+            or not await self._becomes_idle(replica)
+        ):
+            return
+        fields: dict[str, object] = {
+            name: request.fields[name] for name in _RENDERED if name in request.fields
+        }
+        fields |= (
+            request.parameters | {"messages": request.messages, "max_tokens": 1} | ahead.prompt.changed_fields
+        )
+        entry = own_entry("warm", request.model, call)
+        entry.edits = str(ahead.prompt.edits)
+        self._prefilling[replica] = self._waiting[call.identity.visit.id][0]
+        try:
+            attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
+            if await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter):
+                self._memory.keep_warmed(call.identity.visit, ahead.prompt.sketch.cut)
+        finally:
+            del self._prefilling[replica]
+
+    async def _becomes_idle(self, url: str) -> bool:
+        deadline_s, replica = time.monotonic() + _PATIENCE_S, self._fleet.replicas[url]
+
+        def is_free() -> bool:
+            return (
+                url in self._fleet.replicas
+                and replica.up
+                and self._scheduler.is_idle(url)
+                and url not in self._prefilling
+            )
+
+        while time.monotonic() < deadline_s:
+            if is_free():
+                # Other gateways and clients may be using it.
+                await self._fleet.recheck(url, time.monotonic())
+                if is_free() and not replica.busy_calls:
+                    return True
+            await asyncio.sleep(_POLL_S)
+        return False

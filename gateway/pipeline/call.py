@@ -1,0 +1,54 @@
+"""One client call as it passes through the gateway."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gateway.ledger.entry import Entry
+from gateway.misses.trace import Trace
+from gateway.pipeline.client import Client
+from gateway.pipeline.shape import Draft
+from gateway.protocol.errors import ReplicaFailed
+from gateway.protocol.request import Request
+from gateway.state.conversations import Identity
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.model import ServedModel
+
+
+@dataclass(slots=True)
+class Call:
+    tenant: str
+    # Before and after it was scoped to its tenant.
+    as_sent: Request
+    request: Request
+    client: Client
+    entry: Entry
+    started_s: float
+    model: ServedModel
+    draft: Draft
+    identity: Identity
+    # Whether it goes after interactive calls, and how long it has waited for a replica.
+    batch: bool = False
+    waited_s: float = 0.0
+    attempts: list[Attempt] = field(default_factory=list)
+    output_to_fit: bool = False
+    failures: dict[str, ReplicaFailed] = field(default_factory=dict)
+    # What the client was told, where that is not the engine's own reply.
+    answer: Sequence[bytes] | None = None
+    # What the call leaves for the next one, from its first output on.
+    trace: Trace | None = None
+
+    def begin(self, attempt: Attempt) -> None:
+        """Add an attempt, and the headers that describe it."""
+        self.attempts.append(attempt)
+        shadow, headers = self.draft.shadow, self.client.response_headers
+        headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
+        if shadow:
+            headers["x-warmline-observed"] = str(shadow.edits)
+        if attempt.prompt.trip:
+            headers["x-warmline-guard"] = str(attempt.prompt.trip)
+
+    def replies(self) -> Sequence[bytes]:
+        if self.answer is not None:
+            return self.answer
+        reply = self.attempts[-1].reply if self.attempts else None
+        return reply.messages() if reply and reply.has_output else ()

@@ -1,0 +1,61 @@
+"""Judge one attempt of a call by what is known of it, and of its replica, right now."""
+
+from math import inf
+from typing import NamedTuple
+
+from msgspec import structs
+
+from gateway.misses.comparison import Comparison, Miss, compare
+from gateway.misses.counts import Counts, counts_of
+from gateway.misses.trace import Seat, Trace
+from gateway.pipeline.call import Call
+from gateway.prompt.composer import Prompt
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.replicas.dates import Shape
+from gateway.upstream.replicas.health import Replica
+
+# For a server that does not say: the coarsest in common use, so that rounding is not taken for a miss.
+_ASSUMED_BLOCK_TOKENS = 128
+
+
+class Verdict(NamedTuple):
+    counts: Counts
+    # None for a conversation's first call.
+    comparison: Comparison | None = None
+    miss: Miss | None = None
+
+    @property
+    def blames_eviction(self) -> bool:
+        """That is only what remains when nothing else is known, so the replica deserves a fresh look."""
+        return self.miss is not None and self.miss.change.cause == "evicted"
+
+
+def seat_of(replica: Replica, prompt: Prompt, sent_s: float = inf) -> Seat:
+    """With the date of `sent_s`, a monotonic time, since a long answer may end on the next day."""
+    if not replica.dates.current:
+        return Seat(replica.url, replica.boot, replica.rendering)
+    # Such a template's fixed prompt changes each day, whether or not this one does.
+    shape = Shape(bool(prompt.sketch.systems), bool(prompt.sketch.tools))
+    return Seat(replica.url, replica.boot, date=replica.dates.at(sent_s).get(shape, 0))
+
+
+def compared(call: Call, before: Trace, prompt: Prompt, input_tokens: int, replica: Replica) -> Comparison:
+    block_tokens = replica.block_tokens or _ASSUMED_BLOCK_TOKENS
+    return compare(before, prompt, input_tokens, seat_of(replica, prompt), block_tokens, call.model.traits)
+
+
+def judge(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) -> Verdict:
+    if not attempt.accepted:
+        return Verdict(Counts())
+    reply, counter = attempt.reply, call.model.counter
+    input_tokens = attempt.prompt.tokens if reply.input_tokens is None else reply.input_tokens
+    if before is None:
+        return Verdict(counts_of(reply, input_tokens, 0, counter))
+    comparison = compared(call, before, attempt.prompt, input_tokens, replica)
+    expected_tokens = comparison.expected_cached_tokens
+    if attempt.reach.disk_tokens > attempt.reach.ram_tokens and comparison.absence != "template_rewrote":
+        # A disk tier outlasts a move and a restart.
+        expected_tokens = structs.replace(comparison, absence=None).expected_cached_tokens
+    # Without the engine's figure, only a miss that the gateway can foresee is named.
+    miss = comparison.miss(expected_tokens if reply.cached_tokens is None else reply.cached_tokens)
+    return Verdict(counts_of(reply, input_tokens, expected_tokens, counter), comparison, miss)

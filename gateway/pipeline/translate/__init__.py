@@ -1,0 +1,1 @@
+"""One Messages or Responses call. It becomes a chat request, and is answered from the chat reply."""

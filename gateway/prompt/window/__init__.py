@@ -1,0 +1,1 @@
+"""Caps and cuts, and what the model is told of them."""

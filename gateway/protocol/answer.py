@@ -1,0 +1,208 @@
+"""A chat reply, whole or streamed, as blocks that open, grow and close one at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from gateway.protocol.errors import ApiError
+from gateway.protocol.jsontext import UNREADABLE, decode_fields
+from gateway.protocol.removal import FIELD, Removed
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+class _InputDetails(Struct):
+    cached_tokens: int | None = None
+    # OpenAI's name and vLLM's.
+    cache_write_tokens: int | None = None
+    created_cache_tokens: int | None = None
+
+
+class _OutputDetails(Struct):
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+    prompt_tokens_details: _InputDetails | None = None
+    completion_tokens_details: _OutputDetails | None = None
+
+
+class _Function(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _Call(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _Function | None = None
+
+
+class _Delta(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    reasoning_signature: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(Struct):
+    delta: _Delta | None = None
+    message: _Delta | None = None
+    finish_reason: str | None = None
+    stop_reason: Any = None
+
+
+class _Chunk(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    prompt_cache_diagnostics: dict[str, Any] | None = None
+    removed: Removed | None = msgspec.field(default=None, name=FIELD)
+
+
+_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+
+
+@dataclass(slots=True)
+class Tokens:
+    # With those read from the cache and written to it.
+    input: int = 0
+    output: int = 0
+    # None until the engine says.
+    cached: int | None = None
+    written: int = 0
+    reasoning: int = 0
+
+
+@dataclass(slots=True)
+class Block:
+    kind: Kind
+    index: int
+    pieces: list[str] = field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    # A hosted model's, which wants its reasoning back as it signed it.
+    signature: str = ""
+    # Whether the answer was cut off in it.
+    is_cut: bool = False
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def is_object(self) -> bool:
+        if not self.pieces or self.pieces[-1].rstrip()[-1:] not in "}":
+            return False
+        try:
+            decode_fields(self.text)
+        except (msgspec.DecodeError, RecursionError):
+            return False
+        return True
+
+
+class Step(NamedTuple):
+    what: Literal["open", "grow", "close"]
+    block: Block
+    text: str = ""
+
+
+class Answer:
+    def __init__(self, serial: str) -> None:
+        """`serial` is for the ids of calls that the engine gave none."""
+        self._serial = serial
+        self.blocks: list[Block] = []
+        self._calls: dict[int, Block] = {}
+        # The first block that is not closed, and how many of its pieces are told: None before it opens.
+        self._live = 0
+        self._told: int | None = None
+        self.tokens = Tokens()
+        self.finish_reason: str | None = None
+        self.stop_sequence: str | None = None
+        self.diagnostics: dict[str, Any] | None = None
+        self.removed: Removed | None = None
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._calls)
+
+    @property
+    def is_cut(self) -> bool:
+        return self.finish_reason in ("length", "content_filter")
+
+    def add(self, data: bytes) -> None:
+        try:
+            chunk = _decode_chunk(data)
+        except UNREADABLE:
+            message = "The call failed: the engine sent a malformed reply."
+            raise ApiError(502, message, code="replica_failed") from None
+        self.diagnostics = chunk.prompt_cache_diagnostics or self.diagnostics
+        self.removed = chunk.removed or self.removed
+        if chunk.usage:
+            self._count(chunk.usage)
+        for choice in chunk.choices or ():
+            self.finish_reason = choice.finish_reason or self.finish_reason
+            if isinstance(choice.stop_reason, str):
+                self.stop_sequence = choice.stop_reason
+            if delta := choice.delta or choice.message:
+                self._write("reasoning", delta.reasoning or delta.reasoning_content)
+                if delta.reasoning_signature:
+                    self._last("reasoning").signature += delta.reasoning_signature
+                self._write("text", delta.content or delta.refusal)
+                for position, piece in enumerate(delta.tool_calls or ()):
+                    self._write_call(position if piece.index is None else piece.index, piece)
+
+    def steps(self, ended: bool = False) -> Iterator[Step]:
+        """What is new. An engine may interleave its calls, so later blocks wait for a call to be whole."""
+        while self._live < len(self.blocks):
+            block, is_last = self.blocks[self._live], self._live + 1 == len(self.blocks)
+            # A call's name is whole only once its arguments begin.
+            if block.kind == "call" and not block.pieces and not ended:
+                return
+            if self._told is None:
+                self._told = 0
+                yield Step("open", block)
+            if news := "".join(block.pieces[self._told :]):
+                self._told = len(block.pieces)
+                yield Step("grow", block, news)
+            if not ended and (is_last or (block.kind == "call" and not block.is_object)):
+                return
+            block.is_cut = self.is_cut and (is_last or (block.kind == "call" and not block.is_object))
+            self._live, self._told = self._live + 1, None
+            yield Step("close", block)
+
+    def _write(self, kind: Kind, text: str | None) -> None:
+        if text:
+            self._last(kind).pieces.append(text)
+
+    def _last(self, kind: Kind) -> Block:
+        if not self.blocks or self.blocks[-1].kind != kind:
+            self.blocks.append(Block(kind, len(self.blocks)))
+        return self.blocks[-1]
+
+    def _write_call(self, index: int, piece: _Call) -> None:
+        if not (block := self._calls.get(index)):
+            call_id = piece.id or f"call_{self._serial}{index}"
+            block = self._calls[index] = Block("call", len(self.blocks), call_id=call_id)
+            self.blocks.append(block)
+        # Only white space can follow the arguments of a call that is closed.
+        if piece.function and block.index >= self._live:
+            block.name += piece.function.name or ""
+            if piece.function.arguments:
+                block.pieces.append(piece.function.arguments)
+
+    def _count(self, usage: _Usage) -> None:
+        tokens = self.tokens
+        tokens.input, tokens.output = usage.prompt_tokens, usage.completion_tokens or 0
+        # Only some chunks carry the details.
+        if details := usage.prompt_tokens_details:
+            tokens.cached = details.cached_tokens
+            tokens.written = details.cache_write_tokens or details.created_cache_tokens or 0
+        if usage.completion_tokens_details:
+            tokens.reasoning = usage.completion_tokens_details.reasoning_tokens or 0

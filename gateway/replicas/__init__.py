@@ -1,1 +1,0 @@
-"""The engines behind the gateway: their health, their models and calls to them."""

@@ -1,0 +1,1 @@
+"""What is remembered between calls: conversations, learned repairs, cuts and stored responses."""

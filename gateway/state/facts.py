@@ -1,0 +1,99 @@
+"""Small values that shape prompts: shared tool orders, known clocks and written summaries."""
+
+import time
+
+from cachetools import LRUCache, TTLCache
+from sqlalchemy import Column, Connection, Float, LargeBinary, Table, Text, select
+
+from gateway.ledger.write.forgotten import is_forgotten
+from gateway.store.disk import has_room_for_text
+from gateway.store.executor import Errands
+from gateway.store.quota import stored_bytes
+from gateway.store.sql import insert
+from gateway.store.tables import metadata
+
+facts = Table(
+    "facts",
+    metadata,
+    # A keyed hash of the tenant and of all that the value depends on.
+    Column("key", LargeBinary, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("value", LargeBinary, nullable=False),
+    Column("expires_s", Float, nullable=False, index=True),
+)
+
+_KEEP_S = 7 * 24 * 3600
+# How soon what another gateway has stored is found, if its news was lost.
+_ABSENT_S = 10.0
+
+
+class Facts:
+    def __init__(self, errands: Errands, max_bytes: int) -> None:
+        self._errands = errands
+        self._known: LRUCache[bytes, bytes] = LRUCache(max_bytes, lambda value: 300 + len(value))
+        self._absent: TTLCache[bytes, bool] = TTLCache(10_000, _ABSENT_S)
+
+    async def get(self, key: bytes) -> bytes | None:
+        if key not in self._known and key not in self._absent:
+            value = await self._errands.read(lambda connection: _stored(connection, key))
+            if value is None:
+                self._absent[key] = True
+            elif key not in self._known:
+                self.hold(key, value)
+        return self._known.get(key)
+
+    def held(self, key: bytes) -> bytes | None:
+        return self._known.get(key)
+
+    def expect(self, key: bytes) -> None:
+        """Another gateway has just stored it."""
+        self._absent.pop(key, None)
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._known
+
+    def hold(self, key: bytes, value: bytes) -> None:
+        """Use a value at once, in this process."""
+        if self._known.getsizeof(value) <= self._known.maxsize:
+            self._known[key] = value
+
+    async def is_full(self, tenant: str, quota_bytes: float) -> bool:
+        """Whether the tenant may store no more text."""
+
+        def read(connection: Connection) -> bool:
+            return stored_bytes(connection, tenant) >= quota_bytes or not has_room_for_text(connection, 0)
+
+        return bool(await self._errands.read(read))
+
+    async def put(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
+        """`began_s` is when the call that gave the value began."""
+
+        def write(connection: Connection) -> None:
+            if is_forgotten(connection, tenant, began_s):
+                return
+            row = {"tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
+            connection.execute(
+                insert(connection, facts)
+                .values(key=key, **row)
+                .on_conflict_do_update(index_elements=["key"], set_=row)
+            )
+
+        await self._errands.write(write)
+
+    async def settle(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
+        """Use a value only once it is stored, and only if no other was stored first."""
+
+        def write(connection: Connection) -> bytes | None:
+            if is_forgotten(connection, tenant, began_s):
+                return None
+            row = {"key": key, "tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
+            connection.execute(insert(connection, facts).values(row).on_conflict_do_nothing())
+            return _stored(connection, key)
+
+        if (winner := await self._errands.write(write)) is not None:
+            self.hold(key, winner)
+
+
+def _stored(connection: Connection, key: bytes) -> bytes | None:
+    value: bytes | None = connection.scalar(select(facts.c.value).where(facts.c.key == key))
+    return value

@@ -1,0 +1,96 @@
+"""What earlier calls have taught about a head or a history, and how it is filed."""
+
+import time
+from collections import deque
+
+import msgspec
+
+from gateway.conversation.trail import link
+from gateway.peers.peers import Peers
+from gateway.prompt.policy import Policy
+from gateway.prompt.repair.stabilise import Shared, Stable, has_new_stamps, has_new_tools
+from gateway.prompt.sketch import Sketch
+from gateway.prompt.transcript import Transcript
+from gateway.prompt.window.summary import Written
+from gateway.state.facts import Facts
+from gateway.tasks import Chores
+
+_RETOLD = 256
+
+
+class Learned(msgspec.Struct, array_like=True):
+    key: bytes
+    # None for a summary: text goes through the store alone.
+    value: bytes | None
+
+
+class Lessons:
+    def __init__(self, facts: Facts, chores: Chores, peers: Peers) -> None:
+        self._facts, self._chores, self._peers = facts, chores, peers
+        self._recent: deque[bytes] = deque(maxlen=_RETOLD)
+        # Its own too: if two gateways learn at once, all must end with the same value.
+        peers.on(Learned, self._hear, own_too=True)
+        peers.on_meeting.append(self._retell)
+
+    async def shared(self, transcript: Transcript, previous: Sketch | None) -> Shared:
+        """Only what this call may adopt is looked up."""
+        order = await self._facts.get(_tools_key(transcript)) if has_new_tools(transcript, previous) else None
+        if not has_new_stamps(transcript, previous):
+            return Shared(order)
+        clocks = await self._facts.get(_clocks_key(transcript))
+        return Shared(order, msgspec.msgpack.decode(clocks, type=frozenset[bytes]) if clocks else frozenset())
+
+    def learn(self, tenant: str, transcript: Transcript, shared: Shared, stable: Stable) -> None:
+        """Pass on what one conversation has shown to the new ones with its head."""
+        watch = stable.watch
+        if watch and shared.clocks is not None and (watch.proven or watch.withdrawn):
+            clocks = (shared.clocks | watch.proven) - watch.withdrawn
+            self._share(tenant, _clocks_key(transcript), msgspec.msgpack.encode(sorted(clocks)))
+        tools = stable.transcript.head.tools
+        if tools and stable.edits.tools_reordered and not self._facts.holds(key := _tools_key(transcript)):
+            self._share(tenant, key, tools.order)
+
+    async def written(self, transcript: Transcript, policy: Policy, previous: Sketch | None) -> Written:
+        if previous is None or not policy.summary_model:
+            return Written()
+        texts = {}
+        drafts = tuple(draft for draft in previous.drafts if draft <= len(transcript.chain))
+        for covered in (previous.written, *drafts):
+            is_there = 0 < covered <= len(transcript.chain)
+            if is_there and (text := await self._facts.get(summary_key(transcript, policy, covered))):
+                texts[covered] = text.decode()
+        return Written(texts, previous.summarised, previous.written, drafts)
+
+    async def keep_summary(self, tenant: str, key: bytes, text: str, began_s: float) -> None:
+        await self._facts.settle(tenant, key, text.encode(), began_s)
+        self._peers.tell(Learned(key, None))
+
+    def _share(self, tenant: str, key: bytes, value: bytes) -> None:
+        self._facts.hold(key, value)
+        self._chores.start(self._facts.put(tenant, key, value, time.time()))
+        self._recent.append(key)
+        self._peers.tell(Learned(key, value))
+
+    def _hear(self, _: str, learned: Learned) -> None:
+        if learned.value is None:
+            self._facts.expect(learned.key)
+        else:
+            self._facts.hold(learned.key, learned.value)
+
+    def _retell(self) -> None:
+        """What was learned during an outage is not in the store."""
+        for key in set(self._recent):
+            self._peers.tell(Learned(key, self._facts.held(key)))
+
+
+def summary_key(transcript: Transcript, policy: Policy, covered: int) -> bytes:
+    return link(transcript.chain[covered - 1], b"summary" + policy.digest + transcript.model.encode())
+
+
+def _tools_key(transcript: Transcript) -> bytes:
+    tools = transcript.head.tools
+    return link(transcript.trail.seed, b"tools" + (tools.digest if tools else b""))
+
+
+def _clocks_key(transcript: Transcript) -> bytes:
+    return link(transcript.trail.seed, b"clocks" + transcript.instructions.skeleton)

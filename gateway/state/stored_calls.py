@@ -1,0 +1,161 @@
+"""Each conversation's latest calls, written behind, so that a restart changes neither prompts nor places."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+from sqlalchemy import (
+    Boolean,
+    Column,
+    ColumnElement,
+    Connection,
+    Float,
+    LargeBinary,
+    Table,
+    Text,
+    bindparam,
+    select,
+)
+
+from gateway.conversation.trail import Trail
+from gateway.conversation.tree import Visit
+from gateway.ledger.write.forgotten import forgotten_until
+from gateway.misses.trace import Trace
+from gateway.store.executor import Errands
+from gateway.store.sql import lock_out_others, put
+from gateway.store.tables import metadata
+
+T = TypeVar("T")
+
+visits = Table(
+    "visits",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    # Keyed hashes: of the history that it was sent, of that with its reply, and of the response's id.
+    Column("request", LargeBinary, nullable=False, index=True),
+    Column("answered", LargeBinary, index=True),
+    Column("response", LargeBinary, index=True),
+    Column("open", Boolean, nullable=False),
+    Column("visit", LargeBinary, nullable=False),
+    Column("trace", LargeBinary, nullable=False),
+    Column("expires_s", Float, nullable=False, index=True),
+)
+_NAMED = visits.c.id.in_(bindparam("named", expanding=True))
+_CLOSE, _DELETE = visits.update().where(_NAMED).values(open=False), visits.delete().where(_NAMED)
+
+# Longer than any engine keeps a cache that is in use.
+_KEEP_S = 24 * 3600
+_BATCH_GAP_S = 0.05
+_RETRY_S = 1.0
+_MAX_WAITING = 2000
+_MAX_FOUND = 64
+# How far back to look when the latest calls were lost with a gateway that was killed.
+_ANCESTORS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    tenant: str
+    visit: Visit
+    trace: Trace
+    request: bytes
+    answered: bytes | None = None
+    response: bytes | None = None
+    # The visit before its parent, which no retry or regenerated answer goes back to.
+    replaces: str | None = None
+
+
+class StoredVisits:
+    def __init__(self, errands: Errands) -> None:
+        self._errands = errands
+        self._waiting: dict[str, Row] = {}
+        self._has_work = asyncio.Event()
+
+    def save(self, row: Row) -> None:
+        self._waiting[row.visit.id] = row
+        if len(self._waiting) > _MAX_WAITING:
+            del self._waiting[next(iter(self._waiting))]
+        self._has_work.set()
+
+    @property
+    def unwritten(self) -> list[Row]:
+        return list(self._waiting.values())
+
+    async def keep_writing(self) -> None:
+        while True:
+            await self._has_work.wait()
+            await asyncio.sleep(_BATCH_GAP_S if await self.flush() else _RETRY_S)
+
+    async def flush(self) -> bool:
+        rows = self.unwritten
+        if rows and not await self._errands.write(partial(_write, rows)):
+            return False
+        for row in rows:
+            if self._waiting.get(row.visit.id) is row:
+                del self._waiting[row.visit.id]
+        if not self._waiting:
+            self._has_work.clear()
+        return True
+
+    async def find(self, trail: Trail) -> list[tuple[Visit, list[bytes]]]:
+        """Visits that this call may continue, oldest first, each with its keys in the tree."""
+
+        def read(connection: Connection) -> list[tuple[Visit, list[bytes]]]:
+            earlier = [*trail.predecessors[:1], *trail.ancestors[-_ANCESTORS:]]
+            answered = _found(connection, visits.c.answered == trail.answered)
+            return answered or _found(connection, visits.c.request.in_(earlier))
+
+        return await self._errands.read(read) or []
+
+    async def trace(self, visit_id: str) -> Trace | None:
+        return await self._trace(visits.c.id == visit_id)
+
+    async def trace_of_response(self, response: bytes) -> Trace | None:
+        return await self._trace(visits.c.response == response)
+
+    async def _trace(self, which: ColumnElement[bool]) -> Trace | None:
+        packed = await self._errands.read(
+            lambda connection: connection.scalar(select(visits.c.trace).where(which))
+        )
+        return _unpacked(packed, Trace) if packed else None
+
+
+def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Visit, list[bytes]]]:
+    query = select(visits.c.visit, visits.c.open, visits.c.request, visits.c.answered).where(which)
+    found = []
+    for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_FOUND)):
+        if visit := _unpacked(row.visit, Visit):
+            visit.open = row.open
+            found.append((visit, [key for key in (row.request, row.answered) if key]))
+    return found[::-1]
+
+
+def _unpacked(packed: bytes, kind: type[T]) -> T | None:
+    """None for another version or a damaged value, which then costs a miss and fails no call."""
+    try:
+        return msgspec.msgpack.decode(packed, type=kind)
+    except msgspec.DecodeError:
+        return None
+
+
+def _write(rows: Sequence[Row], connection: Connection) -> bool:
+    # Gateways write each other's rows, in no common order, and could deadlock.
+    lock_out_others(connection, "visits")
+    until_s = forgotten_until(connection, (row.tenant for row in rows))
+    rows = [row for row in rows if row.visit.at_s > until_s.get(row.tenant, -1)]
+    put(connection, visits, map(_values, rows), keeping=("tenant", "request", "open", "expires_s"))
+    if parents := [row.visit.parent for row in rows if row.visit.parent]:
+        connection.execute(_CLOSE, {"named": parents})
+    if replaced := [row.replaces for row in rows if row.replaces]:
+        connection.execute(_DELETE, {"named": replaced})
+    return True
+
+
+def _values(row: Row) -> tuple[object, ...]:
+    visit, pack = row.visit, msgspec.msgpack.encode
+    keys = row.request, row.answered, row.response
+    return visit.id, row.tenant, *keys, visit.open, pack(visit), pack(row.trace), visit.at_s + _KEEP_S

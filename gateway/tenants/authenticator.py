@@ -1,0 +1,91 @@
+"""Who may use which path. Every request passes here first."""
+
+from base64 import b64decode
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from gateway.config.keys import KEYLESS, Caller
+from gateway.config.origins import is_cross_origin, is_own_host
+from gateway.config.settings import Settings
+from gateway.protocol.errors import ApiError
+from gateway.tenants.key_store import Keyring
+
+_OPEN_PATHS = ("/health", "/ready")
+_READS = ("GET", "HEAD")
+
+
+class Verdict(NamedTuple):
+    # None for a stranger. A known caller can be refused too.
+    caller: Caller | None
+    refusal: ApiError | None = None
+
+
+class Gate:
+    def __init__(self, settings: Settings, keyring: Keyring) -> None:
+        self._settings, self._keyring = settings, keyring
+
+    def judge(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
+        verdict = (self._by_key if self._keyring.required else self._by_origin)(method, path, headers)
+        return Verdict(verdict.caller) if path in _OPEN_PATHS else verdict
+
+    def _by_key(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
+        # A browser adds Basic credentials by itself, whichever page asks, so they may only read.
+        browsable = method in _READS and (_under("/console", path) or _under("/admin", path))
+        keys = list(_keys(headers, basic=browsable))
+        caller = next(filter(None, map(self._keyring.caller, keys)), None)
+        if caller and (caller.admin or _is_for_clients(path)):
+            return Verdict(caller)
+        needs_admin = "This needs an admin key."
+        if caller and not (browsable and _scheme(headers) == "basic"):
+            return Verdict(caller, ApiError(403, needs_admin, code="admin_key_required"))
+        # After anything but a 401, a browser would not ask for another key.
+        challenge = {"www-authenticate": f'{"Basic" if browsable else "Bearer"} realm="Warmline"'}
+        if caller:
+            message, code = needs_admin, "admin_key_required"
+        elif keys:
+            message, code = "The API key is unknown or revoked.", "invalid_api_key"
+        else:
+            message, code = "Send an API key in `Authorization: Bearer` or `x-api-key`.", "missing_api_key"
+        return Verdict(caller, ApiError(401, message, code=code, headers=challenge))
+
+    def _by_origin(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
+        # Beyond loopback, programs come under any name. A page cannot POST without giving its origin.
+        any_host = (
+            self._settings.no_auth
+            and "origin" not in headers
+            and (_is_for_clients(path) or path == "/metrics")
+        )
+        if not (any_host or is_own_host(headers.get("host", ""), self._settings.allowed_hosts)):
+            message = "Without keys, the gateway answers under this host name only if `allowed_hosts` has it."
+            return Verdict(None, ApiError(403, message, code="host_not_allowed"))
+        follows_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
+        if is_cross_origin(headers) and not (follows_link and _under("/console", path)):
+            message = "Without keys, the gateway does not answer web pages of other origins."
+            return Verdict(None, ApiError(403, message, code="origin_not_allowed"))
+        return Verdict(self._keyring.with_nonce(KEYLESS))
+
+
+def _is_for_clients(path: str) -> bool:
+    return _under("/v1", path) or path == "/openapi.json"
+
+
+def _under(folder: str, path: str) -> bool:
+    return path == folder or path.startswith(folder + "/")
+
+
+def _scheme(headers: Mapping[str, str]) -> str:
+    return headers.get("authorization", "").partition(" ")[0].lower()
+
+
+def _keys(headers: Mapping[str, str], basic: bool) -> Iterator[str]:
+    """Some clients fill both headers, one of them with a placeholder."""
+    credentials = headers.get("authorization", "").partition(" ")[2].strip()
+    if credentials and _scheme(headers) == "bearer":
+        yield credentials
+    if key := headers.get("x-api-key", "").strip():
+        yield key
+    if basic and _scheme(headers) == "basic":
+        try:
+            yield b64decode(credentials).decode("latin-1").partition(":")[2].strip()
+        except ValueError:
+            yield ""

@@ -1,0 +1,1 @@
+"""The models that the gateway serves, and calls to them."""

@@ -1,0 +1,210 @@
+"""The replicas, the models learned from them, and the hosted ones beside those."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+import httpx
+
+from gateway.config.settings import Settings
+from gateway.prompt.capabilities import Capabilities
+from gateway.prompt.tokens import Overhead, TokenCounter
+from gateway.prompt.traits import Traits
+from gateway.protocol.errors import ApiError, unavailable
+from gateway.upstream.model import ModelFacts, ServedModel, context_lengths, model_facts
+from gateway.upstream.providers.model import HostedModel
+from gateway.upstream.replicas.capabilities import probe_capabilities
+from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.health_checker import Rounds
+from gateway.upstream.replicas.members import Members
+from gateway.upstream.replicas.rendering import Renderer
+from gateway.upstream.replicas.stored_contexts import Contexts
+from gateway.upstream.replicas.template_overhead import measure_overhead
+from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.tokenizer import Tokenizers
+
+log = logging.getLogger(__name__)
+
+_PROBE_TIMEOUT_S = 3.0
+_RECHECK_TIMEOUT_S = 1.0
+
+
+class Fleet:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.replicas = Members(settings.health_interval_s)
+        self.replicas.set_servers(dict.fromkeys(settings.replicas, False), gently=False)
+        self._tokenizers = Tokenizers()
+        self.hosted = {name: HostedModel(name, settings) for name in settings.hosted}
+        self._stand_ins = {model.stand_in.url: model.stand_in for model in self.hosted.values()}
+        self._warned: set[str] = set()
+        self._serve({})
+        self._http: httpx.AsyncClient | None = None
+        # The replica, and its boot, from which each model's traits were read.
+        self._traits_source: dict[ModelFacts, tuple[str, int]] = {}
+
+    def require_models(self, name: str | None = None, tenant: str | None = None) -> None:
+        """Refuse with 503, which clients retry, while no model is served or `name` may soon be."""
+        settings, waiting = self._settings, "The gateway is waiting for its first replica."
+        if not self.models:
+            raise unavailable(waiting)
+        if name is None or name in self._names:
+            return
+        # A tenant must not learn that a model exists which it may not use.
+        askers = [tenant] if tenant else ["", *settings.tenants]
+        if not all(settings.tenant(asker).visible_models([name]) for asker in askers):
+            return
+        if (self.replicas or settings.discover) and len(self.models) == len(self.hosted):
+            raise unavailable(waiting)
+        # In a rollout, a model's only pod can be gone before the next is found.
+        served = settings.aliases.get(name, name)
+        if settings.discover and any(served in replica.cards for replica in self.replicas.former.values()):
+            raise unavailable(f"No replica of `{name}` is up.")
+
+    def server(self, url: str) -> Replica:
+        """The replica that an attempt went to, or what stands for a hosted model."""
+        return self._stand_ins.get(url) or self.replicas[url]
+
+    def replicas_for(self, model: str, salted: bool = False) -> list[str]:
+        """Those that are up, cordoned or not. If none is, an ejected one is still better than no answer.
+
+        `salted` leaves out the servers that take no `cache_salt`.
+        """
+        if model in self.hosted:
+            return []
+        listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
+        return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
+
+    def renderers(self, model: str) -> list[Renderer]:
+        """Of the model's replicas that are vLLM."""
+        urls = {self.replicas[url].server_url for url in self.replicas_for(model, salted=True)}
+        return [Renderer(self._http, url, model) for url in sorted(urls) if self._http]
+
+    def can_salt(self, model: str, tenant: str | None = None) -> bool:
+        """True too for a model that has just lost its last replica, which is another matter."""
+        # A provider takes no salt, but keeps the caches of its accounts apart.
+        if hosted := self.hosted.get(model):
+            return tenant in hosted.hosting.tenant_keys
+        kinds = {replica.is_vllm for replica in self.replicas.values() if model in replica.cards}
+        return kinds != {False}
+
+    def check_salted(self, model: str, tenant: str | None = None) -> None:
+        """Refuse a tenant a model on which it could not be kept apart from the others."""
+        if not self.can_salt(model, tenant):
+            message = (
+                "No server of this model keeps one tenant's cache from another's. "
+                "The operator can accept that for this tenant with `shared_cache_tenants`"
+            )
+            message += ", or give it a key of its own in `tenant_keys`." if model in self.hosted else "."
+            raise ApiError(403, message, code="model_not_allowed", param="model")
+
+    def names(self) -> Mapping[str, str]:
+        """Each name that a client may use, and the served model that it means."""
+        return self._names
+
+    async def recheck(self, url: str, since_s: float) -> None:
+        """Read a replica's `boot`, `rendering` and `busy_calls`, unless that was done after `since_s`.
+
+        The time is monotonic. A replica that does not answer within a second keeps its last values.
+        """
+        replica = self.replicas.get(url)
+        if replica and self._http and not self._http.is_closed:
+            # httpx raises RuntimeError if the gateway stops meanwhile.
+            with suppress(TimeoutError, RuntimeError):
+                await asyncio.wait_for(replica.recheck(self._http, since_s), _RECHECK_TIMEOUT_S)
+
+    async def watch(self, contexts: Contexts | None = None) -> None:
+        """Probe the replicas until cancelled."""
+        async with httpx.AsyncClient(
+            headers=self._settings.replica_headers,
+            timeout=_PROBE_TIMEOUT_S,
+            # A kept connection can be closed just as a probe uses it, which would read as an outage.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        ) as http:
+            self._http = http
+            learn = partial(self._learn, http, contexts or Contexts())
+            await Rounds(self.replicas, http, self._settings.health_interval_s, learn).run()
+
+    async def _learn(self, http: httpx.AsyncClient, contexts: Contexts) -> bool:
+        listings = [replica.cards for replica in self.replicas.values()]
+        # A model and its adapters have the same facts, and share one tokenizer and memo.
+        known = {
+            model.facts: model
+            for model in self.models.values()
+            if not model.is_hosted
+            and model.counter.tokenizer is await self._tokenizers.get(model.facts.tokenizer_source)
+        }
+        models: dict[str, ServedModel] = {}
+        listed = {name for cards in listings for name in cards}
+        names = sorted(listed - self.hosted.keys())
+        for name in names:
+            facts = model_facts(name, listings, self._settings)
+            shortest_tokens = facts.context_tokens
+            if lengths := context_lengths(name, listings):
+                steady = await contexts.tokens(facts.base, lengths)
+                facts = facts._replace(context_tokens=min(steady, self._settings.context_tokens or steady))
+            if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
+                if model not in models.values():
+                    await self._follow_template(http, name, model)
+                models[name] = known[model.facts] = model
+                model.offered_tokens = min(shortest_tokens, model.facts.context_tokens)
+        self._serve(models)
+        self._warn_of_names(listed, is_whole=all(listings) and bool(listings or not self._settings.discover))
+        return len(models) == len(names)
+
+    def _serve(self, learned: dict[str, ServedModel]) -> None:
+        self.models = learned | {name: model.served for name, model in self.hosted.items()}
+        names = {name: name for name in self.models} | self._settings.aliases
+        self._names = {name: served for name, served in names.items() if served in self.models}
+
+    def _warn_of_names(self, listed: set[str], is_whole: bool) -> None:
+        """`is_whole` once every replica has listed its models."""
+        warnings = [
+            f"{name} is a hosted model, so its replicas get no calls" for name in listed & self.hosted.keys()
+        ]
+        for alias, target in self._settings.aliases.items():
+            if is_whole and target not in listed and target not in self.hosted:
+                warnings.append(f"the alias {alias} stands for {target}, which no replica serves")
+        for warning in sorted(set(warnings) - self._warned):
+            self._warned.add(warning)
+            log.warning("%s", warning)
+
+    async def _load(self, http: httpx.AsyncClient, name: str, facts: ModelFacts) -> ServedModel | None:
+        if not (urls := self.replicas_for(name, salted=True) or self.replicas_for(name)):
+            return None
+        tokenizer = await self._tokenizers.get(facts.tokenizer_source)
+        replica = self.replicas[urls[0]]
+        renderer, source = Renderer(http, replica.server_url, name), (replica.url, replica.boot)
+        overhead, traits, capabilities = Overhead(), Traits(), Capabilities()
+        try:
+            if replica.is_vllm:
+                dates = replica.dates.current
+                overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
+                capabilities = await probe_capabilities(renderer)
+                if not await replica.has_date(http, dates):
+                    return None
+        except httpx.RequestError:
+            # Guessing now would place the cuts otherwise than the next start does.
+            log.warning("%s/tokenize did not answer; trying again", urls[0])
+            return None
+        log.info(
+            "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
+        )
+        model = ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
+        model.traits, model.capabilities, self._traits_source[facts] = traits, capabilities, source
+        return model
+
+    async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
+        """A restart may bring another template, which could refuse what the last one took."""
+        replicas = (self.replicas[url] for url in self.replicas_for(name))
+        replica = next((replica for replica in replicas if replica.rendering), None)
+        if replica and self._traits_source[model.facts] != (source := (replica.url, replica.boot)):
+            with suppress(httpx.RequestError):
+                renderer, dates = Renderer(http, replica.server_url, name), replica.dates.current
+                traits, capabilities = await probe_traits(renderer), await probe_capabilities(renderer)
+                if await replica.has_date(http, dates):
+                    model.traits, model.capabilities = traits, capabilities
+                    self._traits_source[model.facts] = source

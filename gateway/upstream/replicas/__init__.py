@@ -1,0 +1,1 @@
+"""Self-hosted engines: their discovery, their health, and what is learned from them."""

@@ -1,0 +1,261 @@
+"""One replica: whether it is up, what it serves, and the signs that its cache is gone."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import inf
+
+import httpx
+import msgspec
+from xxhash import xxh32_intdigest
+
+from gateway.protocol.request import PATHS
+from gateway.schedule.tiers import Tiers
+from gateway.upstream.replicas.dates import Dates, Shape
+from gateway.upstream.replicas.hang_detector import Pulse
+from gateway.upstream.replicas.metrics import Figures, read_figures
+from gateway.upstream.replicas.outlier_detector import Standing
+from gateway.upstream.replicas.ranks import MetricsPage, rank_headers, split_rank
+from gateway.upstream.replicas.rendering import NotRendered, Renderer, said
+
+log = logging.getLogger(__name__)
+
+# A busy engine can be slow to answer. Giving up on it too soon would cool every conversation on it.
+_TIMEOUTS_UNTIL_DOWN = 3
+# How often to look for a new rendering, and for a /metrics that was not there.
+_SLOW_INTERVAL_S = 30.0
+# Writing /metrics holds up the engine's streams for some milliseconds, so a run of misses must not ask often.
+_RECHECK_GAP_S = 0.2
+# No system message, as some templates write the date only in their default one.
+_FIXED_PROMPT = [said("user"), said("assistant"), said("user")]
+
+
+class ModelCard(msgspec.Struct, frozen=True):
+    id: str
+    root: str | None = None
+    # An adapter names the model that it is laid over.
+    parent: str | None = None
+    max_model_len: int | None = None
+    owned_by: str | None = None
+
+    @property
+    def is_vllms(self) -> bool:
+        """The CPU engine counts. Another gateway, which names no root, does not."""
+        return self.owned_by == "vllm" or (self.owned_by == "warmline" and bool(self.root))
+
+
+class _ModelList(msgspec.Struct):
+    data: list[ModelCard]
+
+
+@dataclass(slots=True)
+class Replica:
+    url: str
+    # Where calls go, and for one of several data-parallel ranks, which it is.
+    server_url: str = field(init=False)
+    rank: int | None = field(init=False)
+    page: MetricsPage = field(init=False)
+    standing: Standing = field(default_factory=Standing)
+    pulse: Pulse = field(default_factory=Pulse)
+    # A cordoned replica keeps its conversations, and drains as they end.
+    cordoned: bool = False
+    # As last seen. They outlast an outage, so that the limits drawn from them do not move.
+    cards: dict[str, ModelCard] = field(default_factory=dict)
+    block_tokens: int | None = None
+    # What its prefix cache can hold in memory, and its tiers if it has more than the GPU's.
+    kv_tokens: int | None = None
+    tiers: Tiers | None = None
+    # As of the last time that it had served a call, before any restart.
+    had_disk: bool = False
+    # How many its server has. 0 when unknown.
+    ranks: int = 0
+    # Changes when the process has restarted: its start time in milliseconds, or for a server that does not
+    # give one, when the gateway noticed. 0 until either is known.
+    boot: int = 0
+    # A hash of what the template makes of a fixed prompt. 0 when unknown.
+    rendering: int = 0
+    dates: Dates = field(default_factory=Dates)
+    # Running and waiting, whoever sent them.
+    busy_calls: int = 0
+    # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
+    is_vllm: bool = False
+    # Whether it has a reasoning parser, as the usage of its latest chat answer showed. None before the first.
+    counts_reasoning: bool | None = None
+    # Of the latest call, which a trial call imitates.
+    last_model: str | None = None
+    last_path: str = PATHS["chat"]
+    _logged: tuple[bool, str | None] = (False, None)
+    _timeouts: int = 0
+    _has_health: bool = True
+    _figures: Figures | None = None
+    _has_metrics: bool = True
+    _was_lost: bool = False
+    # One reading at a time: a late answer with older counters would pass for a restart.
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # When the latest full reading began, and the latest that also ended.
+    _tried_s: float = -inf
+    _read_s: float = -inf
+    # When a health check last made one.
+    _sought_s: float = -inf
+
+    def __post_init__(self) -> None:
+        self.server_url, self.rank = split_rank(self.url)
+        self.page = MetricsPage(self.server_url)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return rank_headers(self.rank)
+
+    @property
+    def up(self) -> bool:
+        return self.standing.up
+
+    @property
+    def fault(self) -> str | None:
+        return self.standing.fault
+
+    @property
+    def accepts_new(self) -> bool:
+        return not self.cordoned
+
+    def weight(self, now_s: float) -> float:
+        """Its share of new conversations, from 0.1 when it has just come back to 1. The time is monotonic."""
+        return self.standing.weight(now_s)
+
+    @property
+    def base_model(self) -> str | None:
+        return next((card.id for card in self.cards.values() if not card.parent), None)
+
+    def called_model(self) -> str | None:
+        """For a trial call. A server that loads models on demand must not be made to load another."""
+        return self.last_model if self.last_model in self.cards and not self.is_vllm else self.base_model
+
+    async def probe(self, http: httpx.AsyncClient) -> None:
+        try:
+            if self._has_health or not self.standing.answers:
+                health = await http.get(f"{self.server_url}/health")
+                if health.is_server_error:
+                    health.raise_for_status()
+                # Not every OpenAI-compatible server has the route.
+                self._has_health = health.is_success
+            listing = (await http.get(f"{self.server_url}/v1/models")).raise_for_status()
+            self.cards = {
+                card.id: card for card in msgspec.json.decode(listing.content, type=_ModelList).data
+            }
+        except httpx.TimeoutException:
+            self._timeouts += 1
+            if self._timeouts >= _TIMEOUTS_UNTIL_DOWN and not self.pulse.is_working(time.monotonic()):
+                self.mark_down("it does not answer")
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            hint = "; check `replica_api_key`" if status in (401, 403) else ""
+            self.mark_down(f"{error.request.url.path} answers {status}{hint}")
+        except httpx.HTTPError:
+            self.mark_down("it cannot be reached")
+        except msgspec.DecodeError as error:
+            self.mark_down(f"/v1/models is not a list of models: {error}")
+        else:
+            await self._keep_current(http)
+            self._timeouts = 0
+            self.standing.check_passed(time.monotonic())
+            self.log_change()
+
+    def mark_down(self, fault: str) -> None:
+        self._was_lost |= self.standing.answers
+        self.standing.check_failed(fault, time.monotonic())
+        self.log_change()
+
+    def log_change(self) -> None:
+        if (self.up, self.fault) != self._logged:
+            self._logged = self.up, self.fault
+            if self.up:
+                log.info("replica %s is up%s", self.url, "" if self.is_vllm else "; it is not vLLM")
+            elif self.fault:
+                log.warning("waiting for replica %s: %s", self.url, self.fault)
+
+    async def read_counters(self, http: httpx.AsyncClient) -> None:
+        if self._has_metrics and self.standing.answers:
+            async with self._reading:
+                await self._read_metrics(http)
+
+    async def recheck(self, http: httpx.AsyncClient, since_s: float) -> None:
+        async with self._reading:
+            if self.is_vllm and self._read_s <= since_s:
+                await asyncio.sleep(self._tried_s + _RECHECK_GAP_S - time.monotonic())
+                await self._read_all(http, self._has_metrics)
+
+    async def has_date(self, http: httpx.AsyncClient, dates: Mapping[Shape, int]) -> bool:
+        """Whether its template still writes this date. Prompts from two days cannot be compared."""
+        async with self._reading:
+            await self._read_date(http)
+        return self.dates.current == dates
+
+    async def _keep_current(self, http: httpx.AsyncClient) -> None:
+        async with self._reading:
+            if not self.standing.answers:
+                self._sought_s = self._tried_s = time.monotonic()
+                await self._read_metrics(http)
+                self._identify()
+                await self._read_rendering(http)
+            elif not self._identify():
+                return
+            elif time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
+                self._sought_s = time.monotonic()
+                await self._read_all(http, metrics=True)
+            else:
+                boot = self.boot
+                if self._has_metrics:
+                    await self._read_metrics(http)
+                await (self._read_date if self.boot == boot else self._read_rendering)(http)
+
+    def _identify(self) -> bool:
+        has_its_metrics = bool(self._figures and self._figures.cache_config)
+        self.is_vllm = has_its_metrics or any(card.is_vllms for card in self.cards.values())
+        self._has_metrics &= self.is_vllm
+        return self.is_vllm
+
+    async def _read_all(self, http: httpx.AsyncClient, metrics: bool) -> None:
+        self._tried_s = time.monotonic()
+        await asyncio.gather(self._read_rendering(http), *([self._read_metrics(http)] if metrics else []))
+        self._read_s = self._tried_s
+
+    async def _read_metrics(self, http: httpx.AsyncClient) -> None:
+        before, boot = self._figures, self.boot
+        with suppress(httpx.RequestError):
+            page = await self.page.get(http)
+            self._has_metrics = page.is_success or page.is_server_error
+            if page.is_success:
+                self._figures = read_figures(page.text, self.rank or 0)
+            elif not self._has_metrics:
+                self._figures = None
+        figures = self._figures
+        self.pulse.counted(figures.work if figures else (), time.monotonic())
+        if figures:
+            self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
+            self.kv_tokens, self.tiers, self.ranks = figures.kv_tokens, figures.tiers, figures.ranks
+            if figures.prompt_tokens:
+                self.had_disk = bool(figures.tiers and figures.tiers.has_disk)
+        if figures and figures.started_ms:
+            self.boot = figures.started_ms
+        elif self._was_lost or (before and figures and figures.prompt_tokens < before.prompt_tokens):
+            self.boot = max(self.boot + 1, round(time.time() * 1000))
+        self._was_lost = False
+        if self.boot != boot and (boot or before):
+            self.pulse.restarted()
+            self.standing.restarted(time.monotonic())
+
+    async def _read_rendering(self, http: httpx.AsyncClient) -> None:
+        if self.is_vllm and (model := self.base_model):
+            with suppress(NotRendered, httpx.RequestError):
+                renderer = Renderer(http, self.server_url, model)
+                rendering = xxh32_intdigest(msgspec.json.encode(await renderer.ids(_FIXED_PROMPT))) or 1
+                await (self.dates.refresh if rendering == self.rendering else self.dates.read)(renderer)
+                self.rendering = rendering
+
+    async def _read_date(self, http: httpx.AsyncClient) -> None:
+        if self.dates.current and (model := self.base_model):
+            with suppress(httpx.RequestError):
+                await self.dates.refresh(Renderer(http, self.server_url, model))

@@ -1,0 +1,69 @@
+"""Find the faults that health checks do not show, by a replica's progress and by trial calls."""
+
+import asyncio
+import time
+
+import httpx
+
+from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
+from gateway.protocol.reply import Reply, error_in
+from gateway.protocol.request import PATHS
+from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.rendering import said
+
+TRIAL_AGENT = "warmline-trial"
+BUSY_STATUSES = (429, 503)
+
+
+def end_stuck_calls(replica: Replica, now_s: float) -> None:
+    if (stuck := replica.pulse.take_hung(now_s, replica.standing.answers)) is not None:
+        replica.standing.eject("it hangs", now_s)
+        for flight in stuck:
+            flight.abort("hangs")
+    for flight in replica.pulse.lost(now_s, replica.busy_calls):
+        flight.abort("stopped working on the call")
+
+
+async def try_out(replica: Replica, http: httpx.AsyncClient) -> None:
+    """Send a call for one token, unless fresh counters show that there is no need."""
+    pulse, standing = replica.pulse, replica.standing
+    if not standing.wants_trial(time.monotonic()):
+        await replica.read_counters(http)
+        if not pulse.is_quiet(time.monotonic()):
+            return
+    sent_s, may_be_busy = time.monotonic(), True
+    if pulse.is_quiet(sent_s):
+        pulse.asked(sent_s)
+    try:
+        async with asyncio.timeout(pulse.trial_limit_s()):
+            response = await _send(replica, http)
+        may_be_busy = response.status_code in BUSY_STATUSES
+        _check(response)
+    except (TimeoutError, httpx.HTTPError, ReplicaFailed) as error:
+        if not (may_be_busy and pulse.is_working(time.monotonic())):
+            what = error if isinstance(error, ReplicaFailed) else "gave no answer"
+            standing.trial_failed(f"its calls fail: on a trial call it {what}", time.monotonic())
+        await asyncio.sleep(standing.first_rest_s)
+    else:
+        pulse.answered(sent_s, time.monotonic())
+        standing.trial_passed(time.monotonic())
+
+
+async def _send(replica: Replica, http: httpx.AsyncClient) -> httpx.Response:
+    prompt = {"messages": [said("user")]} if replica.last_path == PATHS["chat"] else {"prompt": "a"}
+    return await http.post(
+        replica.server_url + replica.last_path,
+        json={"model": replica.called_model(), **prompt, "max_tokens": 1},
+        headers={"user-agent": TRIAL_AGENT, **replica.headers},
+        timeout=None,
+    )
+
+
+def _check(response: httpx.Response) -> None:
+    try:
+        if response.status_code != 200:
+            raise from_engine(response.status_code, error_in(response.content), "prompt")
+        if not Reply("prompt").add(response.content).choices:
+            raise ReplicaFailed("sent a reply with no choices")
+    except ApiError:
+        pass  # It dislikes the call, which shows that it reads calls.

@@ -1,0 +1,83 @@
+"""Hangs against slow work, on a clock of the test's own."""
+
+import pytest
+
+from gateway.upstream.replicas.hang_detector import Flight, Pulse
+
+
+def first_verdict(
+    tokens=100,
+    streamed=True,
+    began=False,
+    counters="still",
+    answers_trials=False,
+    busy_calls=1,
+    passes_checks=True,
+    tokens_per_s=10_000,
+    held=False,
+    pulse=None,
+):
+    """What becomes of a call that stays silent for an hour, and at which second."""
+    pulse, flight = pulse or Pulse(), Flight(tokens, streamed, 0, print, held=held)
+    pulse.flights = {flight}
+    if tokens_per_s:
+        pulse.prefilled(tokens_per_s, 1)
+    if began:
+        pulse.heard(flight, 0)
+    for now_s in range(3600):
+        pulse.counted({"none": (), "still": (7,), "moving": (7 + now_s,)}[counters], now_s)
+        if pulse.take_hung(now_s, passes_checks) == [flight]:
+            return "hung", now_s
+        if pulse.lost(now_s, busy_calls) == [flight]:
+            return "lost", now_s
+        if pulse.is_quiet(now_s):
+            pulse.asked(now_s)
+            if answers_trials:
+                pulse.answered(now_s, now_s)
+    return None
+
+
+CASES = {
+    "a long queue or prefill": ({"counters": "moving"}, None),
+    "a long answer that is not streamed": ({"counters": "moving", "streamed": False}, None),
+    "the same without counters": ({"counters": "none", "streamed": False, "answers_trials": True}, None),
+    "the same on a server with one slot": ({"counters": "none", "streamed": False}, ("hung", 605)),
+    "a call that the engine counts as running": ({"answers_trials": True}, None),
+    "a client that does not read": ({"began": True, "held": True}, None),
+    "an engine that hangs": ({"tokens": 0}, ("hung", 25)),
+    "a hang in mid-stream": ({"tokens": 100_000, "began": True}, ("hung", 25)),
+    "one step may prefill all": ({"tokens": 100_000}, ("hung", 125)),
+    "at a speed not yet known": ({"tokens": 4000, "tokens_per_s": None}, ("hung", 225)),
+    "a hang without counters": ({"tokens": 0, "counters": "none"}, ("hung", 65)),
+    "a frozen process": ({"tokens": 100_000, "passes_checks": False}, ("hung", 25)),
+    "a stream that an idle engine dropped": ({"began": True, "answers_trials": True}, ("lost", 16)),
+    "a call that an idle engine dropped": ({"answers_trials": True, "busy_calls": 0}, ("lost", 60)),
+    "a stream that a busy engine dropped": ({"began": True, "counters": "moving"}, ("lost", 600)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_verdicts(case):
+    facts, verdict = CASES[case]
+    assert first_verdict(**facts) == verdict
+
+
+def test_a_hang_that_no_restart_confirms_earns_more_patience():
+    def after(hangs, restarts):
+        pulse = Pulse()
+        for _ in range(hangs):
+            pulse.asked(-1000)
+            assert pulse.take_hung(-1, True) == []
+        if restarts:
+            pulse.restarted()
+        return first_verdict(tokens=0, pulse=pulse)[1]
+
+    assert [after(1, False), after(2, False), after(9, False), after(2, True)] == [45, 85, 85, 25]
+
+
+def test_clients_that_give_up_early_do_not_hide_a_hang():
+    pulse = Pulse()
+    pulse.counted((7,), 0)
+    pulse.asked(5)
+    pulse.flights = {latest := Flight(0, True, 24, print)}
+    assert (pulse.take_hung(24, True), pulse.take_hung(25, True)) == (None, [latest])
