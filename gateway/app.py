@@ -22,19 +22,19 @@ from gateway.http.responses import add_response_routes
 from gateway.http.routes import add_routes
 from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.client import Client
-from gateway.pipeline.inflight import Hold, Occupancy
+from gateway.pipeline.inflight import Hold, InflightLimiter
 from gateway.protocol.errors import ApiError
 from gateway.schedule.scheduler import Scheduler
 from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
 from gateway.store.pin import Pin
-from gateway.tasks import Chores
+from gateway.tasks import TaskSet
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.sinks import Telemetry
-from gateway.tenants.authenticator import Gate
-from gateway.tenants.key_store import Keyring
+from gateway.tenants.authenticator import Authenticator
+from gateway.tenants.key_store import KeyStore
 from gateway.upstream.fleet import Fleet
-from gateway.upstream.membership import Roster
+from gateway.upstream.membership import Membership
 from gateway.wiring import running_pipeline
 
 log = logging.getLogger(__name__)
@@ -55,21 +55,21 @@ class Gateway:
         self._settings = settings
         self._store = open_configured_store(settings)
         self.pin = Pin(self._store.database)
-        self._keyring = Keyring(settings, self._store)
-        if not self._keyring.required:
+        self._key_store = KeyStore(settings, self._store)
+        if not self._key_store.required:
             log.warning(
                 "there are no API keys, so anyone who can reach %s can make calls and read every record. "
                 "`warmline keys create TENANT` makes one",
                 settings.host,
             )
-        self._gate = Gate(settings, self._keyring)
+        self._authenticator = Authenticator(settings, self._key_store)
         self._fleet = Fleet(settings)
-        self._roster = Roster(settings, self._fleet, self._store.database)
+        self._membership = Membership(settings, self._fleet, self._store.database)
         self._stopping = asyncio.Event()
-        self.occupancy = Occupancy(settings.max_open_requests, settings.max_open_bytes)
+        self.inflight = InflightLimiter(settings.max_open_requests, settings.max_open_bytes)
         self._telemetry = Telemetry(settings, self._fleet)
         self._admission = Admission(self._fleet, Scheduler(settings.max_wait_s))
-        self.background, self._calls = Chores(), Chores()
+        self.background, self._calls = TaskSet(), TaskSet()
         self.ledger = Ledger(self._store, settings)
         self._archive = Archive(self._store.database, settings)
         # The framework's API pages load scripts from other hosts, and its description lacks inference.
@@ -77,7 +77,7 @@ class Gateway:
         add_routes(self._api, settings, self._fleet, self._scrape, self._stopping)
         add_description_route(self._api)
         add_response_routes(self._api, self._archive)
-        add_replica_routes(self._api, settings, self._fleet, self._roster)
+        add_replica_routes(self._api, settings, self._fleet, self._membership)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
         self._loads = Loads(self._fleet, self._admission)
@@ -86,12 +86,12 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            with self._keyring.following():
+            with self._key_store.following():
                 await self._api(scope, receive, send)
             return
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
-        caller, refusal = self._gate.judge(scope["method"], scope["path"], client.request_headers)
+        caller, refusal = self._authenticator.judge(scope["method"], scope["path"], client.request_headers)
         if self.pin.fault and scope["path"] != "/health":
             # Its keys may have been revoked since, and the server is about to stop it.
             await client.send_error(_STOPPING)
@@ -115,7 +115,7 @@ class Gateway:
     async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
         route = ROUTES.get(scope["path"]) if scope["method"] == "POST" else None
         try:
-            client.hold = hold = Hold(self.occupancy, caller.tenant)
+            client.hold = hold = Hold(self.inflight, caller.tenant)
         except ApiError as full:
             is_call = route and not route.counts_only
             await (self._pipeline.refuse(client, caller, full) if is_call else client.send_error(full))
@@ -154,7 +154,7 @@ class Gateway:
         try:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
-                self._roster.following(),
+                self._membership.following(),
                 running_pipeline(*parts, self._telemetry.record) as self._pipeline,
             ):
                 yield

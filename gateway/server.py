@@ -13,7 +13,7 @@ import uvicorn
 from gateway.app import Gateway
 from gateway.config.settings import Settings, SettingsError
 from gateway.http.connection import Connection
-from gateway.http.connection_limiter import Crowd
+from gateway.http.connection_limiter import ConnectionLimiter
 from gateway.http.descriptors import make_room_for, max_connections
 from gateway.runtime import tune_interpreter
 from gateway.telemetry.logs import configure_logs
@@ -31,13 +31,15 @@ _UNSENT_BYTES = 131_072
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, gateway: Gateway, settings: Settings, crowd: Crowd) -> None:
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, settings: Settings, limiter: ConnectionLimiter
+    ) -> None:
         super().__init__(config)
-        self._gateway, self._settings, self._crowd = gateway, settings, crowd
+        self._gateway, self._settings, self._limiter = gateway, settings, limiter
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
-            self._crowd.inspect(self.server_state.connections)
+            self._limiter.inspect(self.server_state.connections)
         if fault := self._gateway.pin.fault:
             log.error("%s, so it is stopping", fault)
             self.should_exit = True
@@ -71,10 +73,10 @@ class _Server(uvicorn.Server):
 
 
 def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
-    crowd = Crowd(
+    limiter = ConnectionLimiter(
         max_connections(settings.max_open_requests), settings.max_open_bytes, settings.client_timeout_s
     )
-    protocol: Any = partial(Connection, on_open=crowd.make_room)
+    protocol: Any = partial(Connection, on_open=limiter.make_room)
     config = uvicorn.Config(
         gateway,
         http=protocol,
@@ -90,7 +92,7 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_CLOSE_S,
     )
-    return _Server(config, gateway, settings, crowd)
+    return _Server(config, gateway, settings, limiter)
 
 
 def serve(settings: Settings) -> None:

@@ -17,7 +17,7 @@ async def in_thread_if_large(size_bytes: int, work: Callable[[], T]) -> T:
     return await asyncio.to_thread(work) if size_bytes > _INLINE_BYTES else work()
 
 
-class Chores:
+class TaskSet:
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
 

@@ -10,7 +10,7 @@ from simpy import Environment, Event
 from xxhash import xxh3_64_intdigest
 
 from bench.simulate.profile import Profile
-from gateway.schedule.demand import Demand, Outcome
+from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.spans import Span
 from gateway.schedule.ticket import Lease, Ticket
@@ -35,7 +35,7 @@ class RoundRobin:
         self.running_calls = dict.fromkeys(replicas, 0)
         self.refusals = 0
 
-    def route(self, session: str, demand: Demand) -> Generator[Event, Any, Passage]:
+    def route(self, session: str, request: SchedulingRequest) -> Generator[Event, Any, Passage]:
         yield from ()
         return Passage(self._pick(session))
 
@@ -81,9 +81,9 @@ class Warmline(RoundRobin):
         self._set(replica)
         self.advance()
 
-    def route(self, session: str, demand: Demand) -> Generator[Event, Any, Passage]:
+    def route(self, session: str, request: SchedulingRequest) -> Generator[Event, Any, Passage]:
         while True:
-            ticket = self.scheduler.submit(demand, self._replicas, self.clock.now)
+            ticket = self.scheduler.submit(request, self._replicas, self.clock.now)
             if ticket.lease is None and ticket.retry_after_s is None:
                 decided = self._waiters[ticket] = self.clock.event()
                 self.advance()

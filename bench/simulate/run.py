@@ -11,7 +11,7 @@ from bench.simulate.profile import Profile
 from bench.simulate.replica import Process, Replica
 from bench.simulate.routers import ROUTERS
 from bench.simulate.workload import Arrival
-from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.spans import Span
 
 # As in the chart: how long a replica serves on once it is cordoned.
@@ -95,10 +95,10 @@ class Run:
             conversation, home = (f"{session}.{index}", None) if call.parent is None else visits[call.parent]
             tokens, asked_s = call.prompt_tokens, clock.now
             self._turn_starts_s[session] = asked_s - turn_s
-            demand = Demand(
+            request = SchedulingRequest(
                 conversation, tokens, home, call.warm_tokens, head=call.head, head_tokens=call.head_tokens
             )
-            passage = yield from router.route(session, demand)
+            passage = yield from router.route(session, request)
             visits.append((conversation, passage.replica))
             if (sent_s := clock.now) > asked_s:
                 timings.holds_s.append(sent_s - asked_s)

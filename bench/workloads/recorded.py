@@ -11,7 +11,7 @@ from bench.errors import BenchError
 from bench.records import Record
 from bench.workloads.model import INSTRUCTIONS, Call, Message, Tool, text_message
 from bench.workloads.source import Source
-from gateway.conversation.trail import link
+from gateway.conversation.prefix_keys import link
 
 _SHAREGPT_ROLES = {
     "system": "system",

@@ -8,9 +8,9 @@ from functools import partial
 
 from gateway.peers.peers import Peers
 from gateway.protocol.errors import ApiError
-from gateway.schedule.demand import Demand, Outcome
 from gateway.schedule.mirror import Mirror
 from gateway.schedule.news import Ended, Placed, Prefilled, Refused, Schedule, Timed
+from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.ticket import Lease, Ticket
 from gateway.schedule.tiers import Tiers
@@ -47,11 +47,13 @@ class Admission:
         peers.on_meeting.append(self._tell_state)
         peers.on_parting.append(self._forget_gateway)
 
-    async def enter(self, demand: Demand, replicas: Replicas, keep_alive: KeepAlive = None) -> Lease:
+    async def enter(
+        self, request: SchedulingRequest, replicas: Replicas, keep_alive: KeepAlive = None
+    ) -> Lease:
         """`replicas` says where the call may go now, or raises if nowhere. Hand the lease to `leave`."""
         deadline_s = time.monotonic() + self.scheduler.max_wait_s
         while True:
-            lease = await self._admit(demand, replicas, keep_alive)
+            lease = await self._admit(request, replicas, keep_alive)
             try:
                 if not lease.send_now or await _wait_for_gpu(lease, deadline_s, replicas, keep_alive):
                     return lease
@@ -68,16 +70,18 @@ class Admission:
         """This gateway's waiting calls that one of these replicas could take."""
         in_line = sum(not ticket.replicas.isdisjoint(urls) for ticket in self._waiting)
         return in_line + sum(
-            len(seat.offload.queue) for url, seat in self.scheduler.seats.items() if url in urls
+            len(state.offload.queue) for url, state in self.scheduler.states.items() if url in urls
         )
 
-    async def _admit(self, demand: Demand, replicas: Replicas, keep_alive: KeepAlive) -> Lease:
+    async def _admit(self, request: SchedulingRequest, replicas: Replicas, keep_alive: KeepAlive) -> Lease:
         urls = replicas()
         self._follow_fleet(urls)
-        if self.peers.count and not self._is_routine(demand, urls):
-            ticket = await self.peers.in_turn(partial(self._submit_in_turn, demand, replicas), self._withdraw)
+        if self.peers.count and not self._is_routine(request, urls):
+            ticket = await self.peers.in_turn(
+                partial(self._submit_in_turn, request, replicas), self._withdraw
+            )
         else:
-            ticket = self.scheduler.submit(demand, urls, time.monotonic())
+            ticket = self.scheduler.submit(request, urls, time.monotonic())
         try:
             if ticket.lease is None and ticket.retry_after_s is None:
                 await self._wait(ticket, replicas, keep_alive)
@@ -90,19 +94,19 @@ class Admission:
             raise _overloaded(ticket)
         return ticket.lease
 
-    def _is_routine(self, demand: Demand, urls: Sequence[str]) -> bool:
+    def _is_routine(self, request: SchedulingRequest, urls: Sequence[str]) -> bool:
         """A call needs no turn if it would fit though every gateway started as much at the same moment."""
         rules, now_s = self.scheduler.rules, time.monotonic()
-        tokens = rules.added_tokens(demand, now_s) + (0 if self.peers.has_told_all else self._untold_tokens)
-        is_routine = demand.warm_on in urls and rules.is_routine(demand, self.peers.count * tokens, now_s)
+        tokens = rules.added_tokens(request, now_s) + (0 if self.peers.has_told_all else self._untold_tokens)
+        is_routine = request.warm_on in urls and rules.is_routine(request, self.peers.count * tokens, now_s)
         self._untold_tokens = tokens if is_routine else 0
         return is_routine
 
-    def _submit_in_turn(self, demand: Demand, replicas: Replicas) -> Ticket:
+    def _submit_in_turn(self, request: SchedulingRequest, replicas: Replicas) -> Ticket:
         self._follow_fleet(urls := replicas())
         # Room that others have made is first for those that wait.
         self._decide()
-        ticket = self.scheduler.submit(demand, urls, time.monotonic())
+        ticket = self.scheduler.submit(request, urls, time.monotonic())
         self._decide()
         return ticket
 
@@ -133,7 +137,7 @@ class Admission:
         if not self.peers.count:
             self._decide()
         elif self.scheduler.would_decide(time.monotonic()):
-            # A gateway with no call in the line leaves it to those that have one.
+            # A gateway with no call in the queue leaves it to those that have one.
             if self.scheduler.waiting_calls and not self._wants_turn:
                 self._wants_turn = True
                 self.peers.take_turn(self._take_turn)

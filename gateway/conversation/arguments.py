@@ -6,9 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import ToolCall
 from gateway.conversation.order import decode_verbatim, in_order, order_of
 from gateway.protocol.jsontext import has_too_many_values
+from gateway.protocol.message import ToolCall
 
 
 def argument_order(calls: Sequence[ToolCall]) -> bytes:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import pairwise
 
-from gateway.conversation.message import Message
+from gateway.protocol.message import Message
 
 
 class Kind(Enum):

@@ -7,17 +7,17 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 from msgspec import Struct, field
 
-from gateway.conversation.trail import Trail
+from gateway.conversation.prefix_keys import PrefixKeys
 
-_VISITS_PER_NODE = 64
+_CALLS_PER_KEY = 64
 _MAX_ASIDES = 1000
-# Above what CPython spends on a node and a visit, so that the bound holds.
-_NODE_BYTES, _VISIT_BYTES = 350, 850
+# Above what CPython spends on a key and a call, so that the bound holds.
+_NODE_BYTES, _CALL_NODE_BYTES = 350, 850
 # Of identical calls, one this much older than the newest was probably abandoned.
 _ABANDONED_S = 30.0
 
 
-class Visit(Struct, weakref=True, tag_field="version", tag=1):
+class CallNode(Struct, weakref=True, tag_field="version", tag=1):
     """One call, as the tree remembers it."""
 
     conversation: str = field(name="conversation")
@@ -26,21 +26,21 @@ class Visit(Struct, weakref=True, tag_field="version", tag=1):
     family: bytes = field(name="family")
     at_s: float = field(name="at_s")
     id: str = field(name="id", default_factory=lambda: secrets.token_hex(8))
-    # The visit that this one continues or branches from.
+    # The call that this one continues or branches from.
     parent: str | None = field(name="parent", default=None)
     # Until the call is placed, these are its predecessor's: where the conversation is warm, and how much.
     replica: str | None = field(name="replica", default=None)
     prompt_tokens: int = field(name="prompt_tokens", default=0)
-    # Many conversations can share a node, as all that open with "hi" do. Each continues one visit.
+    # Many conversations can share a key, as all that open with "hi" do. Each continues one call.
     open: bool = field(name="open", default=True)
     # The family of the call that continued it, if that was not its own.
     detour: bytes | None = field(name="detour", default=None)
 
 
 class Followed(Struct, array_like=True):
-    """A call has continued this visit, or branched from it."""
+    """A later call has continued this one, or branched from it."""
 
-    visit: str
+    call_node: str
     open: bool
     detour: bytes | None
 
@@ -54,136 +54,153 @@ class ConversationTree:
     def __init__(self, max_bytes: int, tell: Callable[[Followed | Aside], None] = lambda _: None) -> None:
         """`tell` is for the trees of other gateways, which `hear` it."""
         self._tell = tell
-        self._by_id: WeakValueDictionary[str, Visit] = WeakValueDictionary()
-        self._nodes: LRUCache[bytes, tuple[Visit, ...]] = LRUCache(
-            max_bytes, lambda visits: _NODE_BYTES + _VISIT_BYTES * len(visits)
+        self._by_id: WeakValueDictionary[str, CallNode] = WeakValueDictionary()
+        self._nodes: LRUCache[bytes, tuple[CallNode, ...]] = LRUCache(
+            max_bytes, lambda calls: _NODE_BYTES + _CALL_NODE_BYTES * len(calls)
         )
         # Families whose calls borrow a conversation's history and lead nowhere, as requests for a title do.
         self._asides: LRUCache[bytes, bool] = LRUCache(_MAX_ASIDES)
 
     def identify(
         self,
-        trail: Trail,
+        prefix_keys: PrefixKeys,
         session: str | None,
         now_s: float,
-        asked_alike: Callable[[Visit], bool] = lambda _: False,
-    ) -> Visit:
+        asked_alike: Callable[[CallNode], bool] = lambda _: False,
+    ) -> CallNode:
         """Add a call to the tree, in its conversation if it has one.
 
         `asked_alike` says whether a first call's question is this history's, but for what was attached to it.
         """
-        session_key = trail.session_key(session)
-        previous = self._by_content(trail, session, asked_alike)
-        if previous is None and session_key and trail.answered and not self._asides.get(trail.family):
+        session_key = prefix_keys.session_key(session)
+        previous = self._by_content(prefix_keys, session, asked_alike)
+        if (
+            previous is None
+            and session_key
+            and prefix_keys.answered
+            and not self._asides.get(prefix_keys.family)
+        ):
             previous = self._latest([session_key])
         conversation = previous.conversation if previous else secrets.token_hex(8)
-        visit = Visit(conversation, session, trail.head, trail.family, now_s)
+        call_node = CallNode(conversation, session, prefix_keys.head, prefix_keys.family, now_s)
         if previous:
-            visit.parent = previous.id
-            visit.replica, visit.prompt_tokens = previous.replica, previous.prompt_tokens
+            call_node.parent = previous.id
+            call_node.replica, call_node.prompt_tokens = previous.replica, previous.prompt_tokens
             self._tell(Followed(previous.id, previous.open, previous.detour))
-        self._add(trail.request, visit)
-        if trail.exchange:
-            self._add(trail.exchange, visit)
-        self._name(session_key, visit, bool(trail.answered))
-        return visit
+        self._add(prefix_keys.request, call_node)
+        if prefix_keys.exchange:
+            self._add(prefix_keys.exchange, call_node)
+        self._name(session_key, call_node, bool(prefix_keys.answered))
+        return call_node
 
-    def adopt(self, told: Visit, keys: Sequence[bytes], session_key: bytes | None) -> Visit:
-        """Add another gateway's visit, or bring the copy that is here up to date."""
-        if visit := self._by_id.get(told.id):
-            visit.replica, visit.prompt_tokens = told.replica, told.prompt_tokens
-            visit.open &= told.open
+    def adopt(self, told: CallNode, keys: Sequence[bytes], session_key: bytes | None) -> CallNode:
+        """Add another gateway's call, or bring the copy that is here up to date."""
+        if call_node := self._by_id.get(told.id):
+            call_node.replica, call_node.prompt_tokens = told.replica, told.prompt_tokens
+            call_node.open &= told.open
         else:
-            self._name(session_key, visit := told, told.parent is not None)
+            self._name(session_key, call_node := told, told.parent is not None)
         for key in keys:
-            self._add(key, visit)
-        return visit
+            self._add(key, call_node)
+        return call_node
 
     def hear(self, news: Followed | Aside) -> None:
         if isinstance(news, Aside):
             self._asides[news.family] = news.is_aside
-        elif visit := self._by_id.get(news.visit):
-            visit.open, visit.detour = visit.open and news.open, news.detour
+        elif call_node := self._by_id.get(news.call_node):
+            call_node.open, call_node.detour = call_node.open and news.open, news.detour
 
-    def has_reply(self, trail: Trail) -> bool:
+    def has_reply(self, prefix_keys: PrefixKeys) -> bool:
         """Whether the call that generated the latest reply is here, and waits to be continued."""
-        return bool(trail.answered and self._open_at(trail.answered))
+        return bool(prefix_keys.answered and self._open_at(prefix_keys.answered))
 
-    def add_reply(self, trail: Trail, visit: Visit, reply_digest: bytes) -> None:
-        for key in trail.reply_keys(reply_digest):
-            self._add(key, visit)
+    def add_reply(self, prefix_keys: PrefixKeys, call_node: CallNode, reply_digest: bytes) -> None:
+        for key in prefix_keys.reply_keys(reply_digest):
+            self._add(key, call_node)
 
-    def can_continue(self, trail: Trail) -> bool:
-        return bool(self._continuable(trail))
+    def can_continue(self, prefix_keys: PrefixKeys) -> bool:
+        return bool(self._continuable(prefix_keys))
 
-    def restore(self, visit: Visit, keys: Sequence[bytes]) -> None:
-        """Add a visit that an earlier process stored, unless the tree knows better."""
+    def restore(self, call_node: CallNode, keys: Sequence[bytes]) -> None:
+        """Add a call that an earlier process stored, unless the tree knows better."""
         known = [other for key in keys for other in self._nodes.get(key, ())]
-        if all(other.id != visit.id for other in known) and (visit.open or not known):
+        if all(other.id != call_node.id for other in known) and (call_node.open or not known):
             for key in keys:
-                self._add(key, visit)
+                self._add(key, call_node)
 
-    def holders(self, trail: Trail) -> set[str]:
+    def holders(self, prefix_keys: PrefixKeys) -> set[str]:
         """The replicas that were lately sent this very prompt."""
-        visits = self._nodes.get(trail.request, ())
-        return {visit.replica for visit in visits if visit.replica and visit.head == trail.head}
+        calls = self._nodes.get(prefix_keys.request, ())
+        return {
+            call_node.replica
+            for call_node in calls
+            if call_node.replica and call_node.head == prefix_keys.head
+        }
 
     def _by_content(
-        self, trail: Trail, session: str | None, asked_alike: Callable[[Visit], bool]
-    ) -> Visit | None:
-        continuable = self._continuable(trail)
-        if self._asides.get(trail.family):
-            if all(visit.family != trail.family for visit in continuable):
+        self, prefix_keys: PrefixKeys, session: str | None, asked_alike: Callable[[CallNode], bool]
+    ) -> CallNode | None:
+        continuable = self._continuable(prefix_keys)
+        if self._asides.get(prefix_keys.family):
+            if all(call_node.family != prefix_keys.family for call_node in continuable):
                 return None
             # One was continued after all.
-            self._set_aside(trail.family, False)
-        if previous := _claim(continuable, trail, session):
-            previous.detour = None if previous.family == trail.family else trail.family
+            self._set_aside(prefix_keys.family, False)
+        if previous := _claim(continuable, prefix_keys, session):
+            previous.detour = None if previous.family == prefix_keys.family else prefix_keys.family
             return previous
-        if previous := self._latest(reversed(trail.ancestors)):
-            if previous.detour and previous.family == trail.family:
+        if previous := self._latest(reversed(prefix_keys.ancestors)):
+            if previous.detour and previous.family == prefix_keys.family:
                 self._set_aside(previous.detour, True)
-            elif previous.family != trail.family:
-                previous.detour = trail.family
+            elif previous.family != prefix_keys.family:
+                previous.detour = prefix_keys.family
             return previous
-        openings = self._open_at(trail.first_reply) if trail.first_reply else []
-        return _claim(list(filter(asked_alike, openings)), trail, session)
+        openings = self._open_at(prefix_keys.first_reply) if prefix_keys.first_reply else []
+        return _claim(list(filter(asked_alike, openings)), prefix_keys, session)
 
-    def _continuable(self, trail: Trail) -> list[Visit]:
-        keys = [trail.answered] if trail.answered and trail.answered in self._nodes else trail.predecessors
+    def _continuable(self, prefix_keys: PrefixKeys) -> list[CallNode]:
+        keys = (
+            [prefix_keys.answered]
+            if prefix_keys.answered and prefix_keys.answered in self._nodes
+            else prefix_keys.predecessors
+        )
         return next(filter(None, map(self._open_at, keys)), [])
 
-    def _open_at(self, key: bytes) -> list[Visit]:
-        return [visit for visit in self._nodes.get(key, ()) if visit.open]
+    def _open_at(self, key: bytes) -> list[CallNode]:
+        return [call_node for call_node in self._nodes.get(key, ()) if call_node.open]
 
-    def _latest(self, keys: Iterable[bytes]) -> Visit | None:
+    def _latest(self, keys: Iterable[bytes]) -> CallNode | None:
         return next((self._nodes[key][-1] for key in keys if key in self._nodes), None)
 
     def _set_aside(self, family: bytes, is_aside: bool) -> None:
         self._asides[family] = is_aside
         self._tell(Aside(family, is_aside))
 
-    def _name(self, session_key: bytes | None, visit: Visit, takes_over: bool) -> None:
+    def _name(self, session_key: bytes | None, call_node: CallNode, takes_over: bool) -> None:
         """A side request with the same head must not take the id over."""
         if session_key and (takes_over or session_key not in self._nodes):
-            self._nodes[session_key] = (visit,)
+            self._nodes[session_key] = (call_node,)
 
-    def _add(self, key: bytes, visit: Visit) -> None:
-        self._by_id[visit.id] = visit
-        others = [other for other in self._open_at(key) if other is not visit]
-        self._nodes[key] = (*others, visit)[-_VISITS_PER_NODE:]
+    def _add(self, key: bytes, call_node: CallNode) -> None:
+        self._by_id[call_node.id] = call_node
+        others = [other for other in self._open_at(key) if other is not call_node]
+        self._nodes[key] = (*others, call_node)[-_CALLS_PER_KEY:]
 
 
-def _claim(visits: Sequence[Visit], trail: Trail, session: str | None) -> Visit | None:
+def _claim(calls: Sequence[CallNode], prefix_keys: PrefixKeys, session: str | None) -> CallNode | None:
     """Of calls with the same history, close and return the one that is most like this one."""
-    if not visits:
+    if not calls:
         return None
 
-    def likeness(visit: Visit) -> tuple[bool, bool, bool]:
-        return visit.session == session, visit.head == trail.head, visit.family == trail.family
+    def likeness(call_node: CallNode) -> tuple[bool, bool, bool]:
+        return (
+            call_node.session == session,
+            call_node.head == prefix_keys.head,
+            call_node.family == prefix_keys.family,
+        )
 
-    best = max(map(likeness, visits))
-    visits = [visit for visit in visits if likeness(visit) == best]
-    visit = next(visit for visit in visits if visit.at_s >= visits[-1].at_s - _ABANDONED_S)
-    visit.open = False
-    return visit
+    best = max(map(likeness, calls))
+    calls = [call_node for call_node in calls if likeness(call_node) == best]
+    call_node = next(call_node for call_node in calls if call_node.at_s >= calls[-1].at_s - _ABANDONED_S)
+    call_node.open = False
+    return call_node

@@ -1,4 +1,4 @@
-"""The ledger's reports as JSON. The gate lets only admin keys reach these paths."""
+"""The ledger's reports as JSON. The authenticator lets only admin keys reach these paths."""
 
 import logging
 import threading

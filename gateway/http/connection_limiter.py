@@ -8,7 +8,7 @@ from typing import Any
 log = logging.getLogger(__name__)
 
 
-class Crowd:
+class ConnectionLimiter:
     """Its methods take the server's set of `Connection`s."""
 
     def __init__(self, max_connections: int, max_unsent_bytes: int, timeout_s: float) -> None:

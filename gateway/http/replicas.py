@@ -1,4 +1,4 @@
-"""List and change the fleet. The gate lets only admin keys reach these paths."""
+"""List and change the fleet. The authenticator lets only admin keys reach these paths."""
 
 import hmac
 import time
@@ -16,7 +16,7 @@ from gateway.http.admin import PRIVATE_HEADERS
 from gateway.http.console.fleet import replica_state
 from gateway.protocol.errors import ApiError, invalid
 from gateway.upstream.fleet import Fleet
-from gateway.upstream.membership import Action, Roster
+from gateway.upstream.membership import Action, Membership
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.ranks import split_rank
 
@@ -28,7 +28,7 @@ class _Change(msgspec.Struct, forbid_unknown_fields=True):
     replica_api_key: str = ""
 
 
-def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, roster: Roster) -> None:
+def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, membership: Membership) -> None:
     @app.get("/admin/replicas")
     async def listing() -> Response:
         rows = [_row(replica, fleet) for replica in fleet.replicas.with_leaving()]
@@ -41,7 +41,7 @@ def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, roster: R
             asked = await _read(request)
             if action == "add":
                 _check_addition(asked, request, settings)
-            await roster.change(action, asked.url)
+            await membership.change(action, asked.url)
             return await listing()
 
     for action in get_args(Action):
@@ -56,7 +56,7 @@ def _row(replica: Replica, fleet: Fleet) -> dict[str, object]:
         "fault": replica.fault,
         "vllm": replica.is_vllm if replica.cards else None,
         "models": list(replica.cards),
-        "running_calls": len(replica.pulse.flights),
+        "running_calls": len(replica.hang_detector.flights),
         "kv_tokens": replica.kv_tokens,
         "weight": round(replica.weight(time.monotonic()), 2),
     }
@@ -66,7 +66,7 @@ def _state(replica: Replica, fleet: Fleet) -> str:
     if replica.url not in fleet.replicas:
         return "leaving"
     state = replica_state(replica, fleet)
-    return "draining" if state == "cordoned" and replica.pulse.flights else state
+    return "draining" if state == "cordoned" and replica.hang_detector.flights else state
 
 
 def _check_sender(request: Request) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from gateway.conversation.message import Message
 from gateway.misses.causes import Cause
 from gateway.misses.trace import Trace
 from gateway.prompt.composer import Prompt
-from gateway.prompt.sketch import MARK_BYTES, Sketch, shared_marks
-from gateway.prompt.traits import Traits
+from gateway.prompt.fingerprint import MARK_BYTES, PromptFingerprint, shared_marks
+from gateway.prompt.template import TemplateCapabilities
+from gateway.protocol.message import Message
 
 
 class Change(NamedTuple):
@@ -21,13 +21,13 @@ class Change(NamedTuple):
     item: int | None = None
 
 
-def first_change(before: Trace, prompt: Prompt, traits: Traits) -> Change | None:
+def first_change(before: Trace, prompt: Prompt, template: TemplateCapabilities) -> Change | None:
     """Of changes at one place, the client's counts: the others may only follow from it."""
-    return min(_changes(before, prompt, traits), key=lambda change: change.shared_tokens, default=None)
+    return min(_changes(before, prompt, template), key=lambda change: change.shared_tokens, default=None)
 
 
-def _changes(trace: Trace, prompt: Prompt, traits: Traits) -> Iterator[Change]:
-    before, after = trace.sketch, prompt.sketch
+def _changes(trace: Trace, prompt: Prompt, template: TemplateCapabilities) -> Iterator[Change]:
+    before, after = trace.fingerprint, prompt.fingerprint
     if before.model != after.model:
         yield Change("model_changed", part="model")
     for name in sorted(before.parameters.keys() | after.parameters.keys()):
@@ -50,9 +50,9 @@ def _changes(trace: Trace, prompt: Prompt, traits: Traits) -> Iterator[Change]:
         yield Change(cause, prompt.tokens_before(position), "history", position)
     if after.cut not in (before.cut, trace.warmed_cut):
         yield Change("cut", prompt.head_tokens)
-    if (rewritten := _rewritten_from(prompt.history, before.messages, traits)) is not None:
+    if (rewritten := _rewritten_from(prompt.history, before.messages, template)) is not None:
         # These templates keep the tools and the system prompt beside the latest question.
-        moved_tokens = prompt.head_tokens if traits.rewrites == "question" else 0
+        moved_tokens = prompt.head_tokens if template.rewrites == "question" else 0
         yield Change("template_rewrote", prompt.tokens_before(rewritten) - moved_tokens, "history", rewritten)
 
 
@@ -60,7 +60,7 @@ def _first_difference(one: Sequence[bytes], other: Sequence[bytes]) -> int:
     return next(index for index, (a, b) in enumerate(zip_longest(one, other)) if a != b)
 
 
-def _changed_tool(before: Sketch, after: Sketch) -> int:
+def _changed_tool(before: PromptFingerprint, after: PromptFingerprint) -> int:
     """The first that is new or gone. That the others were shuffled is beside the point."""
     others = set(before.tool_meanings) ^ set(after.tool_meanings)
     pairs = enumerate(zip_longest(before.tool_meanings, after.tool_meanings))
@@ -68,13 +68,13 @@ def _changed_tool(before: Sketch, after: Sketch) -> int:
     return _first_difference(before.tools, after.tools) if first is None else first
 
 
-def _first_edit(before: Sketch, after: Sketch) -> int:
+def _first_edit(before: PromptFingerprint, after: PromptFingerprint) -> int:
     position = shared_marks(before.spellings, after.spellings)
     orders = before.argument_orders[:position], after.argument_orders[:position]
     return position if orders[0] == orders[1] else _first_difference(*orders)
 
 
-def _is_trimmed(before: Sketch, after: Sketch, position: int) -> bool:
+def _is_trimmed(before: PromptFingerprint, after: PromptFingerprint, position: int) -> bool:
     """Whether messages were taken out at `position`, and all that came after them is still there."""
     # What goes from beside the newest question was attached to it.
     if position >= before.answered:
@@ -85,14 +85,14 @@ def _is_trimmed(before: Sketch, after: Sketch, position: int) -> bool:
     return any(rest.startswith(earlier[start:]) for start in starts)
 
 
-def _rewritten_from(history: Sequence[Message], sent: int, traits: Traits) -> int | None:
+def _rewritten_from(history: Sequence[Message], sent: int, template: TemplateCapabilities) -> int | None:
     """The first of the `sent` messages that the template renders anew now that a user has spoken again."""
-    if traits.rewrites is None or all(message.role != "user" for message in history[sent:]):
+    if template.rewrites is None or all(message.role != "user" for message in history[sent:]):
         return None
     question = next((index for index in reversed(range(sent)) if history[index].role == "user"), None)
-    if question is None or traits.rewrites == "question":
+    if question is None or template.rewrites == "question":
         return question
     for index in range(question, sent):
-        if history[index].has_thought or (traits.rewrites == "tool_loop" and history[index].call_ids):
+        if history[index].has_thought or (template.rewrites == "tool_loop" and history[index].call_ids):
             return index
     return None

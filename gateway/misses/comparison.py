@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from gateway.misses.causes import Cause
 from gateway.misses.changes import Change, first_change
-from gateway.misses.trace import Seat, Trace
+from gateway.misses.trace import CacheId, Trace
 from gateway.prompt.composer import Prompt
-from gateway.prompt.sketch import shared_marks
-from gateway.prompt.traits import Traits
+from gateway.prompt.fingerprint import shared_marks
+from gateway.prompt.template import TemplateCapabilities
 
 # A prompt's last tokens open the model's answer, and may be rendered otherwise once that is history.
 _OPENING_TOKENS = 16
@@ -66,13 +66,20 @@ class Comparison(Struct, frozen=True):
 
 
 def compare(
-    before: Trace, prompt: Prompt, input_tokens: int, seat: Seat, block_tokens: int, traits: Traits
+    before: Trace,
+    prompt: Prompt,
+    input_tokens: int,
+    cache: CacheId,
+    block_tokens: int,
+    template: TemplateCapabilities,
 ) -> Comparison:
-    change, history = first_change(before, prompt, traits), prompt.history
+    change, history = first_change(before, prompt, template), prompt.history
     scale = input_tokens / max(1, prompt.tokens)
-    reply = prompt.sketch.answered - 1
-    shared_messages = shared_marks(before.sketch.meanings, prompt.sketch.meanings)
-    extends = shared_messages == before.sketch.messages and prompt.sketch.cut == before.sketch.cut
+    reply = prompt.fingerprint.answered - 1
+    shared_messages = shared_marks(before.fingerprint.meanings, prompt.fingerprint.meanings)
+    extends = (
+        shared_messages == before.fingerprint.messages and prompt.fingerprint.cut == before.fingerprint.cut
+    )
     # The latest reply is not new to the engine, which wrote it.
     new_tokens = round(scale * prompt.tokens_from(max(reply + 1, shared_messages)))
     left_tokens = min(
@@ -87,8 +94,8 @@ def compare(
         distinct_tokens = min(input_tokens, round(scale * prompt.tokens_from(max(reply, shared_messages))))
     return Comparison(
         change=change,
-        absence=_absence(before.seat, seat),
-        has_new_date=seat.has_other_date(before.seat),
+        absence=_absence(before.cache, cache),
+        has_new_date=cache.has_other_date(before.cache),
         block_tokens=block_tokens,
         input_tokens=input_tokens,
         left_tokens=left_tokens,
@@ -98,11 +105,11 @@ def compare(
         else reusable_tokens,
         margin_tokens=margin_tokens,
         distinct_tokens=distinct_tokens,
-        goes_on=len(history) > before.sketch.messages,
+        goes_on=len(history) > before.fingerprint.messages,
     )
 
 
-def _absence(before: Seat, now: Seat) -> Cause | None:
+def _absence(before: CacheId, now: CacheId) -> Cause | None:
     if before.replica != now.replica:
         return "moved"
     if before.boot != now.boot and now.boot:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.tokens import TokenCounter
+from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 
 

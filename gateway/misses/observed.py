@@ -27,12 +27,12 @@ class Observer:
         Text that the shadow lacks counts for nothing, though it would not have been prefilled. `comparison`
         is of the shadow with the one before it. At a cut the result can be negative.
         """
-        head = (replica, hash((shadow.sketch.systems, shadow.sketch.tools)))
+        head = (replica, hash((shadow.fingerprint.systems, shadow.fingerprint.tools)))
         head_tokens = (
             shadow.head_tokens * shadow_tokens // max(1, shadow.tokens) if head in self._heads else 0
         )
         self._heads[head] = True
-        if not shadow.sketch.edited and (comparison is None or miss is None):
+        if not shadow.fingerprint.edited and (comparison is None or miss is None):
             return 0
         # The most of the shadow's text that the engine can have had cached.
         had_tokens = min(counts.cached_tokens, comparison.reusable_tokens if comparison else shadow_tokens)
@@ -45,4 +45,4 @@ class Observer:
         else:
             # A repair never shortens what two prompts share.
             cached_tokens = max(comparison.expected_cached_tokens, had_tokens, head_tokens)
-        return cached_tokens - had_tokens - shadow.sketch.passing_tokens
+        return cached_tokens - had_tokens - shadow.fingerprint.passing_tokens

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import parse_message
 from gateway.conversation.order import decode_verbatim
 from gateway.misses.changes import Change
+from gateway.protocol.message import parse_message
 
 
 class Texts(NamedTuple):

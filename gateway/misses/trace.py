@@ -2,10 +2,10 @@
 
 from msgspec import Struct, field
 
-from gateway.prompt.sketch import Sketch
+from gateway.prompt.fingerprint import PromptFingerprint
 
 
-class Seat(Struct, frozen=True, array_like=True):
+class CacheId(Struct, frozen=True, array_like=True):
     """A replica at one moment. Each number is 0 when unknown."""
 
     replica: str
@@ -14,15 +14,15 @@ class Seat(Struct, frozen=True, array_like=True):
     # A hash of the date that its template wrote into the prompt.
     date: int = 0
 
-    def has_other_date(self, other: "Seat") -> bool:
+    def has_other_date(self, other: "CacheId") -> bool:
         return bool(self.date and other.date) and self.date != other.date
 
 
 class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1):
     """It holds no text."""
 
-    sketch: Sketch = field(name="sketch")
-    seat: Seat = field(name="seat")
+    fingerprint: PromptFingerprint = field(name="sketch")
+    cache: CacheId = field(name="seat")
     input_tokens: int = field(name="input_tokens")
     turn: int = field(name="turn", default=1)
     # By model, the replica that last served the conversation.
@@ -30,10 +30,10 @@ class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1)
     # When it was answered, and whether with a tool call.
     ended_s: float = field(name="ended_s", default=0.0)
     called: bool = field(name="called", default=False)
-    # The cut that was prefilled after it, as in a sketch.
+    # The cut that was prefilled after it, as in a fingerprint.
     warmed_cut: bytes | None = field(name="warmed_cut", default=None)
     # Under an observing policy: the prompt that would have been sent, and its size.
-    shadow: Sketch | None = field(name="shadow", default=None)
+    shadow: PromptFingerprint | None = field(name="shadow", default=None)
     shadow_tokens: int = field(name="shadow_tokens", default=0)
     # How much of its prompt a provider took into its cache, where that is known.
     held_tokens: int | None = field(name="held_tokens", default=None)
@@ -41,11 +41,11 @@ class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1)
     @property
     def left_tokens(self) -> int:
         """The start of its prompt that a later one can share."""
-        return max(0, self.input_tokens - self.sketch.passing_tokens)
+        return max(0, self.input_tokens - self.fingerprint.passing_tokens)
 
     def as_shadow(self) -> "Trace":
-        return Trace(self.shadow, self.seat, self.shadow_tokens) if self.shadow else self
+        return Trace(self.shadow, self.cache, self.shadow_tokens) if self.shadow else self
 
     @property
     def size_bytes(self) -> int:
-        return 600 + self.sketch.size_bytes + (self.shadow.size_bytes if self.shadow else 0)
+        return 600 + self.fingerprint.size_bytes + (self.shadow.size_bytes if self.shadow else 0)

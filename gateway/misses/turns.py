@@ -3,14 +3,14 @@
 from gateway.conversation.outline import count_turns, round_number
 from gateway.misses.trace import Trace
 from gateway.prompt.composer import Prompt
-from gateway.prompt.sketch import shared_marks
+from gateway.prompt.fingerprint import shared_marks
 
 
 def turn_number(prompt: Prompt, previous: Trace | None) -> int:
     """From 1. It is counted on from the previous call, since a client may have trimmed the history."""
     if previous is None:
         return max(1, count_turns(prompt.history))
-    before, history, meanings = previous.sketch, prompt.history, prompt.sketch.meanings
+    before, history, meanings = previous.fingerprint, prompt.history, prompt.fingerprint.meanings
     if not history:
         return previous.turn + 1
     if meanings == before.meanings:

@@ -15,7 +15,7 @@ from gateway.peers.peers import MISSED_BEATS, Goodbye, Peers
 from gateway.store.errors import StoreError
 from gateway.store.folder import Store
 from gateway.store.sql import is_sqlite
-from gateway.tasks import Chores
+from gateway.tasks import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +35,15 @@ async def linked(peers: Peers, settings: Settings, store: Store) -> AsyncIterato
         yield
         return
     peers.terms = _terms(settings, store.secret)
-    link, chores = _Link(peers, store.database), Chores()
-    chores.start(link.keep())
+    link, tasks = _Link(peers, store.database), TaskSet()
+    tasks.start(link.keep())
     try:
         await _until(lambda: link.others is not None and peers.introduced >= link.others, _JOINING_S)
         yield
     finally:
         peers.tell(Goodbye())
         await _until(lambda: peers.has_told_all or not peers.count, _LEAVING_S)
-        await chores.close()
+        await tasks.close()
 
 
 class _Link:

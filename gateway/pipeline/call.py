@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gateway.ledger.entry import Entry
 from gateway.misses.trace import Trace
 from gateway.pipeline.client import Client
-from gateway.pipeline.shape import Draft
+from gateway.pipeline.shape import PromptBuilder
 from gateway.protocol.errors import ReplicaFailed
 from gateway.protocol.request import Request
 from gateway.state.conversations import Identity
@@ -24,7 +24,7 @@ class Call:
     entry: Entry
     started_s: float
     model: ServedModel
-    draft: Draft
+    builder: PromptBuilder
     identity: Identity
     # Whether it goes after interactive calls, and how long it has waited for a replica.
     batch: bool = False
@@ -40,7 +40,7 @@ class Call:
     def begin(self, attempt: Attempt) -> None:
         """Add an attempt, and the headers that describe it."""
         self.attempts.append(attempt)
-        shadow, headers = self.draft.shadow, self.client.response_headers
+        shadow, headers = self.builder.shadow, self.client.response_headers
         headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
         if shadow:
             headers["x-warmline-observed"] = str(shadow.edits)

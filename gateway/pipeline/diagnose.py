@@ -7,7 +7,7 @@ from msgspec import structs
 
 from gateway.misses.comparison import Comparison, Miss, compare
 from gateway.misses.counts import Counts, counts_of
-from gateway.misses.trace import Seat, Trace
+from gateway.misses.trace import CacheId, Trace
 from gateway.pipeline.call import Call
 from gateway.prompt.composer import Prompt
 from gateway.upstream.attempt import Attempt
@@ -18,7 +18,7 @@ from gateway.upstream.replicas.health import Replica
 _ASSUMED_BLOCK_TOKENS = 128
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     counts: Counts
     # None for a conversation's first call.
     comparison: Comparison | None = None
@@ -30,27 +30,27 @@ class Verdict(NamedTuple):
         return self.miss is not None and self.miss.change.cause == "evicted"
 
 
-def seat_of(replica: Replica, prompt: Prompt, sent_s: float = inf) -> Seat:
+def cache_id(replica: Replica, prompt: Prompt, sent_s: float = inf) -> CacheId:
     """With the date of `sent_s`, a monotonic time, since a long answer may end on the next day."""
     if not replica.dates.current:
-        return Seat(replica.url, replica.boot, replica.rendering)
+        return CacheId(replica.url, replica.boot, replica.rendering)
     # Such a template's fixed prompt changes each day, whether or not this one does.
-    shape = Shape(bool(prompt.sketch.systems), bool(prompt.sketch.tools))
-    return Seat(replica.url, replica.boot, date=replica.dates.at(sent_s).get(shape, 0))
+    shape = Shape(bool(prompt.fingerprint.systems), bool(prompt.fingerprint.tools))
+    return CacheId(replica.url, replica.boot, date=replica.dates.at(sent_s).get(shape, 0))
 
 
 def compared(call: Call, before: Trace, prompt: Prompt, input_tokens: int, replica: Replica) -> Comparison:
     block_tokens = replica.block_tokens or _ASSUMED_BLOCK_TOKENS
-    return compare(before, prompt, input_tokens, seat_of(replica, prompt), block_tokens, call.model.traits)
+    return compare(before, prompt, input_tokens, cache_id(replica, prompt), block_tokens, call.model.template)
 
 
-def judge(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) -> Verdict:
+def diagnose_miss(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) -> Diagnosis:
     if not attempt.accepted:
-        return Verdict(Counts())
+        return Diagnosis(Counts())
     reply, counter = attempt.reply, call.model.counter
     input_tokens = attempt.prompt.tokens if reply.input_tokens is None else reply.input_tokens
     if before is None:
-        return Verdict(counts_of(reply, input_tokens, 0, counter))
+        return Diagnosis(counts_of(reply, input_tokens, 0, counter))
     comparison = compared(call, before, attempt.prompt, input_tokens, replica)
     expected_tokens = comparison.expected_cached_tokens
     if attempt.reach.disk_tokens > attempt.reach.ram_tokens and comparison.absence != "template_rewrote":
@@ -58,4 +58,4 @@ def judge(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) 
         expected_tokens = structs.replace(comparison, absence=None).expected_cached_tokens
     # Without the engine's figure, only a miss that the gateway can foresee is named.
     miss = comparison.miss(expected_tokens if reply.cached_tokens is None else reply.cached_tokens)
-    return Verdict(counts_of(reply, input_tokens, expected_tokens, counter), comparison, miss)
+    return Diagnosis(counts_of(reply, input_tokens, expected_tokens, counter), comparison, miss)

@@ -11,12 +11,11 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from gateway.cluster.admission import Admission
-from gateway.conversation.message import role_of
 from gateway.pipeline.accounts import Accountant, removal_fields
 from gateway.pipeline.call import Call
-from gateway.pipeline.hosted import Courier
+from gateway.pipeline.hosted import HostedCall
 from gateway.pipeline.relay import Hooks, read_whole, relay
-from gateway.pipeline.scheduling import demand_of, outcome_of
+from gateway.pipeline.scheduling import outcome_of, scheduling_request
 from gateway.pipeline.text_only import OPENING, TextAnswer
 from gateway.prompt.capabilities import BUDGET_FIELD
 from gateway.prompt.fitting import CONTINUE
@@ -28,6 +27,7 @@ from gateway.protocol.errors import (
     ReplicaUnreachable,
     unavailable,
 )
+from gateway.protocol.message import role_of
 from gateway.protocol.removal import overflow_advice
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
@@ -66,39 +66,39 @@ class Dispatcher:
             if call.request.dialect != "chat":
                 raise
             raise await _explained(overflow, call) from None
-        await call.draft.served(call.attempts[-1].reply.input_tokens or 0)
+        await call.builder.served(call.attempts[-1].reply.input_tokens or 0)
 
     async def _deliver(self, call: Call) -> None:
-        trip = call.draft.prompt.trip
+        trip = call.builder.prompt.trip
         is_guarded = bool(trip and trip.enforced)
         if hosted := self.fleet.hosted.get(call.request.model):
-            await self._deliver_hosted(Courier(self.upstream.providers, hosted, call), is_guarded)
+            await self._deliver_hosted(HostedCall(self.upstream.providers, hosted, call), is_guarded)
         elif is_guarded:
             await self._deliver_text(call)
         else:
-            await self._persist(call, self._relay, {})
+            await self._with_retries(call, self._relay, {})
 
-    async def _deliver_hosted(self, courier: Courier, is_guarded: bool) -> None:
-        call = courier.call
+    async def _deliver_hosted(self, hosted_call: HostedCall, is_guarded: bool) -> None:
+        call = hosted_call.call
         if not is_guarded:
-            return await courier.persist(partial(self._relay, call, None), call.request.stream, {})
+            return await hosted_call.with_retries(partial(self._relay, call, None), call.request.stream, {})
         read, names = partial(_read, call, None), call.request.tool_names
-        answer = TextAnswer(await courier.persist(read, False, {}), names)
-        await self.accountant.announce(call)
+        answer = TextAnswer(await hosted_call.with_retries(read, False, {}), names)
+        await self.accountant.on_first_token(call)
         # Not at first, since at Anthropic a new tool choice costs the cached history.
         if not answer.is_whole:
             with suppress(ApiError):
-                answer = TextAnswer(await courier.persist(read, False, _NO_TOOLS), names)
+                answer = TextAnswer(await hosted_call.with_retries(read, False, _NO_TOOLS), names)
         return await self._send_text(call, answer)
 
     async def _deliver_text(self, call: Call) -> None:
         """The answer is read whole, because what has been streamed cannot be taken back."""
         names = call.request.tool_names
-        answer = TextAnswer(await self._persist(call, _read, _WHOLE), names)
-        await self.accountant.announce(call)
+        answer = TextAnswer(await self._with_retries(call, _read, _WHOLE), names)
+        await self.accountant.on_first_token(call)
         if not answer.is_whole and self.fleet.replicas[call.attempts[-1].replica].is_vllm:
             with suppress(ApiError):
-                body = await self._persist(call, _read, _WHOLE, OPENING)
+                body = await self._with_retries(call, _read, _WHOLE, OPENING)
                 answer = TextAnswer(body, names, OPENING)
         await self._send_text(call, answer)
 
@@ -111,12 +111,14 @@ class Dispatcher:
             if lease:
                 lease.prefilled()
             call.attempts[-1].output_s = time.monotonic()
-            await self.accountant.announce(call)
+            await self.accountant.on_first_token(call)
 
         hooks = Hooks(on_output, partial(self.accountant.closing_fields, call), removal_fields(call))
         await relay(call.request, response, call.attempts[-1].reply, call.client, hooks)
 
-    async def _persist(self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = "") -> T:
+    async def _with_retries(
+        self, call: Call, take: Take[T], changes: Mapping[str, Any], opening: str = ""
+    ) -> T:
         needs_vllm = call.request.salted or bool(opening)
         while True:
             if opening:
@@ -127,7 +129,7 @@ class Dispatcher:
             replica = self.fleet.replicas[lease.replica]
             streamed = call.request.stream and "stream" not in changes
             reply = Reply(call.request.prompt_field)
-            attempt = Attempt(lease.replica, call.draft.prompt, reply, streamed, lease.other_calls)
+            attempt = Attempt(lease.replica, call.builder.prompt, reply, streamed, lease.other_calls)
             attempt.reach = lease.reach
             call.begin(attempt)
             try:
@@ -144,7 +146,7 @@ class Dispatcher:
                 call.output_to_fit = (
                     overflow.counts_output and call.request.dialect == "chat" and not call.output_to_fit
                 )
-                if call.client.streaming or not (call.output_to_fit or await call.draft.cut_deeper()):
+                if call.client.streaming or not (call.output_to_fit or await call.builder.cut_deeper()):
                     raise
             except ApiError as refusal:
                 if not _withdraw_budget(call, refusal):
@@ -158,17 +160,19 @@ class Dispatcher:
                 self.admission.leave(lease, outcome_of(call, attempt, replica))
 
     async def _place(self, call: Call) -> Lease:
-        model, visit, previous = call.request.model, call.identity.visit, call.identity.previous
-        if previous and previous.sketch.model != model and not call.attempts:
-            visit.replica, visit.prompt_tokens = previous.homes.get(model), 0
+        model, call_node, previous = call.request.model, call.identity.call_node, call.identity.previous
+        if previous and previous.fingerprint.model != model and not call.attempts:
+            call_node.replica, call_node.prompt_tokens = previous.homes.get(model), 0
         # Clients compact at an overflow that comes as a status, and not at one inside a stream.
-        may_open = call.request.stream and call.draft.prompt.tokens <= call.model.offered_tokens
+        may_open = call.request.stream and call.builder.prompt.tokens <= call.model.offered_tokens
         keep_alive, since_s = call.client.keep_alive if may_open else None, time.monotonic()
         try:
-            lease = await self.admission.enter(demand_of(call), partial(self._replicas, call), keep_alive)
+            lease = await self.admission.enter(
+                scheduling_request(call), partial(self._replicas, call), keep_alive
+            )
         finally:
             call.waited_s += time.monotonic() - since_s
-        visit.replica, visit.prompt_tokens = lease.replica, call.draft.prompt.tokens
+        call_node.replica, call_node.prompt_tokens = lease.replica, call.builder.prompt.tokens
         self.on_placed(call, lease.replica)
         return lease
 
@@ -206,20 +210,20 @@ class Dispatcher:
         for attempt in call.attempts[:-1]:
             failure = call.failures.get(attempt.replica)
             if failure and attempt.ended_s and not isinstance(failure, ReplicaUnreachable | ReplicaDeclined):
-                standing = self.fleet.replicas[attempt.replica].standing
-                standing.blamed(f"its calls fail: it {failure}", attempt.ended_s, time.monotonic())
+                outlier_detector = self.fleet.replicas[attempt.replica].outlier_detector
+                outlier_detector.blamed(f"its calls fail: it {failure}", attempt.ended_s, time.monotonic())
 
 
 async def _explained(overflow: ContextOverflow, call: Call) -> ContextOverflow:
     translator, context_tokens = call.client.translator, call.model.offered_tokens
     advice = overflow_advice(
-        await call.draft.would_fit_if_cut(),
+        await call.builder.would_fit_if_cut(),
         translator.cut_request if translator else None,
         call.request.truncation == "disabled",
     )
     explained = ContextOverflow(f"{overflow.message}\n{advice}", "messages")
-    if call.draft.prompt.tokens > context_tokens:
-        explained.sizes = f"{call.draft.prompt.tokens} tokens > {context_tokens} maximum. "
+    if call.builder.prompt.tokens > context_tokens:
+        explained.sizes = f"{call.builder.prompt.tokens} tokens > {context_tokens} maximum. "
     return explained
 
 
@@ -246,7 +250,7 @@ def _withdraw_budget(call: Call, refusal: ApiError) -> bool:
 
 def _body(call: Call, changes: Mapping[str, Any], opening: str, replica: Replica) -> bytes:
     """`opening` is the start of the answer, for the model to go on from."""
-    fields = {**call.draft.prompt.changed_fields, **changes, **_ending(call, opening)}
+    fields = {**call.builder.prompt.changed_fields, **changes, **_ending(call, opening)}
     if call.output_to_fit:
         # The answer's limit is then what the context leaves.
         fields |= {"max_tokens": None, "max_completion_tokens": None}
@@ -258,7 +262,7 @@ def _body(call: Call, changes: Mapping[str, Any], opening: str, replica: Replica
 def _ending(call: Call, opening: str) -> dict[str, Any]:
     """The fields for a prompt that the gateway ends with a message from the assistant."""
     request, capabilities = call.request, call.model.capabilities
-    messages = call.draft.prompt.messages or request.messages
+    messages = call.builder.prompt.messages or request.messages
     if opening:
         begun = [*messages, {"role": "assistant", "content": opening}]
         if capabilities.continues:

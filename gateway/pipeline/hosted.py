@@ -27,7 +27,7 @@ from gateway.upstream.providers.job import Job, split_note
 from gateway.upstream.providers.model import HostedModel
 from gateway.upstream.providers.to_anthropic import to_anthropic
 from gateway.upstream.providers.to_openai import to_openai
-from gateway.upstream.providers.wire import Providers, Translator
+from gateway.upstream.providers.wire import Providers, ReplyConverter
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +41,14 @@ _MIN_CACHED_TOKENS = 1024
 
 
 @dataclass(slots=True)
-class Courier:
+class HostedCall:
     providers: Providers
     model: HostedModel
     call: Call
     _prunes_thinking: bool = False
     _has_retried: bool = False
 
-    async def persist(
+    async def with_retries(
         self, take: Callable[[Response], Awaitable[T]], stream: bool, changes: Mapping[str, Raw]
     ) -> T:
         call = self.call
@@ -67,7 +67,7 @@ class Courier:
             if error.counts_output and not call.output_to_fit:
                 call.output_to_fit = True
                 return True
-            return await call.draft.cut_deeper()
+            return await call.builder.cut_deeper()
         if isinstance(error, StaleThinking) and not self._prunes_thinking:
             self.model.binds_thinking |= error.is_bound
             self._prunes_thinking = True
@@ -85,10 +85,10 @@ class Courier:
         call, model, job = self.call, self.model, self._job(stream, changes)
         body, translator = await in_thread_if_large(call.request.size_bytes, partial(_translate, job))
         attempt = Attempt(
-            model.stand_in.url, _with_parameters(call.draft.prompt, job), Reply("messages"), stream
+            model.stand_in.url, _with_parameters(call.builder.prompt, job), Reply("messages"), stream
         )
         call.begin(attempt)
-        call.identity.visit.replica, call.identity.visit.prompt_tokens = (
+        call.identity.call_node.replica, call.identity.call_node.prompt_tokens = (
             attempt.replica,
             attempt.prompt.tokens,
         )
@@ -115,15 +115,16 @@ class Courier:
 
     def _job(self, stream: bool, changes: Mapping[str, Raw]) -> Job:
         call, model = self.call, self.model
-        request, prompt = call.request, call.draft.prompt
+        request, prompt = call.request, call.builder.prompt
         fields = {**request.fields, **({"tools": prompt.tools} if prompt.tools else {}), **changes}
         # The tenant's salt means nothing to a provider. One that the client sent is a promise it cannot keep.
         if "cache_salt" not in call.as_sent.parameters:
             fields.pop("cache_salt", None)
         messages = prompt.messages or request.messages
-        messages, note = split_note(messages) if prompt.sketch.passing_tokens else (messages, None)
+        messages, note = split_note(messages) if prompt.fingerprint.passing_tokens else (messages, None)
         named = (
-            msgspec.json.decode(fields.get("prompt_cache_key", b"null")) or call.identity.visit.conversation
+            msgspec.json.decode(fields.get("prompt_cache_key", b"null"))
+            or call.identity.call_node.conversation
         )
         job = Job(
             model.name,
@@ -133,7 +134,7 @@ class Courier:
             note,
             stream,
             # Keyed, so that no tenant can name another's, and the provider learns no name.
-            hmac.digest(call.draft.trail.seed, b"cache key" + named.encode(), "sha256")[:16].hex(),
+            hmac.digest(call.builder.prefix_keys.seed, b"cache key" + named.encode(), "sha256")[:16].hex(),
             self._prunes_thinking,
             model.reserve_tokens,
             call.output_to_fit,
@@ -149,7 +150,7 @@ class Courier:
         model.was_called, model.fault = True, fault
 
 
-def _translate(job: Job) -> tuple[bytes, Translator]:
+def _translate(job: Job) -> tuple[bytes, ReplyConverter]:
     try:
         if job.hosting.provider == "openai":
             return msgspec.json.encode(to_openai(job).body), FromOpenAI(job.name)
@@ -163,7 +164,8 @@ def _translate(job: Job) -> tuple[bytes, Translator]:
 def _with_parameters(prompt: Prompt, job: Job) -> Prompt:
     marks = parameter_marks({name: job.fields[name] for name in _PARAMETERS if name in job.fields})
     return structs.replace(
-        prompt, sketch=structs.replace(prompt.sketch, parameters=prompt.sketch.parameters | marks)
+        prompt,
+        fingerprint=structs.replace(prompt.fingerprint, parameters=prompt.fingerprint.parameters | marks),
     )
 
 

@@ -30,7 +30,7 @@ class _Pool:
         self._by_tenant[tenant] -= amount
 
 
-class Occupancy:
+class InflightLimiter:
     def __init__(self, max_requests: int, max_bytes: int) -> None:
         self.requests = _Pool(max_requests, f"The gateway is at its limit of {max_requests:,} open requests.")
         self.body_bytes = _Pool(
@@ -39,24 +39,24 @@ class Occupancy:
 
 
 class Hold:
-    """One request's part of the occupancy. Making or growing one raises `ApiError` if there is no room."""
+    """One request's part of those limits. Making or growing one raises `ApiError` if there is no room."""
 
-    __slots__ = ("_bytes", "_occupancy", "_tenant")
+    __slots__ = ("_bytes", "_inflight", "_tenant")
 
-    def __init__(self, occupancy: Occupancy, tenant: str) -> None:
-        occupancy.requests.take(tenant, 1)
-        self._occupancy, self._tenant, self._bytes = occupancy, tenant, 0
+    def __init__(self, inflight: InflightLimiter, tenant: str) -> None:
+        inflight.requests.take(tenant, 1)
+        self._inflight, self._tenant, self._bytes = inflight, tenant, 0
 
     def expect(self, size_bytes: int) -> None:
         """Refuse early, but take nothing: bytes that are only announced must keep no other request out."""
-        self._occupancy.body_bytes.check(self._tenant, size_bytes)
+        self._inflight.body_bytes.check(self._tenant, size_bytes)
 
     def grow_to(self, size_bytes: int) -> None:
         if size_bytes > self._bytes:
-            self._occupancy.body_bytes.take(self._tenant, size_bytes - self._bytes)
+            self._inflight.body_bytes.take(self._tenant, size_bytes - self._bytes)
             self._bytes = size_bytes
 
     def release(self) -> None:
-        self._occupancy.requests.give(self._tenant, 1)
+        self._inflight.requests.give(self._tenant, 1)
         if self._bytes:
-            self._occupancy.body_bytes.give(self._tenant, self._bytes)
+            self._inflight.body_bytes.give(self._tenant, self._bytes)

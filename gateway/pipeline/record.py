@@ -10,7 +10,7 @@ from gateway.pipeline.accounts import Accountant
 from gateway.pipeline.background.summaries import SummaryWriter
 from gateway.pipeline.background.warming import Warmer
 from gateway.pipeline.call import Call
-from gateway.pipeline.shape import ChatDraft
+from gateway.pipeline.shape import ChatPromptBuilder
 
 log = logging.getLogger(__name__)
 
@@ -29,20 +29,20 @@ class Recorder:
         rows = None
         try:
             rows = self.accountant.close(call) if call else None
-            if call and isinstance(call.draft, ChatDraft):
-                self._follow_up(call, call.draft)
+            if call and isinstance(call.builder, ChatPromptBuilder):
+                self._follow_up(call, call.builder)
         except Exception:
             log.exception("a call was not wholly recorded")
         if not rows:
             self.write(entry)
         return rows or [entry]
 
-    def _follow_up(self, call: Call, draft: ChatDraft) -> None:
+    def _follow_up(self, call: Call, builder: ChatPromptBuilder) -> None:
         if self.transcriber:
-            messages, head = call.as_sent.messages, len(draft.texts.written_head)
+            messages, head = call.as_sent.messages, len(builder.texts.written_head)
             fields = {name: raw for name, raw in call.as_sent.fields.items() if name != "messages"}
             self.transcriber.transcribe(call.entry, messages[:head], fields, messages[head:], call.replies())
         if call.entry.outcome == "ok":
-            summary = self.summaries.after(call, draft)
+            summary = self.summaries.after(call, builder)
             if not call.model.is_hosted:
-                self.warmer.after(call, draft, summary)
+                self.warmer.after(call, builder, summary)

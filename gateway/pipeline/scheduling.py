@@ -4,11 +4,11 @@ import time
 
 import msgspec
 
-from gateway.conversation.trail import link
+from gateway.conversation.prefix_keys import link
 from gateway.misses.changes import first_change
 from gateway.pipeline.call import Call
-from gateway.pipeline.diagnose import seat_of
-from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.pipeline.diagnose import cache_id
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.replicas.health import Replica
 
@@ -16,20 +16,22 @@ from gateway.upstream.replicas.health import Replica
 _MACHINE_PAUSE_S = 2.0
 
 
-def demand_of(call: Call) -> Demand:
-    visit, prompt = call.identity.visit, call.draft.prompt
-    head = msgspec.msgpack.encode((prompt.sketch.model, prompt.sketch.systems, prompt.sketch.tools))
-    return Demand(
-        visit.conversation,
+def scheduling_request(call: Call) -> SchedulingRequest:
+    call_node, prompt = call.identity.call_node, call.builder.prompt
+    head = msgspec.msgpack.encode(
+        (prompt.fingerprint.model, prompt.fingerprint.systems, prompt.fingerprint.tools)
+    )
+    return SchedulingRequest(
+        call_node.conversation,
         prompt.tokens,
-        visit.replica,
+        call_node.replica,
         # Even if its start has changed: a conversation that moved would hide the true cause of its miss.
-        min(visit.prompt_tokens, prompt.tokens),
+        min(call_node.prompt_tokens, prompt.tokens),
         # A repeat that is mostly head would pull every conversation that opens alike to one replica.
         call.identity.holders if prompt.tokens > 2 * prompt.head_tokens else (),
         call.tenant,
         call.batch,
-        link(call.draft.trail.seed, head),
+        link(call.builder.prefix_keys.seed, head),
         prompt.head_tokens,
     )
 
@@ -40,8 +42,8 @@ def outcome_of(call: Call, attempt: Attempt, replica: Replica) -> Outcome:
         return Outcome()
     # A miss that the prompt itself explains says nothing about how much the replica holds.
     changed = previous and (
-        first_change(previous, attempt.prompt, call.model.traits)
-        or seat_of(replica, attempt.prompt).has_other_date(previous.seat)
+        first_change(previous, attempt.prompt, call.model.template)
+        or cache_id(replica, attempt.prompt).has_other_date(previous.cache)
     )
     guessed = not reply.has_calls and _loops_on_text(call)
     sequel = Sequel.ROUND if reply.has_calls or guessed else Sequel.TURN
@@ -51,7 +53,7 @@ def outcome_of(call: Call, attempt: Attempt, replica: Replica) -> Outcome:
 
 def _loops_on_text(call: Call) -> bool:
     """Many agents find their commands in the answer's text, and no tool call shows that they will be back."""
-    previous, history = call.identity.previous, call.draft.prompt.history
+    previous, history = call.identity.previous, call.builder.prompt.history
     if previous is None or previous.called:
         return False
     pause_s = time.time() - (time.monotonic() - call.started_s) - previous.ended_s

@@ -14,11 +14,11 @@ from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
 from gateway.pipeline.dispatch import Dispatcher
 from gateway.pipeline.record import Recorder
-from gateway.pipeline.shape import ChatDraft, Drafter
+from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
 from gateway.prompt.tokens import ESTIMATE
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.protocol.request import Dialect, Request, decode_request
-from gateway.state.conversations import Memory
+from gateway.state.conversations import ConversationIndex
 from gateway.tenants.catalog import model_named, needs_salt
 from gateway.tenants.isolation import isolate
 from gateway.tenants.limits import charged_tokens
@@ -35,8 +35,8 @@ class Pipeline:
     secret: bytes
     fleet: Fleet
     limiter: Quotas
-    drafter: Drafter
-    memory: Memory
+    prompt_reader: PromptReader
+    conversations: ConversationIndex
     dispatcher: Dispatcher
     recorder: Recorder
 
@@ -49,8 +49,8 @@ class Pipeline:
             async with client.watched():
                 request = await self._decode(dialect, body, client)
                 call = await self._identify(request, client, caller, entry, started_s)
-                await call.draft.shape(call.identity.previous)
-                new_tokens = call.draft.prompt.tokens - call.identity.visit.prompt_tokens
+                await call.builder.shape(call.identity.previous)
+                new_tokens = call.builder.prompt.tokens - call.identity.call_node.prompt_tokens
                 await self.limiter.reserve(ticket, max(0, new_tokens))
                 await self.dispatcher.deliver(call)
             entry.outcome = "ok"
@@ -77,9 +77,9 @@ class Pipeline:
             ticket = await self.limiter.admit(caller.tenant)
             as_sent = await self._decode("chat", await client.read_body(self.settings.max_body_bytes), client)
             policy = self.settings.policies[self.settings.policy_for(caller.tenant, as_sent.model, None)]
-            draft = await self.drafter.read(caller.tenant, *self._aim(as_sent, caller), policy)
-            assert isinstance(draft, ChatDraft) and client.translator
-            tokens = await asyncio.to_thread(lambda: draft.transcript.tokens)
+            builder = await self.prompt_reader.read(caller.tenant, *self._aim(as_sent, caller), policy)
+            assert isinstance(builder, ChatPromptBuilder) and client.translator
+            tokens = await asyncio.to_thread(lambda: builder.transcript.tokens)
             await client.send_as_is(200, msgspec.json.encode(client.translator.count(tokens)))
         except ClientLeft:
             pass
@@ -123,16 +123,16 @@ class Pipeline:
             request = replace(request, fields=fields)
         entry.model = request.model
         entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)
-        draft = await self.drafter.read(tenant, request, model, self.settings.policies[entry.policy])
-        identity = await self.memory.identify(draft.trail, request.session, draft.texts)
-        client.response_headers["x-warmline-conversation"] = request.name or identity.visit.conversation
+        builder = await self.prompt_reader.read(tenant, request, model, self.settings.policies[entry.policy])
+        identity = await self.conversations.identify(builder.prefix_keys, request.session, builder.texts)
+        client.response_headers["x-warmline-conversation"] = request.name or identity.call_node.conversation
         client.response_headers["x-warmline-policy"] = entry.policy
         if request.tools and not model.capabilities.shows_tools:
             client.response_headers["x-warmline-ignored"] = "tools"
         if model.counter.tokenizer is ESTIMATE:
             client.response_headers["x-warmline-token-counts"] = "estimate"
         batch = request.batch or self.settings.tenant(tenant).batch
-        return Call(tenant, as_sent, request, client, entry, started_s, model, draft, identity, batch)
+        return Call(tenant, as_sent, request, client, entry, started_s, model, builder, identity, batch)
 
 
 def _as_api_error(fault: Exception) -> ApiError:

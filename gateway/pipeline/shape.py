@@ -11,25 +11,25 @@ from typing import TypeVar
 import msgspec
 
 from gateway.config.settings import Settings
-from gateway.conversation.message import BadMessage
-from gateway.conversation.trail import TextEnd, TextTrails, Trail, link, seed_for
+from gateway.conversation.prefix_keys import PrefixKeys, TextEnd, TextPrefixes, link, seed_for
 from gateway.misses.places import Texts
 from gateway.misses.trace import Trace
 from gateway.peers.peers import Peers
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.effort import TooMuchWork, within
+from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.stabilise import Stable, as_it_came, stabilise
-from gateway.prompt.sketch import Sketch
 from gateway.prompt.transcript import Inputs, Transcript, parameter_marks
 from gateway.prompt.window.fold import MAX_FORCED_DEPTH
 from gateway.prompt.window.shaper import CutTerms
 from gateway.prompt.window.summary import Written
 from gateway.protocol.errors import invalid
+from gateway.protocol.message import BadMessage
 from gateway.protocol.request import Request
 from gateway.state.cuts import ForcedCuts
-from gateway.state.learned_repairs import Lessons
+from gateway.state.learned_repairs import LearnedRepairs
 from gateway.upstream.fit import is_in_doubt, is_too_long, may_fit
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.media import MediaCounter
@@ -44,11 +44,11 @@ _INLINE_BODY_BYTES, _INLINE_MESSAGES = 2**20, 1000
 
 
 @dataclass(slots=True)
-class Draft:
+class PromptBuilder:
     """A request on its way to being a prompt. This kind is a raw prompt, which is never edited."""
 
     request: Request
-    trail: Trail
+    prefix_keys: PrefixKeys
     prompt: Prompt
     texts: Texts
     # Under an observing policy, the prompt that is not sent.
@@ -76,12 +76,12 @@ class Draft:
 
 
 @dataclass(slots=True)
-class ChatDraft(Draft):
+class ChatPromptBuilder(PromptBuilder):
     tenant: str
     model: ServedModel
     transcript: Transcript
     policy: Policy
-    lessons: Lessons
+    repairs: LearnedRepairs
     cuts: ForcedCuts
     fleet: Fleet
     # As `shape` left them.
@@ -97,9 +97,9 @@ class ChatDraft(Draft):
     async def shape(self, previous: Trace | None) -> None:
         policy = self.policy
         if policy.observe:
-            await self._shape(policy.in_force(), previous.as_shadow().sketch if previous else None)
+            await self._shape(policy.in_force(), previous.as_shadow().fingerprint if previous else None)
             self.shadow, policy = self.prompt, policy.hands_off()
-        await self._shape(policy, previous.sketch if previous else None)
+        await self._shape(policy, previous.fingerprint if previous else None)
         head = self.stable.transcript.head
         self.texts = self.texts._replace(head=head.raw_messages, tools=head.raw_tools)
 
@@ -133,16 +133,16 @@ class ChatDraft(Draft):
         bare = await self._composed(Policy(), {len(self.transcript.chain) - 1: MAX_FORCED_DEPTH})
         return bare.tokens < min(self.prompt.tokens, self.model.counter.context_tokens)
 
-    async def _shape(self, policy: Policy, previous: Sketch | None) -> None:
+    async def _shape(self, policy: Policy, previous: PromptFingerprint | None) -> None:
         transcript = self.transcript
         if policy.stabilise:
-            shared = await self.lessons.shared(transcript, previous)
+            shared = await self.repairs.shared(transcript, previous)
             work = partial(stabilise, transcript, previous, shared, self.model.reader, time.time())
             self.stable = await _run(self.request, work)
-            self.lessons.learn(self.tenant, transcript, shared, self.stable)
+            self.repairs.learn(self.tenant, transcript, shared, self.stable)
         else:
             self.stable = as_it_came(transcript)
-        self.written = await self.lessons.written(transcript, policy, previous)
+        self.written = await self.repairs.written(transcript, policy, previous)
         self._fits = False
         self.prompt = await self._composed(policy, {})
         if self.prompt.edits.removes and not policy.acts_ahead:
@@ -167,7 +167,7 @@ class ChatDraft(Draft):
         forced = {**self.cuts.along(self.transcript.chain, self._terms(policy)), **new_cuts}
         trip = tripped(self.transcript.history, policy, self.request.tools_are_optional)
         refused = self.model.capabilities.refused if self.request.translated else frozenset()
-        composer = Composer(self.model.shaper, self.model.counter, self.model.traits, refused)
+        composer = Composer(self.model.shaper, self.model.counter, self.model.template, refused)
         terms = CutTerms({} if self._fits else forced, self._fits, self.request.kept_tools)
         return await _run(
             self.request, partial(composer.compose, self.stable, policy, terms, self.written, trip)
@@ -175,33 +175,35 @@ class ChatDraft(Draft):
 
     def _terms(self, policy: Policy) -> bytes:
         """A hash of all else that a forced cut depends on: the head, the policy and the context length."""
-        return link(self.trail.family, b"%d %b" % (self.model.counter.context_tokens, policy.digest))
+        return link(self.prefix_keys.family, b"%d %b" % (self.model.counter.context_tokens, policy.digest))
 
 
-class Drafter:
+class PromptReader:
     def __init__(
         self,
         settings: Settings,
         secret: bytes,
-        lessons: Lessons,
+        repairs: LearnedRepairs,
         cuts: ForcedCuts,
         peers: Peers,
         fleet: Fleet,
     ) -> None:
-        self._lessons, self._cuts, self._peers = lessons, cuts, peers
+        self._repairs, self._cuts, self._peers = repairs, cuts, peers
         self._fleet, self._media = fleet, MediaCounter(fleet)
         self._seed = cache(partial(seed_for, secret))
-        self._text_trails = TextTrails(settings.tree_bytes // 16, peers.tell)
-        peers.on(TextEnd, lambda _, ended: self._text_trails.note(ended))
+        self._text_prefixes = TextPrefixes(settings.tree_bytes // 16, peers.tell)
+        peers.on(TextEnd, lambda _, ended: self._text_prefixes.note(ended))
 
-    async def read(self, tenant: str, request: Request, model: ServedModel, policy: Policy) -> Draft:
-        seed, bare = self._seed(tenant), Sketch(request.model, parameter_marks(request.parameters))
+    async def read(self, tenant: str, request: Request, model: ServedModel, policy: Policy) -> PromptBuilder:
+        seed, bare = self._seed(tenant), PromptFingerprint(request.model, parameter_marks(request.parameters))
         if request.dialect == "completions":
             # A raw prompt does not show whether it continues one that this gateway has yet to hear of.
             await self._peers.catch_up()
-            trail = self._text_trails.trail(seed, request.model, request.prompt)
+            prefix_keys = self._text_prefixes.prefix_keys(seed, request.model, request.prompt)
             # The size only weighs on placement, so three bytes a token will do.
-            return Draft(request, trail, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ()))
+            return PromptBuilder(
+                request, prefix_keys, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ())
+            )
         # Clients of the other APIs expect an overflow, and then compact by themselves.
         cuts_unasked = policy.acts_ahead or not request.translated
         if request.truncation == "disabled" or not (request.truncation or cuts_unasked):
@@ -214,16 +216,16 @@ class Drafter:
         transcript = await self._media.counted(transcript, request.parameters)
         head = transcript.head.raw_messages
         texts = Texts(head, head, request.tools, transcript.raw_history)
-        return ChatDraft(
+        return ChatPromptBuilder(
             request,
-            transcript.trail,
+            transcript.prefix_keys,
             Prompt(0, bare),
             texts,
             tenant,
             model,
             transcript,
             policy,
-            self._lessons,
+            self._repairs,
             self._cuts,
             self._fleet,
         )

@@ -1,33 +1,33 @@
-"""From a stable transcript to the prompt that the engine gets, and the sketch that is kept of it."""
+"""From a stable transcript to the prompt that the engine gets, and the fingerprint that is kept of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import Message, role_of
 from gateway.conversation.outline import latest_reply
 from gateway.prompt.capabilities import Form
 from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
+from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.fitting import fitted_messages
 from gateway.prompt.guards import Trip
 from gateway.prompt.note import closing_note, escape_fence, with_note
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.inline import place_instructions
 from gateway.prompt.repair.stabilise import Stable
-from gateway.prompt.sketch import Sketch
+from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import TokenCounter
-from gateway.prompt.traits import Traits
 from gateway.prompt.window.fold import Window
 from gateway.prompt.window.shaper import CutTerms, Shaped, Shaper
 from gateway.prompt.window.summary import Written
+from gateway.protocol.message import Message, role_of
 
 
 class Prompt(Struct, frozen=True):
     # The gateway's own count.
     tokens: int
-    sketch: Sketch
+    fingerprint: PromptFingerprint
     # None where the request goes on as it came.
     messages: Sequence[Raw] | None = None
     tools: Raw | None = None
@@ -47,7 +47,7 @@ class Prompt(Struct, frozen=True):
 
     def tokens_from(self, position: int) -> int:
         """What the history costs from this position on, with the note."""
-        return sum(self.window.sizes[max(position, self.window.start) :]) + self.sketch.passing_tokens
+        return sum(self.window.sizes[max(position, self.window.start) :]) + self.fingerprint.passing_tokens
 
     def tokens_before(self, position: int) -> int:
         """At least what stands before the history's message at this position."""
@@ -60,7 +60,7 @@ class Prompt(Struct, frozen=True):
 class Composer:
     shaper: Shaper
     counter: TokenCounter
-    traits: Traits
+    template: TemplateCapabilities
     # Empty for a chat client's history, whose form is that client's own affair.
     refused: frozenset[Form] = frozenset()
 
@@ -81,7 +81,7 @@ class Composer:
             edits = edits._replace(escaped=sum(map(Raw.__ne__, escaped, messages[head_messages:])))
             messages = [*messages[:head_messages], *escaped]
         if policy.stabilise or "later_system" in self.refused:
-            messages, inlined = place_instructions(messages, shaped.roles, self.traits)
+            messages, inlined = place_instructions(messages, shaped.roles, self.template)
             edits = edits._replace(inlined=inlined)
         note_tokens = passing_tokens = 0
         if note_lines:
@@ -92,7 +92,7 @@ class Composer:
         edits = edits._replace(fitted=fitted)
         return Prompt(
             tokens=shaped.tokens + note_tokens,
-            sketch=_sketch(stable, policy, shaped, passing_tokens, any(edits)),
+            fingerprint=_fingerprint(stable, policy, shaped, passing_tokens, any(edits)),
             messages=messages if any(edits._replace(tools_reordered=0)) else None,
             tools=transcript.head.raw_tools if edits.tools_reordered else None,
             edits=edits,
@@ -125,9 +125,11 @@ def _after_note(history: Sequence[Message]) -> int:
     return tokens
 
 
-def _sketch(stable: Stable, policy: Policy, shaped: Shaped, passing_tokens: int, edited: bool) -> Sketch:
+def _fingerprint(
+    stable: Stable, policy: Policy, shaped: Shaped, passing_tokens: int, edited: bool
+) -> PromptFingerprint:
     transcript, head = stable.transcript, stable.transcript.head
-    return Sketch(
+    return PromptFingerprint(
         model=transcript.model,
         parameters=dict(head.parameters),
         rules=policy.digest,

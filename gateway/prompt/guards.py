@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from gateway.conversation.message import Message
 from gateway.conversation.outline import opens_round, running_turn
 from gateway.prompt.policy import Policy
+from gateway.protocol.message import Message
 
 _ANSWER_NOW = "Do not call a tool again. Answer the user now with what you have, and say what is left undone."
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import regex
 from msgspec import Raw
 
-from gateway.conversation.message import TEXT_FIELDS, parse_message, with_content
+from gateway.protocol.message import TEXT_FIELDS, parse_message, with_content
 
 TAG = "live_note"
 

@@ -8,8 +8,8 @@ import msgspec
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from gateway.conversation.arguments import argument_order
-from gateway.conversation.message import Message, WireMessage
 from gateway.prompt.note import looks_like_fence
+from gateway.protocol.message import Message, WireMessage
 
 # For an image or a clip that no engine has counted. If this is too low, the overflow retry cuts.
 MEDIA_TOKENS = 1000

@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from gateway.conversation.arguments import with_argument_order
-from gateway.conversation.message import BadMessage, Message, parse_message, role_of
-from gateway.conversation.trail import Trail, chat_trail, hash_chain, link
+from gateway.conversation.prefix_keys import PrefixKeys, chat_prefix_keys, hash_chain, link
 from gateway.prompt.effort import spend
 from gateway.prompt.memo import Memo
 from gateway.prompt.repair.instructions import Instructions, read_instructions
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
 from gateway.protocol.jsontext import respell
+from gateway.protocol.message import BadMessage, Message, parse_message, role_of
 
 
 class Inputs(Struct, frozen=True):
@@ -62,7 +62,7 @@ class Transcript(Struct, frozen=True):
     raw_history: Sequence[Raw]
     history: Sequence[Message]
     chain: Sequence[bytes]
-    trail: Trail
+    prefix_keys: PrefixKeys
 
     @property
     def tokens(self) -> int:
@@ -99,8 +99,8 @@ class Reader:
         setting = [inputs.model, head.tools and head.tools.digest, head.parameters]
         exactly = msgspec.msgpack.encode([digest, head.tools and head.tools.order, *setting])
         family = msgspec.msgpack.encode([instructions.skeleton, *setting])
-        trail = chat_trail(seed, link(seed, exactly), link(seed, family), history, chain)
-        return Transcript(inputs.model, head, instructions, digest, raw_history, history, chain, trail)
+        prefix_keys = chat_prefix_keys(seed, link(seed, exactly), link(seed, family), history, chain)
+        return Transcript(inputs.model, head, instructions, digest, raw_history, history, chain, prefix_keys)
 
     def tools(self, seed: bytes, raw: Raw) -> ToolSet:
         def read() -> ToolSet:

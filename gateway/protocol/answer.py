@@ -107,7 +107,7 @@ class Block:
         return True
 
 
-class Step(NamedTuple):
+class BlockEvent(NamedTuple):
     what: Literal["open", "grow", "close"]
     block: Block
     text: str = ""
@@ -158,7 +158,7 @@ class Answer:
                 for position, piece in enumerate(delta.tool_calls or ()):
                     self._write_call(position if piece.index is None else piece.index, piece)
 
-    def steps(self, ended: bool = False) -> Iterator[Step]:
+    def steps(self, ended: bool = False) -> Iterator[BlockEvent]:
         """What is new. An engine may interleave its calls, so later blocks wait for a call to be whole."""
         while self._live < len(self.blocks):
             block, is_last = self.blocks[self._live], self._live + 1 == len(self.blocks)
@@ -167,15 +167,15 @@ class Answer:
                 return
             if self._told is None:
                 self._told = 0
-                yield Step("open", block)
+                yield BlockEvent("open", block)
             if news := "".join(block.pieces[self._told :]):
                 self._told = len(block.pieces)
-                yield Step("grow", block, news)
+                yield BlockEvent("grow", block, news)
             if not ended and (is_last or (block.kind == "call" and not block.is_object)):
                 return
             block.is_cut = self.is_cut and (is_last or (block.kind == "call" and not block.is_object))
             self._live, self._told = self._live + 1, None
-            yield Step("close", block)
+            yield BlockEvent("close", block)
 
     def _write(self, kind: Kind, text: str | None) -> None:
         if text:

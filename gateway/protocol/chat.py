@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import Content, Part
+from gateway.protocol.message import Content, Part
 
 Json = dict[str, Any]
 # How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.

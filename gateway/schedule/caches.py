@@ -1,36 +1,36 @@
 """A replica's modelled cache, handed to a gateway that has not seen it fill."""
 
 from gateway.schedule.claims import Claims
-from gateway.schedule.demand import Outcome
 from gateway.schedule.news import Cache, Cached
-from gateway.schedule.residency import Head, Resident, Zone
-from gateway.schedule.seat import Seat
+from gateway.schedule.replica_state import ReplicaState
+from gateway.schedule.request import Outcome
+from gateway.schedule.residency import CachedHead, Resident, Zone
 
 # Two gateways hear of one call's end at about the same time.
 _SAME_CALL_S = 1.0
 
 
-def describe(seat: Seat, now_s: float, most: int) -> Cache:
-    residents = [each for each in seat.residency.known.values() if each.zone is not Zone.EVICTED]
-    return Cache(seat.capacity.learned, [c for each in residents[-most:] if (c := _cached(each, now_s))])
+def describe(state: ReplicaState, now_s: float, most: int) -> Cache:
+    residents = [each for each in state.residency.known.values() if each.zone is not Zone.EVICTED]
+    return Cache(state.capacity.learned, [c for each in residents[-most:] if (c := _cached(each, now_s))])
 
 
-def adopt(seat: Seat, claims: Claims, cache: Cache, now_s: float) -> None:
+def adopt(state: ReplicaState, claims: Claims, cache: Cache, now_s: float) -> None:
     """Take what is newer than this gateway's own knowledge."""
-    seat.capacity.adopt(cache.learned)
-    residency = seat.residency
+    state.capacity.adopt(cache.learned)
+    residency = state.residency
     for each in cache.conversations:
         known, since_s = residency.known.get(each.conversation), now_s - each.idle_s
         if known and (known.calls or known.idle_since_s > since_s - _SAME_CALL_S):
             continue
-        resident = residency.start(each.conversation, each.tenant, Head(each.head, each.head_tokens), 0)
+        resident = residency.start(each.conversation, each.tenant, CachedHead(each.head, each.head_tokens), 0)
         resident.rank = each.rank
         residency.finish(
             resident, each.tokens, Outcome(each.sequel, guessed=each.guessed), since_s, each.claim_s
         )
-        claims.watch(seat, resident)
-        seat.last_release_s = max(seat.last_release_s, since_s)
-    residency.evict_down_to(seat.capacity.tokens)
+        claims.watch(state, resident)
+        state.last_release_s = max(state.last_release_s, since_s)
+    residency.evict_down_to(state.capacity.tokens)
 
 
 def _cached(resident: Resident, now_s: float) -> Cached | None:

@@ -24,9 +24,9 @@ class GpuQueue:
 
     def add(self, lease: Lease, tokens: int) -> None:
         """`tokens` are those beyond its head."""
-        demand, lease.send_now = lease.demand, partial(self._send, lease)
-        lane = self._lanes.setdefault((demand.batch, demand.tenant), {})
-        lane[lease] = Resident(lease, demand.tenant, lease.resident.head, tokens)
+        request, lease.send_now = lease.request, partial(self._send, lease)
+        lane = self._lanes.setdefault((request.batch, request.tenant), {})
+        lane[lease] = Resident(lease, request.tenant, lease.resident.head, tokens)
 
     def fill(self, limit_tokens: float) -> None:
         while self._lanes and self._tally.tokens <= limit_tokens:
@@ -46,7 +46,7 @@ class GpuQueue:
             lease.on_sent()
 
     def _dequeue(self, lease: Lease) -> Resident:
-        key, lease.send_now = (lease.demand.batch, lease.demand.tenant), None
+        key, lease.send_now = (lease.request.batch, lease.request.tenant), None
         call = self._lanes[key].pop(lease)
         if not self._lanes[key]:
             del self._lanes[key]

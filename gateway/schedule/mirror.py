@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from msgspec import structs
 
 from gateway.schedule import caches
-from gateway.schedule.demand import Demand, Outcome
 from gateway.schedule.news import Ended, Name, Placed, Prefilled, Refused, Schedule, Timed, Wish
-from gateway.schedule.residency import Head
+from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.residency import CachedHead
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.spans import Span
 from gateway.schedule.ticket import Ticket
@@ -59,11 +59,11 @@ class Mirror(Witness):
             self._tell(Timed(replica, tokens, (now_s - span.start_s, now_s - span.end_s), other_calls))
 
     def state(self) -> Schedule:
-        seats, now_s = self._scheduler.seats, self._clock()
-        most = _MOST_CONVERSATIONS_TOLD // max(1, len(seats))
+        states, now_s = self._scheduler.states, self._clock()
+        most = _MOST_CONVERSATIONS_TOLD // max(1, len(states))
         return Schedule(
             [self._describe(ticket) for ticket in self._names if ticket.is_own],
-            {url: caches.describe(seat, now_s, most) for url, seat in seats.items()},
+            {url: caches.describe(state, now_s, most) for url, state in states.items()},
             self._scheduler.claims.gaps.learned,
         )
 
@@ -96,7 +96,7 @@ class Mirror(Witness):
         self.forget_gateway(gateway, but={call.name for call in state.calls})
         scheduler.claims.gaps.adopt(state.gaps)
         for url, cache in state.caches.items():
-            caches.adopt(scheduler.seat(url), scheduler.claims, cache, self._clock())
+            caches.adopt(scheduler.state(url), scheduler.claims, cache, self._clock())
             scheduler.saw_turn(max((abs(each.rank[1]) for each in cache.conversations), default=0))
         with self._following():
             for call in state.calls:
@@ -112,9 +112,9 @@ class Mirror(Witness):
     def _place(self, news: Placed, is_new: bool) -> Ticket:
         scheduler, now_s, ticket = self._scheduler, self._clock(), self._tickets.get(news.name)
         if ticket is None:
-            demand = Demand(*structs.astuple(news.wish))
-            head = Head(demand.head, min(demand.head_tokens, demand.prompt_tokens))
-            ticket = Ticket(demand, now_s - news.age_s, (demand.batch, news.turn), head, is_own=False)
+            request = SchedulingRequest(*structs.astuple(news.wish))
+            head = CachedHead(request.head, min(request.head_tokens, request.prompt_tokens))
+            ticket = Ticket(request, now_s - news.age_s, (request.batch, news.turn), head, is_own=False)
             self._track(news.name, ticket)
             if is_new:
                 scheduler.note_arrival(ticket)
@@ -131,8 +131,8 @@ class Mirror(Witness):
             self._scheduler.withdraw(ticket)
 
     def _describe(self, ticket: Ticket) -> Placed:
-        demand, replica = ticket.demand, ticket.lease.replica if ticket.lease else None
-        wish = Wish(*(getattr(demand, name) for name in Wish.__struct_fields__))
+        request, replica = ticket.request, ticket.lease.replica if ticket.lease else None
+        wish = Wish(*(getattr(request, name) for name in Wish.__struct_fields__))
         age_s, replicas = self._clock() - ticket.submitted_s, [] if replica else list(ticket.replicas)
         return Placed(self._names[ticket], wish, ticket.rank[1], ticket.in_progress, age_s, replica, replicas)
 

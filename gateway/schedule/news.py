@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gateway.schedule.demand import Outcome, Sequel
+from gateway.schedule.request import Outcome, Sequel
 
 
 class Name(Struct, frozen=True, array_like=True):
@@ -13,7 +13,7 @@ class Name(Struct, frozen=True, array_like=True):
 
 
 class Wish(Struct, array_like=True):
-    """A `Demand`, field for field."""
+    """A `SchedulingRequest`, field for field."""
 
     conversation: str
     prompt_tokens: int

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 
-from gateway.schedule.demand import Outcome
 from gateway.schedule.gpu_queue import GpuQueue
+from gateway.schedule.request import Outcome
 from gateway.schedule.residency import Residency
 from gateway.schedule.ticket import Lease, Ticket
 from gateway.schedule.tiers import NO_REACH, Reach, Tiers
@@ -33,23 +33,23 @@ class Offload:
         """`warm_tokens` are those thought to be in memory, and `prefill_s` is for one token."""
         if not (tiers := self.tiers):
             return NO_REACH
-        demand, head, is_home = ticket.demand, ticket.head, self._url == ticket.demand.warm_on
-        gpu_tokens = self.on_gpu.kept_tokens(demand) if is_home else 0
+        request, head, is_home = ticket.request, ticket.head, self._url == ticket.request.warm_on
+        gpu_tokens = self.on_gpu.kept_tokens(request) if is_home else 0
         if head in self.on_gpu.cached.heads:
             gpu_tokens = max(gpu_tokens, head.tokens)
         # A repeat shows no sign of how long ago its prompt was sent, and mostly comes at once.
-        if self._url in demand.holders and not is_home:
-            gpu_tokens = demand.prompt_tokens
+        if self._url in request.holders and not is_home:
+            gpu_tokens = request.prompt_tokens
         # Whatever else is cached is shared with other conversations, and so in frequent use.
-        sent_tokens = max(demand.warm_tokens, head.tokens) if is_home or tiers.has_disk else 0
+        sent_tokens = max(request.warm_tokens, head.tokens) if is_home or tiers.has_disk else 0
         ram_tokens = max(gpu_tokens, warm_tokens, 0 if tiers.has_disk else sent_tokens)
         reaches = gpu_tokens, ram_tokens, max(ram_tokens, sent_tokens)
-        return Reach(max(1, demand.prompt_tokens), *reaches, *tiers.load_s(prefill_s))
+        return Reach(max(1, request.prompt_tokens), *reaches, *tiers.load_s(prefill_s))
 
     def start(self, ticket: Ticket, lease: Lease, tokens: int) -> None:
         if self.tiers:
             lease.on_gpu = self.on_gpu.start(
-                lease.resident.conversation, ticket.demand.tenant, ticket.head, tokens
+                lease.resident.conversation, ticket.request.tenant, ticket.head, tokens
             )
             if ticket.is_own:
                 self.queue.add(lease, tokens)

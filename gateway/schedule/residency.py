@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 
 # How long after a turn its conversation is expected back.
 _RESTING_S = 120.0
@@ -20,7 +20,7 @@ _REMEMBERED_S = 1800.0
 _REMEMBERED_CONVERSATIONS = 8192
 
 
-class Head(NamedTuple):
+class CachedHead(NamedTuple):
     key: Hashable
     tokens: int
 
@@ -38,7 +38,7 @@ class Zone(Enum):
 class Resident:
     conversation: Hashable
     tenant: str
-    head: Head
+    head: CachedHead
     # Beyond the head.
     tokens: int = 0
     # Of those, the tail that has been evicted. A claim still needs the room for it.
@@ -65,7 +65,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.tokens = self.conversations = 0
-        self.heads: dict[Head, int] = {}
+        self.heads: dict[CachedHead, int] = {}
 
     def add(self, resident: Resident, sign: int = 1, less_tokens: int = 0) -> None:
         before = self.heads.pop(resident.head, 0)
@@ -76,7 +76,7 @@ class Tally:
         )
         self.conversations += sign
 
-    def head_to_add(self, head: Head) -> int:
+    def head_to_add(self, head: CachedHead) -> int:
         return 0 if head in self.heads else head.tokens
 
 
@@ -98,14 +98,14 @@ class Residency:
         self._spare: OrderedDict[Resident, None] = OrderedDict()
         self._resting: OrderedDict[Resident, None] = OrderedDict()
 
-    def kept_tokens(self, demand: Demand) -> int:
+    def kept_tokens(self, request: SchedulingRequest) -> int:
         """What is left of the prompt that the conversation last sent here."""
-        if (resident := self.known.get(demand.conversation)) is None:
-            return 0 if self.knows_all else demand.warm_tokens
+        if (resident := self.known.get(request.conversation)) is None:
+            return 0 if self.knows_all else request.warm_tokens
         kept_tokens = resident.head.tokens + resident.tokens - resident.lost_tokens
-        return 0 if resident.zone is Zone.EVICTED else min(demand.warm_tokens, kept_tokens)
+        return 0 if resident.zone is Zone.EVICTED else min(request.warm_tokens, kept_tokens)
 
-    def start(self, conversation: Hashable, tenant: str, head: Head, tokens: int) -> Resident:
+    def start(self, conversation: Hashable, tenant: str, head: CachedHead, tokens: int) -> Resident:
         resident = self.known.setdefault(conversation, Resident(conversation, tenant, head))
         with self._changing(resident):
             # Calls of one conversation at the same time are branches, and share most of their prompts.

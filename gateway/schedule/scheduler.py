@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from gateway.schedule.claims import Claims
 from gateway.schedule.cost import Costs
-from gateway.schedule.demand import Demand, Outcome, Sequel
-from gateway.schedule.line import Line
-from gateway.schedule.residency import Head
+from gateway.schedule.replica_state import ReplicaState
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
+from gateway.schedule.residency import CachedHead
 from gateway.schedule.rules import Rules
-from gateway.schedule.seat import Seat
 from gateway.schedule.ticket import Lease, Ticket
 from gateway.schedule.tiers import Tiers
+from gateway.schedule.wait_queue import WaitQueue
 from gateway.schedule.witness import Witness
 
 _LEAST_WEIGHT = 0.01
@@ -43,11 +43,11 @@ class Scheduler:
         self.witness = Witness()
         self.costs = Costs(lambda *sample: self.witness.timed(*sample))
         self._tenant_tokens: Counter[str] = Counter()
-        self.seats: dict[str, Seat] = {}
-        self._line, self.claims = Line(self._tenant_tokens), Claims()
-        self.rules = Rules(self.seats, self._line, self._tenant_tokens)
+        self.states: dict[str, ReplicaState] = {}
+        self._queue, self.claims = WaitQueue(self._tenant_tokens), Claims()
+        self.rules = Rules(self.states, self._queue, self._tenant_tokens)
         self._turns = 0
-        # When to offer each replica to the line again.
+        # When to offer each replica to the queue again.
         self._offers_s: dict[str, float] = {}
 
     def set_replica(
@@ -59,61 +59,61 @@ class Scheduler:
         tiers: Tiers | None = None,
     ) -> None:
         """`kv_tokens` is what it keeps in memory: the size of its GPU's cache, or of a larger RAM tier."""
-        seat = self.seat(url)
-        seat.offload.tiers = tiers
-        seat.capacity.report(kv_tokens)
-        seat.accepts_new, seat.weight = accepts_new, max(_LEAST_WEIGHT, weight)
-        self._offer(seat)
+        state = self.state(url)
+        state.offload.tiers = tiers
+        state.capacity.report(kv_tokens)
+        state.accepts_new, state.weight = accepts_new, max(_LEAST_WEIGHT, weight)
+        self._offer(state)
 
     def forget_replica(self, url: str) -> None:
         """Its cache is gone. Its leases may still be released, and waiting calls avoid it until it is set."""
-        if seat := self.seats.pop(url, None):
-            for resident in list(seat.residency.actives):
-                seat.residency.unclaim(resident)
+        if state := self.states.pop(url, None):
+            for resident in list(state.residency.actives):
+                state.residency.unclaim(resident)
         self._offers_s.pop(url, None)
 
     def note_restart(self, url: str) -> None:
         self.forget_replica(url)
-        seat = self.seat(url)
-        seat.residency.knows_all = seat.offload.on_gpu.knows_all = True
+        state = self.state(url)
+        state.residency.knows_all = state.offload.on_gpu.knows_all = True
 
     def prune(self, members: Collection[str], now_s: float) -> None:
         """Forget the replicas that have left the fleet, unless another gateway still uses them."""
-        for url in {*self.seats, *self.costs}.difference(members):
-            seat = self.seats.get(url)
-            if not seat or not (seat.running_calls or seat.last_call_s > now_s - _UNUSED_S):
+        for url in {*self.states, *self.costs}.difference(members):
+            state = self.states.get(url)
+            if not state or not (state.running_calls or state.last_call_s > now_s - _UNUSED_S):
                 self.forget_replica(url)
                 self.costs.pop(url, None)
 
-    def submit(self, demand: Demand, replicas: Collection[str], now_s: float) -> Ticket:
+    def submit(self, request: SchedulingRequest, replicas: Collection[str], now_s: float) -> Ticket:
         # While calls wait, the room that a lapse makes is theirs first.
-        if not self._line:
+        if not self._queue:
             self._lapse_claims(now_s)
-        self._line.reorder()
-        home = self.seat(demand.warm_on) if demand.warm_on and demand.warm_on in replicas else None
-        head = Head(demand.head, min(demand.head_tokens, demand.prompt_tokens))
-        ticket = Ticket(demand, now_s, (demand.batch, self._next_turn()), head)
+        self._queue.reorder()
+        home = self.state(request.warm_on) if request.warm_on and request.warm_on in replicas else None
+        head = CachedHead(request.head, min(request.head_tokens, request.prompt_tokens))
+        ticket = Ticket(request, now_s, (request.batch, self._next_turn()), head)
         if home:
             self._welcome_back(ticket, home)
-        if seat := self.rules.place(ticket, home, lambda: map(self.seat, replicas), now_s):
-            self._admit(ticket, seat, now_s)
+        if state := self.rules.place(ticket, home, lambda: map(self.state, replicas), now_s):
+            self._admit(ticket, state, now_s)
         else:
-            self._leave_home(demand)
+            self._leave_home(request)
             self._enqueue(ticket, replicas)
         return ticket
 
     def advance(self, now_s: float) -> list[Ticket]:
         """The waiting tickets that have just been admitted or refused."""
         self._lapse_claims(now_s)
-        self._line.reorder()
+        self._queue.reorder()
         decided = []
-        while (oldest := next(iter(self._line), None)) and oldest.submitted_s + self.max_wait_s <= now_s:
-            self._line.remove(oldest)
+        while (oldest := next(iter(self._queue), None)) and oldest.submitted_s + self.max_wait_s <= now_s:
+            self._queue.remove(oldest)
             self._end_wait(oldest, now_s)
             decided.append(oldest)
         while due := [url for url, at_s in self._offers_s.items() if at_s <= now_s]:
             for url in due:
-                decided += self._fill(self.seats[url], now_s)
+                decided += self._fill(self.states[url], now_s)
         return decided
 
     def would_decide(self, now_s: float) -> bool:
@@ -122,63 +122,63 @@ class Scheduler:
         Each gateway looks when one alone would, or it would later let a call into room that is only passing.
         """
         self._lapse_claims(now_s)
-        self._line.reorder()
+        self._queue.reorder()
         for url in [url for url, at_s in self._offers_s.items() if at_s <= now_s]:
-            self._offers_s[url] = self.rules.next_for(self.seats[url])[1]
+            self._offers_s[url] = self.rules.next_for(self.states[url])[1]
         return (due_s := self.next_due_s) is not None and due_s <= now_s
 
     @property
     def next_due_s(self) -> float | None:
         """None while no call waits. It may lie in the past."""
-        if not (oldest := next(iter(self._line), None)):
+        if not (oldest := next(iter(self._queue), None)):
             return None
         due_s = min(oldest.submitted_s + self.max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
         return max(oldest.submitted_s, due_s)
 
     def withdraw(self, ticket: Ticket, now_s: float | None = None) -> None:
         """For a client that left. If the ticket was admitted meanwhile, its lease is released."""
-        if ticket in self._line:
-            self._line.remove(ticket)
+        if ticket in self._queue:
+            self._queue.remove(ticket)
             self._offer_roomy(ticket.replicas)
             self.witness.ended(ticket, Outcome(), 0.0)
         elif ticket.lease:
             ticket.lease.release(ticket.submitted_s if now_s is None else now_s, Outcome())
 
     def redirect(self, ticket: Ticket, replicas: Collection[str]) -> None:
-        """Change where a waiting ticket may go. It keeps its place in the line."""
-        if ticket in self._line:
-            self._line.redirect(ticket, frozenset(replicas))
+        """Change where a waiting ticket may go. It keeps its place in the queue."""
+        if ticket in self._queue:
+            self._queue.redirect(ticket, frozenset(replicas))
             self._offer_roomy(ticket.replicas)
             self.witness.placed(ticket)
 
     def note_arrival(self, ticket: Ticket) -> None:
         """Learn from a call that has come to another gateway."""
-        if not self._line:
+        if not self._queue:
             self._lapse_claims(ticket.submitted_s)
-        if home := self.seats.get(ticket.demand.warm_on or ""):
+        if home := self.states.get(ticket.request.warm_on or ""):
             self._welcome_back(ticket, home)
 
     def put(self, ticket: Ticket, turn: int, where: str | frozenset[str], now_s: float) -> None:
         """Do as another gateway has decided: start a call on a replica, or have it wait for any of a set."""
         self.saw_turn(abs(turn))
-        if ticket in self._line and not isinstance(where, str):
+        if ticket in self._queue and not isinstance(where, str):
             self.redirect(ticket, where)
             return
-        if ticket in self._line:
+        if ticket in self._queue:
             self._lapse_claims(now_s)
-            self._line.remove(ticket)
-        ticket.rank = (ticket.demand.batch, turn)
+            self._queue.remove(ticket)
+        ticket.rank = (ticket.request.batch, turn)
         if isinstance(where, str):
-            self._admit(ticket, self.seat(where), now_s)
+            self._admit(ticket, self.state(where), now_s)
         else:
-            self._leave_home(ticket.demand)
+            self._leave_home(ticket.request)
             ticket.replicas = where
-            self._line.add(ticket)
+            self._queue.add(ticket)
         self._offer_roomy(ticket.replicas)
 
     def refuse(self, ticket: Ticket) -> None:
-        if ticket in self._line:
-            self._line.remove(ticket)
+        if ticket in self._queue:
+            self._queue.remove(ticket)
             self._refuse(ticket)
             self._offer_roomy(ticket.replicas)
 
@@ -187,124 +187,126 @@ class Scheduler:
 
     def is_idle(self, url: str) -> bool:
         """Whether no gateway has a call there, or one that waits."""
-        return not self._line and not (url in self.seats and self.seats[url].running_calls)
+        return not self._queue and not (url in self.states and self.states[url].running_calls)
 
     @property
     def waiting_calls(self) -> int:
-        """This gateway's own, in the line."""
-        return self._line.own_calls
+        """This gateway's own, in the queue."""
+        return self._queue.own_calls
 
     @property
     def queued_calls(self) -> int:
         """Those that have a replica, and wait for its GPU."""
-        return sum(len(seat.offload.queue) for seat in self.seats.values())
+        return sum(len(state.offload.queue) for state in self.states.values())
 
     def load(self, url: str, now_s: float) -> Load:
-        if (seat := self.seats.get(url)) is None:
+        if (state := self.states.get(url)) is None:
             return Load()
         self._lapse_claims(now_s)
         return Load(
-            seat.own_calls - len(seat.offload.queue),
-            seat.backlog.tokens,
-            self._line.own_calls_from(url) + len(seat.offload.queue),
-            seat.residency.active.tokens,
-            *seat.residency.expected_back(now_s),
+            state.own_calls - len(state.offload.queue),
+            state.backlog.tokens,
+            self._queue.own_calls_from(url) + len(state.offload.queue),
+            state.residency.active.tokens,
+            *state.residency.expected_back(now_s),
         )
 
-    def seat(self, url: str) -> Seat:
-        if url not in self.seats:
-            self.seats[url] = Seat(url, self.costs[url], self._tenant_tokens)
-        return self.seats[url]
+    def state(self, url: str) -> ReplicaState:
+        if url not in self.states:
+            self.states[url] = ReplicaState(url, self.costs[url], self._tenant_tokens)
+        return self.states[url]
 
     def _next_turn(self) -> int:
         self._turns += 1
         return self._turns
 
-    def _welcome_back(self, ticket: Ticket, home: Seat) -> None:
-        demand, resident = ticket.demand, home.resident(ticket.demand)
+    def _welcome_back(self, ticket: Ticket, home: ReplicaState) -> None:
+        request, resident = ticket.request, home.resident(ticket.request)
         if resident and not resident.calls and self.claims.came_back(home, resident, ticket.submitted_s):
-            ticket.in_progress, ticket.rank = True, (demand.batch, resident.rank[1])
-            if resident.sequel is Sequel.ROUND and 0 < demand.warm_tokens <= demand.prompt_tokens:
-                home.capacity.saw_round(demand.prompt_tokens - demand.warm_tokens)
+            ticket.in_progress, ticket.rank = True, (request.batch, resident.rank[1])
+            if resident.sequel is Sequel.ROUND and 0 < request.warm_tokens <= request.prompt_tokens:
+                home.capacity.saw_round(request.prompt_tokens - request.warm_tokens)
 
     def _enqueue(self, ticket: Ticket, replicas: Collection[str]) -> None:
-        line = self._line
+        queue = self._queue
         # One tenant's flood must not shut the others out.
-        over_share = line.by_tenant[ticket.demand.tenant] * len(line.by_tenant) >= len(line)
-        if not replicas or len(line) >= self._max_waiting_calls * (1 if over_share else 2):
+        over_share = queue.by_tenant[ticket.request.tenant] * len(queue.by_tenant) >= len(queue)
+        if not replicas or len(queue) >= self._max_waiting_calls * (1 if over_share else 2):
             self._refuse(ticket)
         else:
             ticket.replicas = frozenset(replicas)
-            line.add(ticket)
+            queue.add(ticket)
             self._offer_roomy(ticket.replicas)
             self.witness.placed(ticket)
 
-    def _fill(self, seat: Seat, now_s: float) -> Iterator[Ticket]:
+    def _fill(self, state: ReplicaState, now_s: float) -> Iterator[Ticket]:
         while True:
-            ticket, at_s = self.rules.next_for(seat)
+            ticket, at_s = self.rules.next_for(state)
             if ticket is None or at_s > now_s:
-                self._offers_s[seat.url] = at_s
+                self._offers_s[state.url] = at_s
                 return
-            self._line.remove(ticket)
-            self._admit(ticket if at_s == -math.inf else self._promoted(ticket), seat, now_s)
+            self._queue.remove(ticket)
+            self._admit(ticket if at_s == -math.inf else self._promoted(ticket), state, now_s)
             self._offer_roomy(ticket.replicas)
             yield ticket
 
     def _end_wait(self, ticket: Ticket, now_s: float) -> None:
-        if seat := self.rules.last_resort(ticket):
-            self._admit(self._promoted(ticket), seat, now_s)
+        if state := self.rules.last_resort(ticket):
+            self._admit(self._promoted(ticket), state, now_s)
         else:
             self._refuse(ticket)
         self._offer_roomy(ticket.replicas)
 
     def _promoted(self, ticket: Ticket) -> Ticket:
         """A call let in without room outranks those before it, or it would yield again at its next round."""
-        ticket.rank = (ticket.demand.batch, -self._next_turn())
+        ticket.rank = (ticket.request.batch, -self._next_turn())
         return ticket
 
     def _refuse(self, ticket: Ticket) -> None:
         ticket.retry_after_s = max(1.0, self.max_wait_s / 4)
         self.witness.refused(ticket)
 
-    def _admit(self, ticket: Ticket, seat: Seat, now_s: float) -> None:
-        if seat.url != ticket.demand.warm_on:
-            self._leave_home(ticket.demand, for_good=True)
-        ticket.lease = seat.start(ticket, now_s, partial(self._release, seat, ticket))
+    def _admit(self, ticket: Ticket, state: ReplicaState, now_s: float) -> None:
+        if state.url != ticket.request.warm_on:
+            self._leave_home(ticket.request, for_good=True)
+        ticket.lease = state.start(ticket, now_s, partial(self._release, state, ticket))
         ticket.lease.on_prefilled = partial(self.witness.prefilled, ticket)
         self.witness.placed(ticket)
 
-    def _leave_home(self, demand: Demand, for_good: bool = False) -> None:
-        home = self.seats.get(demand.warm_on or "")
-        if home and (resident := home.resident(demand)):
+    def _leave_home(self, request: SchedulingRequest, for_good: bool = False) -> None:
+        home = self.states.get(request.warm_on or "")
+        if home and (resident := home.resident(request)):
             home.residency.unclaim(resident)
             if for_good and not resident.calls:
                 resident.sequel = Sequel.NOTHING
             self._offer(home)
 
-    def _release(self, seat: Seat, ticket: Ticket, lease: Lease, now_s: float, outcome: Outcome) -> None:
+    def _release(
+        self, state: ReplicaState, ticket: Ticket, lease: Lease, now_s: float, outcome: Outcome
+    ) -> None:
         head, claim_s = lease.resident.head, 0.0
-        if outcome.sequel is Sequel.ROUND and self.seats.get(seat.url) is seat:
-            tokens = lease.demand.prompt_tokens - head.tokens
-            claim_s = self.claims.length_s(seat, head, tokens) if ticket.is_own else ticket.claim_s
-        seat.own_calls -= ticket.is_own
-        seat.finish(lease, now_s, outcome, claim_s)
-        self.claims.watch(seat, lease.resident)
-        self._offer(seat)
+        if outcome.sequel is Sequel.ROUND and self.states.get(state.url) is state:
+            tokens = lease.request.prompt_tokens - head.tokens
+            claim_s = self.claims.length_s(state, head, tokens) if ticket.is_own else ticket.claim_s
+        state.own_calls -= ticket.is_own
+        state.finish(lease, now_s, outcome, claim_s)
+        self.claims.watch(state, lease.resident)
+        self._offer(state)
         self.witness.ended(ticket, outcome, claim_s)
 
     def _lapse_claims(self, now_s: float) -> None:
-        for seat in self.claims.lapse(now_s):
-            self._offer(seat)
+        for state in self.claims.lapse(now_s):
+            self._offer(state)
 
-    def _offer(self, seat: Seat) -> None:
-        if self._line and seat.url in self.seats:
-            self._offers_s[seat.url] = -math.inf
+    def _offer(self, state: ReplicaState) -> None:
+        if self._queue and state.url in self.states:
+            self._offers_s[state.url] = -math.inf
 
     def _offer_roomy(self, replicas: frozenset[str]) -> None:
-        """The line has changed. Its first may fit where another did not, and idle replicas need timers."""
-        if first := self._line.first_of(replicas):
-            for url, seat in self.seats.items():
-                untimed = not seat.running_calls and self._offers_s.get(url, math.inf) == math.inf
-                roomy = seat.may_have_room(first) and seat.shortfall_tokens(first) <= 0
+        """The queue has changed. Its first may fit where another did not, and idle replicas need timers."""
+        if first := self._queue.first_of(replicas):
+            for url, state in self.states.items():
+                untimed = not state.running_calls and self._offers_s.get(url, math.inf) == math.inf
+                roomy = state.may_have_room(first) and state.shortfall_tokens(first) <= 0
                 if url in replicas and (untimed or roomy):
-                    self._offer(seat)
+                    self._offer(state)

@@ -1,10 +1,10 @@
-"""A call's place with the scheduler: first in the line, then on a replica."""
+"""A call's place with the scheduler: first in the queue, then on a replica."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from gateway.schedule.demand import Demand, Outcome
-from gateway.schedule.residency import Head, Resident
+from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.residency import CachedHead, Resident
 from gateway.schedule.tiers import NO_REACH, Reach
 
 
@@ -28,7 +28,7 @@ class Lease:
     replica: str
     # Those that were already running there.
     other_calls: int
-    demand: Demand
+    request: SchedulingRequest
     resident: Resident
     # What the cache was thought to hold of the prompt, and whether the response can put that to the test.
     expected_tokens: int
@@ -65,11 +65,11 @@ class Lease:
 class Ticket:
     """Waits until it has either a lease or, if it was refused, a time after which to try again."""
 
-    demand: Demand
+    request: SchedulingRequest
     submitted_s: float
     # Whether it is batch work, and the order in which turns began. The lowest goes first.
     rank: tuple[bool, int]
-    head: Head
+    head: CachedHead
     # Whether it goes on with a turn.
     in_progress: bool = False
     # Where it may go, while it waits.
@@ -82,4 +82,4 @@ class Ticket:
 
     @property
     def own_tokens(self) -> int:
-        return self.demand.prompt_tokens - self.head.tokens
+        return self.request.prompt_tokens - self.head.tokens

@@ -170,7 +170,7 @@ class Archive:
         )
         head = _Head(response["instructions"], response["tools"], list(items[:start]))
         body = {name: value for name, value in response.items() if name not in _Head.__struct_encode_fields__}
-        kept = responses.Kept(msgspec.json.encode(body), msgspec.json.encode(head), items[start:])
+        kept = responses.StoredResponse(msgspec.json.encode(body), msgspec.json.encode(head), items[start:])
         return responses.save(
             self._database, tenant, response["id"], kept, began_s, time.time() + self._keep_s
         )

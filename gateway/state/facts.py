@@ -7,7 +7,7 @@ from sqlalchemy import Column, Connection, Float, LargeBinary, Table, Text, sele
 
 from gateway.ledger.write.forgotten import is_forgotten
 from gateway.store.disk import has_room_for_text
-from gateway.store.executor import Errands
+from gateway.store.executor import StoreExecutor
 from gateway.store.quota import stored_bytes
 from gateway.store.sql import insert
 from gateway.store.tables import metadata
@@ -28,14 +28,14 @@ _ABSENT_S = 10.0
 
 
 class Facts:
-    def __init__(self, errands: Errands, max_bytes: int) -> None:
-        self._errands = errands
+    def __init__(self, executor: StoreExecutor, max_bytes: int) -> None:
+        self._executor = executor
         self._known: LRUCache[bytes, bytes] = LRUCache(max_bytes, lambda value: 300 + len(value))
         self._absent: TTLCache[bytes, bool] = TTLCache(10_000, _ABSENT_S)
 
     async def get(self, key: bytes) -> bytes | None:
         if key not in self._known and key not in self._absent:
-            value = await self._errands.read(lambda connection: _stored(connection, key))
+            value = await self._executor.read(lambda connection: _stored(connection, key))
             if value is None:
                 self._absent[key] = True
             elif key not in self._known:
@@ -63,7 +63,7 @@ class Facts:
         def read(connection: Connection) -> bool:
             return stored_bytes(connection, tenant) >= quota_bytes or not has_room_for_text(connection, 0)
 
-        return bool(await self._errands.read(read))
+        return bool(await self._executor.read(read))
 
     async def put(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
         """`began_s` is when the call that gave the value began."""
@@ -78,7 +78,7 @@ class Facts:
                 .on_conflict_do_update(index_elements=["key"], set_=row)
             )
 
-        await self._errands.write(write)
+        await self._executor.write(write)
 
     async def settle(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
         """Use a value only once it is stored, and only if no other was stored first."""
@@ -90,7 +90,7 @@ class Facts:
             connection.execute(insert(connection, facts).values(row).on_conflict_do_nothing())
             return _stored(connection, key)
 
-        if (winner := await self._errands.write(write)) is not None:
+        if (winner := await self._executor.write(write)) is not None:
             self.hold(key, winner)
 
 

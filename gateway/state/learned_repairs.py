@@ -5,15 +5,15 @@ from collections import deque
 
 import msgspec
 
-from gateway.conversation.trail import link
+from gateway.conversation.prefix_keys import link
 from gateway.peers.peers import Peers
+from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.stabilise import Shared, Stable, has_new_stamps, has_new_tools
-from gateway.prompt.sketch import Sketch
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.summary import Written
 from gateway.state.facts import Facts
-from gateway.tasks import Chores
+from gateway.tasks import TaskSet
 
 _RETOLD = 256
 
@@ -24,15 +24,15 @@ class Learned(msgspec.Struct, array_like=True):
     value: bytes | None
 
 
-class Lessons:
-    def __init__(self, facts: Facts, chores: Chores, peers: Peers) -> None:
-        self._facts, self._chores, self._peers = facts, chores, peers
+class LearnedRepairs:
+    def __init__(self, facts: Facts, tasks: TaskSet, peers: Peers) -> None:
+        self._facts, self._tasks, self._peers = facts, tasks, peers
         self._recent: deque[bytes] = deque(maxlen=_RETOLD)
         # Its own too: if two gateways learn at once, all must end with the same value.
         peers.on(Learned, self._hear, own_too=True)
         peers.on_meeting.append(self._retell)
 
-    async def shared(self, transcript: Transcript, previous: Sketch | None) -> Shared:
+    async def shared(self, transcript: Transcript, previous: PromptFingerprint | None) -> Shared:
         """Only what this call may adopt is looked up."""
         order = await self._facts.get(_tools_key(transcript)) if has_new_tools(transcript, previous) else None
         if not has_new_stamps(transcript, previous):
@@ -50,7 +50,9 @@ class Lessons:
         if tools and stable.edits.tools_reordered and not self._facts.holds(key := _tools_key(transcript)):
             self._share(tenant, key, tools.order)
 
-    async def written(self, transcript: Transcript, policy: Policy, previous: Sketch | None) -> Written:
+    async def written(
+        self, transcript: Transcript, policy: Policy, previous: PromptFingerprint | None
+    ) -> Written:
         if previous is None or not policy.summary_model:
             return Written()
         texts = {}
@@ -67,7 +69,7 @@ class Lessons:
 
     def _share(self, tenant: str, key: bytes, value: bytes) -> None:
         self._facts.hold(key, value)
-        self._chores.start(self._facts.put(tenant, key, value, time.time()))
+        self._tasks.start(self._facts.put(tenant, key, value, time.time()))
         self._recent.append(key)
         self._peers.tell(Learned(key, value))
 
@@ -89,8 +91,8 @@ def summary_key(transcript: Transcript, policy: Policy, covered: int) -> bytes:
 
 def _tools_key(transcript: Transcript) -> bytes:
     tools = transcript.head.tools
-    return link(transcript.trail.seed, b"tools" + (tools.digest if tools else b""))
+    return link(transcript.prefix_keys.seed, b"tools" + (tools.digest if tools else b""))
 
 
 def _clocks_key(transcript: Transcript) -> bytes:
-    return link(transcript.trail.seed, b"clocks" + transcript.instructions.skeleton)
+    return link(transcript.prefix_keys.seed, b"clocks" + transcript.instructions.skeleton)

@@ -50,7 +50,7 @@ _MARGIN_S = 600
 _KEYS_PER_SEARCH = 200
 
 
-class Kept(NamedTuple):
+class StoredResponse(NamedTuple):
     body: bytes
     # Stored once for a conversation's responses that have the same.
     head: bytes
@@ -58,7 +58,7 @@ class Kept(NamedTuple):
 
 
 def save(
-    database: Engine, tenant: str, response_id: str, kept: Kept, began_s: float, expires_s: float
+    database: Engine, tenant: str, response_id: str, kept: StoredResponse, began_s: float, expires_s: float
 ) -> bool:
     """False if the tenant has been forgotten since the call began."""
     keys = list(accumulate(kept.items, _link, initial=sha256(tenant.encode()).digest()))[1:]
@@ -80,14 +80,14 @@ def save(
     return True
 
 
-def load(database: Engine, tenant: str, response_id: str, with_items: bool) -> Kept | None:
+def load(database: Engine, tenant: str, response_id: str, with_items: bool) -> StoredResponse | None:
     if not _ID.fullmatch(response_id):
         return None
     with snapshot(database) as connection:
         query = select(responses, parts.c.content).join(parts, parts.c.key == responses.c.head)
         row = connection.execute(query.where(responses.c.id == response_id, *_live(tenant))).first()
         if row is None or not with_items:
-            return Kept(row.body, row.content) if row else None
+            return StoredResponse(row.body, row.content) if row else None
         query = select(parts).where(parts.c.key.in_(select(_line(row.input).c.key)))
         found = {part.key: part for part in connection.execute(query)}
     runs, key = [], row.input
@@ -97,7 +97,7 @@ def load(database: Engine, tenant: str, response_id: str, with_items: bool) -> K
             return None
         runs.append(msgspec.json.decode(found[key].content, type=list[Raw]))
         key = found[key].parent
-    return Kept(row.body, row.content, [item for run in reversed(runs) for item in run])
+    return StoredResponse(row.body, row.content, [item for run in reversed(runs) for item in run])
 
 
 def bodies(database: Engine, tenant: str, response_ids: Collection[str]) -> dict[str, bytes]:

@@ -20,11 +20,11 @@ from sqlalchemy import (
     select,
 )
 
-from gateway.conversation.trail import Trail
-from gateway.conversation.tree import Visit
+from gateway.conversation.prefix_keys import PrefixKeys
+from gateway.conversation.tree import CallNode
 from gateway.ledger.write.forgotten import forgotten_until
 from gateway.misses.trace import Trace
-from gateway.store.executor import Errands
+from gateway.store.executor import StoreExecutor
 from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import metadata
 
@@ -60,23 +60,23 @@ _ANCESTORS = 32
 @dataclass(frozen=True, slots=True)
 class Row:
     tenant: str
-    visit: Visit
+    call_node: CallNode
     trace: Trace
     request: bytes
     answered: bytes | None = None
     response: bytes | None = None
-    # The visit before its parent, which no retry or regenerated answer goes back to.
+    # The call before its parent, which no retry or regenerated answer goes back to.
     replaces: str | None = None
 
 
-class StoredVisits:
-    def __init__(self, errands: Errands) -> None:
-        self._errands = errands
+class StoredCalls:
+    def __init__(self, executor: StoreExecutor) -> None:
+        self._executor = executor
         self._waiting: dict[str, Row] = {}
         self._has_work = asyncio.Event()
 
     def save(self, row: Row) -> None:
-        self._waiting[row.visit.id] = row
+        self._waiting[row.call_node.id] = row
         if len(self._waiting) > _MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
         self._has_work.set()
@@ -92,45 +92,45 @@ class StoredVisits:
 
     async def flush(self) -> bool:
         rows = self.unwritten
-        if rows and not await self._errands.write(partial(_write, rows)):
+        if rows and not await self._executor.write(partial(_write, rows)):
             return False
         for row in rows:
-            if self._waiting.get(row.visit.id) is row:
-                del self._waiting[row.visit.id]
+            if self._waiting.get(row.call_node.id) is row:
+                del self._waiting[row.call_node.id]
         if not self._waiting:
             self._has_work.clear()
         return True
 
-    async def find(self, trail: Trail) -> list[tuple[Visit, list[bytes]]]:
-        """Visits that this call may continue, oldest first, each with its keys in the tree."""
+    async def find(self, prefix_keys: PrefixKeys) -> list[tuple[CallNode, list[bytes]]]:
+        """Calls that this one may continue, oldest first, each with its keys in the tree."""
 
-        def read(connection: Connection) -> list[tuple[Visit, list[bytes]]]:
-            earlier = [*trail.predecessors[:1], *trail.ancestors[-_ANCESTORS:]]
-            answered = _found(connection, visits.c.answered == trail.answered)
+        def read(connection: Connection) -> list[tuple[CallNode, list[bytes]]]:
+            earlier = [*prefix_keys.predecessors[:1], *prefix_keys.ancestors[-_ANCESTORS:]]
+            answered = _found(connection, visits.c.answered == prefix_keys.answered)
             return answered or _found(connection, visits.c.request.in_(earlier))
 
-        return await self._errands.read(read) or []
+        return await self._executor.read(read) or []
 
-    async def trace(self, visit_id: str) -> Trace | None:
-        return await self._trace(visits.c.id == visit_id)
+    async def trace(self, node_id: str) -> Trace | None:
+        return await self._trace(visits.c.id == node_id)
 
     async def trace_of_response(self, response: bytes) -> Trace | None:
         return await self._trace(visits.c.response == response)
 
     async def _trace(self, which: ColumnElement[bool]) -> Trace | None:
-        packed = await self._errands.read(
+        packed = await self._executor.read(
             lambda connection: connection.scalar(select(visits.c.trace).where(which))
         )
         return _unpacked(packed, Trace) if packed else None
 
 
-def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[Visit, list[bytes]]]:
+def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[CallNode, list[bytes]]]:
     query = select(visits.c.visit, visits.c.open, visits.c.request, visits.c.answered).where(which)
     found = []
     for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_FOUND)):
-        if visit := _unpacked(row.visit, Visit):
-            visit.open = row.open
-            found.append((visit, [key for key in (row.request, row.answered) if key]))
+        if call_node := _unpacked(row.visit, CallNode):
+            call_node.open = row.open
+            found.append((call_node, [key for key in (row.request, row.answered) if key]))
     return found[::-1]
 
 
@@ -146,9 +146,9 @@ def _write(rows: Sequence[Row], connection: Connection) -> bool:
     # Gateways write each other's rows, in no common order, and could deadlock.
     lock_out_others(connection, "visits")
     until_s = forgotten_until(connection, (row.tenant for row in rows))
-    rows = [row for row in rows if row.visit.at_s > until_s.get(row.tenant, -1)]
+    rows = [row for row in rows if row.call_node.at_s > until_s.get(row.tenant, -1)]
     put(connection, visits, map(_values, rows), keeping=("tenant", "request", "open", "expires_s"))
-    if parents := [row.visit.parent for row in rows if row.visit.parent]:
+    if parents := [row.call_node.parent for row in rows if row.call_node.parent]:
         connection.execute(_CLOSE, {"named": parents})
     if replaced := [row.replaces for row in rows if row.replaces]:
         connection.execute(_DELETE, {"named": replaced})
@@ -156,6 +156,14 @@ def _write(rows: Sequence[Row], connection: Connection) -> bool:
 
 
 def _values(row: Row) -> tuple[object, ...]:
-    visit, pack = row.visit, msgspec.msgpack.encode
+    call_node, pack = row.call_node, msgspec.msgpack.encode
     keys = row.request, row.answered, row.response
-    return visit.id, row.tenant, *keys, visit.open, pack(visit), pack(row.trace), visit.at_s + _KEEP_S
+    return (
+        call_node.id,
+        row.tenant,
+        *keys,
+        call_node.open,
+        pack(call_node),
+        pack(row.trace),
+        call_node.at_s + _KEEP_S,
+    )

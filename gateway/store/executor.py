@@ -22,7 +22,7 @@ _READ_TIMEOUT_S = 1.0
 _REST_S = 3.0
 
 
-class Errands:
+class StoreExecutor:
     """Each gives None if the store failed."""
 
     def __init__(self, database: Engine) -> None:

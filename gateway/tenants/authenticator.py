@@ -8,7 +8,7 @@ from gateway.config.keys import KEYLESS, Caller
 from gateway.config.origins import is_cross_origin, is_own_host
 from gateway.config.settings import Settings
 from gateway.protocol.errors import ApiError
-from gateway.tenants.key_store import Keyring
+from gateway.tenants.key_store import KeyStore
 
 _OPEN_PATHS = ("/health", "/ready")
 _READS = ("GET", "HEAD")
@@ -20,19 +20,19 @@ class Verdict(NamedTuple):
     refusal: ApiError | None = None
 
 
-class Gate:
-    def __init__(self, settings: Settings, keyring: Keyring) -> None:
-        self._settings, self._keyring = settings, keyring
+class Authenticator:
+    def __init__(self, settings: Settings, key_store: KeyStore) -> None:
+        self._settings, self._key_store = settings, key_store
 
     def judge(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
-        verdict = (self._by_key if self._keyring.required else self._by_origin)(method, path, headers)
+        verdict = (self._by_key if self._key_store.required else self._by_origin)(method, path, headers)
         return Verdict(verdict.caller) if path in _OPEN_PATHS else verdict
 
     def _by_key(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
         # A browser adds Basic credentials by itself, whichever page asks, so they may only read.
         browsable = method in _READS and (_under("/console", path) or _under("/admin", path))
         keys = list(_keys(headers, basic=browsable))
-        caller = next(filter(None, map(self._keyring.caller, keys)), None)
+        caller = next(filter(None, map(self._key_store.caller, keys)), None)
         if caller and (caller.admin or _is_for_clients(path)):
             return Verdict(caller)
         needs_admin = "This needs an admin key."
@@ -62,7 +62,7 @@ class Gate:
         if is_cross_origin(headers) and not (follows_link and _under("/console", path)):
             message = "Without keys, the gateway does not answer web pages of other origins."
             return Verdict(None, ApiError(403, message, code="origin_not_allowed"))
-        return Verdict(self._keyring.with_nonce(KEYLESS))
+        return Verdict(self._key_store.with_nonce(KEYLESS))
 
 
 def _is_for_clients(path: str) -> bool:

@@ -26,7 +26,7 @@ class _Unreadable(Exception):
     pass
 
 
-class Keyring:
+class KeyStore:
     """Raises `SettingsError` if a source cannot be read, or if the gateway would be open by accident."""
 
     def __init__(self, settings: Settings, store: Store) -> None:

@@ -105,7 +105,7 @@ def _refuse_for_longest(*waits: tuple[float, str, int, str]) -> None:
         )
 
 
-class Ticket:
+class Reservation:
     """One admitted call's slot, and the tokens set aside for it."""
 
     def __init__(self, account: _Account) -> None:
@@ -139,7 +139,7 @@ class Limiter:
         # For the other gateways.
         self.tell: Callable[[Spent], None] = lambda _: None
 
-    def admit(self, tenant: str, now_s: float, silent: Collection[str] = ()) -> Ticket:
+    def admit(self, tenant: str, now_s: float, silent: Collection[str] = ()) -> Reservation:
         """Raises 429, which costs the tenant nothing. The ticket must be closed.
 
         Calls at `silent` gateways may have ended, and refuse nobody.
@@ -147,7 +147,7 @@ class Limiter:
         account = self._account(tenant, now_s)
         account.check(now_s, silent)
         account.spend(now_s, requests=1, calls=1)
-        return Ticket(account)
+        return Reservation(account)
 
     def limits(self, tenant: str, now_s: float) -> bool:
         return self._account(tenant, now_s).is_limited

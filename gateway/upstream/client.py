@@ -12,7 +12,7 @@ from gateway.protocol.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnrea
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.providers.wire import Providers
-from gateway.upstream.replicas.hang_detector import Flight, Pulse
+from gateway.upstream.replicas.hang_detector import Flight, HangDetector
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.watchdog import BUSY_STATUSES
 
@@ -38,10 +38,10 @@ class Response(Protocol):
 class _ReplicaResponse:
     """A wait on it raises `ReplicaFailed` if the watchdog gives the call up."""
 
-    def __init__(self, attempt: Attempt, pulse: Pulse) -> None:
+    def __init__(self, attempt: Attempt, hang_detector: HangDetector) -> None:
         self.status = 0
         self.flight = Flight(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
-        self._reply, self._pulse, self._parser = attempt.reply, pulse, EventParser()
+        self._reply, self._hang_detector, self._parser = attempt.reply, hang_detector, EventParser()
         self._deadline, self._cause = asyncio.timeout(None), ""
         self._http: aiohttp.ClientResponse
 
@@ -66,7 +66,7 @@ class _ReplicaResponse:
     async def events(self) -> list[bytes]:
         # Neither a keep-alive comment nor an opening chunk shows that the model is running.
         if self._reply.has_output:
-            self._pulse.heard(self.flight, time.monotonic())
+            self._hang_detector.heard(self.flight, time.monotonic())
         self.flight.held = False
         while chunk := await self._http.content.readany():
             if events := self._parser.feed(chunk):
@@ -102,9 +102,9 @@ class Upstream:
     async def post(self, attempt: Attempt, path: str, body: bytes) -> AsyncIterator[Response]:
         """Leaving the block early closes the connection, and the engine then aborts the call."""
         replica = self._replicas[attempt.replica]
-        response = _ReplicaResponse(attempt, replica.pulse)
-        replica.pulse.flights.add(response.flight)
-        replica.last_model, replica.last_path = attempt.prompt.sketch.model, path
+        response = _ReplicaResponse(attempt, replica.hang_detector)
+        replica.hang_detector.flights.add(response.flight)
+        replica.last_model, replica.last_path = attempt.prompt.fingerprint.model, path
         try:
             async with await response.open(self._session, replica.server_url + path, body, replica.headers):
                 yield response
@@ -112,17 +112,17 @@ class Upstream:
             replica.mark_down("it cannot be reached")
             raise ReplicaUnreachable("could not be reached") from error
         except aiohttp.ClientError as error:
-            replica.standing.failed()
+            replica.outlier_detector.failed()
             raise ReplicaFailed("broke the connection") from error
         except ReplicaFailed as failure:
             if _declined(replica, response.status):
                 raise ReplicaDeclined(str(failure)) from None
-            replica.standing.failed()
+            replica.outlier_detector.failed()
             raise
         else:
             _note_success(replica, attempt, response.flight)
         finally:
-            replica.pulse.flights.discard(response.flight)
+            replica.hang_detector.flights.discard(response.flight)
 
     async def close(self) -> None:
         await self._session.close()
@@ -133,14 +133,14 @@ def _declined(replica: Replica, status: int) -> bool:
     """Whether it has unloaded an adapter, or is only full. Ejecting a full replica would fill the others."""
     if status == 404:
         return any(card.parent for card in replica.cards.values())
-    has_work = replica.busy_calls or any(flight.has_output for flight in replica.pulse.flights)
-    return status in BUSY_STATUSES and bool(has_work) and replica.pulse.is_working(time.monotonic())
+    has_work = replica.busy_calls or any(flight.has_output for flight in replica.hang_detector.flights)
+    return status in BUSY_STATUSES and bool(has_work) and replica.hang_detector.is_working(time.monotonic())
 
 
 def _note_success(replica: Replica, attempt: Attempt, flight: Flight) -> None:
     reply, now_s = attempt.reply, time.monotonic()
-    replica.pulse.heard(flight, now_s)
-    replica.standing.served(now_s)
+    replica.hang_detector.heard(flight, now_s)
+    replica.outlier_detector.served(now_s)
     if reply.input_tokens and reply.cached_tokens is not None:
         took_s = (attempt.output_s or now_s) - attempt.started_s
-        replica.pulse.prefilled(reply.input_tokens - reply.cached_tokens, took_s)
+        replica.hang_detector.prefilled(reply.input_tokens - reply.cached_tokens, took_s)

@@ -10,19 +10,19 @@ import httpx
 
 from gateway.config.settings import Settings
 from gateway.prompt.capabilities import Capabilities
+from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import Overhead, TokenCounter
-from gateway.prompt.traits import Traits
 from gateway.protocol.errors import ApiError, unavailable
 from gateway.upstream.model import ModelFacts, ServedModel, context_lengths, model_facts
 from gateway.upstream.providers.model import HostedModel
 from gateway.upstream.replicas.capabilities import probe_capabilities
 from gateway.upstream.replicas.health import Replica
-from gateway.upstream.replicas.health_checker import Rounds
+from gateway.upstream.replicas.health_checker import HealthChecker
 from gateway.upstream.replicas.members import Members
 from gateway.upstream.replicas.rendering import Renderer
 from gateway.upstream.replicas.stored_contexts import Contexts
 from gateway.upstream.replicas.template_overhead import measure_overhead
-from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.replicas.template_probes import probe_template
 from gateway.upstream.tokenizer import Tokenizers
 
 log = logging.getLogger(__name__)
@@ -42,8 +42,8 @@ class Fleet:
         self._warned: set[str] = set()
         self._serve({})
         self._http: httpx.AsyncClient | None = None
-        # The replica, and its boot, from which each model's traits were read.
-        self._traits_source: dict[ModelFacts, tuple[str, int]] = {}
+        # The replica, and its boot, from which each model's template capabilities were read.
+        self._template_source: dict[ModelFacts, tuple[str, int]] = {}
 
     def require_models(self, name: str | None = None, tenant: str | None = None) -> None:
         """Refuse with 503, which clients retry, while no model is served or `name` may soon be."""
@@ -75,7 +75,7 @@ class Fleet:
         if model in self.hosted:
             return []
         listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
-        return [r.url for r in listing if r.up] or [r.url for r in listing if r.standing.answers]
+        return [r.url for r in listing if r.up] or [r.url for r in listing if r.outlier_detector.answers]
 
     def renderers(self, model: str) -> list[Renderer]:
         """Of the model's replicas that are vLLM."""
@@ -126,7 +126,7 @@ class Fleet:
         ) as http:
             self._http = http
             learn = partial(self._learn, http, contexts or Contexts())
-            await Rounds(self.replicas, http, self._settings.health_interval_s, learn).run()
+            await HealthChecker(self.replicas, http, self._settings.health_interval_s, learn).run()
 
     async def _learn(self, http: httpx.AsyncClient, contexts: Contexts) -> bool:
         listings = [replica.cards for replica in self.replicas.values()]
@@ -178,11 +178,14 @@ class Fleet:
         tokenizer = await self._tokenizers.get(facts.tokenizer_source)
         replica = self.replicas[urls[0]]
         renderer, source = Renderer(http, replica.server_url, name), (replica.url, replica.boot)
-        overhead, traits, capabilities = Overhead(), Traits(), Capabilities()
+        overhead, template, capabilities = Overhead(), TemplateCapabilities(), Capabilities()
         try:
             if replica.is_vllm:
                 dates = replica.dates.current
-                overhead, traits = await measure_overhead(renderer, tokenizer), await probe_traits(renderer)
+                overhead, template = (
+                    await measure_overhead(renderer, tokenizer),
+                    await probe_template(renderer),
+                )
                 capabilities = await probe_capabilities(renderer)
                 if not await replica.has_date(http, dates):
                     return None
@@ -194,17 +197,17 @@ class Fleet:
             "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
         )
         model = ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
-        model.traits, model.capabilities, self._traits_source[facts] = traits, capabilities, source
+        model.template, model.capabilities, self._template_source[facts] = template, capabilities, source
         return model
 
     async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
         """A restart may bring another template, which could refuse what the last one took."""
         replicas = (self.replicas[url] for url in self.replicas_for(name))
         replica = next((replica for replica in replicas if replica.rendering), None)
-        if replica and self._traits_source[model.facts] != (source := (replica.url, replica.boot)):
+        if replica and self._template_source[model.facts] != (source := (replica.url, replica.boot)):
             with suppress(httpx.RequestError):
                 renderer, dates = Renderer(http, replica.server_url, name), replica.dates.current
-                traits, capabilities = await probe_traits(renderer), await probe_capabilities(renderer)
+                template, capabilities = await probe_template(renderer), await probe_capabilities(renderer)
                 if await replica.has_date(http, dates):
-                    model.traits, model.capabilities = traits, capabilities
-                    self._traits_source[model.facts] = source
+                    model.template, model.capabilities = template, capabilities
+                    self._template_source[model.facts] = source

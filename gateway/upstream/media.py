@@ -16,10 +16,10 @@ import msgspec
 from cachetools import LRUCache
 from msgspec import Raw, structs
 
-from gateway.conversation.message import Part, parse_message
 from gateway.prompt.tokens import MEDIA_TOKENS
 from gateway.prompt.transcript import Transcript
 from gateway.protocol.errors import unavailable
+from gateway.protocol.message import Part, parse_message
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.rendering import NotRendered
 
@@ -47,7 +47,7 @@ class MediaCounter:
         options = {name: msgspec.json.decode(raw) for name, raw in parameters.items() if name == _OPTIONS}
         # With the seed, so that no tenant can time what another has sent.
         terms = (
-            transcript.trail.seed,
+            transcript.prefix_keys.seed,
             transcript.model,
             model.facts,
             transcript.head.parameters.get(_OPTIONS),

@@ -15,7 +15,7 @@ from gateway.config.settings import Settings
 from gateway.protocol.errors import ApiError, invalid
 from gateway.store.errors import reason
 from gateway.store.replicas import StoredReplica, forget_replica, keep_replica, stored_replicas
-from gateway.tasks import Chores
+from gateway.tasks import TaskSet
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.discovery import Source
 from gateway.upstream.replicas.ranks import split_rank
@@ -40,7 +40,7 @@ def members(configured: Sequence[str], stored: Sequence[StoredReplica]) -> dict[
     return kept | {r.url: True for r in stored if r.url not in kept and split_rank(r.url)[0] in kept}
 
 
-class Roster:
+class Membership:
     def __init__(self, settings: Settings, fleet: Fleet, database: sqlalchemy.Engine) -> None:
         self._settings, self._fleet, self._database = settings, fleet, database
         # Its own, so that a store that hangs holds up no other work.
@@ -59,7 +59,7 @@ class Roster:
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
         """Take up what is discovered, and what is changed through other gateways."""
-        loops = Chores()
+        loops = TaskSet()
         for work in (self._follow(), *(source.follow() for source in self._sources)):
             loops.start(work)
         try:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gateway.config.settings import Settings
 from gateway.prompt.capabilities import Capabilities
+from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import TokenCounter
-from gateway.prompt.traits import Traits
 from gateway.prompt.transcript import Reader
 from gateway.prompt.window.shaper import Shaper
 from gateway.upstream.replicas.health import ModelCard
@@ -49,7 +49,7 @@ class ServedModel:
         self, facts: ModelFacts, counter: TokenCounter, settings: Settings, is_hosted: bool = False
     ) -> None:
         self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
-        self.traits, self.capabilities = Traits(), Capabilities()
+        self.template, self.capabilities = TemplateCapabilities(), Capabilities()
         # What clients are told. It is a little less than the context of the cuts when a replica has less.
         self.offered_tokens = facts.context_tokens
         self.created_s = int(time.time())

@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Inputs, Reader, Transcript
 from gateway.protocol.errors import ApiError
+from gateway.protocol.message import parse_message
 from gateway.protocol.request import ENGINE_FIELDS, Request, decode_request
 from gateway.upstream.replicas.rendering import said, tool, tool_round
 from serving.errors import ServingError

@@ -5,10 +5,10 @@ from contextlib import suppress
 from datetime import date
 
 from gateway.prompt.repair.stamps import find_stamps
-from gateway.prompt.traits import Rewrites, Traits
+from gateway.prompt.template import Rewrites, TemplateCapabilities
 from gateway.upstream.replicas.dates import holds_date, render_samples
 from gateway.upstream.replicas.rendering import NotRendered, Renderer, said, tool, tool_round
-from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.replicas.template_probes import probe_template
 from serving.doctor.findings import Finding
 
 _SYSTEM, _USER = said("system"), said("user")
@@ -33,17 +33,17 @@ _REWRITES: dict[Rewrites, tuple[str, str]] = {
 
 
 async def check_template(renderer: Renderer) -> list[Finding]:
-    traits = await probe_traits(renderer)
+    traits = await probe_template(renderer)
     return [_append_only(traits), await _date(renderer), await _drops(renderer), _later_instructions(traits)]
 
 
-def _append_only(traits: Traits) -> Finding:
+def _append_only(traits: TemplateCapabilities) -> Finding:
     if traits.rewrites:
         return Finding("append-only", "warning", *_REWRITES[traits.rewrites])
     return Finding("append-only", "ok", "A new message leaves the earlier ones as they were.")
 
 
-def _later_instructions(traits: Traits) -> Finding:
+def _later_instructions(traits: TemplateCapabilities) -> Finding:
     if traits.system_in_place and traits.developer_in_place:
         return Finding("instructions", "ok", "Later system and developer messages stay in place.")
     role = "developer" if traits.system_in_place else "system"

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.conversation.message import WireMessage, parse_message
 from gateway.pipeline.text_only import call_pattern
 from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
+from gateway.protocol.message import WireMessage, parse_message
 from gateway.protocol.reply import Reply, error_in
 from gateway.protocol.request import PATHS
 from gateway.protocol.sse import DONE, EventParser

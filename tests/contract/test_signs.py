@@ -6,7 +6,7 @@ import httpx
 
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.rendering import Renderer
-from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.replicas.template_probes import probe_template
 from tests.contract.client import BLOCK_TOKENS, MODEL
 
 
@@ -16,7 +16,7 @@ def test_the_gateway_learns_all_that_it_asks(engine):
     async def probe():
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             await replica.probe(http)
-            return await probe_traits(Renderer(http, replica.url, MODEL))
+            return await probe_template(Renderer(http, replica.url, MODEL))
 
     traits = asyncio.run(probe())
     assert (replica.up, replica.block_tokens, replica.busy_calls) == (True, BLOCK_TOKENS, 0)

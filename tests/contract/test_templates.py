@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 import httpx
 import pytest
 
-from gateway.prompt.traits import Traits
+from gateway.prompt.template import TemplateCapabilities
 from gateway.upstream.replicas.rendering import Renderer
-from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.replicas.template_probes import probe_template
 from tests.contract.client import BLOCK_TOKENS, CHAT, MODEL, cached_tokens, fresh_salt
 from tests.support.instructions import conversation, in_order, placed
 from tests.support.messages import extends, requests_in
@@ -40,21 +40,24 @@ def hoisted(condition):
     return jinja("m.role != 'system'", f"{{% if {condition} %}}{systems}{{% endif %}}")
 
 
-NEITHER = Traits(False, False)
+NEITHER = TemplateCapabilities(False, False)
 TEMPLATES = {
-    "names_developer": (jinja("m.role in ['system', 'developer', 'user', 'assistant', 'tool']"), Traits()),
-    "no_developer": (jinja(), Traits(True, False)),
+    "names_developer": (
+        jinja("m.role in ['system', 'developer', 'user', 'assistant', 'tool']"),
+        TemplateCapabilities(),
+    ),
+    "no_developer": (jinja(), TemplateCapabilities(True, False)),
     "drops": (jinja("not later"), NEITHER),
     "rejects": (jinja(before=REJECT), NEITHER),
     "hoists": (hoisted("m is sameas (messages | rejectattr('role', 'eq', 'system') | first)"), NEITHER),
-    "moves": (hoisted("loop.index0 == seen.question"), Traits(False, False, "question")),
+    "moves": (hoisted("loop.index0 == seen.question"), TemplateCapabilities(False, False, "question")),
     "rewrites_tool_loop": (
         jinja(before=REJECT + "{% if in_turn %}<think>{{ m.reasoning }}</think>{% endif %}"),
-        Traits(False, False, "tool_loop"),
+        TemplateCapabilities(False, False, "tool_loop"),
     ),
     "strips_reasoning": (
         jinja(before="{% if in_turn and m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"),
-        Traits(True, False, "reasoning"),
+        TemplateCapabilities(True, False, "reasoning"),
     ),
 }
 APPEND_ONLY = [kind for kind, (_, traits) in TEMPLATES.items() if not traits.rewrites]
@@ -75,7 +78,7 @@ def test_traits(vllm, kind):
     async def probe():
         async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
             url = str(vllm.base_url).rstrip("/")
-            return await probe_traits(TemplateRenderer(http, url, MODEL, template=template))
+            return await probe_template(TemplateRenderer(http, url, MODEL, template=template))
 
     assert asyncio.run(probe()) == traits
 

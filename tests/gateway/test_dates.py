@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from gateway.prompt.traits import Traits
+from gateway.prompt.template import TemplateCapabilities
 from gateway.schedule.capacity import Capacity
 from tests.fakes.engine import FakeEngine, day
 from tests.gateway.upstream.replicas.test_signs import watched
@@ -96,6 +96,6 @@ def test_a_template_that_is_probed_across_midnight_keeps_its_traits(running, pro
 
     async def probed():
         async with watched(engine) as (fleet, _):
-            return fleet.models[engine.model].traits
+            return fleet.models[engine.model].template
 
-    assert asyncio.run(probed()) == Traits()
+    assert asyncio.run(probed()) == TemplateCapabilities()

@@ -13,14 +13,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.conversation.message import parse_message
 from gateway.http.paths import ROUTES
-from gateway.pipeline.inflight import Hold, Occupancy
+from gateway.pipeline.inflight import Hold, InflightLimiter
 from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.tokens import estimate_tokens
 from gateway.prompt.window.shorten import shorten_result
 from gateway.protocol import jsontext, sse
 from gateway.protocol.errors import ApiError, ReplicaFailed
+from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import decode_request
 from gateway.protocol.sse import EventParser, encode_event
@@ -42,7 +42,7 @@ NO_ARCHIVE = Archive(
 
 
 def translator_for(path):
-    return ROUTES[path].translator("0" * 24, "tenant", NO_ARCHIVE, Hold(Occupancy(1, 2**25), "tenant"))
+    return ROUTES[path].translator("0" * 24, "tenant", NO_ARCHIVE, Hold(InflightLimiter(1, 2**25), "tenant"))
 
 
 def events_by_the_book(stream):

@@ -55,8 +55,8 @@ def refusal_of(response):
 
 
 def holds(gateway):
-    occupancy = gateway.app.occupancy
-    return occupancy.requests.total, occupancy.body_bytes.total
+    inflight = gateway.app.inflight
+    return inflight.requests.total, inflight.body_bytes.total
 
 
 @pytest.mark.parametrize("path", PROMPT_PATHS)

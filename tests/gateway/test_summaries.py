@@ -7,10 +7,10 @@ from itertools import count, pairwise
 import pytest
 from aiohttp import web
 
-from gateway.conversation.message import parse_message
 from gateway.ledger.write.deletion import forget_tenant
 from gateway.prompt.tokens import estimate_tokens
 from gateway.prompt.window.summary_request import summary_messages, usable_summary
+from gateway.protocol.message import parse_message
 from gateway.state.facts import facts
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine

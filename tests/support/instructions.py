@@ -5,8 +5,8 @@ from itertools import count
 
 import msgspec
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.repair.inline import place_instructions
+from gateway.protocol.message import parse_message
 from tests.fakes.template import text_of
 from tests.support.messages import assistant, system, tool_round, user
 

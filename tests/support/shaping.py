@@ -10,8 +10,8 @@ from gateway.prompt.edits import Edits
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy, policy_fields
 from gateway.prompt.repair.stabilise import Shared, as_it_came, stabilise
+from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
-from gateway.prompt.traits import Traits
 from gateway.prompt.transcript import Inputs, Reader
 from gateway.prompt.window.shaper import CutTerms, Shaper
 from gateway.prompt.window.summary import Written
@@ -39,7 +39,9 @@ class Shaping:
         policy = POLICIES[policy] if isinstance(policy, str) else policy
         self.policy = policy.hands_off() if policy.observe else policy
         self._reader = Reader(self.counter, memo_bytes)
-        self._composer = Composer(Shaper(self.counter, OUTPUT_RESERVE, memo_bytes), self.counter, Traits())
+        self._composer = Composer(
+            Shaper(self.counter, OUTPUT_RESERVE, memo_bytes), self.counter, TemplateCapabilities()
+        )
 
     def read(self, messages, seed=b"seed", tools=None):
         inputs = Inputs("model", [raw(message) for message in messages], tools and raw(tools), {})
@@ -50,7 +52,7 @@ class Shaping:
 
     def __call__(self, messages, forced=None, tools=None, after=None, now_s=0.0):
         """`after` is what the conversation's previous call gave."""
-        transcript, previous = self.read(messages, tools=tools), after and after.prompt.sketch
+        transcript, previous = self.read(messages, tools=tools), after and after.prompt.fingerprint
         stable = as_it_came(transcript)
         if self.policy.stabilise:
             stable = stabilise(transcript, previous, Shared(), self._reader, now_s)

@@ -96,11 +96,11 @@ def up(
 
 def _needs_key(settings: "Settings") -> bool:
     from gateway.store.configured import open_configured_store
-    from gateway.tenants.key_store import Keyring
+    from gateway.tenants.key_store import KeyStore
 
     store = open_configured_store(settings)
     try:
-        return Keyring(settings, store).required
+        return KeyStore(settings, store).required
     finally:
         store.database.dispose()
 

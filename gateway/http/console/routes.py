@@ -1,4 +1,4 @@
-"""The console's files, and the fleet's state. The gate lets only admin keys reach these paths."""
+"""The console's files, and the fleet's state. The authenticator lets only admin keys reach these paths."""
 
 import time
 from pathlib import Path

@@ -68,7 +68,7 @@ def _conversation(connection: Connection, key: Key) -> Report | None:
     return summary | {"total": total, "calls": [call._asdict() | explained(call.cause) for call in own]}
 
 
-class Transcript(Named):
+class TranscriptReport(Named):
     def lines(self, database: Engine) -> Iterator[bytes]:
         """JSON lines for each conversation that matches, oldest first. A refusal comes before any line."""
         with snapshot(database) as connection:

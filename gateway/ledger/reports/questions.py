@@ -7,16 +7,16 @@ import msgspec
 from msgspec import Struct, inspect, structs
 from sqlalchemy import Engine
 
-from gateway.ledger.reports.explain import BadQuestion, Explain, Transcript
+from gateway.ledger.reports.explain import BadQuestion, Explain, TranscriptReport
 from gateway.ledger.reports.overview import Conversations, Misses, ReplicaUsage, Series
 from gateway.ledger.reports.scope import Report
-from gateway.ledger.reports.usage import Usage
+from gateway.ledger.reports.usage import UsageReport
 from gateway.store.sql import snapshot
 
 T = TypeVar("T", bound=Struct)
 
-REPORTS: dict[str, type[Usage | Series | Misses | Conversations | ReplicaUsage | Explain]] = {
-    "usage": Usage,
+REPORTS: dict[str, type[UsageReport | Series | Misses | Conversations | ReplicaUsage | Explain]] = {
+    "usage": UsageReport,
     "series": Series,
     "misses": Misses,
     "conversations": Conversations,
@@ -32,7 +32,7 @@ def report(database: Engine, name: str, parameters: Mapping[str, Any]) -> Report
 
 
 def transcript(database: Engine, parameters: Mapping[str, Any]) -> Iterator[bytes]:
-    return _parsed(parameters, Transcript).lines(database)
+    return _parsed(parameters, TranscriptReport).lines(database)
 
 
 def _parsed(parameters: Mapping[str, Any], kind: type[T]) -> T:

@@ -20,7 +20,7 @@ _APART = {
 _NOTHING = {name: 0.0 if name.endswith("_s") else 0 for name in MEASURES}
 
 
-class Usage(Scope):
+class UsageReport(Scope):
     by: Literal["tenant", "model", "day", "cause"] = "tenant"
     limit: Limit = 5
 

@@ -10,8 +10,8 @@ import msgspec
 from msgspec import Raw
 from xxhash import xxh3_128_digest
 
-from gateway.conversation.message import parse_message
-from gateway.ledger.transcripts.exchanges import Step
+from gateway.ledger.transcripts.exchanges import TranscriptStep
+from gateway.protocol.message import parse_message
 
 # JSON lets these stand in a string, but terminals obey some, and line readers split at others.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -29,7 +29,9 @@ class _Call(NamedTuple):
         return list(accumulate(self.messages, lambda a, b: xxh3_128_digest(a + b), initial=tools))
 
 
-def branch_lines(conversation: str, steps: Sequence[Step], texts: Mapping[bytes, bytes]) -> Iterator[bytes]:
+def branch_lines(
+    conversation: str, steps: Sequence[TranscriptStep], texts: Mapping[bytes, bytes]
+) -> Iterator[bytes]:
     """A line for each reply that no call continued, and for each unanswered prompt that none extended.
 
     The steps are replayed on each pass, since all the calls at once would take quadratic memory.
@@ -53,7 +55,7 @@ def branch_lines(conversation: str, steps: Sequence[Step], texts: Mapping[bytes,
                 yield _line(conversation, call.fields, [*call.messages, *tail], texts)
 
 
-def _replay(steps: Iterable[Step]) -> Iterator[_Call]:
+def _replay(steps: Iterable[TranscriptStep]) -> Iterator[_Call]:
     digests: list[bytes] = []
     for step in steps:
         digests = step.after(digests)

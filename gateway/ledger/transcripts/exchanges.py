@@ -35,7 +35,7 @@ class Exchange(Struct):
         return 64 * len(self.digests) + sum(map(len, self.fields)) + sum(map(len, self.texts.values()))
 
 
-class Step(Struct, array_like=True):
+class TranscriptStep(Struct, array_like=True):
     """One call as it is stored. A part is a new digest, or the start and length of a run in the last call."""
 
     at_s: float
@@ -56,10 +56,10 @@ class Step(Struct, array_like=True):
         return digests
 
 
-decode_step = msgspec.msgpack.Decoder(Step).decode
+decode_step = msgspec.msgpack.Decoder(TranscriptStep).decode
 
 
-def step_between(previous: Sequence[bytes], exchange: Exchange) -> Step:
+def step_between(previous: Sequence[bytes], exchange: Exchange) -> TranscriptStep:
     """Its size follows what changed, so a new head, a trimmed start or an edit costs little."""
     first_at = {digest: index for index, digest in reversed(list(enumerate(previous)))}
     parts: list[bytes | tuple[int, int]] = []
@@ -69,7 +69,7 @@ def step_between(previous: Sequence[bytes], exchange: Exchange) -> Step:
             parts[-1] = (run[0], run[1] + 1)
         else:
             parts.append((first_at[digest], 1) if digest in first_at else digest)
-    return Step(exchange.at_s, exchange.fields, exchange.replies, parts)
+    return TranscriptStep(exchange.at_s, exchange.fields, exchange.replies, parts)
 
 
 class Scribe:

@@ -6,7 +6,13 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, select
 
 from gateway.ledger.tables import HOUR_S, transcript_steps, transcript_texts, transcripts
-from gateway.ledger.transcripts.exchanges import DIGEST_BYTES, Exchange, Step, decode_step, step_between
+from gateway.ledger.transcripts.exchanges import (
+    DIGEST_BYTES,
+    Exchange,
+    TranscriptStep,
+    decode_step,
+    step_between,
+)
 from gateway.store.sql import chunks, insert, put
 
 
@@ -41,7 +47,7 @@ def add_exchange(connection: Connection, exchange: Exchange) -> None:
 
 def read_transcript(
     connection: Connection, tenant: str, conversation: str
-) -> tuple[list[Step], dict[bytes, bytes]]:
+) -> tuple[list[TranscriptStep], dict[bytes, bytes]]:
     """Its steps, and their texts by digest."""
     if not connection.scalar(select(transcripts.c.steps).where(of(transcripts, tenant, conversation))):
         return [], {}

@@ -11,20 +11,20 @@ import msgspec
 from cachetools import TTLCache
 
 from gateway.cluster.admission import Admission
-from gateway.conversation.message import parse_message
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.call import Call
-from gateway.pipeline.shape import ChatDraft
+from gateway.pipeline.shape import ChatPromptBuilder
 from gateway.prompt.composer import Prompt
+from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.fitting import fitted_history
-from gateway.prompt.sketch import Sketch
 from gateway.prompt.window.summary import FRAME_TOKENS
 from gateway.prompt.window.summary_request import MAX_SUMMARY_TOKENS, summary_messages, usable_summary
 from gateway.protocol.errors import ApiError, unavailable
+from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
-from gateway.schedule.demand import Demand, Outcome
-from gateway.state.learned_repairs import Lessons, summary_key
-from gateway.tasks import Chores
+from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.state.learned_repairs import LearnedRepairs, summary_key
+from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet
 
@@ -46,9 +46,9 @@ class Writing(msgspec.Struct, array_like=True):
 class SummaryWriter:
     _fleet: Fleet
     _admission: Admission
-    _lessons: Lessons
+    _repairs: LearnedRepairs
     _own: OwnCalls
-    _chores: Chores
+    _tasks: TaskSet
     # Of a tenant: whether it may store no more text.
     _is_full: Callable[[str], Awaitable[bool]]
     _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
@@ -57,16 +57,16 @@ class SummaryWriter:
     def __post_init__(self) -> None:
         self._admission.peers.on(Writing, lambda _, writing: self._tried.update({writing.key: True}))
 
-    def after(self, call: Call, draft: ChatDraft) -> asyncio.Task[None] | None:
+    def after(self, call: Call, builder: ChatPromptBuilder) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
-        writer, covered = draft.policy.summary_model, max(draft.prompt.sketch.drafts, default=0)
-        if not writer or covered <= draft.prompt.window.start or covered in draft.written.texts:
+        writer, covered = builder.policy.summary_model, max(builder.prompt.fingerprint.drafts, default=0)
+        if not writer or covered <= builder.prompt.window.start or covered in builder.written.texts:
             return None
-        key = summary_key(draft.transcript, draft.policy, covered)
+        key = summary_key(builder.transcript, builder.policy, covered)
         if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
             self._tried[key] = True
             self._admission.peers.tell(Writing(key))
-            self._writing[key] = task = self._chores.start(self._write(call, draft, writer, key))
+            self._writing[key] = task = self._tasks.start(self._write(call, builder, writer, key))
             task.add_done_callback(lambda _: self._writing.pop(key))
         return self._writing.get(key)
 
@@ -75,7 +75,7 @@ class SummaryWriter:
             return replicas
         raise unavailable(f"No replica of `{writer}` is up.")
 
-    async def _write(self, call: Call, draft: ChatDraft, writer: str, key: bytes) -> None:
+    async def _write(self, call: Call, builder: ChatPromptBuilder, writer: str, key: bytes) -> None:
         writer = self._fleet.names().get(writer, writer)
         model, replicas = (
             self._fleet.models.get(writer),
@@ -89,24 +89,26 @@ class SummaryWriter:
         if await self._is_full(call.tenant):
             log.warning("a summary stays extractive: there is no room for the text of %s", call.tenant)
             return
-        sketch, count = draft.prompt.sketch, model.counter.text
-        room_tokens = draft.model.shaper.limits(draft.stable.transcript, draft.policy).summary_tokens
+        fingerprint, count = builder.prompt.fingerprint, model.counter.text
+        room_tokens = builder.model.shaper.limits(builder.stable.transcript, builder.policy).summary_tokens
         max_tokens = min(MAX_SUMMARY_TOKENS, room_tokens - FRAME_TOKENS)
-        base = max((covered for covered in draft.written.texts if covered < sketch.drafts[-1]), default=0)
+        base = max(
+            (covered for covered in builder.written.texts if covered < fingerprint.drafts[-1]), default=0
+        )
         source, earlier = (
-            draft.transcript.raw_history[base : sketch.drafts[-1]],
-            draft.written.texts.get(base),
+            builder.transcript.raw_history[base : fingerprint.drafts[-1]],
+            builder.written.texts.get(base),
         )
         messages = await asyncio.to_thread(
             summary_messages, earlier, source, max_tokens, model.counter.context_tokens, count
         )
         fitted = fitted_history(messages, model.capabilities.refused)[0]
         body = {"model": writer, "messages": fitted, "max_tokens": max_tokens, "temperature": 0}
-        prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), Sketch(writer))
+        prompt = Prompt(await asyncio.to_thread(count, messages[-1]["content"]), PromptFingerprint(writer))
 
-        demand = Demand("", prompt.tokens, tenant=call.tenant, batch=True)
+        scheduling = SchedulingRequest("", prompt.tokens, tenant=call.tenant, batch=True)
         try:
-            lease = await self._admission.enter(demand, partial(self._replicas, call, writer))
+            lease = await self._admission.enter(scheduling, partial(self._replicas, call, writer))
         except ApiError:
             return
         if self._fleet.replicas[lease.replica].is_vllm:
@@ -127,5 +129,5 @@ class SummaryWriter:
                 parse_message(attempt.reply.messages()[0]).text,
                 attempt.reply.finish_reason == "length",
             )
-            if text := usable_summary(answer, was_cut_off, max_tokens, draft.model.counter.text):
-                await self._lessons.keep_summary(call.tenant, key, text, call.entry.at_s)
+            if text := usable_summary(answer, was_cut_off, max_tokens, builder.model.counter.text):
+                await self._repairs.keep_summary(call.tenant, key, text, call.entry.at_s)

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field, replace
 
 import msgspec
 
-from gateway.conversation.message import parse_message
 from gateway.conversation.tree import Followed
 from gateway.peers.peers import Peers
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.call import Call
-from gateway.pipeline.shape import ChatDraft, Drafter
+from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
 from gateway.prompt.window.foresight import least_growth, least_next_messages
+from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 from gateway.schedule.news import Placed
 from gateway.schedule.scheduler import Scheduler
-from gateway.state.conversations import Memory
-from gateway.tasks import Chores
+from gateway.state.conversations import ConversationIndex
+from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fit import is_too_long
 from gateway.upstream.fleet import Fleet
@@ -36,22 +36,22 @@ _RENDERED = ("model", "tools", "tool_choice")
 class Warmer:
     _fleet: Fleet
     _scheduler: Scheduler
-    _drafter: Drafter
-    _memory: Memory
+    _prompt_reader: PromptReader
+    _conversations: ConversationIndex
     _own: OwnCalls
-    _chores: Chores
+    _tasks: TaskSet
     _peers: Peers
-    # By the visit that each follows, and those that are prefilling by replica.
+    # By the call that each follows, and those that are prefilling by replica.
     _waiting: dict[str, tuple[asyncio.Task[None], int]] = field(default_factory=dict)
     _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._peers.on(Placed, lambda _, news: self._stop(replica=news.replica))
-        self._peers.on(Followed, lambda _, news: self._stop(visit_id=news.visit))
+        self._peers.on(Followed, lambda _, news: self._stop(node_id=news.call_node))
 
-    def after(self, call: Call, draft: ChatDraft, summary: asyncio.Task[None] | None) -> None:
-        replies, window, visit_id = call.replies(), draft.prompt.window, call.identity.visit.id
-        if not draft.policy.warm_cuts or len(replies) != 1:
+    def after(self, call: Call, builder: ChatPromptBuilder, summary: asyncio.Task[None] | None) -> None:
+        replies, window, node_id = call.replies(), builder.prompt.window, call.identity.call_node.id
+        if not builder.policy.warm_cuts or len(replies) != 1:
             return
         # Another server does not tell when it is idle, and may charge for the call.
         if not self._fleet.replicas[call.attempts[-1].replica].is_vllm:
@@ -60,36 +60,36 @@ class Warmer:
         if not window.is_cut_after(least_growth(replies[0], len(replies[0]))):
             return
         if sum(size for _, size in self._waiting.values()) + call.request.size_bytes <= _MAX_WAITING_BYTES:
-            task = self._chores.start(self._warm(call, draft, replies[0], summary))
-            self._waiting[visit_id] = task, call.request.size_bytes
-            task.add_done_callback(lambda _: self._waiting.pop(visit_id))
+            task = self._tasks.start(self._warm(call, builder, replies[0], summary))
+            self._waiting[node_id] = task, call.request.size_bytes
+            task.add_done_callback(lambda _: self._waiting.pop(node_id))
 
     def give_way(self, call: Call, replica: str) -> None:
         """A client's call stops the warming on its replica, and any that was meant for it."""
-        self._stop(replica, call.identity.visit.parent)
+        self._stop(replica, call.identity.call_node.parent)
 
-    def _stop(self, replica: str | None = None, visit_id: str | None = None) -> None:
+    def _stop(self, replica: str | None = None, node_id: str | None = None) -> None:
         if task := self._prefilling.get(replica or ""):
             task.cancel()
-        if waiting := self._waiting.get(visit_id or ""):
+        if waiting := self._waiting.get(node_id or ""):
             waiting[0].cancel()
 
     async def _warm(
-        self, call: Call, draft: ChatDraft, reply: bytes, summary: asyncio.Task[None] | None
+        self, call: Call, builder: ChatPromptBuilder, reply: bytes, summary: asyncio.Task[None] | None
     ) -> None:
         await asyncio.sleep(_PAUSE_S)
-        more = least_next_messages(draft.transcript.history, reply)
+        more = least_next_messages(builder.transcript.history, reply)
         counted = await asyncio.to_thread(call.model.counter.message, parse_message(more[0]))
-        if not draft.prompt.window.is_cut_after(least_growth(reply, counted.tokens)):
+        if not builder.prompt.window.is_cut_after(least_growth(reply, counted.tokens)):
             return
         # The cut will hold the summary if it is there by then.
         if summary:
             await asyncio.wait([summary])
         request = replace(call.request, messages=[*call.request.messages, *more])
-        ahead = await self._drafter.read(call.tenant, request, call.model, draft.policy)
+        ahead = await self._prompt_reader.read(call.tenant, request, call.model, builder.policy)
         await ahead.shape(call.trace)
         replica = call.attempts[-1].replica
-        is_new = ahead.prompt.sketch.cut != draft.prompt.sketch.cut
+        is_new = ahead.prompt.fingerprint.cut != builder.prompt.fingerprint.cut
         if (
             not is_new
             or is_too_long(ahead.prompt.tokens, call.model)
@@ -104,11 +104,11 @@ class Warmer:
         )
         entry = own_entry("warm", request.model, call)
         entry.edits = str(ahead.prompt.edits)
-        self._prefilling[replica] = self._waiting[call.identity.visit.id][0]
+        self._prefilling[replica] = self._waiting[call.identity.call_node.id][0]
         try:
             attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
             if await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter):
-                self._memory.keep_warmed(call.identity.visit, ahead.prompt.sketch.cut)
+                self._conversations.keep_warmed(call.identity.call_node, ahead.prompt.fingerprint.cut)
         finally:
             del self._prefilling[replica]
 

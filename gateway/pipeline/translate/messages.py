@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from gateway.pipeline.translate.translator import ThinkingWish, Translator
 from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
-from gateway.protocol.answer import Block, Step, Tokens
+from gateway.protocol.answer import Block, BlockEvent, Tokens
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request, require_max_tokens
@@ -75,7 +75,7 @@ class MessagesTranslator(Translator):
         removed = self._answer.removed.as_fields() if self._answer.removed else {}
         yield {"type": "message_start", "message": self._message([], tokens) | removed}
 
-    def _tell(self, step: Step) -> Iterator[Json]:
+    def _tell(self, step: BlockEvent) -> Iterator[Json]:
         block, place = step.block, {"index": step.block.index}
         # SDKs fail on input that is not the start of an object, so that waits for the block's end.
         is_held = block.kind == "call" and not _opens_object(block)

@@ -10,7 +10,7 @@ from msgspec import Raw
 from gateway.pipeline.body import SMALL_BYTES
 from gateway.pipeline.inflight import Hold
 from gateway.pipeline.translate.translator import ThinkingWish, Translator
-from gateway.protocol.answer import Step
+from gateway.protocol.answer import BlockEvent
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.reading import read
@@ -92,7 +92,7 @@ class ResponsesTranslator(Translator):
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response("in_progress")}
 
-    def _tell(self, step: Step) -> Iterator[Json]:
+    def _tell(self, step: BlockEvent) -> Iterator[Json]:
         return self._output.events(step)
 
     def _closing(self, whole: Json) -> Iterator[Json]:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from gateway.prompt.capabilities import Capabilities
-from gateway.protocol.answer import Answer, Step
+from gateway.protocol.answer import Answer, BlockEvent
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.reading import Fields, read_as
@@ -107,7 +107,7 @@ class Translator(ABC):
     def _opening(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _tell(self, step: Step) -> Iterator[Json]: ...
+    def _tell(self, step: BlockEvent) -> Iterator[Json]: ...
 
     @abstractmethod
     def _closing(self, whole: Json) -> Iterator[Json]: ...

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import BLANK_USER, Content, as_parts, parse_message
-from gateway.prompt.traits import Traits
+from gateway.prompt.template import TemplateCapabilities
 from gateway.protocol.jsontext import decode_fields
+from gateway.protocol.message import BLANK_USER, Content, as_parts, parse_message
 
 LABEL = "system_message"
 LOOKALIKE = re.compile(rf"<(?=/?{LABEL})")
@@ -23,26 +23,26 @@ _read_role = msgspec.json.Decoder(_Role).decode
 
 
 def place_instructions(
-    messages: Sequence[Raw], roles: Sequence[str], traits: Traits
+    messages: Sequence[Raw], roles: Sequence[str], template: TemplateCapabilities
 ) -> tuple[Sequence[Raw], int]:
     """The messages in a form that the template renders in order, and how many instructions were rewritten.
 
     What becomes of a message depends on nothing after the next assistant message, so a longer request
     changes nothing that the model has answered.
     """
-    if (traits.system_in_place and traits.developer_in_place) or "system" not in roles[1:]:
+    if (template.system_in_place and template.developer_in_place) or "system" not in roles[1:]:
         return messages, 0
     leading = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     head, merged = list(messages[:leading]), 0
-    if leading > 1 and not traits.system_in_place:
+    if leading > 1 and not template.system_in_place:
         head, merged = [_with(head[0], content=joined([_content(raw) for raw in head]))], leading - 1
     history, roles = messages[leading:], roles[leading:]
     if "system" not in roles:
         placed, count = history, 0
-    elif traits.developer_in_place:
+    elif template.developer_in_place:
         placed, count = _renamed(history, roles, "developer")
     # With a developer message anywhere, vLLM would merge the system messages at the front too.
-    elif traits.system_in_place and all(_read_role(raw).role == "system" for raw in head):
+    elif template.system_in_place and all(_read_role(raw).role == "system" for raw in head):
         placed, count = _renamed(history, roles, "system")
     else:
         placed, count = _folded(history, roles), roles.count("system")

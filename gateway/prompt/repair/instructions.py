@@ -10,9 +10,9 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import TEXT_FIELDS, Content, parse_message, with_content
 from gateway.prompt.note import TAG
 from gateway.prompt.repair.stamps import Stamp, find_stamps
+from gateway.protocol.message import TEXT_FIELDS, Content, parse_message, with_content
 
 _BILLING_NAME = "x-anthropic-billing-header:"
 # Fields are parted by a space. Text that follows the last one without a space is the client's own.

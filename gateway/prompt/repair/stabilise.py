@@ -6,9 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.prompt.edits import Edits
+from gateway.prompt.fingerprint import MARK_BYTES, PromptFingerprint, shared_marks
 from gateway.prompt.repair.clocks import ClockWatch, watch_clocks
 from gateway.prompt.repair.instructions import steady
-from gateway.prompt.sketch import MARK_BYTES, Sketch, shared_marks
 from gateway.prompt.transcript import Head, Reader, Transcript
 
 
@@ -34,19 +34,19 @@ def as_it_came(transcript: Transcript) -> Stable:
     return Stable(transcript, meanings, [message.argument_order for message in history])
 
 
-def has_new_tools(transcript: Transcript, previous: Sketch | None) -> bool:
+def has_new_tools(transcript: Transcript, previous: PromptFingerprint | None) -> bool:
     tools = transcript.head.tools
     return tools is not None and (previous is None or previous.tool_set != tools.digest)
 
 
-def has_new_stamps(transcript: Transcript, previous: Sketch | None) -> bool:
+def has_new_stamps(transcript: Transcript, previous: PromptFingerprint | None) -> bool:
     """Only then may others' clocks be adopted: a head that is holding still must stay as it is."""
     is_new = previous is None or previous.instructions != transcript.instructions_digest
     return transcript.instructions.has_stamps and is_new
 
 
 def stabilise(
-    transcript: Transcript, previous: Sketch | None, shared: Shared, reader: Reader, now_s: float
+    transcript: Transcript, previous: PromptFingerprint | None, shared: Shared, reader: Reader, now_s: float
 ) -> Stable:
     came = as_it_came(transcript)
     watch = _watch(transcript, previous, shared, now_s)
@@ -63,7 +63,7 @@ def stabilise(
         for index, order in enumerate(known if known != orders[: len(known)] else ()):
             if order != orders[index]:
                 raw_history[index] = reader.arguments_in_order(
-                    transcript.trail.seed, raw_history[index], order
+                    transcript.prefix_keys.seed, raw_history[index], order
                 )
                 arguments_reordered += 1
         orders = known + orders[len(known) :]
@@ -79,7 +79,7 @@ def stabilise(
 
 
 def _watch(
-    transcript: Transcript, previous: Sketch | None, shared: Shared, now_s: float
+    transcript: Transcript, previous: PromptFingerprint | None, shared: Shared, now_s: float
 ) -> ClockWatch | None:
     if not transcript.instructions.has_stamps:
         return None
@@ -87,8 +87,10 @@ def _watch(
     return watch_clocks(watch, transcript.instructions, now_s, shared.clocks or ())
 
 
-def _with_tool_order(transcript: Transcript, previous: Sketch | None, shared: Shared, reader: Reader) -> Head:
-    head, seed = transcript.head, transcript.trail.seed
+def _with_tool_order(
+    transcript: Transcript, previous: PromptFingerprint | None, shared: Shared, reader: Reader
+) -> Head:
+    head, seed = transcript.head, transcript.prefix_keys.seed
     if head.tools is None or head.raw_tools is None:
         return head
     order = previous.tool_order if previous and not has_new_tools(transcript, previous) else shared.tool_order

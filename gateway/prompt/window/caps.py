@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from math import inf
 
-from gateway.conversation.message import Message
 from gateway.prompt.window.limits import Limits
+from gateway.protocol.message import Message
 
 # Enough for the notice and a glimpse, however many results share a round.
 MIN_RESULT_TOKENS = 100

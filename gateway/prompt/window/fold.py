@@ -7,12 +7,12 @@ from operator import add
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step, count_turns, outline
 from gateway.prompt.window.caps import MIN_RESULT_TOKENS, result_allowances, shared_allowances
 from gateway.prompt.window.limits import Limits, Size
 from gateway.prompt.window.marks import mark_ahead, raised, with_room_for_input
 from gateway.prompt.window.tail import Tail
+from gateway.protocol.message import Message
 
 LARGE_RESULT_TOKENS = 200
 # What a template puts around a placeholder, at most.

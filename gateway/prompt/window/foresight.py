@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.message import Message, parse_message
 from gateway.prompt.window.limits import Size
+from gateway.protocol.message import Message, parse_message
 
 
 def least_next_messages(history: Sequence[Message], reply: bytes) -> list[Raw]:

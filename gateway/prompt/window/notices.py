@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.memo import Memo
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.fold import Window
@@ -12,6 +11,7 @@ from gateway.prompt.window.limits import Limits
 from gateway.prompt.window.names import first_that_fit, names_in, without_key
 from gateway.prompt.window.shorten import Count
 from gateway.prompt.window.summary import calls_section, placeholder, summary_block
+from gateway.protocol.message import parse_message
 
 # A text, and its tokens.
 Counted = tuple[str, int]
@@ -77,7 +77,7 @@ class Notices:
             message, names = transcript.history[position], []
             if message.role == "tool":
                 find = partial(self._find, position)
-                names = self._memo.get((transcript.trail.seed, message.digest), find, message.chars)[
+                names = self._memo.get((transcript.prefix_keys.seed, message.digest), find, message.chars)[
                     0
                 ].split()
             self._introduced.append([name for name in names if without_key(name) not in self._seen])

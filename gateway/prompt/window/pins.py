@@ -3,9 +3,9 @@
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step
 from gateway.prompt.window.limits import Limits
+from gateway.protocol.message import Message
 
 # So many fill the context, and the call is refused.
 _MAX_DOCUMENTS = 4

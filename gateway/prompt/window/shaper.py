@@ -9,16 +9,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from gateway.conversation.message import (
-    BLANK_USER,
-    Content,
-    Role,
-    as_parts,
-    parse_message,
-    role_of,
-    with_content,
-)
-from gateway.conversation.trail import link
+from gateway.conversation.prefix_keys import link
 from gateway.prompt.edits import Edits
 from gateway.prompt.memo import Memo
 from gateway.prompt.policy import Policy
@@ -29,6 +20,15 @@ from gateway.prompt.window.limits import Limits, limits_for
 from gateway.prompt.window.notices import Notices, notice_memo
 from gateway.prompt.window.shorten import shorten_request, shorten_result
 from gateway.prompt.window.summary import Written
+from gateway.protocol.message import (
+    BLANK_USER,
+    Content,
+    Role,
+    as_parts,
+    parse_message,
+    role_of,
+    with_content,
+)
 
 # Finding where to cut a text counts parts of it several times.
 _SHORTENING_PASSES = 4
@@ -52,7 +52,7 @@ class Shaped(Struct, frozen=True):
     capped_tokens: int
     edits: Edits
     window: Window
-    # As in a sketch.
+    # As in a fingerprint.
     cut: bytes
     summarised: bytes
     written: int
@@ -163,7 +163,7 @@ class Shaper:
             return _Shortened(with_content(raw, content), self._counter.text(text))
 
         return self._shortened.get(
-            (transcript.trail.seed, xxh3_128_digest(raw), max_tokens),
+            (transcript.prefix_keys.seed, xxh3_128_digest(raw), max_tokens),
             shortened,
             _SHORTENING_PASSES * len(raw),
         )

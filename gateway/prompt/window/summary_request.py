@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec import Raw
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.note import looks_like_fence
 from gateway.prompt.window.caps import fair_level
 from gateway.prompt.window.shorten import Count, shorten_request
+from gateway.protocol.message import parse_message
 
 MAX_SUMMARY_TOKENS = 220
 # A summary must not cost more prefill than the cut that it serves.

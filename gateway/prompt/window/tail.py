@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from gateway.conversation.message import Message
 from gateway.conversation.outline import Kind, Step
 from gateway.prompt.window.limits import Limits, Size
 from gateway.prompt.window.pins import Pins
+from gateway.protocol.message import Message
 
 # At most, for a call's line in the summary.
 _LISTED_CALL_TOKENS = 80

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import Part
 from gateway.protocol.chat import History, Json, image_part, present, text_part
 from gateway.protocol.errors import invalid
+from gateway.protocol.message import Part
 from gateway.protocol.reading import read, type_of, unknown_kind, unsupported
 
 Blocks = str | list[Raw]

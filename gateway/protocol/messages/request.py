@@ -96,7 +96,7 @@ class _Diagnostics(Struct):
     previous_message_id: str | None = None
 
 
-class Options(Struct):
+class MessagesOptions(Struct):
     model: str
     messages: Annotated[list[Raw], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -117,14 +117,14 @@ class Options(Struct):
         return [edit for edit in edits if edit.type == CLEAR_TOOL_USES]
 
 
-def read_request(fields: Fields) -> Options:
+def read_request(fields: Fields) -> MessagesOptions:
     if bytes(fields.get("thread", b"null")) != b"null":
         # With this code, the SDK sends the whole conversation again, and does so from then on.
         error = unsupported("thread", "threads", "Send the whole conversation without it.")
         error.details = {"error_code": "thread_unsupported_request"}
         raise error
     refuse_set(fields, _UNSERVED)
-    options = read_options(fields, Options)
+    options = read_options(fields, MessagesOptions)
     check_count("messages", len(options.messages))
     check_count("tools", len(options.tools))
     for index, edit in enumerate(options.context_management.edits if options.context_management else ()):
@@ -136,7 +136,7 @@ def read_request(fields: Fields) -> Options:
     return options
 
 
-def as_chat(fields: Fields, options: Options, ignored: set[str]) -> bytes:
+def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> bytes:
     messages, config = chat_messages(options.system, options.messages, ignored), options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
@@ -150,7 +150,7 @@ def as_chat(fields: Fields, options: Options, ignored: set[str]) -> bytes:
     chat = {
         "model": options.model,
         **({"truncation": "auto"} if options.clearing else {}),
-        **others(fields, Options.__struct_fields__, _UNSERVED, _HINTS),
+        **others(fields, MessagesOptions.__struct_fields__, _UNSERVED, _HINTS),
         **_prefill(messages),
         **_tool_fields(list(_tools(options.tools, ignored)), options.tool_choice),
         "messages": messages,
@@ -202,7 +202,7 @@ def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:
     }
 
 
-def require_max_tokens(options: Options) -> None:
+def require_max_tokens(options: MessagesOptions) -> None:
     if options.max_tokens is None:
         raise ApiError(
             400, "`max_tokens` is required.", code="missing_required_parameter", param="max_tokens"

@@ -6,9 +6,9 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.conversation.message import Part
 from gateway.protocol.chat import SIGNED, History, Json, image_part, text_part
 from gateway.protocol.errors import invalid
+from gateway.protocol.message import Part
 from gateway.protocol.reading import read, unknown_kind, unsupported
 from gateway.protocol.responses.tools import INPUT, flat_name
 

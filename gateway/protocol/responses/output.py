@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gateway.protocol.answer import Block, Step, Tokens
+from gateway.protocol.answer import Block, BlockEvent, Tokens
 from gateway.protocol.chat import Json, present
 from gateway.protocol.responses.tools import INPUT, Tools
 
@@ -57,7 +57,7 @@ class Output:
         call = {"call_id": block.call_id, "name": tool.name, "namespace": tool.namespace}
         return item | present(call) | {_STREAMS[kind][1]: text}
 
-    def events(self, step: Step) -> Iterator[Json]:
+    def events(self, step: BlockEvent) -> Iterator[Json]:
         block, kind = step.block, self._kind(step.block)
         stream, whole_field = _STREAMS[kind]
         at, has_part = {"output_index": block.index}, block.kind != "call"

@@ -78,7 +78,7 @@ class _CacheOptions(Struct):
     prewarm: bool | None = None
 
 
-class Options(Struct):
+class ResponsesOptions(Struct):
     model: str
     input: str | list[Raw] = []
     instructions: str | None = None
@@ -102,9 +102,9 @@ class Options(Struct):
         return self.input
 
 
-def read_request(fields: Fields) -> Options:
+def read_request(fields: Fields) -> ResponsesOptions:
     refuse_set(fields, _UNSERVED)
-    options = read_options(fields, Options)
+    options = read_options(fields, ResponsesOptions)
     check_count("input", len(options.items))
     check_count("tools", len(options.tools))
     if not options.items and not options.previous_response_id:
@@ -116,7 +116,9 @@ def read_request(fields: Fields) -> Options:
     return options
 
 
-def as_chat(fields: Fields, options: Options, tools: Tools, items: Sequence[Raw], ignored: set[str]) -> bytes:
+def as_chat(
+    fields: Fields, options: ResponsesOptions, tools: Tools, items: Sequence[Raw], ignored: set[str]
+) -> bytes:
     """`items` are the whole conversation's, and end with the request's own."""
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
@@ -129,7 +131,7 @@ def as_chat(fields: Fields, options: Options, tools: Tools, items: Sequence[Raw]
         "verbosity": options.text.verbosity,
         "prompt_cache_options": {"comparison_response_id": compared} if compared else None,
     }
-    passed = others(fields, Options.__struct_fields__, _UNSERVED, _HINTS)
+    passed = others(fields, ResponsesOptions.__struct_fields__, _UNSERVED, _HINTS)
     return chat_body({"model": options.model, **passed, **present(wanted)}, options.stream)
 
 

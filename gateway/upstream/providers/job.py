@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Raw
 
 from gateway.config.hosting import Hosting
-from gateway.conversation.message import TEXT_FIELDS, as_parts, role_of, with_content
 from gateway.prompt.note import TAG
 from gateway.protocol.errors import ApiError, invalid
+from gateway.protocol.message import TEXT_FIELDS, as_parts, role_of, with_content
 
 Json = dict[str, Any]
 

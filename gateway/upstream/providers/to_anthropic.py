@@ -1,9 +1,9 @@
 """A chat request as one for Anthropic's Messages API."""
 
-from gateway.conversation.message import role_of
 from gateway.protocol.errors import invalid
+from gateway.protocol.message import role_of
 from gateway.upstream.providers.job import Job, Json, Translated, an_object, mark_places
-from gateway.upstream.providers.turns import Turns
+from gateway.upstream.providers.turns import AnthropicTurns
 
 _DEFAULT_OUTPUT_TOKENS = 16_384
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -18,7 +18,7 @@ def to_anthropic(job: Job) -> Translated:
     known = _SAMPLING if job.hosting.api_version < _NO_SAMPLING_VERSION else ()
     options = job.options(known)
     tools = [_tool(function) for function in job.functions(options.pop("tools", []))]
-    turns = Turns(job, tools)
+    turns = AnthropicTurns(job, tools)
     roles = [turn["role"] for turn in turns.turns]
     if "user" not in roles or (roles[-1] != "user" and role_of(job.messages[-1]) != "assistant"):
         raise invalid("messages", f"`{job.name}` needs a last user message that is not empty.")

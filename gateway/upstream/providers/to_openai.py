@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from gateway.conversation.message import as_parts
+from gateway.protocol.message import as_parts
 from gateway.upstream.providers.job import (
     REASONING,
     Job,

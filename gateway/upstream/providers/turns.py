@@ -6,10 +6,10 @@ from collections import Counter, defaultdict, deque
 import msgspec
 from xxhash import xxh3_64
 
-from gateway.conversation.message import as_parts
 from gateway.prompt.repair.inline import LABEL, LOOKALIKE
 from gateway.protocol.errors import invalid, too_large
 from gateway.protocol.jsontext import MAX_VALUES, has_too_many_values
+from gateway.protocol.message import as_parts
 from gateway.upstream.providers.job import REASONING, Job, Json, an_object, image_of, reasoning_of, text_of
 from gateway.upstream.providers.thinking import FIELD, unseal
 
@@ -17,7 +17,7 @@ _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([\w/+.-]{1,100})(?:;[^;,]{1,100}){0,4}?;base64,")
 
 
-class Turns:
+class AnthropicTurns:
     def __init__(self, job: Job, tools: list[Json]) -> None:
         self.system: list[Json] = []
         self.turns: list[Json] = []

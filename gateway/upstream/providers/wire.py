@@ -20,7 +20,7 @@ _CONNECT_S = 10.0
 _MAX_ERROR_BYTES = 65_536
 
 
-class Translator(Protocol):
+class ReplyConverter(Protocol):
     def whole(self, body: bytes) -> bytes: ...
 
     def chunks(self, data: bytes) -> list[bytes]: ...
@@ -31,7 +31,7 @@ class ProviderResponse:
 
     status = 200
 
-    def __init__(self, http: aiohttp.ClientResponse, translator: Translator) -> None:
+    def __init__(self, http: aiohttp.ClientResponse, translator: ReplyConverter) -> None:
         self._http, self._translator, self._parser = http, translator, EventParser()
         self._unread: deque[bytes] = deque()
 
@@ -73,7 +73,7 @@ class Providers:
 
     @asynccontextmanager
     async def post(
-        self, hosting: Hosting, headers: Mapping[str, str], body: bytes, translator: Translator
+        self, hosting: Hosting, headers: Mapping[str, str], body: bytes, translator: ReplyConverter
     ) -> AsyncIterator[ProviderResponse]:
         """Every failure leaves the block as an `ApiError`. Leaving it early closes the connection."""
         try:

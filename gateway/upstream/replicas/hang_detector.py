@@ -12,7 +12,7 @@ _PREFILL_MARGIN = 10
 _OVERTAKEN_UNTIL_LOST = 3
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     # Without a sign of work for this long, a replica is sent a trial call.
     quiet_s: float = 5.0
     # How long that call may then take, if the replica's counters can be read.
@@ -25,7 +25,7 @@ class Patience(NamedTuple):
     prefill_s_per_token: float = 0.05
 
 
-PATIENCE = Patience()
+TIMEOUTS = Timeouts()
 
 
 @dataclass(slots=True, eq=False)
@@ -46,8 +46,8 @@ class Flight:
 
 
 @dataclass(slots=True)
-class Pulse:
-    patience: Patience = field(default_factory=lambda: PATIENCE)
+class HangDetector:
+    timeouts: Timeouts = field(default_factory=lambda: TIMEOUTS)
     flights: set[Flight] = field(default_factory=set)
     _work: tuple[float, ...] = ()
     _worked_s: float = -inf
@@ -74,20 +74,20 @@ class Pulse:
         self._asked_s, self._doubts = None, 0
 
     def is_working(self, now_s: float) -> bool:
-        return now_s - self._worked_s < self.patience.quiet_s
+        return now_s - self._worked_s < self.timeouts.quiet_s
 
     def is_quiet(self, now_s: float) -> bool:
         """Whether calls have waited, with no sign of work, for long enough to send a trial call."""
         if self._asked_s is not None:
             return True
-        return not self.is_working(now_s) and bool(self._waiting(now_s - self.patience.quiet_s))
+        return not self.is_working(now_s) and bool(self._waiting(now_s - self.timeouts.quiet_s))
 
     def asked(self, now_s: float) -> None:
         if self._asked_s is None:
             self._asked_s = now_s
 
     def answered(self, sent_s: float, now_s: float) -> None:
-        quiet_s = self.patience.quiet_s
+        quiet_s = self.timeouts.quiet_s
         if self._asked_s is not None and now_s - sent_s < quiet_s:
             for flight in self._waiting(sent_s - quiet_s):
                 flight.overtaken += 1
@@ -95,15 +95,15 @@ class Pulse:
 
     def trial_limit_s(self, passes_checks: bool = True) -> float:
         """How long a trial call may wait behind the open calls, with no sign of work."""
-        patience, waiting, has_counters = self.patience, self._waiting(inf), bool(self._work)
+        timeouts, waiting, has_counters = self.timeouts, self._waiting(inf), bool(self._work)
         if has_counters and not passes_checks:
-            return patience.trial_s
+            return timeouts.trial_s
         if not has_counters and not all(flight.streamed for flight in waiting):
-            return patience.blind_s
+            return timeouts.blind_s
         tokens = max((flight.prompt_tokens for flight in waiting if not flight.has_output), default=0)
-        prefill_s = tokens * min(self._prefill_s_per_token, patience.prefill_s_per_token)
-        limit_s = (patience.trial_s if has_counters else patience.unsure_s) + prefill_s
-        return min(limit_s * (1 << min(self._doubts, 2)), patience.blind_s)
+        prefill_s = tokens * min(self._prefill_s_per_token, timeouts.prefill_s_per_token)
+        limit_s = (timeouts.trial_s if has_counters else timeouts.unsure_s) + prefill_s
+        return min(limit_s * (1 << min(self._doubts, 2)), timeouts.blind_s)
 
     def take_hung(self, now_s: float, passes_checks: bool) -> list[Flight] | None:
         """If the whole replica hangs, the calls to give up."""
@@ -115,14 +115,14 @@ class Pulse:
 
     def lost(self, now_s: float, busy_calls: int) -> list[Flight]:
         """The calls that a replica which serves others is not working on."""
-        patience, has_counters = self.patience, any(self._work)
+        timeouts, has_counters = self.timeouts, any(self._work)
 
         def is_lost(flight: Flight) -> bool:
             passed_over = has_counters and flight.overtaken >= _OVERTAKEN_UNTIL_LOST
             if flight.has_output:
-                return passed_over or now_s - flight.heard_s >= patience.blind_s
+                return passed_over or now_s - flight.heard_s >= timeouts.blind_s
             # Before the engine counts a call, its server tokenizes it and fetches its media.
-            return passed_over and not busy_calls and now_s - flight.heard_s >= patience.unsure_s
+            return passed_over and not busy_calls and now_s - flight.heard_s >= timeouts.unsure_s
 
         return list(filter(is_lost, self._waiting(inf)))
 

@@ -15,9 +15,9 @@ from xxhash import xxh32_intdigest
 from gateway.protocol.request import PATHS
 from gateway.schedule.tiers import Tiers
 from gateway.upstream.replicas.dates import Dates, Shape
-from gateway.upstream.replicas.hang_detector import Pulse
+from gateway.upstream.replicas.hang_detector import HangDetector
 from gateway.upstream.replicas.metrics import Figures, read_figures
-from gateway.upstream.replicas.outlier_detector import Standing
+from gateway.upstream.replicas.outlier_detector import OutlierDetector
 from gateway.upstream.replicas.ranks import MetricsPage, rank_headers, split_rank
 from gateway.upstream.replicas.rendering import NotRendered, Renderer, said
 
@@ -58,8 +58,8 @@ class Replica:
     server_url: str = field(init=False)
     rank: int | None = field(init=False)
     page: MetricsPage = field(init=False)
-    standing: Standing = field(default_factory=Standing)
-    pulse: Pulse = field(default_factory=Pulse)
+    outlier_detector: OutlierDetector = field(default_factory=OutlierDetector)
+    hang_detector: HangDetector = field(default_factory=HangDetector)
     # A cordoned replica keeps its conversations, and drains as they end.
     cordoned: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
@@ -111,11 +111,11 @@ class Replica:
 
     @property
     def up(self) -> bool:
-        return self.standing.up
+        return self.outlier_detector.up
 
     @property
     def fault(self) -> str | None:
-        return self.standing.fault
+        return self.outlier_detector.fault
 
     @property
     def accepts_new(self) -> bool:
@@ -123,7 +123,7 @@ class Replica:
 
     def weight(self, now_s: float) -> float:
         """Its share of new conversations, from 0.1 when it has just come back to 1. The time is monotonic."""
-        return self.standing.weight(now_s)
+        return self.outlier_detector.weight(now_s)
 
     @property
     def base_model(self) -> str | None:
@@ -135,7 +135,7 @@ class Replica:
 
     async def probe(self, http: httpx.AsyncClient) -> None:
         try:
-            if self._has_health or not self.standing.answers:
+            if self._has_health or not self.outlier_detector.answers:
                 health = await http.get(f"{self.server_url}/health")
                 if health.is_server_error:
                     health.raise_for_status()
@@ -147,7 +147,7 @@ class Replica:
             }
         except httpx.TimeoutException:
             self._timeouts += 1
-            if self._timeouts >= _TIMEOUTS_UNTIL_DOWN and not self.pulse.is_working(time.monotonic()):
+            if self._timeouts >= _TIMEOUTS_UNTIL_DOWN and not self.hang_detector.is_working(time.monotonic()):
                 self.mark_down("it does not answer")
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
@@ -160,12 +160,12 @@ class Replica:
         else:
             await self._keep_current(http)
             self._timeouts = 0
-            self.standing.check_passed(time.monotonic())
+            self.outlier_detector.check_passed(time.monotonic())
             self.log_change()
 
     def mark_down(self, fault: str) -> None:
-        self._was_lost |= self.standing.answers
-        self.standing.check_failed(fault, time.monotonic())
+        self._was_lost |= self.outlier_detector.answers
+        self.outlier_detector.check_failed(fault, time.monotonic())
         self.log_change()
 
     def log_change(self) -> None:
@@ -177,7 +177,7 @@ class Replica:
                 log.warning("waiting for replica %s: %s", self.url, self.fault)
 
     async def read_counters(self, http: httpx.AsyncClient) -> None:
-        if self._has_metrics and self.standing.answers:
+        if self._has_metrics and self.outlier_detector.answers:
             async with self._reading:
                 await self._read_metrics(http)
 
@@ -195,7 +195,7 @@ class Replica:
 
     async def _keep_current(self, http: httpx.AsyncClient) -> None:
         async with self._reading:
-            if not self.standing.answers:
+            if not self.outlier_detector.answers:
                 self._sought_s = self._tried_s = time.monotonic()
                 await self._read_metrics(http)
                 self._identify()
@@ -232,7 +232,7 @@ class Replica:
             elif not self._has_metrics:
                 self._figures = None
         figures = self._figures
-        self.pulse.counted(figures.work if figures else (), time.monotonic())
+        self.hang_detector.counted(figures.work if figures else (), time.monotonic())
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
             self.kv_tokens, self.tiers, self.ranks = figures.kv_tokens, figures.tiers, figures.ranks
@@ -244,8 +244,8 @@ class Replica:
             self.boot = max(self.boot + 1, round(time.time() * 1000))
         self._was_lost = False
         if self.boot != boot and (boot or before):
-            self.pulse.restarted()
-            self.standing.restarted(time.monotonic())
+            self.hang_detector.restarted()
+            self.outlier_detector.restarted(time.monotonic())
 
     async def _read_rendering(self, http: httpx.AsyncClient) -> None:
         if self.is_vllm and (model := self.base_model):

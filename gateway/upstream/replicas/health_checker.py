@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from gateway.tasks import Chores
+from gateway.tasks import TaskSet
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.members import Members
 from gateway.upstream.replicas.watchdog import end_stuck_calls, try_out
@@ -16,7 +16,7 @@ from gateway.upstream.replicas.watchdog import end_stuck_calls, try_out
 _TICK_S = 0.25
 
 
-class Rounds:
+class HealthChecker:
     """`learn` reads the replicas' models, and tells whether it has them all."""
 
     def __init__(
@@ -27,7 +27,7 @@ class Rounds:
         learn: Callable[[], Coroutine[Any, Any, bool]],
     ) -> None:
         self._members, self._http, self._interval_s, self._learn = members, http, interval_s, learn
-        self._chores = Chores()
+        self._tasks = TaskSet()
         self._running: set[tuple[str, str]] = set()
         self._checked_s: dict[str, float] = {}
         self._learn_at_s = -inf
@@ -35,13 +35,13 @@ class Rounds:
     async def run(self) -> None:
         try:
             # All at once, or the first to answer would get the conversations of the others.
-            checks = [self._chores.start(self._check(replica)) for replica in self._members.values()]
+            checks = [self._tasks.start(self._check(replica)) for replica in self._members.values()]
             await asyncio.gather(*checks, return_exceptions=True)
             while True:
                 self._tick(time.monotonic())
                 await asyncio.sleep(min(self._interval_s, _TICK_S))
         finally:
-            await self._chores.close()
+            await self._tasks.close()
 
     def _tick(self, now_s: float) -> None:
         served = _models(replica for replica in self._members.values() if replica.up)
@@ -49,12 +49,12 @@ class Rounds:
             # Nothing is gained by leaving alone a model's last replica, or one that is still starting.
             needed = not replica.up and not (replica.cards and replica.cards.keys() <= served)
             if needed:
-                replica.standing.cut_rest_short()
+                replica.outlier_detector.cut_rest_short()
             if needed or now_s - self._checked_s.get(url, -inf) >= self._interval_s:
                 self._start("check", replica, self._check)
         for replica in self._members.with_leaving():
             end_stuck_calls(replica, now_s)
-            if replica.standing.wants_trial(now_s) or replica.pulse.is_quiet(now_s):
+            if replica.outlier_detector.wants_trial(now_s) or replica.hang_detector.is_quiet(now_s):
                 self._start("trial", replica, lambda replica: try_out(replica, self._http))
             replica.log_change()
         if now_s >= self._learn_at_s:
@@ -65,7 +65,7 @@ class Rounds:
     ) -> None:
         if (key := (job, replica.url if replica else "")) not in self._running:
             self._running.add(key)
-            self._chores.start(work(replica)).add_done_callback(lambda _: self._running.discard(key))
+            self._tasks.start(work(replica)).add_done_callback(lambda _: self._running.discard(key))
 
     async def _check(self, replica: Replica) -> None:
         before = replica.up, replica.cards, replica.boot

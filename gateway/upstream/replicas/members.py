@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gateway.schedule.tiers import Tiers
 from gateway.upstream.replicas.discovery import Source
 from gateway.upstream.replicas.health import Replica
-from gateway.upstream.replicas.outlier_detector import Standing
+from gateway.upstream.replicas.outlier_detector import OutlierDetector
 from gateway.upstream.replicas.ranks import rank_urls, split_rank
 
 # Far longer than any work that follows a call.
@@ -49,7 +49,7 @@ class Members(dict[str, Replica]):
         for url in joined:
             # Its calls in flight stay watched, but it must be found up anew.
             self[url] = self.former.pop(url) if url in self.former else Replica(url)
-            self[url].standing = Standing(self._first_rest_s, ramps=gently)
+            self[url].outlier_detector = OutlierDetector(self._first_rest_s, ramps=gently)
         for url, cordoned in wanted.items():
             self[url].cordoned = cordoned
         return [self[url] for url in joined]
@@ -59,7 +59,7 @@ class Members(dict[str, Replica]):
         if checked.url not in self or checked.ranks in (0, self._ranks[checked.server_url]):
             return []
         self._ranks[checked.server_url] = checked.ranks
-        joined = self.set_servers(self._cordoned, checked.standing.ramps)
+        joined = self.set_servers(self._cordoned, checked.outlier_detector.ramps)
         for replica in joined:
             replica.cards, replica.page, replica.ranks = checked.cards, checked.page, checked.ranks
         return joined
@@ -74,11 +74,14 @@ class Members(dict[str, Replica]):
 
     def with_leaving(self) -> list[Replica]:
         """The members, then the former ones that still have calls open."""
-        return [*self.values(), *(replica for replica in self.former.values() if replica.pulse.flights)]
+        return [
+            *self.values(),
+            *(replica for replica in self.former.values() if replica.hang_detector.flights),
+        ]
 
     def forget_old(self, now_s: float) -> None:
         """Discovered addresses come and go without end. Call it often; the time is monotonic."""
-        idle = (url for url, replica in self.former.items() if not replica.pulse.flights)
+        idle = (url for url, replica in self.former.items() if not replica.hang_detector.flights)
         self._idle_since_s = {url: self._idle_since_s.get(url, now_s) for url in idle}
         for url, since_s in self._idle_since_s.items():
             if now_s - since_s > _REMEMBERED_S:

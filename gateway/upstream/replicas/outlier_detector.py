@@ -13,7 +13,7 @@ _FAILURES_IN_A_ROW = 3
 
 
 @dataclass(slots=True)
-class Standing:
+class OutlierDetector:
     """up → ejected, and resting → on trial, if its calls were the fault → ramping up → up"""
 
     first_rest_s: float = 2.0

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from sqlalchemy import BigInteger, Column, Connection, Double, Table, Text, select
 
-from gateway.store.executor import Errands
+from gateway.store.executor import StoreExecutor
 from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import metadata
 from gateway.upstream.replicas.context import Context, settled
@@ -29,8 +29,8 @@ _STORE_TIMEOUT_S = 2.0
 class Contexts:
     """Without a store, or while it fails, this goes by what it has seen itself."""
 
-    def __init__(self, errands: Errands | None = None) -> None:
-        self._errands = errands
+    def __init__(self, executor: StoreExecutor | None = None) -> None:
+        self._executor = executor
         self._latest: dict[str, tuple[Context, list[int], float]] = {}
 
     async def tokens(self, model: str, lengths: Sequence[int]) -> int:
@@ -46,9 +46,9 @@ class Contexts:
             return context
 
         stored = None
-        if self._errands:
+        if self._executor:
             with suppress(TimeoutError):
-                stored = await asyncio.wait_for(self._errands.write(settle), _STORE_TIMEOUT_S)
+                stored = await asyncio.wait_for(self._executor.write(settle), _STORE_TIMEOUT_S)
         context = stored or settled(own, lengths, time.time())
         self._latest[model] = context, sorted(lengths), time.monotonic()
         return context.tokens

@@ -5,9 +5,9 @@ from dataclasses import replace
 from math import ceil
 from typing import Any
 
-from gateway.conversation.message import Function
 from gateway.prompt.tokens import Overhead, Tokenizer
 from gateway.protocol.jsontext import canonical
+from gateway.protocol.message import Function
 from gateway.upstream.replicas.rendering import (
     TOOL_ARGUMENTS,
     TOOL_NAME,

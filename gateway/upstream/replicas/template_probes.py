@@ -1,8 +1,8 @@
-"""Find a chat template's traits, by having a replica tokenize small prompts."""
+"""Find a chat template's capabilities, by having a replica tokenize small prompts."""
 
 from contextlib import suppress
 
-from gateway.prompt.traits import Rewrites, Traits
+from gateway.prompt.template import Rewrites, TemplateCapabilities
 from gateway.upstream.replicas.rendering import Messages, NotRendered, Renderer, said, tool, tool_round
 
 # The system text is longer, or it could share one token with a text that it is moved next to.
@@ -12,17 +12,17 @@ _NEXT_TURN = [_ANSWER, _USER]
 _OPENINGS = ([_SYSTEM, _USER, *tool_round()], [_SYSTEM, _USER], [_USER])
 
 
-async def probe_traits(renderer: Renderer) -> Traits:
+async def probe_template(renderer: Renderer) -> TemplateCapabilities:
     """The defaults if the replica renders nothing. Raises `httpx.RequestError` if it is away."""
     for opening in _OPENINGS:
         with suppress(NotRendered):
             await renderer.ids(opening + _NEXT_TURN)
-            return Traits(
+            return TemplateCapabilities(
                 system_in_place=await _in_place(renderer, opening, said("system")),
                 developer_in_place=await _in_place(renderer, opening, said("developer")),
                 rewrites=await _rewrites(renderer, opening[:2]),
             )
-    return Traits()
+    return TemplateCapabilities()
 
 
 async def _in_place(renderer: Renderer, opening: Messages, instruction: dict[str, str]) -> bool:

@@ -16,37 +16,37 @@ BUSY_STATUSES = (429, 503)
 
 
 def end_stuck_calls(replica: Replica, now_s: float) -> None:
-    if (stuck := replica.pulse.take_hung(now_s, replica.standing.answers)) is not None:
-        replica.standing.eject("it hangs", now_s)
+    if (stuck := replica.hang_detector.take_hung(now_s, replica.outlier_detector.answers)) is not None:
+        replica.outlier_detector.eject("it hangs", now_s)
         for flight in stuck:
             flight.abort("hangs")
-    for flight in replica.pulse.lost(now_s, replica.busy_calls):
+    for flight in replica.hang_detector.lost(now_s, replica.busy_calls):
         flight.abort("stopped working on the call")
 
 
 async def try_out(replica: Replica, http: httpx.AsyncClient) -> None:
     """Send a call for one token, unless fresh counters show that there is no need."""
-    pulse, standing = replica.pulse, replica.standing
-    if not standing.wants_trial(time.monotonic()):
+    hang_detector, outlier_detector = replica.hang_detector, replica.outlier_detector
+    if not outlier_detector.wants_trial(time.monotonic()):
         await replica.read_counters(http)
-        if not pulse.is_quiet(time.monotonic()):
+        if not hang_detector.is_quiet(time.monotonic()):
             return
     sent_s, may_be_busy = time.monotonic(), True
-    if pulse.is_quiet(sent_s):
-        pulse.asked(sent_s)
+    if hang_detector.is_quiet(sent_s):
+        hang_detector.asked(sent_s)
     try:
-        async with asyncio.timeout(pulse.trial_limit_s()):
+        async with asyncio.timeout(hang_detector.trial_limit_s()):
             response = await _send(replica, http)
         may_be_busy = response.status_code in BUSY_STATUSES
         _check(response)
     except (TimeoutError, httpx.HTTPError, ReplicaFailed) as error:
-        if not (may_be_busy and pulse.is_working(time.monotonic())):
+        if not (may_be_busy and hang_detector.is_working(time.monotonic())):
             what = error if isinstance(error, ReplicaFailed) else "gave no answer"
-            standing.trial_failed(f"its calls fail: on a trial call it {what}", time.monotonic())
-        await asyncio.sleep(standing.first_rest_s)
+            outlier_detector.trial_failed(f"its calls fail: on a trial call it {what}", time.monotonic())
+        await asyncio.sleep(outlier_detector.first_rest_s)
     else:
-        pulse.answered(sent_s, time.monotonic())
-        standing.trial_passed(time.monotonic())
+        hang_detector.answered(sent_s, time.monotonic())
+        outlier_detector.trial_passed(time.monotonic())
 
 
 async def _send(replica: Replica, http: httpx.AsyncClient) -> httpx.Response:

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from gateway.conversation.trail import TextTrails, Trail, link, seed_for
+from gateway.conversation.prefix_keys import PrefixKeys, TextPrefixes, link, seed_for
 from gateway.conversation.tree import ConversationTree
 from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.shaping import Shaping
@@ -13,11 +13,11 @@ class Traffic:
         self.tree, self.read, self.now_s = ConversationTree(2**20), Shaping().read, 0
 
     def call(self, messages, reply=None, session=None, seed=b"seed"):
-        trail = self.read(messages, seed).trail
-        visit = self.tree.identify(trail, session, self.now_s)
+        prefix_keys = self.read(messages, seed).prefix_keys
+        call_node = self.tree.identify(prefix_keys, session, self.now_s)
         if reply:
-            self.tree.add_reply(trail, visit, self.read([assistant(reply)]).history[0].digest)
-        return visit.conversation
+            self.tree.add_reply(prefix_keys, call_node, self.read([assistant(reply)]).history[0].digest)
+        return call_node.conversation
 
     def hold(self, turns, name, **options):
         """Hold a chat. Returns its conversation and its messages."""
@@ -118,10 +118,10 @@ def test_nothing_is_shared_across_tenants_or_secrets(traffic, other):
 
 @pytest.mark.parametrize("shared_bytes", [5, 1023, 1024, 5000])
 def test_a_raw_prompt_continues_the_one_that_it_starts_with(shared_bytes):
-    tree, trails, shared = ConversationTree(2**20), TextTrails(2**20), prose(shared_bytes)
+    tree, prefixes, shared = ConversationTree(2**20), TextPrefixes(2**20), prose(shared_bytes)
 
     def call(prompt):
-        return tree.identify(trails.trail(b"seed", "model", prompt.encode()), None, 0).conversation
+        return tree.identify(prefixes.prefix_keys(b"seed", "model", prompt.encode()), None, 0).conversation
 
     one, other = call(shared + "1"), call(shared + "2")
     assert one != other
@@ -133,13 +133,15 @@ def test_the_tree_stays_within_its_bytes():
     tracemalloc.start()
     tree = ConversationTree(2**20)
     for number in range(20_000):
-        trail = Trail(
+        prefix_keys = PrefixKeys(
             b"seed",
             link(b"", b"%d" % (number % 7000)),
             link(b"head", b"%d" % number),
             link(b"family", b"%d" % number),
         )
-        tree.add_reply(trail, tree.identify(trail, f"{number:0128}", float(number)), b"%d" % number)
+        tree.add_reply(
+            prefix_keys, tree.identify(prefix_keys, f"{number:0128}", float(number)), b"%d" % number
+        )
     used_bytes, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert 2**18 < used_bytes <= 2**20

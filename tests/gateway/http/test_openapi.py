@@ -6,7 +6,7 @@ from msgspec import structs
 
 from gateway.http.openapi import description
 from gateway.http.paths import ROUTES
-from gateway.ledger.reports.explain import Transcript
+from gateway.ledger.reports.explain import TranscriptReport
 from gateway.ledger.reports.questions import REPORTS
 from gateway.protocol.request import MAX_COUNTS
 from tests.fakes.template import MODEL
@@ -41,7 +41,7 @@ def test_it_has_every_route_and_holds_for_each_answer_and_refusal(start):
         check(gateway.http.post(path, json={}).json(), operation["responses"]["default"])
 
 
-@pytest.mark.parametrize(("name", "question"), [*REPORTS.items(), ("transcript", Transcript)])
+@pytest.mark.parametrize(("name", "question"), [*REPORTS.items(), ("transcript", TranscriptReport)])
 def test_a_report_takes_the_parameters_that_it_names(name, question):
     named = API["paths"][f"/admin/{name}"]["get"].get("parameters", ())
     assert {p["name"]: p.get("required", False) for p in named} == {

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from gateway.schedule.seat import Seat
+from gateway.schedule.replica_state import ReplicaState
 from tests.fakes.background import wait_until
 from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.replay_gateways import Workload, play, timed_engines
@@ -53,7 +53,7 @@ def an_agent_on_each(engines, lasting, rotation):
 )
 def test_three_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload, kv_tokens, cause):
     # A miss is taken to cost seconds, so that no pause of a busy machine ends a claim.
-    monkeypatch.setattr(Seat, "prefill_s", lambda _, new_tokens, cached_tokens: new_tokens * 1e-3)
+    monkeypatch.setattr(ReplicaState, "prefill_s", lambda _, new_tokens, cached_tokens: new_tokens * 1e-3)
 
     def arm(gateways):
         with ExitStack() as stack:

@@ -3,8 +3,8 @@ import json
 import pytest
 from msgspec import Raw
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.note import TAG, closing_note, escape_fence, looks_like_fence, with_note
+from gateway.protocol.message import parse_message
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 FORGERIES = [

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.conversation.arguments import argument_order, with_argument_order
-from gateway.conversation.message import parse_message
 from gateway.prompt.tools import read_tools, tools_in_order
+from gateway.protocol.message import parse_message
 from tests.support.shaping import raw
 from tests.support.talk import TOOLS, calling, shuffled, shuffled_tools
 

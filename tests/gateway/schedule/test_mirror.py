@@ -5,9 +5,9 @@ import random
 import pytest
 from msgspec import msgpack
 
-from gateway.schedule.demand import Demand, Outcome, Sequel
 from gateway.schedule.mirror import Mirror
 from gateway.schedule.news import Schedule
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.scheduler import Scheduler
 
 URLS = ["a", "b", "c"]
@@ -71,17 +71,19 @@ def play(fleet, seed, steps=400):
     for step in range(steps):
         gateway, chance = balancer.choice(fleet.schedulers), rng.random()
         if chance < 0.52:
-            busy = {ticket.demand.conversation for ticket in (*running, *(entry[2] for entry in waiting))}
+            busy = {ticket.request.conversation for ticket in (*running, *(entry[2] for entry in waiting))}
             name = rng.choice([name for name in map(str, range(25 + len(busy))) if name not in busy])
             head = int(name) % 3
             home, before = homes.get(name, (None, 0))
             tokens = (before if before < 20_000 else 0) + rng.randrange(3000)
             tenant, batch = f"t{len(name)}", rng.random() < 0.2
-            demand = Demand(name, tokens, home, before, (), tenant, batch, bytes(head), 700 * head)
-            waiting.append((step, gateway, gateway.submit(demand, URLS, fleet.now_s)))
+            request = SchedulingRequest(
+                name, tokens, home, before, (), tenant, batch, bytes(head), 700 * head
+            )
+            waiting.append((step, gateway, gateway.submit(request, URLS, fleet.now_s)))
         elif chance < 0.95 and running:
             ticket, sequel = running.pop(rng.randrange(len(running))), rng.choices(list(Sequel), [6, 2, 1])[0]
-            tokens = ticket.demand.prompt_tokens
+            tokens = ticket.request.prompt_tokens
             ticket.lease.release(
                 fleet.now_s, Outcome(sequel, tokens, rng.randint(0, tokens), rng.randrange(500))
             )
@@ -96,7 +98,7 @@ def play(fleet, seed, steps=400):
             fates.append((since, step, ticket.lease and ticket.lease.replica))
             if ticket.lease:
                 running.append(ticket)
-                homes[ticket.demand.conversation] = ticket.lease.replica, ticket.demand.prompt_tokens
+                homes[ticket.request.conversation] = ticket.lease.replica, ticket.request.prompt_tokens
         assert sum(scheduler.waiting_calls for scheduler in fleet.schedulers) == len(waiting)
         assert len({tuple(fleet.loads(scheduler)) for scheduler in fleet.schedulers}) == 1
     return fates
@@ -138,16 +140,16 @@ def test_one_that_joins_sees_the_same_claims_and_one_that_dies_leaves_no_call(se
 def test_which_calls_need_no_turn(conversation, prompt_tokens, unseen_tokens, after_s, is_routine):
     (scheduler,) = Fleet(1, kv_tokens=10_000).schedulers
     for name in ("senior", "junior"):
-        scheduler.submit(Demand(name, 4000), ["a"], 0).lease.release(0, Outcome(Sequel.ROUND))
-    demand = Demand(conversation, prompt_tokens, None if conversation == "new" else "a", 4000)
-    assert scheduler.rules.is_routine(demand, unseen_tokens, after_s) == is_routine
-    assert not is_routine or scheduler.submit(demand, URLS, after_s).lease.replica == "a"
+        scheduler.submit(SchedulingRequest(name, 4000), ["a"], 0).lease.release(0, Outcome(Sequel.ROUND))
+    request = SchedulingRequest(conversation, prompt_tokens, None if conversation == "new" else "a", 4000)
+    assert scheduler.rules.is_routine(request, unseen_tokens, after_s) == is_routine
+    assert not is_routine or scheduler.submit(request, URLS, after_s).lease.replica == "a"
 
 
 def test_a_call_that_is_started_just_as_its_client_leaves_holds_nothing():
     fleet = Fleet(2, kv_tokens=500)
     owner, decider = fleet.schedulers
-    first, second = (owner.submit(Demand(name, 1000), ["a"], fleet.now_s) for name in "xy")
+    first, second = (owner.submit(SchedulingRequest(name, 1000), ["a"], fleet.now_s) for name in "xy")
     first.lease.release(fleet.now_s, Outcome())
     fleet.deliver()
     owner.withdraw(second)

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gateway.schedule.demand import Demand, Outcome, Sequel
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.scheduler import Load, Scheduler
 
 URLS = ["a", "b", "c"]
@@ -31,11 +31,11 @@ class Traffic:
         tokens = before + rng.randrange(3000) if before < 20_000 else rng.randrange(3000)
         head = rng.randrange(3)
         holders = rng.sample(URLS, rng.random() < 0.05)
-        demand = Demand(
+        request = SchedulingRequest(
             name, tokens, home, before, holders, f"t{len(name)}", rng.random() < 0.2, head, 700 * head
         )
         offered = rng.sample(URLS, rng.choice([1, 3, 3, 3]))
-        ticket = self.scheduler.submit(demand, offered, self.now_s)
+        ticket = self.scheduler.submit(request, offered, self.now_s)
         self.waiting.append((ticket, offered))
         if ticket.lease or ticket.retry_after_s:
             self.decided(ticket)
@@ -50,12 +50,12 @@ class Traffic:
         if ticket.lease:
             assert ticket.lease.replica in entry[1]
             self.running.append(ticket)
-            self.homes[ticket.demand.conversation] = ticket.lease.replica, ticket.demand.prompt_tokens
+            self.homes[ticket.request.conversation] = ticket.lease.replica, ticket.request.prompt_tokens
 
     def answer(self):
         if self.running:
             rng, ticket = self.rng, self.running.pop(self.rng.randrange(len(self.running)))
-            tokens, sequel = ticket.demand.prompt_tokens, rng.choices(list(Sequel), [6, 2, 1])[0]
+            tokens, sequel = ticket.request.prompt_tokens, rng.choices(list(Sequel), [6, 2, 1])[0]
             counts = rng.choice([(), (tokens, rng.randint(0, tokens), rng.randrange(500))])
             for _ in range(rng.randint(1, 2)):
                 ticket.lease.release(self.now_s, Outcome(sequel, *counts))

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from gateway.schedule.capacity import Capacity
-from gateway.schedule.demand import Demand, Outcome, Sequel
 from gateway.schedule.gaps import Gaps
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.spans import Span
 
@@ -20,11 +20,11 @@ class Fleet:
             self.scheduler.set_replica(url, kv_tokens)
 
     def call(self, name, tokens, **fields):
-        demand = Demand(name, tokens, *self.latest.get(name, (None, 0)), **fields)
-        return self.scheduler.submit(demand, self.urls, self.now_s)
+        request = SchedulingRequest(name, tokens, *self.latest.get(name, (None, 0)), **fields)
+        return self.scheduler.submit(request, self.urls, self.now_s)
 
     def answer(self, ticket, sequel=Sequel.ROUND, *counts):
-        self.latest[ticket.demand.conversation] = ticket.lease.replica, ticket.demand.prompt_tokens
+        self.latest[ticket.request.conversation] = ticket.lease.replica, ticket.request.prompt_tokens
         ticket.lease.release(self.now_s, Outcome(sequel, *counts))
         return self.after(0)
 
@@ -92,7 +92,7 @@ def test_a_warm_conversation_stays_until_the_wait_clearly_exceeds_a_prefill(queu
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 10_000))
     home, _ = fleet.latest["x"]
-    fleet.scheduler.submit(Demand("y", queued_tokens), [home], 0)
+    fleet.scheduler.submit(SchedulingRequest("y", queued_tokens), [home], 0)
     assert (fleet.call("x", 10_500).lease.replica == home) == stays
 
 
@@ -100,7 +100,7 @@ def test_a_long_conversation_waits_rather_than_prefill_elsewhere():
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 100_000))
     home, _ = fleet.latest["x"]
-    fleet.scheduler.submit(Demand("y", 150_000), [home], 0)
+    fleet.scheduler.submit(SchedulingRequest("y", 150_000), [home], 0)
     assert fleet.call("x", 100_500).lease.replica == home
 
 
@@ -108,7 +108,7 @@ def test_a_prefill_that_must_be_over_moves_nobody():
     fleet = Fleet("ab", None)
     fleet.answer(fleet.call("x", 10_000))
     home, _ = fleet.latest["x"]
-    fleet.scheduler.submit(Demand("not streamed", 150_000), [home], 0)
+    fleet.scheduler.submit(SchedulingRequest("not streamed", 150_000), [home], 0)
     fleet.after(15)
     assert fleet.call("x", 10_500).lease.replica == home
 
@@ -211,7 +211,7 @@ def test_one_models_line_does_not_hold_up_anothers():
     fleet = Fleet()
     fleet.agent("x", 70_000)
     assert fleet.call("y", 60_000).lease is None
-    assert fleet.scheduler.submit(Demand("z", 60_000), ["b"], 0).lease
+    assert fleet.scheduler.submit(SchedulingRequest("z", 60_000), ["b"], 0).lease
 
 
 def test_a_waiting_call_can_be_sent_to_a_replica_that_came_later():

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gateway.schedule.demand import Outcome, Sequel
+from gateway.schedule.request import Outcome, Sequel
 from gateway.schedule.tiers import Reload, Tiers
 from tests.gateway.schedule.test_scheduler import Fleet
 
@@ -60,7 +60,7 @@ def test_the_gpu_bounds_the_calls_that_run_and_interactive_ones_go_first():
     assert (fleet.load().running_calls, fleet.load().waiting_calls, fleet.scheduler.queued_calls) == (4, 4, 4)
     order = []
     for ticket in (*batch[4:], heavy, light):
-        ticket.lease.on_sent = lambda name=ticket.demand.conversation: order.append(name)
+        ticket.lease.on_sent = lambda name=ticket.request.conversation: order.append(name)
     for ticket in batch[:4]:
         fleet.answer(ticket, Sequel.TURN)
     assert order == ["l", "h", "b4", "b5"]
@@ -75,7 +75,7 @@ def test_whatever_ends_first_a_call_is_queued_only_behind_a_full_gpu(seed):
         else:
             fields = {"tenant": rng.choice("xy"), "batch": rng.random() < 0.3}
             open_calls.append(fleet.call(str(number), rng.randrange(1, 9000), **fields))
-        sent_tokens = sum(each.demand.prompt_tokens for each in open_calls if is_sent(each))
+        sent_tokens = sum(each.request.prompt_tokens for each in open_calls if is_sent(each))
         assert sent_tokens <= 1.5 * RAM.gpu_tokens + 9000
         assert all(map(is_sent, open_calls)) or sent_tokens > RAM.gpu_tokens
 
@@ -122,7 +122,7 @@ def test_disks_that_turn_out_not_to_be_shared_stop_being_relied_on(found_tokens,
     for name in "xyz":
         fleet.latest[name] = "a", 5000
         fleet.answer(fleet.call(name, 5500), Sequel.TURN, 5500, found_tokens, 1)
-    assert fleet.scheduler.seats["b"].shares_disk == shares
+    assert fleet.scheduler.states["b"].shares_disk == shares
 
 
 @pytest.mark.parametrize(("tiers", "stays"), [(RAM, True), (DISK, False)])

@@ -20,7 +20,7 @@ from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts, facts
 from gateway.store import scrub
 from gateway.store.errors import StoreError
-from gateway.store.executor import Errands
+from gateway.store.executor import StoreExecutor
 from gateway.store.folder import open_store
 from gateway.store.tables import forced_cuts, whole_metadata
 from tests.fakes.background import wait_until
@@ -59,9 +59,9 @@ def test_a_call_that_runs_during_forget_is_answered_and_leaves_nothing(start, tm
 
 def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(database, tmp_path):
     async def store(began_s):
-        with closing(Errands(database)) as errands:
-            await Facts(errands, 1000).put("a", b"lesson", b"value", began_s)
-            await Facts(errands, 1000).settle("a", b"summary", b"text", began_s)
+        with closing(StoreExecutor(database)) as executor:
+            await Facts(executor, 1000).put("a", b"lesson", b"value", began_s)
+            await Facts(executor, 1000).settle("a", b"summary", b"text", began_s)
         await ForcedCuts(database).remember(b"history", b"terms", 1, "a", began_s)
 
     asyncio.run(store(began_s := time.time()))

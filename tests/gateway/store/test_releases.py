@@ -10,12 +10,12 @@ import msgspec
 import pytest
 from typer.testing import CliRunner
 
-from gateway.conversation.tree import Visit
-from gateway.ledger.transcripts.exchanges import Exchange, Step
+from gateway.conversation.tree import CallNode
+from gateway.ledger.transcripts.exchanges import Exchange, TranscriptStep
 from gateway.ledger.write.spill import Batch
-from gateway.misses.trace import Seat, Trace
+from gateway.misses.trace import CacheId, Trace
+from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.repair.clocks import ClockWatch, _Reading
-from gateway.prompt.sketch import Sketch
 from gateway.state.archive import _Head
 from gateway.state.stored_calls import visits
 from tests.fakes.background import wait_until
@@ -30,14 +30,15 @@ COMMITS = {1: "8625c64"}
 
 # Code may rename an attribute. A tag stays, and in an array so does its place; new ones come last.
 TAGS = {
-    Visit: "conversation session head family at_s id parent replica prompt_tokens open detour",
+    CallNode: "conversation session head family at_s id parent replica prompt_tokens open detour",
     Trace: "sketch seat input_tokens turn homes ended_s called warmed_cut shadow shadow_tokens held_tokens",
-    Seat: "replica boot rendering date",
-    Sketch: "model parameters rules instructions systems watch tool_set tool_order tools tool_meanings "
+    CacheId: "replica boot rendering date",
+    PromptFingerprint: "model parameters rules instructions systems watch tool_set tool_order tools "
+    "tool_meanings "
     "meanings spellings argument_orders answered cut summarised written drafts passing_tokens edited",
     ClockWatch: "clocks readings proven withdrawn",
     _Reading: "anchor time_s date since_s held stalled advances lead_s distrusted",
-    Step: "at_s fields replies parts version",
+    TranscriptStep: "at_s fields replies parts version",
     Batch: "entries exchanges",
     Exchange: "tenant conversation at_s fields digests replies texts",
     _Head: "instructions tools leading",

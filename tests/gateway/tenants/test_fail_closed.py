@@ -15,8 +15,8 @@ from gateway.config.settings import Settings, SettingsError
 from gateway.store import postgres as driver
 from gateway.store.folder import StoreError, existing_database, open_store
 from gateway.store.keys import create_key, revoke_key
-from gateway.tenants import key_store as keyring
-from gateway.tenants.key_store import Keyring
+from gateway.tenants import key_store
+from gateway.tenants.key_store import KeyStore
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.support.dialects import Responses
@@ -33,7 +33,7 @@ class Deployment:
     def needs_key(self, **settings):
         store = open_store(self.folder, None, self.database_url)
         try:
-            return Keyring(Settings(**settings), store).required
+            return KeyStore(Settings(**settings), store).required
         finally:
             store.database.dispose()
 
@@ -51,7 +51,7 @@ class Deployment:
 
 @pytest.fixture
 def deployment(tmp_path, database_url, monkeypatch):
-    monkeypatch.setattr(keyring, "POLL_S", 0.01)
+    monkeypatch.setattr(key_store, "POLL_S", 0.01)
     return Deployment(tmp_path / "data", database_url)
 
 
@@ -86,7 +86,7 @@ def test_no_auth_that_was_set_beside_keys_is_no_consent_to_their_loss(deployment
 
 def test_a_running_gateway_remembers_a_key_that_was_made_elsewhere_even_if_its_folder_is_removed(deployment):
     store = open_store(deployment.folder, None, deployment.database_url)
-    with Keyring(Settings(), store).following():
+    with KeyStore(Settings(), store).following():
         create_key(store.database, "a")
         wait_until((deployment.folder / "had-keys").exists)
         shutil.rmtree(deployment.folder)

@@ -13,18 +13,18 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, running):
+def call_node(browser, running):
     """Make a console whose every request must stay with its gateway, and which must log no error.
 
     The browser logs each failed request, so a test that makes some fail names them in `failing`.
     """
     visits = []
 
-    def visit(gateway, key=None, failing=(), **options):
+    def call_node(gateway, key=None, failing=(), **options):
         visits.append((console := running(Console(browser, gateway.url, key, **options)), gateway, failing))
         return console
 
-    yield visit
+    yield call_node
     for console, gateway, failing in visits:
         # Chromium draws the icon of a date field from a `data:` address of its own.
         assert [url for url in console.requests if not url.startswith((f"{gateway.url}/", "data:"))] == []

@@ -59,11 +59,11 @@ def filled(start):
     return gateway, entries
 
 
-def test_the_tiers_panel_appears_once_tokens_were_reloaded(visit, start):
+def test_the_tiers_panel_appears_once_tokens_were_reloaded(call_node, start):
     gateway, _ = start(kv_tokens=4000, ram_tokens=50_000, disk=BlockCache(16))
     gateway.row_of(gateway.chat([user("hi")]))
     wait_until(lambda: gateway.loads()["replicas"][0]["tiers"]["disk"])
-    console = visit(gateway).open()
+    console = call_node(gateway).open()
     assert console.rows("#fleet")[0]["KV tokens"] == "GPU 4K, RAM 50K, disk"
     expect(console.page.locator("#tiers")).to_have_count(0)
     store_all(
@@ -72,10 +72,10 @@ def test_the_tiers_panel_appears_once_tokens_were_reloaded(visit, start):
     expect(console.open().page.locator("#tiers .value")).to_contain_text(["60.0%", "30.0%", "10.0%"])
 
 
-def test_removed_text_is_shown_once_there_is_any_and_adds_to_no_saving(visit, start):
+def test_removed_text_is_shown_once_there_is_any_and_adds_to_no_saving(call_node, start):
     gateway, _ = start()
     store_all(gateway.app.ledger, [call(conversation="c", cached_tokens=5, saved_s=1.0)])
-    console = visit(gateway).open()
+    console = call_node(gateway).open()
     expect(console.page.locator("#removed")).to_have_count(0)
     store_all(
         gateway.app.ledger, [call(conversation="c", policy="agent", capped_tokens=2000, cut_tokens=500)]
@@ -88,7 +88,7 @@ def test_removed_text_is_shown_once_there_is_any_and_adds_to_no_saving(visit, st
     assert [row["Notes"] for row in console.rows("#calls")] == ["", "2,500 tokens removed"]
 
 
-def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_its_call(visit, start):
+def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_its_call(call_node, start):
     gateway, *engines = start(2, KEYED, reply="Yes.")
     first, history = prose(1500), []
     for turn, instructions in enumerate([first, first, first[:700] + prose(800, 9).upper()]):
@@ -99,7 +99,7 @@ def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_
     gateway.chat([user(prose(900))], {"x-api-key": KEYS["b"]}).raise_for_status()
     wait_until(lambda: gateway.http.get("/admin/usage", auth=("", KEYS["ops"])).json()["total"]["calls"] == 4)
     miss = dict(field.split("=") for field in reply.headers["x-warmline-miss"].split(", "))
-    console = visit(gateway, KEYS["ops"]).open()
+    console = call_node(gateway, KEYS["ops"]).open()
 
     for row, engine in zip(console.rows("#fleet"), engines, strict=True):
         calls = engine.received
@@ -125,9 +125,9 @@ def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_
         assert CAUSES["system_changed"].remedy in console.text(place)
 
 
-def test_every_panel_has_the_sums_of_the_ledgers_rows(visit, filled):
+def test_every_panel_has_the_sums_of_the_ledgers_rows(call_node, filled):
     gateway, entries = filled
-    console = visit(gateway).open("?since=29d")
+    console = call_node(gateway).open("?since=29d")
     tiles = console.tiles()
     assert (tiles["Calls"], tiles["Hit rate"]) == ("400", hit_rate(entries))
     for label, name in {
@@ -182,9 +182,9 @@ def test_every_panel_has_the_sums_of_the_ledgers_rows(visit, filled):
         assert shown == [(group[0].name, hit_rate(group)) for group in sorted(talks, key=key)[:-11:-1]]
 
 
-def test_filters_live_in_the_address_and_back_undoes_them(visit, filled):
+def test_filters_live_in_the_address_and_back_undoes_them(call_node, filled):
     gateway, entries = filled
-    console = visit(gateway).open()
+    console = call_node(gateway).open()
     page, today = console.page, time.time() // DAY_S
     steps = [
         ("Tenant", "b", lambda e: e.tenant == "b"),
@@ -216,7 +216,7 @@ def test_filters_live_in_the_address_and_back_undoes_them(visit, filled):
     assert console.drawn().bars("#bars")
 
 
-def test_a_thousand_calls_can_be_walked_by_keyboard_and_the_gateways_own_are_told_apart(visit, start):
+def test_a_thousand_calls_can_be_walked_by_keyboard_and_the_gateways_own_are_told_apart(call_node, start):
     gateway, _ = start()
     start_s = time.time() - 2000
     entries = [
@@ -226,7 +226,7 @@ def test_a_thousand_calls_can_be_walked_by_keyboard_and_the_gateways_own_are_tol
     entries[699].cause, entries[699].cached_tokens, entries[699].lost_tokens = "evicted", 0, 69_900
     entries[997].kind, entries[998].kind = "summary", "warm"
     store_all(gateway.app.ledger, entries)
-    console = visit(gateway).open("?conversation=long&call=1")
+    console = call_node(gateway).open("?conversation=long&call=1")
     page = console.page
     assert console.tiles()["Calls"] == "1,000"
     page.get_by_role("button", name="Next miss").press("Enter")
@@ -245,9 +245,9 @@ def test_a_thousand_calls_can_be_walked_by_keyboard_and_the_gateways_own_are_tol
     assert console.text("#calls h2") == "Calls 481 to 540 of 1,000"
 
 
-def test_a_refresh_keeps_the_readers_focus_selection_and_position_and_can_be_paused(visit, filled):
+def test_a_refresh_keeps_the_readers_focus_selection_and_position_and_can_be_paused(call_node, filled):
     gateway, _ = filled
-    console = visit(gateway, viewport={"width": 800, "height": 400})
+    console = call_node(gateway, viewport={"width": 800, "height": 400})
     page = console.page
     page.clock.install()
     console.open()
@@ -276,12 +276,12 @@ def test_a_refresh_keeps_the_readers_focus_selection_and_position_and_can_be_pau
     expect(page.locator("#totals .value").last).to_have_text("402")
 
 
-def test_hostile_text_stays_text_and_fits_a_phone(visit, start):
+def test_hostile_text_stays_text_and_fits_a_phone(call_node, start):
     gateway, _ = start()
     hostile = "\"'><img src=x onerror=alert(1)></option><script>alert(1)</script>&amp;#?\u202e" + "w" * 300
     texts = dict.fromkeys(["tenant", "model", "conversation", "name", "place", "replica"], hostile)
     store_all(gateway.app.ledger, [call(**texts, cause="history_edited", lost_tokens=5, character=0)])
-    console = visit(gateway, viewport={"width": 360, "height": 700}, color_scheme="dark")
+    console = call_node(gateway, viewport={"width": 360, "height": 700}, color_scheme="dark")
     page = console.page
 
     def assert_inert():
@@ -302,9 +302,9 @@ def test_hostile_text_stays_text_and_fits_a_phone(visit, start):
     console.errors[:] = [error for error in console.errors if "TrustedHTML" not in error]
 
 
-def test_empty_pages_say_why_they_are_empty(visit, start):
+def test_empty_pages_say_why_they_are_empty(call_node, start):
     gateway, _ = start()
-    console = visit(gateway, failing=["404", "400"]).open()
+    console = call_node(gateway, failing=["404", "400"]).open()
     assert f"No calls yet. Point an OpenAI client at {gateway.url}/v1" in console.text("#empty")
     store_all(gateway.app.ledger, [call(at_s=time.time() - 40 * DAY_S)])
     assert "No calls match" in console.open().text("#empty")
@@ -318,9 +318,9 @@ def test_empty_pages_say_why_they_are_empty(visit, start):
     assert console.drawn().text("#trouble") == ""
 
 
-def test_an_outage_keeps_the_last_figures_and_the_fleet_and_ends_by_itself(visit, filled):
+def test_an_outage_keeps_the_last_figures_and_the_fleet_and_ends_by_itself(call_node, filled):
     gateway, _ = filled
-    console = visit(gateway, failing=["503"])
+    console = call_node(gateway, failing=["503"])
     console.page.clock.install()
     console.open()
 
@@ -342,9 +342,9 @@ def test_an_outage_keeps_the_last_figures_and_the_fleet_and_ends_by_itself(visit
 
 
 @pytest.mark.parametrize("key", [KEYS["a"], "unknown-0123456789abcdef", None])
-def test_a_browser_without_an_admin_key_is_refused(visit, start, key):
+def test_a_browser_without_an_admin_key_is_refused(call_node, start, key):
     gateway, _ = start(settings=KEYED)
-    console = visit(gateway, key, failing=["401"])
+    console = call_node(gateway, key, failing=["401"])
     statuses = []
     console.page.on("response", lambda response: statuses.append(response.status))
     try:
@@ -356,10 +356,10 @@ def test_a_browser_without_an_admin_key_is_refused(visit, start, key):
     assert console.page.locator("#search").count() == 0
 
 
-def test_a_page_whose_key_is_revoked_says_so_and_stops_asking(visit, start, tmp_path):
+def test_a_page_whose_key_is_revoked_says_so_and_stops_asking(call_node, start, tmp_path):
     (keys := tmp_path / "keys").write_text(f"ops:{KEYS['ops']}:admin")
     gateway, _ = start(settings={"keys_file": keys})
-    console = visit(gateway, KEYS["ops"], failing=["401"])
+    console = call_node(gateway, KEYS["ops"], failing=["401"])
     console.page.clock.install()
     console.open()
     keys.write_text("")

@@ -4,14 +4,14 @@ from itertools import pairwise
 import msgspec
 import pytest
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.repair.inline import place_instructions
-from gateway.prompt.traits import Traits
+from gateway.prompt.template import TemplateCapabilities
+from gateway.protocol.message import parse_message
 from tests.fakes import template
 from tests.support.instructions import conversation, developer, in_order, placed
 from tests.support.messages import assistant, extends, requests_in, system, tool_round, user
 
-NEITHER, SYSTEM_ONLY = Traits(False, False), Traits(True, False)
+NEITHER, SYSTEM_ONLY = TemplateCapabilities(False, False), TemplateCapabilities(True, False)
 S, U, A = system("rules"), user("ask"), assistant("answer")
 CALL, RESULT = tool_round("result")
 X, D = system("later"), developer("later")
@@ -37,7 +37,7 @@ def text(words):
         (NEITHER, [S, D, U], [system("rules\n\nlater"), U], 1),
         (SYSTEM_ONLY, [S, U, D, A, X], [S, U, X, A, X], 1),
         (SYSTEM_ONLY, [D, U, X], [D, user(f"ask\n\n{BLOCK}")], 1),
-        (Traits(False, True), [S, U, X], [S, U, D], 1),
+        (TemplateCapabilities(False, True), [S, U, X], [S, U, D], 1),
     ],
 )
 def test_forms(traits, messages, expected, count):
@@ -46,7 +46,12 @@ def test_forms(traits, messages, expected, count):
 
 @pytest.mark.parametrize(
     ("traits", "messages"),
-    [(Traits(), [S, U, X, D]), (NEITHER, [S, U, A, U]), (SYSTEM_ONLY, [S, U, X]), (SYSTEM_ONLY, [S, D, U])],
+    [
+        (TemplateCapabilities(), [S, U, X, D]),
+        (NEITHER, [S, U, A, U]),
+        (SYSTEM_ONLY, [S, U, X]),
+        (SYSTEM_ONLY, [S, D, U]),
+    ],
 )
 def test_a_prompt_that_the_template_takes_is_returned_itself(traits, messages):
     raws = [msgspec.Raw(msgspec.json.encode(message)) for message in messages]

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from gateway.conversation.message import parse_message
 from gateway.prompt.repair.instructions import read_instructions, steady
+from gateway.protocol.message import parse_message
 
 BILLING = "x-anthropic-billing-header: cc_version=2.1.37.0d9; cc_entrypoint=cli; cch=1a2b3;"
 

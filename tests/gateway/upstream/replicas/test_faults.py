@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from gateway.upstream.replicas.hang_detector import Patience
+from gateway.upstream.replicas.hang_detector import Timeouts
 from tests.fakes.background import wait_until
 from tests.fakes.engine import Refused, event
 from tests.fakes.template import MODEL
@@ -21,7 +21,7 @@ HI = [user("hi")]
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("gateway.upstream.replicas.hang_detector.PATIENCE", Patience(0.3, 1.0, 1.0, 600, 0))
+    monkeypatch.setattr("gateway.upstream.replicas.hang_detector.TIMEOUTS", Timeouts(0.3, 1.0, 1.0, 600, 0))
     monkeypatch.setattr("gateway.upstream.fleet._PROBE_TIMEOUT_S", 1.0)
 
 

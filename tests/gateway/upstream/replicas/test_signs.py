@@ -9,23 +9,23 @@ import httpx
 import pytest
 
 from gateway.config.settings import Settings
-from gateway.prompt.traits import Traits
+from gateway.prompt.template import TemplateCapabilities
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.rendering import Renderer
-from gateway.upstream.replicas.template_probes import probe_traits
+from gateway.upstream.replicas.template_probes import probe_template
 from tests.contract.client import CHAT, EngineClient
 from tests.fakes.engine import FakeEngine
 
 TRAITS = {
-    "chatml": Traits(),
-    "dated": Traits(),
-    "no_developer": Traits(True, False),
-    "hoists": Traits(False, False),
-    "drops": Traits(False, False),
-    "rejects": Traits(False, False),
-    "strips_reasoning": Traits(rewrites="reasoning"),
-    "rewrites_tool_loop": Traits(False, False, "tool_loop"),
-    "moves_tools": Traits(False, False, "question"),
+    "chatml": TemplateCapabilities(),
+    "dated": TemplateCapabilities(),
+    "no_developer": TemplateCapabilities(True, False),
+    "hoists": TemplateCapabilities(False, False),
+    "drops": TemplateCapabilities(False, False),
+    "rejects": TemplateCapabilities(False, False),
+    "strips_reasoning": TemplateCapabilities(rewrites="reasoning"),
+    "rewrites_tool_loop": TemplateCapabilities(False, False, "tool_loop"),
+    "moves_tools": TemplateCapabilities(False, False, "question"),
 }
 
 
@@ -57,7 +57,7 @@ def test_traits(running, kind):
 
     async def probe():
         async with httpx.AsyncClient(trust_env=False) as http:
-            return await probe_traits(Renderer(http, engine.url, engine.model))
+            return await probe_template(Renderer(http, engine.url, engine.model))
 
     assert asyncio.run(probe()) == TRAITS[kind]
 
@@ -67,10 +67,10 @@ def test_traits_follow_a_restart_with_another_template(running):
 
     async def check():
         async with watched(engine, 0.02) as (fleet, _):
-            assert fleet.models[engine.model].traits == TRAITS["drops"]
+            assert fleet.models[engine.model].template == TRAITS["drops"]
             engine.template = "strips_reasoning"
             engine.restart()
-            await until(lambda: fleet.models[engine.model].traits == TRAITS["strips_reasoning"])
+            await until(lambda: fleet.models[engine.model].template == TRAITS["strips_reasoning"])
 
     asyncio.run(check())
 
@@ -166,7 +166,7 @@ def test_a_bare_server_is_served_in_silence(running, caplog):
             await fleet.recheck(engine.url, time.monotonic())
             assert replica.up
             assert (replica.block_tokens, replica.boot, replica.rendering) == (None, 0, 0)
-            assert fleet.models[engine.model].traits == Traits()
+            assert fleet.models[engine.model].template == TemplateCapabilities()
 
     asyncio.run(check())
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -7,7 +7,7 @@ from gateway.prompt.repair.clocks import ClockWatch
 MARK_BYTES = 8
 
 
-class Sketch(Struct, frozen=True, omit_defaults=True):
+class PromptFingerprint(Struct, frozen=True, omit_defaults=True):
     """It holds hashes, orders and counts, and no text."""
 
     model: str = field(name="model")

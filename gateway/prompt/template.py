@@ -7,7 +7,7 @@ Rewrites = Literal["question", "tool_loop", "reasoning"]
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class TemplateCapabilities:
     """The defaults, for a template that cannot be probed, leave every prompt as it came."""
 
     # Whether a message of this role after the first is rendered where it stands,

@@ -5,8 +5,8 @@ import pytest
 from gateway.config.settings import Settings
 from gateway.store.folder import open_store
 from gateway.store.marks import clear_marks
-from gateway.tenants.authenticator import Gate
-from gateway.tenants.key_store import Keyring
+from gateway.tenants.authenticator import Authenticator
+from gateway.tenants.key_store import KeyStore
 
 APP, ADMIN = "app-0123456789abcdef", "ops-0123456789abcdef"
 CHAT = "POST /v1/chat/completions"
@@ -27,7 +27,7 @@ def judge(tmp_path_factory):
     def judge(request, headers, **given):
         settings = Settings(**given)
         clear_marks(store.database, store.folder)
-        return Gate(settings, Keyring(settings, store)).judge(*request.split(), headers)
+        return Authenticator(settings, KeyStore(settings, store)).judge(*request.split(), headers)
 
     return judge
 

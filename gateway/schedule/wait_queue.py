@@ -9,13 +9,13 @@ from operator import attrgetter
 
 from gateway.schedule.ticket import Ticket
 
-# How far down the line a replica with room looks, so that its work does not grow with the line.
+# How far down the queue a replica with room looks, so that its work does not grow with the queue.
 _WINDOW = 8
 
 _Lane = tuple[bool, str]
 
 
-class Line:
+class WaitQueue:
     def __init__(self, tenant_tokens: Counter[str]) -> None:
         self._tenant_tokens = tenant_tokens
         self._by_arrival: OrderedDict[Ticket, None] = OrderedDict()
@@ -38,13 +38,13 @@ class Line:
 
     def add(self, ticket: Ticket) -> None:
         self._by_arrival[ticket] = None
-        self._by_home.setdefault(ticket.demand.warm_on, {})[ticket] = None
-        self.by_tenant[ticket.demand.tenant] += 1
+        self._by_home.setdefault(ticket.request.warm_on, {})[ticket] = None
+        self.by_tenant[ticket.request.tenant] += 1
         self.own_calls += ticket.is_own
         self._join_pool(ticket)
 
     def remove(self, ticket: Ticket) -> None:
-        home, tenant = ticket.demand.warm_on, ticket.demand.tenant
+        home, tenant = ticket.request.warm_on, ticket.request.tenant
         del self._by_arrival[ticket], self._by_home[home][ticket]
         if not self._by_home[home]:
             del self._by_home[home]
@@ -81,7 +81,7 @@ class Line:
         return [*own, *(ticket for lane in lanes for ticket in lane[: max(1, _WINDOW // len(lanes))])]
 
     def order(self, ticket: Ticket) -> tuple[bool, int, int]:
-        return ticket.demand.batch, self._tenant_tokens.get(ticket.demand.tenant, 0), ticket.rank[1]
+        return ticket.request.batch, self._tenant_tokens.get(ticket.request.tenant, 0), ticket.rank[1]
 
     def _leading_lanes(self, pool: frozenset[str]) -> list[list[Ticket]]:
         if pool not in self._leading:
@@ -107,4 +107,4 @@ class Line:
 
 
 def _lane(ticket: Ticket) -> _Lane:
-    return ticket.demand.batch, ticket.demand.tenant
+    return ticket.request.batch, ticket.request.tenant

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class SchedulingRequest:
     # Empty for a call that belongs to none.
     conversation: str
     prompt_tokens: int

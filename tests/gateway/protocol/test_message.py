@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.conversation.message import parse_message
+from gateway.protocol.message import parse_message
 from tests.support.messages import assistant, system, user
 
 

@@ -8,7 +8,7 @@ from cachetools import LRUCache
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
-from gateway.conversation.message import Message
+from gateway.protocol.message import Message
 
 
 def seed_for(secret: bytes, tenant: str) -> bytes:
@@ -30,7 +30,7 @@ def hash_chain(seed: bytes, history: Sequence[Message]) -> list[bytes]:
     return [key := xxh3_128_digest(key + message.digest) for message in history]
 
 
-class Trail(Struct, frozen=True):
+class PrefixKeys(Struct, frozen=True):
     seed: bytes
     # The whole history, and a hash of the head that it was sent with.
     request: bytes
@@ -67,16 +67,16 @@ def _resent(seed: bytes, exchange: bytes) -> bytes:
     return link(seed, b"resent" + exchange)
 
 
-def chat_trail(
+def chat_prefix_keys(
     seed: bytes, head: bytes, family: bytes, history: Sequence[Message], chain: Sequence[bytes]
-) -> Trail:
+) -> PrefixKeys:
     if not history:
-        return Trail(seed, seed, head, family)
+        return PrefixKeys(seed, seed, head, family)
     replies = [index for index, message in enumerate(history) if index and message.role == "assistant"]
     if not replies:
-        return Trail(seed, chain[-1], head, family, question=history[-1].digest)
+        return PrefixKeys(seed, chain[-1], head, family, question=history[-1].digest)
     *earlier, latest = (history[index - 1].digest + history[index].digest for index in replies[-2:])
-    return Trail(
+    return PrefixKeys(
         seed,
         chain[-1],
         head,
@@ -98,8 +98,8 @@ class TextEnd(Struct, array_like=True):
     end: int
 
 
-class TextTrails:
-    """Trails for raw prompts, which have no messages: one continues another when it starts with all of it."""
+class TextPrefixes:
+    """Keys for raw prompts, which have no messages: one continues another when it starts with all of it."""
 
     _BLOCK_BYTES = 1024
     _ENDS_PER_BLOCK = 64
@@ -109,7 +109,7 @@ class TextTrails:
         # By a prompt's last whole block, how far past it recent prompts ended.
         self._ends: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, lambda ends: 300 + 40 * len(ends))
 
-    def trail(self, seed: bytes, model: str, prompt: bytes) -> Trail:
+    def prefix_keys(self, seed: bytes, model: str, prompt: bytes) -> PrefixKeys:
         key, predecessors = link(seed, model.encode()), []
         for start in range(0, len(prompt) + 1, self._BLOCK_BYTES):
             block = prompt[start : start + self._BLOCK_BYTES]
@@ -119,7 +119,7 @@ class TextTrails:
                 self.note(ended := TextEnd(key, len(block)))
                 self._tell(ended)
             key = link(key, block)
-        return Trail(seed, key, predecessors=predecessors[::-1])
+        return PrefixKeys(seed, key, predecessors=predecessors[::-1])
 
     def note(self, ended: TextEnd) -> None:
         others = (end for end in self._ends.get(ended.block, ()) if end != ended.end)

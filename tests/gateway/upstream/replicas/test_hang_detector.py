@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.upstream.replicas.hang_detector import Flight, Pulse
+from gateway.upstream.replicas.hang_detector import Flight, HangDetector
 
 
 def first_verdict(
@@ -15,25 +15,25 @@ def first_verdict(
     passes_checks=True,
     tokens_per_s=10_000,
     held=False,
-    pulse=None,
+    hang_detector=None,
 ):
     """What becomes of a call that stays silent for an hour, and at which second."""
-    pulse, flight = pulse or Pulse(), Flight(tokens, streamed, 0, print, held=held)
-    pulse.flights = {flight}
+    hang_detector, flight = hang_detector or HangDetector(), Flight(tokens, streamed, 0, print, held=held)
+    hang_detector.flights = {flight}
     if tokens_per_s:
-        pulse.prefilled(tokens_per_s, 1)
+        hang_detector.prefilled(tokens_per_s, 1)
     if began:
-        pulse.heard(flight, 0)
+        hang_detector.heard(flight, 0)
     for now_s in range(3600):
-        pulse.counted({"none": (), "still": (7,), "moving": (7 + now_s,)}[counters], now_s)
-        if pulse.take_hung(now_s, passes_checks) == [flight]:
+        hang_detector.counted({"none": (), "still": (7,), "moving": (7 + now_s,)}[counters], now_s)
+        if hang_detector.take_hung(now_s, passes_checks) == [flight]:
             return "hung", now_s
-        if pulse.lost(now_s, busy_calls) == [flight]:
+        if hang_detector.lost(now_s, busy_calls) == [flight]:
             return "lost", now_s
-        if pulse.is_quiet(now_s):
-            pulse.asked(now_s)
+        if hang_detector.is_quiet(now_s):
+            hang_detector.asked(now_s)
             if answers_trials:
-                pulse.answered(now_s, now_s)
+                hang_detector.answered(now_s, now_s)
     return None
 
 
@@ -64,20 +64,20 @@ def test_verdicts(case):
 
 def test_a_hang_that_no_restart_confirms_earns_more_patience():
     def after(hangs, restarts):
-        pulse = Pulse()
+        hang_detector = HangDetector()
         for _ in range(hangs):
-            pulse.asked(-1000)
-            assert pulse.take_hung(-1, True) == []
+            hang_detector.asked(-1000)
+            assert hang_detector.take_hung(-1, True) == []
         if restarts:
-            pulse.restarted()
-        return first_verdict(tokens=0, pulse=pulse)[1]
+            hang_detector.restarted()
+        return first_verdict(tokens=0, hang_detector=hang_detector)[1]
 
     assert [after(1, False), after(2, False), after(9, False), after(2, True)] == [45, 85, 85, 25]
 
 
 def test_clients_that_give_up_early_do_not_hide_a_hang():
-    pulse = Pulse()
-    pulse.counted((7,), 0)
-    pulse.asked(5)
-    pulse.flights = {latest := Flight(0, True, 24, print)}
-    assert (pulse.take_hung(24, True), pulse.take_hung(25, True)) == (None, [latest])
+    hang_detector = HangDetector()
+    hang_detector.counted((7,), 0)
+    hang_detector.asked(5)
+    hang_detector.flights = {latest := Flight(0, True, 24, print)}
+    assert (hang_detector.take_hung(24, True), hang_detector.take_hung(25, True)) == (None, [latest])

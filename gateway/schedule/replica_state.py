@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from gateway.schedule.capacity import Capacity
 from gateway.schedule.cost import CostModel
-from gateway.schedule.demand import Demand, Outcome
 from gateway.schedule.offload import Offload
+from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.residency import Residency, Resident, Tally, Zone
 from gateway.schedule.ticket import Backlog, Lease, Ticket
 
@@ -25,7 +25,7 @@ _POPULAR_HEAD = 4
 _SLOWEST_DISK = 4.0
 
 
-class Seat:
+class ReplicaState:
     def __init__(self, url: str, cost: CostModel, tenant_tokens: Counter[str]) -> None:
         self.url, self.cost = url, cost
         self.accepts_new, self.weight = True, 1.0
@@ -36,8 +36,8 @@ class Seat:
         self.running_calls = self.own_calls = 0
         self.last_call_s = self.last_release_s = -math.inf
 
-    def resident(self, demand: Demand) -> Resident | None:
-        return self.residency.known.get(demand.conversation)
+    def resident(self, request: SchedulingRequest) -> Resident | None:
+        return self.residency.known.get(request.conversation)
 
     @property
     def shares_disk(self) -> bool:
@@ -50,21 +50,21 @@ class Seat:
         is_endless = self.shares_disk and self._disk_ratio() <= _SLOWEST_DISK
         return math.inf if is_endless else self.capacity.tokens
 
-    def retains(self, demand: Demand) -> bool:
+    def retains(self, request: SchedulingRequest) -> bool:
         """Whether the conversation that last came here has a reason to come again."""
         if self.shares_disk and (self.offload.queue or not self.accepts_new):
             return False
-        resident = self.resident(demand)
+        resident = self.resident(request)
         return resident is None or resident.zone is not Zone.EVICTED
 
     def warm_tokens(self, ticket: Ticket) -> int:
         """What the cache holds of the prompt, other than as a head that it shares."""
-        demand = ticket.demand
-        if self.url in demand.holders:
-            return demand.prompt_tokens
-        if self.url != demand.warm_on or demand.warm_tokens > demand.prompt_tokens:
+        request = ticket.request
+        if self.url in request.holders:
+            return request.prompt_tokens
+        if self.url != request.warm_on or request.warm_tokens > request.prompt_tokens:
             return 0
-        return self.residency.kept_tokens(demand)
+        return self.residency.kept_tokens(request)
 
     def prefill_s(self, new_tokens: int, cached_tokens: int) -> float:
         return self.cost.prefill_s(new_tokens, cached_tokens) or new_tokens * _GUESSED_TOKEN_S
@@ -75,9 +75,9 @@ class Seat:
 
     def move_s(self, ticket: Ticket, now_s: float) -> float:
         """The wait at home from which coming here pays. A prefill stalls each running call too."""
-        demand = ticket.demand
-        loaded_tokens = self._disk_tokens(demand)
-        stalled_s = self.prefill_s(demand.prompt_tokens - loaded_tokens, loaded_tokens) * (
+        request = ticket.request
+        loaded_tokens = self._disk_tokens(request)
+        stalled_s = self.prefill_s(request.prompt_tokens - loaded_tokens, loaded_tokens) * (
             self.running_calls + 1
         )
         stalled_s += self.miss_s(loaded_tokens, 0)
@@ -95,14 +95,14 @@ class Seat:
         elif 0 < residency.cached.heads.get(ticket.head, 0) < _POPULAR_HEAD:
             in_use = ticket.head in residency.active.heads
             warm_tokens = max(warm_tokens, ticket.head.tokens // (2 if in_use else 1))
-        saved_tokens = max(0, self._disk_tokens(ticket.demand) - warm_tokens) * (1 - self._disk_share())
-        new_tokens = max(_LEAST_CALL_TOKENS, ticket.demand.prompt_tokens - warm_tokens - saved_tokens)
+        saved_tokens = max(0, self._disk_tokens(ticket.request) - warm_tokens) * (1 - self._disk_share())
+        new_tokens = max(_LEAST_CALL_TOKENS, ticket.request.prompt_tokens - warm_tokens - saved_tokens)
         return (self.backlog.tokens + new_tokens) * (calls + 1) / self.weight, self.last_call_s
 
     def may_have_room(self, ticket: Ticket) -> bool:
         """Quicker than `shortfall_tokens`, and never false where that finds room."""
-        wanted = ticket.own_tokens if self.residency.looping and self.url != ticket.demand.warm_on else 0
-        return self.residency.pinned.tokens + wanted <= self.room_tokens or self.url == ticket.demand.warm_on
+        wanted = ticket.own_tokens if self.residency.looping and self.url != ticket.request.warm_on else 0
+        return self.residency.pinned.tokens + wanted <= self.room_tokens or self.url == ticket.request.warm_on
 
     def shortfall_tokens(self, ticket: Ticket, pressed: bool = True) -> float:
         """What the call lacks to start here and evict no work in progress. Not above 0 if it fits."""
@@ -111,12 +111,12 @@ class Seat:
             # There is no claim to protect, and one call in the engine's own queue keeps it busy.
             return pinned.tokens - self.room_tokens
         wanted = pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_tokens
-        if (resident := self.resident(ticket.demand)) and resident.zone in (Zone.RUNNING, Zone.HELD):
+        if (resident := self.resident(ticket.request)) and resident.zone in (Zone.RUNNING, Zone.HELD):
             if pinned.conversations == 1:
                 return 0
             wanted -= resident.tokens
         if pressed:
-            cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.demand.prompt_tokens)
+            cold_share = 1 - self.warm_tokens(ticket) / max(1, ticket.request.prompt_tokens)
             wanted += capacity.headroom_tokens(agents) * (1 + cold_share) / 2
         return pinned.tokens + wanted + capacity.margin_tokens(agents) - self.room_tokens
 
@@ -150,21 +150,21 @@ class Seat:
     def start(
         self, ticket: Ticket, now_s: float, on_release: Callable[[Lease, float, Outcome], None]
     ) -> Lease:
-        demand, backlog, before = ticket.demand, self.backlog, self.resident(ticket.demand)
+        request, backlog, before = ticket.request, self.backlog, self.resident(ticket.request)
         warm_tokens = self.warm_tokens(ticket)
         if ticket.head in self.residency.cached.heads:
             warm_tokens = max(warm_tokens, ticket.head.tokens)
-        testable = before is not None and not before.calls and self.url == demand.warm_on
+        testable = before is not None and not before.calls and self.url == request.warm_on
         reach = self.offload.reach(ticket, warm_tokens, self.prefill_s(1, 0))
-        cached_tokens = max(warm_tokens, self._disk_tokens(demand))
-        new_tokens = demand.prompt_tokens - cached_tokens
+        cached_tokens = max(warm_tokens, self._disk_tokens(request))
+        new_tokens = request.prompt_tokens - cached_tokens
         queued_s = self.prefill_s(new_tokens, cached_tokens)
-        queued_s += reach.reload(demand.prompt_tokens, cached_tokens).seconds
+        queued_s += reach.reload(request.prompt_tokens, cached_tokens).seconds
         backlog.until_s = now_s + backlog.wait_s(now_s) + queued_s
         backlog.tokens += new_tokens
         backlog.seconds += queued_s
         tokens = self._unshared_tokens(ticket) + round(self.capacity.output_tokens)
-        resident = self.residency.start(demand.conversation or ticket, demand.tenant, ticket.head, tokens)
+        resident = self.residency.start(request.conversation or ticket, request.tenant, ticket.head, tokens)
         resident.rank = ticket.rank
         self.residency.evict_down_to(self.capacity.tokens)
         others, self.last_call_s = self.running_calls, now_s
@@ -172,7 +172,7 @@ class Seat:
         lease = Lease(
             self.url,
             others,
-            demand,
+            request,
             resident,
             warm_tokens,
             testable,
@@ -188,36 +188,36 @@ class Seat:
         return lease
 
     def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
-        demand, resident, capacity = lease.demand, lease.resident, self.capacity
+        request, resident, capacity = lease.request, lease.resident, self.capacity
         self.running_calls -= 1
         self.last_release_s = now_s
         if outcome.output_tokens is not None:
             capacity.saw_output(outcome.output_tokens)
         if outcome.prompt_tokens:
-            capacity.saw_prompt(demand.prompt_tokens, outcome.prompt_tokens)
+            capacity.saw_prompt(request.prompt_tokens, outcome.prompt_tokens)
         if outcome.prompt_tokens and outcome.cached_tokens is not None:
-            self._saw_cached(lease, outcome.cached_tokens * demand.prompt_tokens // outcome.prompt_tokens)
-        tokens = max(0, demand.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0))
+            self._saw_cached(lease, outcome.cached_tokens * request.prompt_tokens // outcome.prompt_tokens)
+        tokens = max(0, request.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0))
         self.residency.finish(resident, tokens, outcome, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
         self.offload.finish(lease, tokens, now_s)
         self._fit_gpu()
 
     def _saw_cached(self, lease: Lease, found_tokens: int) -> None:
-        demand, resident = lease.demand, lease.resident
-        if self.offload.has_disk and demand.warm_on not in (None, self.url):
-            self.capacity.saw_moved(*(n - lease.expected_tokens for n in (demand.warm_tokens, found_tokens)))
+        request, resident = lease.request, lease.resident
+        if self.offload.has_disk and request.warm_on not in (None, self.url):
+            self.capacity.saw_moved(*(n - lease.expected_tokens for n in (request.warm_tokens, found_tokens)))
         # What the disk has would pass for more memory.
         if lease.testable and not self.shares_disk:
-            found_tokens = min(found_tokens, max(demand.warm_tokens, lease.expected_tokens))
+            found_tokens = min(found_tokens, max(request.warm_tokens, lease.expected_tokens))
             resident.hit = self.capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
 
     def _fit_gpu(self) -> None:
         tiers, own_share = self.offload.tiers, self.own_calls / max(1, self.running_calls)
         self.offload.fit(self.capacity.counted(tiers.gpu_tokens if tiers else None), own_share)
 
-    def _disk_tokens(self, demand: Demand) -> int:
-        return demand.warm_tokens if self.shares_disk and demand.warm_tokens <= demand.prompt_tokens else 0
+    def _disk_tokens(self, request: SchedulingRequest) -> int:
+        return request.warm_tokens if self.shares_disk and request.warm_tokens <= request.prompt_tokens else 0
 
     def _disk_share(self) -> float:
         """Of a prefill, what loading the same tokens costs. It holds up no other call, so never more."""
@@ -228,5 +228,7 @@ class Seat:
 
     def _unshared_tokens(self, ticket: Ticket) -> int:
         """Samples of one prompt hold one copy of it."""
-        shared = self.running_calls and self.url in ticket.demand.holders and not self.resident(ticket.demand)
+        shared = (
+            self.running_calls and self.url in ticket.request.holders and not self.resident(ticket.request)
+        )
         return 0 if shared else ticket.own_tokens
