@@ -2,6 +2,7 @@ import os
 import sys
 from contextlib import ExitStack
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -17,6 +18,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_xdist_auto_num_workers():
+    """Many tests mostly wait, so one more than the cores. Each may start engines of a few GB."""
+    return min(len(os.sched_getaffinity(0)) + 1, max(2, psutil.virtual_memory().total // (4 * 2**30)), 8)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -17,7 +17,6 @@ from gateway.pipeline.call import Call
 from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_miss
 from gateway.pipeline.meter import Meter
 from gateway.protocol.message import parse_message
-from gateway.protocol.removal import Removed
 from gateway.state.conversations import ConversationIndex
 from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
@@ -67,13 +66,6 @@ class Accountant:
         self._conversations.keep_texts(
             call.builder.prefix_keys, identity.call_node, call.builder.texts, call.request.size_bytes
         )
-
-    async def closing_fields(self, call: Call) -> Mapping[str, Any]:
-        """What to add to the response's end, by when every engine has given its usage."""
-        fields = removal_fields(call)
-        if call.request.comparison_id:
-            fields["prompt_cache_diagnostics"] = await self._diagnostics(call, call.request.comparison_id)
-        return fields
 
     def close(self, call: Call) -> list[Entry]:
         """Write a row for each attempt, and give them. The call's own entry is the last."""
@@ -167,7 +159,7 @@ class Accountant:
             call.tenant, call.builder.prefix_keys, call.identity.call_node, call.trace, response_id, replies
         )
 
-    async def _diagnostics(self, call: Call, response_id: str) -> Mapping[str, Any]:
+    async def diagnostics(self, call: Call, response_id: str) -> Mapping[str, Any]:
         before = await self._conversations.trace_of_response(call.builder.prefix_keys, response_id)
         if before is None:
             return NOT_FOUND
@@ -177,22 +169,6 @@ class Accountant:
         if miss is None and attempt.reply.cached_tokens is None:
             return UNAVAILABLE
         return prompt_cache_diagnostics(miss, before.left_tokens)
-
-
-def removal_fields(call: Call) -> dict[str, Any]:
-    """What tells the client that its prompt lost text, if it did."""
-    prompt = call.attempts[-1].prompt
-    if not prompt.edits.removes:
-        return {}
-    edits, passed = prompt.edits, prompt.history[: prompt.window.start]
-    return Removed(
-        tokens=edits.tokens_removed,
-        capped_results=edits.capped,
-        cleared_results=edits.cleared,
-        dropped_messages=edits.dropped,
-        dropped_results=sum([message.role == "tool" for message in passed]),
-        shortened_messages=edits.shortened,
-    ).as_fields()
 
 
 def _turn(call: Call) -> int:

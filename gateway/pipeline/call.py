@@ -1,13 +1,15 @@
 """One client call as it passes through the gateway."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from gateway.ledger.entry import Entry
 from gateway.misses.trace import Trace
 from gateway.pipeline.client import Client
 from gateway.pipeline.shape import PromptBuilder
-from gateway.protocol.errors import ReplicaFailed
+from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.request import Request
 from gateway.state.conversations import Identity
 from gateway.upstream.attempt import Attempt
@@ -31,14 +33,14 @@ class Call:
     waited_s: float = 0.0
     attempts: list[Attempt] = field(default_factory=list)
     output_to_fit: bool = False
-    failures: dict[str, ReplicaFailed] = field(default_factory=dict)
     # What the client was told, where that is not the engine's own reply.
     answer: Sequence[bytes] | None = None
     # What the call leaves for the next one, from its first output on.
     trace: Trace | None = None
 
-    def begin(self, attempt: Attempt) -> None:
-        """Add an attempt, and the headers that describe it."""
+    @contextmanager
+    def trying(self, attempt: Attempt) -> Iterator[None]:
+        """Add an attempt and the headers that describe it, and note how it ends."""
         self.attempts.append(attempt)
         shadow, headers = self.builder.shadow, self.client.response_headers
         headers |= {"x-warmline-replica": attempt.replica, "x-warmline-edits": str(attempt.prompt.edits)}
@@ -46,6 +48,13 @@ class Call:
             headers["x-warmline-observed"] = str(shadow.edits)
         if attempt.prompt.trip:
             headers["x-warmline-guard"] = str(attempt.prompt.trip)
+        try:
+            yield
+        except (ApiError, ReplicaFailed):
+            attempt.accepted = attempt.reply.has_output or attempt.reply.input_tokens is not None
+            raise
+        finally:
+            attempt.ended_s = time.monotonic()
 
     def replies(self) -> Sequence[bytes]:
         if self.answer is not None:

@@ -24,8 +24,6 @@ _IGNORED_HEADER = "x-warmline-ignored"
 
 
 class Client:
-    """It is told chat replies and chunks. With a translator, it hears them in its own dialect."""
-
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._path: str = scope["path"]
@@ -75,20 +73,12 @@ class Client:
             raise
 
     async def send_json(self, status: int, body: bytes) -> None:
-        await self.send_as_is(status, await self.translator.whole(body) if self.translator else body)
-
-    async def send_as_is(self, status: int, body: bytes) -> None:
         await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, last=True)
 
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
-        if self.translator:
-            if events := self.translator.events(events, last):
-                await self._write_stream(events, last=False)
-            if last:
-                await self._write_stream(await self.translator.ending(), last=True)
-        else:
+        if events or last:
             await self._write_stream(events, last)
 
     async def keep_alive(self) -> None:
@@ -108,7 +98,7 @@ class Client:
             )
         else:
             self.response_headers.update(error.headers)
-            await self.send_as_is(
+            await self.send_json(
                 error.status, error.body_for(self._path, self.request_headers, self.request_id)
             )
 

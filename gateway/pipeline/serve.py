@@ -80,7 +80,7 @@ class Pipeline:
             builder = await self.prompt_reader.read(caller.tenant, *self._aim(as_sent, caller), policy)
             assert isinstance(builder, ChatPromptBuilder) and client.translator
             tokens = await asyncio.to_thread(lambda: builder.transcript.tokens)
-            await client.send_as_is(200, msgspec.json.encode(client.translator.count(tokens)))
+            await client.send_json(200, msgspec.json.encode(client.translator.count(tokens)))
         except ClientLeft:
             pass
         except Exception as fault:
@@ -99,8 +99,7 @@ class Pipeline:
         request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
         if not client.translator:
             return request
-        # A translator takes the engine's chunks as they are.
-        return replace(request, running_usage=True, translated=True, kept_tools=client.translator.kept_tools)
+        return replace(request, translated=True, kept_tools=client.translator.kept_tools)
 
     def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
         """The request as its tenant may send it, and the model that it is for."""

@@ -2,71 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
 
-from gateway.protocol.errors import ApiError
-from gateway.protocol.jsontext import UNREADABLE, decode_fields
-from gateway.protocol.removal import FIELD, Removed
+from gateway.protocol.chunk import CallDelta, Chunk, Usage
+from gateway.protocol.jsontext import decode_fields
 
 Kind = Literal["reasoning", "text", "call"]
-
-
-class _InputDetails(Struct):
-    cached_tokens: int | None = None
-    # OpenAI's name and vLLM's.
-    cache_write_tokens: int | None = None
-    created_cache_tokens: int | None = None
-
-
-class _OutputDetails(Struct):
-    reasoning_tokens: int | None = None
-
-
-class _Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int | None = None
-    prompt_tokens_details: _InputDetails | None = None
-    completion_tokens_details: _OutputDetails | None = None
-
-
-class _Function(Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _Call(Struct):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-
-
-class _Delta(Struct):
-    content: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    reasoning_signature: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Choice(Struct):
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    finish_reason: str | None = None
-    stop_reason: Any = None
-
-
-class _Chunk(Struct):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    prompt_cache_diagnostics: dict[str, Any] | None = None
-    removed: Removed | None = msgspec.field(default=None, name=FIELD)
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 @dataclass(slots=True)
@@ -125,8 +68,6 @@ class Answer:
         self.tokens = Tokens()
         self.finish_reason: str | None = None
         self.stop_sequence: str | None = None
-        self.diagnostics: dict[str, Any] | None = None
-        self.removed: Removed | None = None
 
     @property
     def has_calls(self) -> bool:
@@ -136,14 +77,7 @@ class Answer:
     def is_cut(self) -> bool:
         return self.finish_reason in ("length", "content_filter")
 
-    def add(self, data: bytes) -> None:
-        try:
-            chunk = _decode_chunk(data)
-        except UNREADABLE:
-            message = "The call failed: the engine sent a malformed reply."
-            raise ApiError(502, message, code="replica_failed") from None
-        self.diagnostics = chunk.prompt_cache_diagnostics or self.diagnostics
-        self.removed = chunk.removed or self.removed
+    def add(self, chunk: Chunk) -> None:
         if chunk.usage:
             self._count(chunk.usage)
         for choice in chunk.choices or ():
@@ -186,7 +120,7 @@ class Answer:
             self.blocks.append(Block(kind, len(self.blocks)))
         return self.blocks[-1]
 
-    def _write_call(self, index: int, piece: _Call) -> None:
+    def _write_call(self, index: int, piece: CallDelta) -> None:
         if not (block := self._calls.get(index)):
             call_id = piece.id or f"call_{self._serial}{index}"
             block = self._calls[index] = Block("call", len(self.blocks), call_id=call_id)
@@ -197,12 +131,12 @@ class Answer:
             if piece.function.arguments:
                 block.pieces.append(piece.function.arguments)
 
-    def _count(self, usage: _Usage) -> None:
+    def _count(self, usage: Usage) -> None:
         tokens = self.tokens
         tokens.input, tokens.output = usage.prompt_tokens, usage.completion_tokens or 0
         # Only some chunks carry the details.
         if details := usage.prompt_tokens_details:
             tokens.cached = details.cached_tokens
-            tokens.written = details.cache_write_tokens or details.created_cache_tokens or 0
+            tokens.written = details.written_tokens or 0
         if usage.completion_tokens_details:
             tokens.reasoning = usage.completion_tokens_details.reasoning_tokens or 0

@@ -4,7 +4,6 @@ from typing import Any
 
 from msgspec import Struct, to_builtins
 
-FIELD = "warmline_removed"
 _NO_CUT_IS_ENOUGH = (
     "No cut makes it fit. A cut keeps the system prompt, the tools, the newest documents, the last user "
     "message, and the latest tool calls with a part of each result."
@@ -21,7 +20,7 @@ class Removed(Struct, frozen=True):
     shortened_messages: int
 
     def as_fields(self) -> dict[str, Any]:
-        return {FIELD: to_builtins(self)}
+        return {"warmline_removed": to_builtins(self)}
 
 
 def overflow_advice(would_fit_if_cut: bool, cut_request: str | None, is_disabled: bool) -> str:

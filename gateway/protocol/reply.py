@@ -5,71 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 
+from gateway.protocol.chunk import Choice, Chunk, Delta, parse_chunk
 from gateway.protocol.errors import EngineError, ReplicaFailed, from_engine
-from gateway.protocol.jsontext import UNREADABLE
-
-
-class _PromptDetails(Struct):
-    cached_tokens: int | None = None
-    # vLLM's name for what it has newly cached, and OpenAI's.
-    created_cache_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
-class _CompletionDetails(Struct):
-    reasoning_tokens: int | None = None
-
-
-class Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
-    completion_tokens_details: _CompletionDetails | None = None
-
-
-class _FunctionDelta(Struct):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _CallDelta(Struct):
-    index: int | None = None
-    id: str | None = None
-    function: _FunctionDelta | None = None
-
-
-class _Delta(Struct):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_CallDelta] | None = None
-
-
-class _Choice(Struct):
-    index: int = 0
-    delta: _Delta | None = None
-    message: _Delta | None = None
-    text: str | None = None
-    finish_reason: str | None = None
-
-
-class Event(Struct):
-    id: str | None = None
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
-    error: EngineError | str | None = None
-
-
-_decode_event = msgspec.json.Decoder(Event).decode
-
-
-def error_in(body: bytes) -> EngineError | str | None:
-    try:
-        return _decode_event(body).error
-    except UNREADABLE:
-        return None
 
 
 @dataclass(slots=True)
@@ -108,29 +46,24 @@ class Reply:
         self.output_tokens: int | None = None
         self.counts_reasoning: bool | None = None
 
-    def add(self, data: bytes) -> Event:
+    def add(self, data: bytes) -> Chunk:
         """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
-        try:
-            event = _decode_event(data)
-        except UNREADABLE:
-            raise ReplicaFailed("sent a malformed reply") from None
-        if event.error is not None:
-            code = event.error.code if isinstance(event.error, EngineError) else None
-            error = from_engine(code if isinstance(code, int) else 500, event.error, self.prompt_field)
+        chunk = parse_chunk(data)
+        if chunk.error is not None:
+            code = chunk.error.code if isinstance(chunk.error, EngineError) else None
+            error = from_engine(code if isinstance(code, int) else 500, chunk.error, self.prompt_field)
             # Its text stays out of the log, since it may quote the prompt.
             raise ReplicaFailed("sent an error inside a 200") if isinstance(error, ReplicaFailed) else error
-        self.id = self.id or event.id
-        if event.usage:
-            self.input_tokens, self.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
-            self.counts_reasoning = event.usage.completion_tokens_details is not None
+        self.id = self.id or chunk.id
+        if chunk.usage:
+            self.input_tokens, self.output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
+            self.counts_reasoning = chunk.usage.completion_tokens_details is not None
             # Only some chunks carry the details.
-            if details := event.usage.prompt_tokens_details:
-                written = details.cache_write_tokens
-                self.cached_tokens = details.cached_tokens
-                self.cache_write_tokens = details.created_cache_tokens if written is None else written
-        for choice in event.choices or ():
+            if details := chunk.usage.prompt_tokens_details:
+                self.cached_tokens, self.cache_write_tokens = details.cached_tokens, details.written_tokens
+        for choice in chunk.choices or ():
             self._add_choice(choice)
-        return event
+        return chunk
 
     @property
     def has_calls(self) -> bool:
@@ -140,10 +73,10 @@ class Reply:
         """Each choice, as a client would send it back."""
         return [msgspec.json.encode(said.message()) for _, said in sorted(self._choices.items())]
 
-    def _add_choice(self, choice: _Choice) -> None:
+    def _add_choice(self, choice: Choice) -> None:
         if choice.finish_reason in ("abort", "error"):
             raise ReplicaFailed(f"ended the call with {choice.finish_reason!r}")
-        delta, said = choice.delta or choice.message or _Delta(choice.text), self._choices[choice.index]
+        delta, said = choice.delta or choice.message or Delta(choice.text), self._choices[choice.index]
         reasoning = delta.reasoning or delta.reasoning_content
         self.has_output |= bool(choice.finish_reason or delta.content or reasoning or delta.tool_calls)
         self.finish_reason = choice.finish_reason or self.finish_reason

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.pipeline.text_only import call_pattern
+from gateway.protocol.chunk import error_in
 from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
 from gateway.protocol.message import WireMessage, parse_message
-from gateway.protocol.reply import Reply, error_in
+from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
 from gateway.protocol.sse import DONE, EventParser
+from gateway.protocol.text_only import call_pattern
 from gateway.upstream.model import ASSUMED_CONTEXT_TOKENS
 from gateway.upstream.replicas.capabilities import probe_capabilities
 from gateway.upstream.replicas.health import ModelCard

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from gateway.pipeline.text_only import OPENING
 from gateway.prompt.capabilities import EFFORTS
+from gateway.protocol.text_only import OPENING
 from tests.fakes.background import wait_until
 from tests.frontend.models import MODELS
 from tests.support.messages import assistant, user

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.pipeline.text_only import OPENING
+from gateway.protocol.text_only import OPENING
 from tests.fakes.engine import Refused
 from tests.fakes.template import MODEL
 from tests.support.messages import tool_round, user

@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from gateway.pipeline.text_only import OPENING
+from gateway.protocol.text_only import OPENING
 from gateway.upstream import media
 from tests.fakes.engine import FakeEngine, Refused
 from tests.fakes.template import MODEL

@@ -72,7 +72,7 @@ class MessagesTranslator(Translator):
     def _opening(self) -> Iterator[Json]:
         # A total that is not yet split would be added to the cache's share by some clients.
         tokens = self._answer.tokens if self._answer.tokens.cached is not None else Tokens()
-        removed = self._answer.removed.as_fields() if self._answer.removed else {}
+        removed = self.removed.as_fields() if self.removed else {}
         yield {"type": "message_start", "message": self._message([], tokens) | removed}
 
     def _tell(self, step: BlockEvent) -> Iterator[Json]:
@@ -115,7 +115,7 @@ class MessagesTranslator(Translator):
         return message
 
     def _removal(self) -> Json:
-        if not (removed := self._answer.removed):
+        if not (removed := self.removed):
             return {"context_management": {"applied_edits": []}} if self._options.context_management else {}
         edit = {
             "type": CLEAR_TOOL_USES,

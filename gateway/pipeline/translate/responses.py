@@ -80,10 +80,7 @@ class ResponsesTranslator(Translator):
         }
         if reason := _CUT_BY.get(answer.finish_reason or ""):
             response["incomplete_details"] = {"reason": reason}
-        if answer.diagnostics:
-            response["prompt_cache_diagnostics"] = answer.diagnostics
-        if answer.removed:
-            response |= {"truncation": "auto", **answer.removed.as_fields()}
+        response |= self.added_fields() | ({"truncation": "auto"} if self.removed else {})
         if self._stores:
             response["store"] = await self._archive.save(self._tenant, response, self._items, self._created_s)
         return response

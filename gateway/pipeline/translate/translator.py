@@ -1,6 +1,6 @@
 """One call in another dialect: its request on the way in, and its answer on the way out."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from msgspec import Raw
 from gateway.prompt.capabilities import Capabilities
 from gateway.protocol.answer import Answer, BlockEvent
 from gateway.protocol.chat import Json
+from gateway.protocol.chunk import Parsed
+from gateway.protocol.encoder import Encoder
 from gateway.protocol.errors import ApiError
 from gateway.protocol.reading import Fields, read_as
-from gateway.protocol.sse import DONE, EventParser
 
 
 class ThinkingWish(NamedTuple):
@@ -24,7 +25,7 @@ class ThinkingWish(NamedTuple):
     effort_param: str
 
 
-class Translator(ABC):
+class Translator(Encoder):
     # How a call asks to be cut when it does not fit, and the tools whose results it wants never cleared.
     cut_request: str
     kept_tools: frozenset[str] = frozenset()
@@ -34,7 +35,6 @@ class Translator(ABC):
         # The names of hints that the request gave and that have no effect. The client is told them.
         self.ignored: set[str] = set()
         self._answer = Answer(serial)
-        self._parser = EventParser()
         self._has_begun = False
 
     @abstractmethod
@@ -62,17 +62,15 @@ class Translator(ABC):
             added[name] |= read_as(chat.get(name, b"null"), dict[str, Raw] | None, name) or {}
         return fields | {name: Raw(msgspec.json.encode(value)) for name, value in added.items()}
 
-    async def whole(self, chat_reply: bytes) -> bytes:
-        self._answer.add(chat_reply)
+    async def whole(self, reply: Parsed) -> bytes:
+        self._answer.add(reply[0])
         for _ in self._answer.steps(ended=True):
             pass
         return msgspec.json.encode(await self._finish())
 
-    def events(self, chat_events: bytes, last: bool) -> bytes:
-        """All that these events say, but for the end itself."""
-        for data in self._parser.feed(chat_events):
-            if data != DONE:
-                self._answer.add(data)
+    def events(self, chunks: Iterable[Parsed], last: bool) -> bytes:
+        for chunk, _ in chunks:
+            self._answer.add(chunk)
         opening = () if self._has_begun else self._opening()
         self._has_begun = True
         told = (event for step in self._answer.steps(last) for event in self._tell(step))

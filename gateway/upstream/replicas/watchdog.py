@@ -5,8 +5,9 @@ import time
 
 import httpx
 
+from gateway.protocol.chunk import error_in
 from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
-from gateway.protocol.reply import Reply, error_in
+from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.rendering import said

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.protocol.answer import Answer
+from gateway.protocol.chunk import parse_chunk
 
 ARGUMENTS = st.lists(
     st.dictionaries(st.text("a}", max_size=2), st.text('{}" é', max_size=4)).map(json.dumps), max_size=3
@@ -24,7 +25,7 @@ def test_blocks_never_overlap_and_lose_nothing(text, arguments, rng):
         queues.append([{"tool_calls": [{"index": index, "function": function}]} for function in functions])
     answer, steps = Answer("serial"), []
     while queues := [queue for queue in queues if queue]:
-        answer.add(json.dumps({"choices": [{"delta": rng.choice(queues).pop(0)}]}).encode())
+        answer.add(parse_chunk(json.dumps({"choices": [{"delta": rng.choice(queues).pop(0)}]})))
         steps += [(step, step.block.name) for step in answer.steps()]
     steps += [(step, step.block.name) for step in answer.steps(ended=True)]
 
@@ -42,5 +43,5 @@ def test_a_call_is_told_as_it_comes():
     answer = Answer("serial")
     for index in range(2):
         piece = {"index": index, "function": {"name": "read", "arguments": "{}"}}
-        answer.add(json.dumps({"choices": [{"delta": {"tool_calls": [piece]}}]}).encode())
+        answer.add(parse_chunk(json.dumps({"choices": [{"delta": {"tool_calls": [piece]}}]})))
         assert [step.what for step in answer.steps()][-2:] == ["open", "grow"]

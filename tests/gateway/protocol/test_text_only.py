@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.pipeline.text_only import TextAnswer
+from gateway.protocol.text_only import TextAnswer
 
 CALL = '{"name": "read", "arguments": {"path": "a"}}'
 

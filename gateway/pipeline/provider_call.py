@@ -3,19 +3,19 @@
 import asyncio
 import hmac
 import logging
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 from msgspec import Raw, structs
 
+from gateway.pipeline.backend import Wanted
 from gateway.pipeline.call import Call
 from gateway.prompt.composer import Prompt
 from gateway.prompt.transcript import parameter_marks
-from gateway.protocol.errors import ApiError, ContextOverflow
+from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.reply import Reply
 from gateway.tasks import in_thread_if_large
 from gateway.upstream.attempt import Attempt
@@ -31,9 +31,8 @@ from gateway.upstream.providers.wire import Providers, ReplyConverter
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _RETRY_S = 0.25
+_NO_TOOLS = {"tool_choice": Raw(b'"none"')}
 # These too decide what a provider can reuse, so a miss can be laid to them.
 _PARAMETERS = ("tool_choice", "parallel_tool_calls", "response_format", "thinking", "prompt_cache_key")
 # OpenAI caches no shorter prompt.
@@ -41,74 +40,59 @@ _MIN_CACHED_TOKENS = 1024
 
 
 @dataclass(slots=True)
-class HostedCall:
+class ProviderCall:
     providers: Providers
     model: HostedModel
     call: Call
     _prunes_thinking: bool = False
     _has_retried: bool = False
+    opening: str = ""
+    can_force_text: bool = True
 
-    async def with_retries(
-        self, take: Callable[[Response], Awaitable[T]], stream: bool, changes: Mapping[str, Raw]
-    ) -> T:
-        call = self.call
-        self._prunes_thinking |= self.model.binds_thinking
-        while True:
-            try:
-                return await self._try(take, stream, changes)
-            except ApiError as error:
-                if call.client.streaming or not await self._mend(error):
-                    raise
+    def on_first_token(self) -> None:
+        pass
 
-    async def _mend(self, error: ApiError) -> bool:
-        """Whether another try could go better."""
-        call = self.call
-        if isinstance(error, ContextOverflow):
-            if error.counts_output and not call.output_to_fit:
-                call.output_to_fit = True
-                return True
-            return await call.builder.cut_deeper()
-        if isinstance(error, StaleThinking) and not self._prunes_thinking:
-            self.model.binds_thinking |= error.is_bound
+    async def recovers(self, failure: ApiError | ReplicaFailed) -> bool:
+        if self.call.client.streaming:
+            return False
+        if isinstance(failure, StaleThinking) and not self._prunes_thinking:
+            self.model.binds_thinking |= failure.is_bound
             self._prunes_thinking = True
             return True
         # Only once, since the client's SDK retries too.
-        if isinstance(error, ProviderFailed) and error.may_retry and not self._has_retried:
+        if isinstance(failure, ProviderFailed) and failure.may_retry and not self._has_retried:
             self._has_retried = True
             await asyncio.sleep(_RETRY_S)
             return True
         return False
 
-    async def _try(
-        self, take: Callable[[Response], Awaitable[T]], stream: bool, changes: Mapping[str, Raw]
-    ) -> T:
-        call, model, job = self.call, self.model, self._job(stream, changes)
+    @asynccontextmanager
+    async def attempt(self, wanted: Wanted) -> AsyncIterator[Response]:
+        call, model = self.call, self.model
+        self._prunes_thinking |= model.binds_thinking
+        stream = call.request.stream and wanted == "as_asked"
+        job = self._job(stream, _NO_TOOLS if wanted == "text" else {})
         body, translator = await in_thread_if_large(call.request.size_bytes, partial(_translate, job))
         attempt = Attempt(
             model.stand_in.url, _with_parameters(call.builder.prompt, job), Reply("messages"), stream
         )
-        call.begin(attempt)
-        call.identity.call_node.replica, call.identity.call_node.prompt_tokens = (
-            attempt.replica,
-            attempt.prompt.tokens,
-        )
+        call_node = call.identity.call_node
+        call_node.replica, call_node.prompt_tokens = attempt.replica, attempt.prompt.tokens
         if job.ignored:
             call.client.response_headers["x-warmline-ignored"] = ", ".join(sorted(job.ignored))
         model.running_calls += 1
         try:
-            async with self.providers.post(
-                model.hosting, model.headers(call.tenant), body, translator
-            ) as response:
-                result = await take(response)
+            with call.trying(attempt):
+                headers = model.headers(call.tenant)
+                async with self.providers.post(model.hosting, headers, body, translator) as response:
+                    yield response
             self._note(None)
-            return result
         except ApiError as error:
-            attempt.accepted = attempt.reply.has_output or attempt.reply.input_tokens is not None
             self._note(error.fault if isinstance(error, ProviderError) else None)
             raise
         finally:
             model.running_calls -= 1
-            attempt.ended_s, attempt.held_tokens = time.monotonic(), _held_tokens(attempt, job)
+            attempt.held_tokens = _held_tokens(attempt, job)
             # A provider counts the output only at its end.
             if attempt.reply.finish_reason is None:
                 attempt.reply.output_tokens = None

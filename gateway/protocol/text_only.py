@@ -1,14 +1,10 @@
 """The answer to a call whose guard has tripped: text, with no tool call and no markup of one."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
-
-from gateway.pipeline.client import Client
-from gateway.protocol.request import Request
-from gateway.protocol.sse import DONE, encode_event
 
 # Words to put in the model's mouth when asking it was not enough.
 OPENING = "I will stop using tools here. From what I have so far,"
@@ -50,34 +46,22 @@ class TextAnswer:
     def messages(self) -> list[bytes]:
         return [msgspec.json.encode(choice["message"]) for choice in self._choices]
 
-    async def send(self, request: Request, client: Client, added: Mapping[str, Any]) -> None:
-        self._fields |= request.renaming
-        if request.stream:
-            chunks = self._chunks(request.final_usage, added)
-            events = [encode_event(msgspec.json.encode(chunk)) for chunk in chunks]
-            await client.send_events(b"".join([*events, encode_event(DONE)]), last=True)
-        else:
-            await client.send_json(200, msgspec.json.encode({**self._fields, **added}))
+    def whole(self) -> bytes:
+        return msgspec.json.encode(self._fields)
 
-    def _chunks(self, with_usage: bool, added: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    def chunks(self) -> list[bytes]:
         frame = {name: self._fields.get(name) for name in ("id", "created", "model")}
         frame["object"] = "chat.completion.chunk"
+        return [msgspec.json.encode(frame | fields) for fields in self._chunks()]
+
+    def _chunks(self) -> Iterator[dict[str, Any]]:
         for choice in self._choices:
             delta = {name: value for name, value in choice["message"].items() if value}
             place = {"index": choice.get("index", 0), "finish_reason": None}
-            yield {
-                **frame,
-                "choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}],
-                **added,
-            }
-            ending: dict[str, Any] = {
-                **place,
-                "delta": {},
-                "finish_reason": choice.get("finish_reason") or "stop",
-            }
-            yield {**frame, "choices": [ending], **added}
-        if with_usage:
-            yield {**frame, "choices": [], "usage": self._fields.get("usage"), **added}
+            yield {"choices": [place | {"delta": delta, "logprobs": choice.get("logprobs")}]}
+            yield {"choices": [place | {"delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}]}
+        if usage := self._fields.get("usage"):
+            yield {"choices": [], "usage": usage}
 
 
 def call_pattern(tool_names: Sequence[str]) -> re.Pattern[str]:

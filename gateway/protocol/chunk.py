@@ -1,0 +1,88 @@
+"""A chunk of an engine's stream, or its whole reply. It is parsed once, and each API encodes from that."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from gateway.protocol.errors import EngineError, ReplicaFailed
+from gateway.protocol.jsontext import UNREADABLE
+
+
+class _PromptDetails(Struct):
+    cached_tokens: int | None = None
+    # vLLM's name for what it has newly cached, and OpenAI's.
+    created_cache_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+    @property
+    def written_tokens(self) -> int | None:
+        return self.created_cache_tokens if self.cache_write_tokens is None else self.cache_write_tokens
+
+
+class _CompletionDetails(Struct):
+    reasoning_tokens: int | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+    completion_tokens_details: _CompletionDetails | None = None
+
+
+class _FunctionDelta(Struct):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class CallDelta(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _FunctionDelta | None = None
+
+
+class Delta(Struct):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    # A hosted model's.
+    reasoning_signature: str | None = None
+    tool_calls: list[CallDelta] | None = None
+
+
+class Choice(Struct):
+    index: int = 0
+    delta: Delta | None = None
+    message: Delta | None = None
+    text: str | None = None
+    finish_reason: str | None = None
+    stop_reason: Any = None
+
+
+class Chunk(Struct):
+    id: str | None = None
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: EngineError | str | None = None
+
+
+# A chunk, and its bytes for an API that passes it on as it came.
+Parsed = tuple[Chunk, bytes]
+
+_decode = msgspec.json.Decoder(Chunk).decode
+
+
+def parse_chunk(data: bytes) -> Chunk:
+    try:
+        return _decode(data)
+    except UNREADABLE:
+        raise ReplicaFailed("sent a malformed reply") from None
+
+
+def error_in(body: bytes) -> EngineError | str | None:
+    try:
+        return _decode(body).error
+    except UNREADABLE:
+        return None
