@@ -105,7 +105,8 @@ def _turns(messages, tools, habits, variables, today):
     messages = _arranged(messages, habits)
     if not habits.renders_tools:
         messages, tools = [message | {"tool_calls": None} for message in messages], None
-    is_dated = {"all": True, "tools": tools, "no_system": messages[0]["role"] != "system"}.get(habits.dated)
+    has_system = bool(messages) and messages[0]["role"] == "system"
+    is_dated = {"all": True, "tools": tools, "no_system": not has_system}.get(habits.dated)
     front = [f"Today is {today}."] if is_dated else []
     front += [f"{name}: {value}" for name, value in sorted(variables.items())]
     listing = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools or [])

@@ -1,4 +1,4 @@
-"""The three invariants, over generated conversations."""
+"""The invariants, over generated conversations."""
 
 import json
 import random
@@ -15,6 +15,8 @@ from tests.support.messages import extends, holds, is_well_formed, requests_in, 
 from tests.support.shaping import Shaping
 from tests.support.talk import TOOLS, shuffled, shuffled_tools
 
+# An example is a whole conversation, call by call.
+QUICK = settings(max_examples=30)
 BY_TURNS = Policy(max_turns=3, keep_turns=1, every_turns=2, summary_model="writer")
 setups = st.tuples(
     st.sampled_from([4096, 8192, 32_768]),
@@ -50,6 +52,7 @@ def as_read(shaped):
 
 
 class TestAppendOnly:
+    @QUICK
     @given(conversations(), setups, forced_cuts)
     def test_a_longer_request_gives_a_longer_prompt_except_at_a_cut(self, conversation, setup, forced):
         shape, forced = Shaping(*setup), at_calls(forced, conversation)
@@ -57,8 +60,8 @@ class TestAppendOnly:
         for before, after in pairwise(prompts):
             assert after.edits.cuts > before.edits.cuts or extends(after.messages, before.messages)
 
+    @QUICK
     @given(conversations(), setups, st.integers())
-    @settings(max_examples=60)
     def test_so_it_does_but_for_the_note_when_the_client_shuffles_and_ticks(self, conversation, setup, seed):
         shape, rng, prompts = Shaping(*setup), random.Random(seed), []
         for second, request in enumerate(requests_in(conversation)):
@@ -70,6 +73,7 @@ class TestAppendOnly:
         for before, after in pairwise(prompts[2:]):
             assert after.edits.cuts > before.edits.cuts or extends(as_read(after), as_read(before))
 
+    @QUICK
     @given(conversations(), setups)
     def test_a_cut_comes_only_when_appending_would_cross_a_ceiling(self, conversation, setup):
         shape = Shaping(setup[0], "default")
@@ -79,8 +83,8 @@ class TestAppendOnly:
                 window, added = before.prompt.window, shape.read(later).history[len(before.prompt.history) :]
                 assert window.size.tokens + sum(m.tokens for m in added) > window.ceiling.tokens
 
+    @QUICK
     @given(conversations(), conversations("other"), setups)
-    @settings(max_examples=40)
     def test_neither_a_restart_nor_other_traffic_changes_a_prompt(self, conversation, other, setup):
         # The memo is small enough for the other conversation to evict this one.
         busy = Shaping(*setup, memo_bytes=30_000)
@@ -90,6 +94,7 @@ class TestAppendOnly:
 
 
 class TestMeaningIsKept:
+    @QUICK
     @given(conversations(), setups)
     def test_a_request_within_its_limits_is_unchanged(self, conversation, setup):
         shape = Shaping(*setup)
@@ -105,11 +110,12 @@ class TestMeaningIsKept:
             ):
                 assert shape(request).untouched
 
+    @QUICK
     @given(conversations(), st.sampled_from(["stable", "observe"]))
-    @settings(max_examples=20)
     def test_stable_and_observe_change_nothing(self, conversation, policy):
         assert Shaping(4096, policy)(conversation[:-1]).untouched
 
+    @QUICK
     @given(conversations(), setups, forced_cuts)
     def test_what_must_stay_does(self, conversation, setup, forced):
         shape, forced = Shaping(*setup), at_calls(forced, conversation)
@@ -128,6 +134,7 @@ class TestMeaningIsKept:
                 assert [m["role"] for m in prompt[-len(latest_round) :]] == [m["role"] for m in latest_round]
                 assert not any("were removed" in text_of(message) for message in prompt[-len(latest_round) :])
 
+    @QUICK
     @given(conversations(), setups)
     def test_whatever_is_removed_is_told_to_the_model_and_the_client(self, conversation, setup):
         shape = Shaping(*setup)
@@ -151,6 +158,7 @@ class TestMeaningIsKept:
             ]
             assert len(lost) <= sum(told.values()) + shaped.edits.dropped
 
+    @QUICK
     @given(conversations(), setups)
     def test_a_capped_json_result_is_still_json(self, conversation, setup):
         for message in Shaping(*setup)(conversation[:-1]).messages:
@@ -159,6 +167,7 @@ class TestMeaningIsKept:
                 # The smallest context can leave a result no more than its notice.
                 assert setup[0] == 4096 or result["rows"][0]["n"] == 0
 
+    @QUICK
     @given(conversations(), st.sampled_from(["default", "chat", "agent"]))
     def test_the_prompt_fits_the_input_limit(self, conversation, policy):
         # A context in which what must stay always fits.
@@ -169,14 +178,15 @@ class TestMeaningIsKept:
 
 
 class TestStateAddsNothingForeign:
+    @QUICK
     @given(branches(), conversations("other"), setups)
-    @settings(max_examples=60)
     def test_a_prompt_holds_only_text_of_its_own_request(self, pair, other, setup):
         shape = Shaping(*setup)
         for conversation in (*pair, other):
             for request in requests_in(conversation):
                 assert marks_in(shape(request).messages) <= marks_in(request)
 
+    @QUICK
     @given(conversations(), setups, st.data())
     def test_an_edited_message_never_comes_back(self, conversation, setup, data):
         shape, request = Shaping(*setup), conversation[:-1]

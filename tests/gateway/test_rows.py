@@ -55,13 +55,19 @@ def test_a_call_stopped_before_any_usage_is_estimated(start):
 def test_a_stream_that_outlasts_the_shutdown_has_its_row(running, tmp_path):
     engine, pool = running(FakeEngine(token_s=0.01)), running(ThreadPoolExecutor())
 
+    body, lines = ENDLESS | {"messages": [user("Go on.")]}, []
+
     def stream(url):
-        with suppress(httpx.TransportError):
-            httpx.post(url, json=ENDLESS | {"messages": [user("Go on.")]}, trust_env=False, timeout=60)
+        with (
+            suppress(httpx.TransportError),
+            httpx.stream("POST", url, json=body, trust_env=False, timeout=60) as got,
+        ):
+            for line in got.iter_lines():
+                lines.append(line)
 
     with RunningGateway([engine.url], tmp_path) as gateway:
         pool.submit(stream, f"{gateway.wait_for_replicas().url}/v1/chat/completions")
-        wait_until(lambda: engine.received)
+        wait_until(lambda: lines)
     with gateway.app.ledger.database.connect() as connection:
         [row] = connection.execute(calls.select())
     assert row.outcome == "shutting_down" and row.output_tokens > 0
