@@ -23,7 +23,7 @@ from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import decode_request
-from gateway.protocol.sse import EventParser, encode_event
+from gateway.protocol.sse import EventParser
 from gateway.state.archive import Archive
 from gateway.upstream.providers.from_anthropic import FromAnthropic
 from gateway.upstream.providers.from_openai import FromOpenAI
@@ -136,10 +136,8 @@ def test_a_damaged_answer_fails_as_the_replicas_or_is_told_in_valid_events(path,
     async def tell(chunks):
         translator, reply = translator_for(path), Reply("messages")
         await translator.chat_body(json.dumps(REQUESTS[path]).encode())
-        for chunk in chunks:
-            reply.add(chunk)
-        told = [translator.events(encode_event(chunk), last=False) for chunk in chunks]
-        return b"".join([*told, translator.events(b"", last=True), await translator.ending()])
+        told = [translator.events([(reply.add(chunk), chunk)], last=False) for chunk in chunks]
+        return b"".join([*told, translator.events([], last=True), await translator.ending()])
 
     chunks = [json.dumps(chunk).encode() for chunk in CHUNKS]
     at = data.draw(st.integers(0, len(CHUNKS) - 1))

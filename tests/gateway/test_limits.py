@@ -337,7 +337,7 @@ def test_the_limit_on_files_is_raised_or_the_limit_on_requests_lowered(hard, exp
         pytest.skip("this process may not open so many files")
     code = (
         f"from resource import *; setrlimit(RLIMIT_NOFILE, (256, {hard}));"
-        "from gateway.api.descriptors import make_room_for;"
+        "from gateway.http.descriptors import make_room_for;"
         "print(make_room_for(1000), getrlimit(RLIMIT_NOFILE)[0])"
     )
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

@@ -21,7 +21,7 @@ _IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"
 
 _fillers = st.sampled_from(_FILLERS)
 _said_bytes = st.sampled_from([0, 30, 200, 200, 900, 2500])
-_result_bytes = st.sampled_from([0, 100, 700, 700, 2500, 2500, 9000, 120_000])
+_result_bytes = st.sampled_from([0, 100, 700, 700, 2500, 2500, 9000] * 3 + [120_000])
 
 
 @st.composite

@@ -178,7 +178,7 @@ class Shelf:
         self.database, self.folder, self.now_s = database, folder, time.time()
 
     def save(self, number, *texts):
-        kept = responses.Kept(b"{}", b"head", [Raw(json.dumps(text).encode()) for text in texts])
+        kept = responses.StoredResponse(b"{}", b"head", [Raw(json.dumps(text).encode()) for text in texts])
         responses.save(self.database, "a", f"resp_{number:024}", kept, self.now_s, self.now_s + 30 * DAY_S)
 
     def items(self, number):
