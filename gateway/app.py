@@ -9,7 +9,9 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
 from starlette.types import Receive, Scope, Send
 
+from gateway.cluster.address import listen
 from gateway.cluster.admission import Admission
+from gateway.cluster.client import ClusterClient
 from gateway.cluster.loads import Loads
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
@@ -24,7 +26,6 @@ from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.client import Client
 from gateway.pipeline.inflight import Hold, InflightLimiter
 from gateway.protocol.errors import ApiError
-from gateway.schedule.scheduler import Scheduler
 from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
 from gateway.store.pin import Pin
@@ -68,7 +69,8 @@ class Gateway:
         self._stopping = asyncio.Event()
         self.inflight = InflightLimiter(settings.max_open_requests, settings.max_open_bytes)
         self._telemetry = Telemetry(settings, self._fleet)
-        self._admission = Admission(self._fleet, Scheduler(settings.max_wait_s))
+        self.cluster, self._listener = ClusterClient(), listen(settings) if settings.database_url else None
+        self._admission = Admission(self._fleet, self.cluster)
         self.background, self._calls = TaskSet(), TaskSet()
         self.ledger = Ledger(self._store, settings)
         self._archive = Archive(self._store.database, settings)
@@ -80,9 +82,9 @@ class Gateway:
         add_replica_routes(self._api, settings, self._fleet, self._membership)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
-        self._loads = Loads(self._fleet, self._admission)
+        self._loads = Loads(self._fleet, self._admission, self.cluster)
         self._telemetry.metrics.registry.register(self._loads)
-        add_console_routes(self._api, self._fleet, self._admission.scheduler)
+        add_console_routes(self._api, self._fleet, self._admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -108,8 +110,8 @@ class Gateway:
         self._stopping.set()
         await self._calls.close(self._settings.drain_s)
 
-    def _scrape(self) -> CollectorRegistry:
-        self._loads.refresh()
+    async def _scrape(self) -> CollectorRegistry:
+        await self._loads.refresh()
         return self._telemetry.metrics.registry
 
     async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
@@ -155,7 +157,9 @@ class Gateway:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
                 self._membership.following(),
-                running_pipeline(*parts, self._telemetry.record) as self._pipeline,
+                running_pipeline(
+                    *parts, self._telemetry.record, self.cluster, self._listener
+                ) as self._pipeline,
             ):
                 yield
         finally:

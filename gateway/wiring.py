@@ -1,13 +1,21 @@
 """Put the request path together, and take it apart so that nothing is lost."""
 
+import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from gateway.cluster.admission import Admission
+from gateway.cluster.client import ClusterClient
+from gateway.cluster.conversations import SharedIndex
+from gateway.cluster.election import Election
+from gateway.cluster.messages import Forced, Learned
+from gateway.cluster.placer import Placer
+from gateway.cluster.quotas import Quotas
+from gateway.cluster.server import ClusterServer
 from gateway.config.settings import Settings
+from gateway.conversation.prefix_keys import TextEnds
 from gateway.ledger.entry import Entry
 from gateway.ledger.write.ledger import Ledger
-from gateway.peers.link import linked
 from gateway.pipeline.accounts import Accountant
 from gateway.pipeline.background.own_calls import OwnCalls
 from gateway.pipeline.background.summaries import SummaryWriter
@@ -17,7 +25,7 @@ from gateway.pipeline.meter import Meter
 from gateway.pipeline.record import Recorder
 from gateway.pipeline.serve import Pipeline
 from gateway.pipeline.shape import PromptReader
-from gateway.state.conversations import ConversationIndex
+from gateway.schedule.scheduler import Scheduler
 from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
 from gateway.state.learned_repairs import LearnedRepairs
@@ -26,7 +34,6 @@ from gateway.store.executor import StoreExecutor
 from gateway.store.folder import Store
 from gateway.tasks import TaskSet
 from gateway.tenants.limits import Limiter
-from gateway.tenants.quotas import Quotas
 from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.stored_contexts import Contexts
@@ -44,8 +51,13 @@ async def running_pipeline(
     ledger: Ledger,
     background: TaskSet,
     tell: Callable[[Entry], None],
+    cluster: ClusterClient,
+    listener: socket.socket | None,
 ) -> AsyncIterator[Pipeline]:
-    """`background` is for work that a shutdown may drop. `tell` hears of each entry that the ledger gets."""
+    """`background` is for work that a shutdown may drop. `tell` hears of each entry that the ledger gets.
+
+    `listener` is for the other gateways, if the store can have any.
+    """
 
     def write(entry: Entry) -> None:
         ledger.record(entry)
@@ -54,26 +66,33 @@ async def running_pipeline(
     async def is_full(tenant: str) -> bool:
         return await facts.is_full(tenant, settings.tenant(tenant).quota_bytes)
 
+    def new_placer() -> Placer:
+        return Placer(fleet, Scheduler(settings.max_wait_s, costs=admission.costs))
+
     upstream = Upstream(settings.replica_headers, fleet.replicas)
-    executor, meter = StoreExecutor(store.database), Meter(admission.scheduler.costs)
-    loops, duties, peers = TaskSet(), TaskSet(), admission.peers
+    executor, meter = StoreExecutor(store.database), Meter(admission.costs)
+    loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
-    conversations = ConversationIndex(stored_calls, settings.tree_bytes * 7 // 8, peers)
+    conversations = SharedIndex(stored_calls, settings.tree_bytes * 7 // 8, cluster)
+    text_ends = TextEnds(settings.tree_bytes // 16)
+    server = ClusterServer(new_placer, Limiter(settings.tenant), conversations, text_ends)
+    conversations.identify_here = server.identify
     facts = Facts(executor, settings.tree_bytes // 16)
-    repairs = LearnedRepairs(facts, duties, peers)
-    cuts = ForcedCuts(store.database, peers)
-    prompt_reader = PromptReader(settings, store.secret, repairs, cuts, peers, fleet)
+    repairs = LearnedRepairs(facts, duties, lambda key, value: cluster.tell(0, Learned(key, value)))
+    cuts = ForcedCuts(store.database, lambda key, depth: cluster.tell(0, Forced(key, depth)))
+    cluster.on(Learned, lambda _, told: repairs.hear(told.key, told.value))
+    cluster.on(Forced, lambda _, told: cuts.hold(told.key, told.depth))
+    prompt_reader = PromptReader(store.secret, repairs, cuts, cluster, fleet)
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, admission.scheduler, prompt_reader, conversations, own_calls, background, peers)
+    warmer = Warmer(fleet, cluster, prompt_reader, conversations, own_calls, background)
     accountant = Accountant(fleet, conversations, meter, duties, write)
-    summaries = SummaryWriter(fleet, admission, repairs, own_calls, background, is_full)
-    # All that listens to the other gateways must exist before they tell their state.
-    quotas = Quotas(Limiter(settings.tenant), peers)
+    summaries = SummaryWriter(fleet, admission, cluster, repairs, own_calls, background, is_full)
+    election = Election(settings, store, cluster, server, stored_calls)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
-        await stack.enter_async_context(linked(peers, settings, store))
         stack.callback(executor.close)
+        await stack.enter_async_context(election.running(listener))
         stack.push_async_callback(upstream.close)
         stack.push_async_callback(stored_calls.flush)
         stack.push_async_callback(loops.close)
@@ -81,11 +100,13 @@ async def running_pipeline(
         stack.push_async_callback(background.close)
         loops.start(fleet.watch(Contexts(executor)))
         loops.start(stored_calls.keep_writing())
+        if listener:
+            loops.start(cuts.keep_reading(executor))
         yield Pipeline(
             settings,
             store.secret,
             fleet,
-            quotas,
+            Quotas(settings.tenant, cluster),
             prompt_reader,
             conversations,
             Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),

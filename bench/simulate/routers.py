@@ -13,7 +13,7 @@ from bench.simulate.profile import Profile
 from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Scheduler
 from gateway.schedule.spans import Span
-from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.ticket import Allocation, Ticket
 
 
 class Passage:
@@ -103,7 +103,7 @@ class Warmline(RoundRobin):
             # A little late, so that rounding cannot make it early.
             self.clock.timeout(due_s - self.clock.now + 1e-6).callbacks.append(self._ring)
 
-    def _wait_for_gpu(self, ticket: Ticket, lease: Lease) -> Generator[Event, Any, None]:
+    def _wait_for_gpu(self, ticket: Ticket, lease: Allocation) -> Generator[Event, Any, None]:
         if lease.send_now:
             sent = self.clock.event()
             lease.on_sent = sent.succeed
@@ -119,7 +119,7 @@ class Warmline(RoundRobin):
 
 
 class _Leased(Passage):
-    def __init__(self, router: Warmline, lease: Lease) -> None:
+    def __init__(self, router: Warmline, lease: Allocation) -> None:
         super().__init__(lease.replica)
         self._router, self._lease = router, lease
 

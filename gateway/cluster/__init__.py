@@ -1,1 +1,1 @@
-"""The scheduler as it runs, against the clock, the fleet and the other gateways."""
+"""One elected gateway places calls, keeps tenants' limits and indexes live conversations for all."""

@@ -1,13 +1,14 @@
 """The scheduler's view of the fleet, as metrics."""
 
-import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gateway.cluster.admission import Admission
+from gateway.cluster.client import ClusterClient
+from gateway.schedule.scheduler import Load
 from gateway.upstream.fleet import Fleet
 
 _BY_REPLICA = {
@@ -18,28 +19,21 @@ _BY_REPLICA = {
 
 
 class Loads(Collector):
-    def __init__(self, fleet: Fleet, admission: Admission) -> None:
-        self._fleet, self._admission = fleet, admission
+    def __init__(self, fleet: Fleet, admission: Admission, cluster: ClusterClient) -> None:
+        self._fleet, self._admission, self._cluster = fleet, admission, cluster
         self._families: list[Metric] = []
 
-    def refresh(self) -> None:
+    async def refresh(self) -> None:
         """Only the event loop may touch the scheduler, and metrics are collected in a thread."""
-        self._families = list(self._read())
+        self._families = list(self._read(await self._admission.loads()))
 
     def collect(self) -> list[Metric]:
         return self._families
 
-    def _read(self) -> Iterator[Metric]:
-        scheduler, waited_calls = self._admission.scheduler, self._admission.waited_calls
-        yield GaugeMetricFamily(
-            "warmline_calls_waiting",
-            "Calls that wait for KV room.",
-            scheduler.waiting_calls + scheduler.queued_calls,
-        )
-        yield CounterMetricFamily(
-            "warmline_calls_waited", "Calls that had to wait for a claim.", waited_calls
-        )
-        loads = {url: scheduler.load(url, time.monotonic()) for url in self._fleet.replicas}
+    def _read(self, loads: Mapping[str, Load]) -> Iterator[Metric]:
+        waiting, waited = self._admission.waiting_calls, self._admission.waited_calls
+        yield GaugeMetricFamily("warmline_calls_waiting", "Calls that wait for KV room.", waiting)
+        yield CounterMetricFamily("warmline_calls_waited", "Calls that had to wait for a claim.", waited)
         for name, meaning in _BY_REPLICA.items():
             family = GaugeMetricFamily(f"warmline_replica_{name}", meaning, labels=["replica"])
             for url, load in loads.items():
@@ -51,10 +45,13 @@ class Loads(Collector):
                 family.add_metric([url], replica.kv_tokens)
         yield family
         yield from self._by_model()
-        peers = self._admission.peers
-        yield GaugeMetricFamily("warmline_gateways", "Those that act as one, with this one.", peers.count + 1)
+        cluster = self._cluster
+        yield GaugeMetricFamily("warmline_leader", "Whether this gateway is the leader.", cluster.is_leader)
         yield GaugeMetricFamily(
-            "warmline_gateways_differing", "Those with another secret or prompt settings.", peers.differing
+            "warmline_gateways", "Those that act as one, with this one.", cluster.gateways
+        )
+        yield GaugeMetricFamily(
+            "warmline_gateways_differing", "Those with another secret or prompt settings.", cluster.differing
         )
         family = GaugeMetricFamily("warmline_discovery_up", "Whether a source answers.", labels=["source"])
         for source in self._fleet.replicas.sources:

@@ -84,6 +84,12 @@ class Settings(BaseSettings):
     is generated once: into the data folder, or [into PostgreSQL](gateways.md#the-secret)."""
     database_url: SecretStr | None = None
     """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. Without it, the store is SQLite in `data_dir`."""
+    # With the port, it must fit the name of a PostgreSQL session.
+    cluster_host: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]+$", max_length=48)] | None = None
+    """The address at which [other gateways reach this one](gateways.md#how-gateways-reach-each-other), where
+    it cannot be found."""
+    cluster_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    """The port for other gateways, which is open only on PostgreSQL. 0 takes any that is free."""
     ledger_days: Annotated[int, Field(ge=0)] = 90
     """How long the [ledger](ledger.md) keeps a call. 0 is for ever."""
     transcripts: bool = False

@@ -1,7 +1,8 @@
 """The keys under which a call is looked up in the conversation tree, and later found."""
 
 import hmac
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 import msgspec
 from cachetools import LRUCache
@@ -9,6 +10,9 @@ from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from gateway.protocol.message import Message
+
+_BLOCK_BYTES = 1024
+_ENDS_PER_BLOCK = 64
 
 
 def seed_for(secret: bytes, tenant: str) -> bytes:
@@ -91,36 +95,35 @@ def chat_prefix_keys(
     )
 
 
-class TextEnd(Struct, array_like=True):
-    """A raw prompt ended so far past its last whole block."""
+class TextBlocks:
+    """Keys for a raw prompt, which has no messages: it continues another when it starts with all of it."""
 
-    block: bytes
-    end: int
+    def __init__(self, seed: bytes, model: str, prompt: bytes) -> None:
+        self._seed = seed
+        self._blocks = [prompt[at : at + _BLOCK_BYTES] for at in range(0, len(prompt) + 1, _BLOCK_BYTES)]
+        # For all that comes before each block, and for the whole.
+        *self.keys, self._whole = accumulate(self._blocks, link, initial=link(seed, model.encode()))
+        self.end = len(self._blocks[-1])
+
+    def prefix_keys(self, ends: Mapping[bytes, Sequence[int]]) -> PrefixKeys:
+        predecessors = [
+            link(key, block[:end])
+            for key, block in zip(self.keys, self._blocks, strict=True)
+            for end in sorted(ends.get(key, ()))
+            if end < len(block)
+        ]
+        return PrefixKeys(self._seed, self._whole, predecessors=predecessors[::-1])
 
 
-class TextPrefixes:
-    """Keys for raw prompts, which have no messages: one continues another when it starts with all of it."""
+class TextEnds:
+    """By a raw prompt's last whole block, how far past it recent prompts ended."""
 
-    _BLOCK_BYTES = 1024
-    _ENDS_PER_BLOCK = 64
-
-    def __init__(self, max_bytes: int, tell: Callable[[TextEnd], None] = lambda _: None) -> None:
-        self._tell = tell
-        # By a prompt's last whole block, how far past it recent prompts ended.
+    def __init__(self, max_bytes: int) -> None:
         self._ends: LRUCache[bytes, tuple[int, ...]] = LRUCache(max_bytes, lambda ends: 300 + 40 * len(ends))
 
-    def prefix_keys(self, seed: bytes, model: str, prompt: bytes) -> PrefixKeys:
-        key, predecessors = link(seed, model.encode()), []
-        for start in range(0, len(prompt) + 1, self._BLOCK_BYTES):
-            block = prompt[start : start + self._BLOCK_BYTES]
-            ends = self._ends.get(key, ())
-            predecessors += [link(key, block[:end]) for end in sorted(ends) if end < len(block)]
-            if len(block) < self._BLOCK_BYTES:
-                self.note(ended := TextEnd(key, len(block)))
-                self._tell(ended)
-            key = link(key, block)
-        return PrefixKeys(seed, key, predecessors=predecessors[::-1])
-
-    def note(self, ended: TextEnd) -> None:
-        others = (end for end in self._ends.get(ended.block, ()) if end != ended.end)
-        self._ends[ended.block] = (*others, ended.end)[-self._ENDS_PER_BLOCK :]
+    def exchange(self, keys: Sequence[bytes], end: int) -> dict[bytes, tuple[int, ...]]:
+        """Give the ends along a prompt, and note its own."""
+        found = {key: self._ends[key] for key in keys if key in self._ends}
+        others = (other for other in found.get(keys[-1], ()) if other != end)
+        self._ends[keys[-1]] = (*others, end)[-_ENDS_PER_BLOCK:]
+        return found

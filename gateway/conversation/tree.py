@@ -35,25 +35,12 @@ class CallNode(Struct, weakref=True, tag_field="version", tag=1):
     open: bool = field(name="open", default=True)
     # The family of the call that continued it, if that was not its own.
     detour: bytes | None = field(name="detour", default=None)
-
-
-class Followed(Struct, array_like=True):
-    """A later call has continued this one, or branched from it."""
-
-    call_node: str
-    open: bool
-    detour: bytes | None
-
-
-class Aside(Struct, array_like=True):
-    family: bytes
-    is_aside: bool
+    # The scheduler's key for the head that was sent, and its tokens.
+    cached_head: tuple[bytes, int] = field(name="cached_head", default=(b"", 0))
 
 
 class ConversationTree:
-    def __init__(self, max_bytes: int, tell: Callable[[Followed | Aside], None] = lambda _: None) -> None:
-        """`tell` is for the trees of other gateways, which `hear` it."""
-        self._tell = tell
+    def __init__(self, max_bytes: int) -> None:
         self._by_id: WeakValueDictionary[str, CallNode] = WeakValueDictionary()
         self._nodes: LRUCache[bytes, tuple[CallNode, ...]] = LRUCache(
             max_bytes, lambda calls: _NODE_BYTES + _CALL_NODE_BYTES * len(calls)
@@ -86,7 +73,6 @@ class ConversationTree:
         if previous:
             call_node.parent = previous.id
             call_node.replica, call_node.prompt_tokens = previous.replica, previous.prompt_tokens
-            self._tell(Followed(previous.id, previous.open, previous.detour))
         self._add(prefix_keys.request, call_node)
         if prefix_keys.exchange:
             self._add(prefix_keys.exchange, call_node)
@@ -97,18 +83,22 @@ class ConversationTree:
         """Add another gateway's call, or bring the copy that is here up to date."""
         if call_node := self._by_id.get(told.id):
             call_node.replica, call_node.prompt_tokens = told.replica, told.prompt_tokens
+            call_node.cached_head = told.cached_head
             call_node.open &= told.open
         else:
             self._name(session_key, call_node := told, told.parent is not None)
+            if parent := self.node(told.parent or ""):
+                parent.open = False
         for key in keys:
             self._add(key, call_node)
         return call_node
 
-    def hear(self, news: Followed | Aside) -> None:
-        if isinstance(news, Aside):
-            self._asides[news.family] = news.is_aside
-        elif call_node := self._by_id.get(news.call_node):
-            call_node.open, call_node.detour = call_node.open and news.open, news.detour
+    def node(self, node_id: str) -> CallNode | None:
+        return self._by_id.get(node_id)
+
+    def openings(self, prefix_keys: PrefixKeys) -> list[CallNode]:
+        """For a second call, the first calls that gave its reply, whatever they were asked."""
+        return self._open_at(prefix_keys.first_reply) if prefix_keys.first_reply else []
 
     def has_reply(self, prefix_keys: PrefixKeys) -> bool:
         """Whether the call that generated the latest reply is here, and waits to be continued."""
@@ -145,18 +135,17 @@ class ConversationTree:
             if all(call_node.family != prefix_keys.family for call_node in continuable):
                 return None
             # One was continued after all.
-            self._set_aside(prefix_keys.family, False)
+            self._asides[prefix_keys.family] = False
         if previous := _claim(continuable, prefix_keys, session):
             previous.detour = None if previous.family == prefix_keys.family else prefix_keys.family
             return previous
         if previous := self._latest(reversed(prefix_keys.ancestors)):
             if previous.detour and previous.family == prefix_keys.family:
-                self._set_aside(previous.detour, True)
+                self._asides[previous.detour] = True
             elif previous.family != prefix_keys.family:
                 previous.detour = prefix_keys.family
             return previous
-        openings = self._open_at(prefix_keys.first_reply) if prefix_keys.first_reply else []
-        return _claim(list(filter(asked_alike, openings)), prefix_keys, session)
+        return _claim(list(filter(asked_alike, self.openings(prefix_keys))), prefix_keys, session)
 
     def _continuable(self, prefix_keys: PrefixKeys) -> list[CallNode]:
         keys = (
@@ -171,10 +160,6 @@ class ConversationTree:
 
     def _latest(self, keys: Iterable[bytes]) -> CallNode | None:
         return next((self._nodes[key][-1] for key in keys if key in self._nodes), None)
-
-    def _set_aside(self, family: bytes, is_aside: bool) -> None:
-        self._asides[family] = is_aside
-        self._tell(Aside(family, is_aside))
 
     def _name(self, session_key: bytes | None, call_node: CallNode, takes_over: bool) -> None:
         """A side request with the same head must not take the id over."""

@@ -1,7 +1,7 @@
 """The routes that carry no inference."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
@@ -51,7 +51,7 @@ def add_routes(
     app: FastAPI,
     settings: Settings,
     fleet: Fleet,
-    scrape: Callable[[], CollectorRegistry],
+    scrape: Callable[[], Awaitable[CollectorRegistry]],
     stopping: asyncio.Event,
 ) -> None:
     @app.get("/health")
@@ -82,7 +82,8 @@ def add_routes(
     async def metrics(request: Request) -> Response:
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         # Thousands of series take long enough to stall streams.
-        return Response(await asyncio.to_thread(encode, scrape()), headers={"content-type": content_type})
+        page = await asyncio.to_thread(encode, await scrape())
+        return Response(page, headers={"content-type": content_type})
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:

@@ -21,6 +21,8 @@ def scheduling_request(call: Call) -> SchedulingRequest:
     head = msgspec.msgpack.encode(
         (prompt.fingerprint.model, prompt.fingerprint.systems, prompt.fingerprint.tools)
     )
+    # It is stored with the call, so that a new leader knows which conversations share a head.
+    call_node.cached_head = link(call.builder.prefix_keys.seed, head), prompt.head_tokens
     return SchedulingRequest(
         call_node.conversation,
         prompt.tokens,
@@ -31,8 +33,8 @@ def scheduling_request(call: Call) -> SchedulingRequest:
         call.identity.holders if prompt.tokens > 2 * prompt.head_tokens else (),
         call.tenant,
         call.batch,
-        link(call.builder.prefix_keys.seed, head),
-        prompt.head_tokens,
+        *call_node.cached_head,
+        call_node.id,
     )
 
 

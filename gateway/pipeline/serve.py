@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
+from gateway.cluster.conversations import SharedIndex
+from gateway.cluster.quotas import Quotas
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
 from gateway.ledger.entry import Entry
@@ -18,11 +20,9 @@ from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
 from gateway.prompt.tokens import ESTIMATE
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.protocol.request import Dialect, Request, decode_request
-from gateway.state.conversations import ConversationIndex
 from gateway.tenants.catalog import model_named, needs_salt
 from gateway.tenants.isolation import isolate
 from gateway.tenants.limits import charged_tokens
-from gateway.tenants.quotas import Quotas
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.model import ServedModel
 
@@ -36,22 +36,22 @@ class Pipeline:
     fleet: Fleet
     limiter: Quotas
     prompt_reader: PromptReader
-    conversations: ConversationIndex
+    conversations: SharedIndex
     dispatcher: Dispatcher
     recorder: Recorder
 
     async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
         entry = Entry(client.request_id, tenant=caller.tenant)
-        started_s, call, ticket = time.monotonic(), None, None
+        started_s, call, slot = time.monotonic(), None, 0
         try:
-            ticket = await self.limiter.admit(caller.tenant)
+            slot = await self.limiter.admit(caller.tenant)
             body = await client.read_body(self.settings.max_body_bytes)
             async with client.watched():
                 request = await self._decode(dialect, body, client)
                 call = await self._identify(request, client, caller, entry, started_s)
                 await call.builder.shape(call.identity.previous)
                 new_tokens = call.builder.prompt.tokens - call.identity.call_node.prompt_tokens
-                await self.limiter.reserve(ticket, max(0, new_tokens))
+                await self.limiter.reserve(slot, max(0, new_tokens))
                 await self.dispatcher.deliver(call)
             entry.outcome = "ok"
         except ClientLeft:
@@ -67,14 +67,16 @@ class Pipeline:
         finally:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
             rows = self.recorder.record(entry, call)
-            if ticket:
-                ticket.close(sum(map(charged_tokens, rows)), time.monotonic())
+            if call:
+                self.conversations.close(call.identity.call_node)
+            if slot:
+                self.limiter.close(slot, sum(map(charged_tokens, rows)))
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
-        ticket = None
+        slot = 0
         try:
-            ticket = await self.limiter.admit(caller.tenant)
+            slot = await self.limiter.admit(caller.tenant)
             as_sent = await self._decode("chat", await client.read_body(self.settings.max_body_bytes), client)
             policy = self.settings.policies[self.settings.policy_for(caller.tenant, as_sent.model, None)]
             builder = await self.prompt_reader.read(caller.tenant, *self._aim(as_sent, caller), policy)
@@ -86,8 +88,7 @@ class Pipeline:
         except Exception as fault:
             await client.send_error(_as_api_error(fault))
         finally:
-            if ticket:
-                ticket.close(0, time.monotonic())
+            self.limiter.close(slot, 0)
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
         self.recorder.record(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)), None)

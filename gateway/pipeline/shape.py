@@ -10,11 +10,11 @@ from typing import TypeVar
 
 import msgspec
 
-from gateway.config.settings import Settings
-from gateway.conversation.prefix_keys import PrefixKeys, TextEnd, TextPrefixes, link, seed_for
+from gateway.cluster.client import ClusterClient
+from gateway.cluster.messages import FindEnds, Found
+from gateway.conversation.prefix_keys import PrefixKeys, TextBlocks, link, seed_for
 from gateway.misses.places import Texts
 from gateway.misses.trace import Trace
-from gateway.peers.peers import Peers
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.effort import TooMuchWork, within
 from gateway.prompt.fingerprint import PromptFingerprint
@@ -181,25 +181,22 @@ class ChatPromptBuilder(PromptBuilder):
 class PromptReader:
     def __init__(
         self,
-        settings: Settings,
         secret: bytes,
         repairs: LearnedRepairs,
         cuts: ForcedCuts,
-        peers: Peers,
+        cluster: ClusterClient,
         fleet: Fleet,
     ) -> None:
-        self._repairs, self._cuts, self._peers = repairs, cuts, peers
+        self._repairs, self._cuts, self._cluster = repairs, cuts, cluster
         self._fleet, self._media = fleet, MediaCounter(fleet)
         self._seed = cache(partial(seed_for, secret))
-        self._text_prefixes = TextPrefixes(settings.tree_bytes // 16, peers.tell)
-        peers.on(TextEnd, lambda _, ended: self._text_prefixes.note(ended))
 
     async def read(self, tenant: str, request: Request, model: ServedModel, policy: Policy) -> PromptBuilder:
         seed, bare = self._seed(tenant), PromptFingerprint(request.model, parameter_marks(request.parameters))
         if request.dialect == "completions":
-            # A raw prompt does not show whether it continues one that this gateway has yet to hear of.
-            await self._peers.catch_up()
-            prefix_keys = self._text_prefixes.prefix_keys(seed, request.model, request.prompt)
+            blocks = TextBlocks(seed, request.model, request.prompt)
+            found = await self._cluster.ask(FindEnds(blocks.keys, blocks.end), Found)
+            prefix_keys = blocks.prefix_keys(found.ends)
             # The size only weighs on placement, so three bytes a token will do.
             return PromptBuilder(
                 request, prefix_keys, Prompt(len(request.prompt) // 3, bare), Texts((), (), None, ())

@@ -37,16 +37,6 @@ class Capacity:
         self.reported_tokens = tokens
         self._update()
 
-    @property
-    def learned(self) -> tuple[float, float, float, float]:
-        return self.output_tokens, self.round_tokens, self._correction, self._per_engine_token
-
-    def adopt(self, learned: tuple[float, float, float, float]) -> None:
-        """What another gateway has learned, unless this one has seen a response itself."""
-        if not self.output_tokens:
-            self.output_tokens, self.round_tokens, self._correction, self._per_engine_token = learned
-            self._update()
-
     def counted(self, engine_tokens: int | None) -> float:
         """A size that the engine gives, as the gateway would count it. An unknown one is endless."""
         return (engine_tokens or math.inf) * self._per_engine_token

@@ -85,8 +85,12 @@ class CostModel:
 class Costs(dict[str, CostModel]):
     """By replica, each made when it is first asked for."""
 
-    def __init__(self, on_sample: Callable[[str, tuple[int, int, int], Span, int], None]) -> None:
+    def __init__(
+        self, on_sample: Callable[[str, tuple[int, int, int], Span, int], None] | None = None
+    ) -> None:
         self._on_sample = on_sample
 
     def __missing__(self, replica: str) -> CostModel:
-        return self.setdefault(replica, CostModel(partial(self._on_sample, replica)))
+        return self.setdefault(
+            replica, CostModel(partial(self._on_sample, replica) if self._on_sample else None)
+        )

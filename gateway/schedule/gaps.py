@@ -16,15 +16,6 @@ class Gaps:
         # Those that have not come back, or came back after the last edge.
         self._missing = 0.0
 
-    @property
-    def learned(self) -> list[float]:
-        return [*self._counts, self._missing]
-
-    def adopt(self, learned: list[float]) -> None:
-        """What another gateway has learned, if it has seen more."""
-        if len(learned) == len(self.learned) and sum(learned) > sum(self.learned):
-            *self._counts, self._missing = learned
-
     def lapsed(self) -> None:
         self._fade()
         self._missing += 1

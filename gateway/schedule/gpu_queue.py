@@ -8,21 +8,21 @@ from collections import Counter
 from functools import partial
 
 from gateway.schedule.residency import Resident, Tally
-from gateway.schedule.ticket import Lease
+from gateway.schedule.ticket import Allocation
 
 
 class GpuQueue:
     """Interactive before batch, then the tenant that runs least, then the oldest call."""
 
     def __init__(self) -> None:
-        self._lanes: dict[tuple[bool, str], dict[Lease, Resident]] = {}
-        self._sent: dict[Lease, Resident] = {}
+        self._lanes: dict[tuple[bool, str], dict[Allocation, Resident]] = {}
+        self._sent: dict[Allocation, Resident] = {}
         self._tally, self._tenant_tokens = Tally(), Counter[str]()
 
     def __len__(self) -> int:
         return sum(map(len, self._lanes.values()))
 
-    def add(self, lease: Lease, tokens: int) -> None:
+    def add(self, lease: Allocation, tokens: int) -> None:
         """`tokens` are those beyond its head."""
         request, lease.send_now = lease.request, partial(self._send, lease)
         lane = self._lanes.setdefault((request.batch, request.tenant), {})
@@ -33,19 +33,19 @@ class GpuQueue:
             lane = min(self._lanes, key=lambda lane: (lane[0], self._tenant_tokens[lane[1]]))
             self._send(next(iter(self._lanes[lane])))
 
-    def remove(self, lease: Lease) -> None:
+    def remove(self, lease: Allocation) -> None:
         if lease.send_now:
             self._dequeue(lease)
         elif call := self._sent.pop(lease, None):
             self._count(call, -1)
 
-    def _send(self, lease: Lease) -> None:
+    def _send(self, lease: Allocation) -> None:
         call = self._sent[lease] = self._dequeue(lease)
         self._count(call, 1)
         if lease.on_sent:
             lease.on_sent()
 
-    def _dequeue(self, lease: Lease) -> Resident:
+    def _dequeue(self, lease: Allocation) -> Resident:
         key, lease.send_now = (lease.request.batch, lease.request.tenant), None
         call = self._lanes[key].pop(lease)
         if not self._lanes[key]:

@@ -6,7 +6,7 @@ from collections import Counter
 from gateway.schedule.gpu_queue import GpuQueue
 from gateway.schedule.request import Outcome
 from gateway.schedule.residency import Residency
-from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.ticket import Allocation, Ticket
 from gateway.schedule.tiers import NO_REACH, Reach, Tiers
 
 # Of the GPU's cache, what the calls sent to it may take. The engine's own queue then never runs dry.
@@ -46,21 +46,18 @@ class Offload:
         reaches = gpu_tokens, ram_tokens, max(ram_tokens, sent_tokens)
         return Reach(max(1, request.prompt_tokens), *reaches, *tiers.load_s(prefill_s))
 
-    def start(self, ticket: Ticket, lease: Lease, tokens: int) -> None:
+    def start(self, ticket: Ticket, lease: Allocation, tokens: int) -> None:
         if self.tiers:
             lease.on_gpu = self.on_gpu.start(
                 lease.resident.conversation, ticket.request.tenant, ticket.head, tokens
             )
-            if ticket.is_own:
-                self.queue.add(lease, tokens)
+            self.queue.add(lease, tokens)
 
-    def finish(self, lease: Lease, tokens: int, now_s: float) -> None:
+    def finish(self, lease: Allocation, tokens: int, now_s: float) -> None:
         if lease.on_gpu:
             self.on_gpu.finish(lease.on_gpu, tokens, Outcome(), now_s, 0.0)
             self.queue.remove(lease)
 
-    def fit(self, gpu_tokens: float, own_share: float) -> None:
-        """Each gateway fills its share of the GPU, so none waits for a call that another is holding back."""
+    def fit(self, gpu_tokens: float) -> None:
         self.on_gpu.evict_down_to(gpu_tokens)
-        if own_share:
-            self.queue.fill(_GPU_OVERCOMMIT * gpu_tokens * own_share)
+        self.queue.fill(_GPU_OVERCOMMIT * gpu_tokens)

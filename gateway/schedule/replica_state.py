@@ -9,7 +9,7 @@ from gateway.schedule.cost import CostModel
 from gateway.schedule.offload import Offload
 from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.residency import Residency, Resident, Tally, Zone
-from gateway.schedule.ticket import Backlog, Lease, Ticket
+from gateway.schedule.ticket import Allocation, Backlog, Ticket
 
 # What a call costs even when all of it is cached. Without it, every "hi" would follow the first.
 _LEAST_CALL_TOKENS = 256
@@ -32,8 +32,7 @@ class ReplicaState:
         self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
         # With tiers, `residency` is all that it has in memory, of which the GPU has a part.
         self.offload = Offload(url)
-        # Through any gateway, and through this one.
-        self.running_calls = self.own_calls = 0
+        self.running_calls = 0
         self.last_call_s = self.last_release_s = -math.inf
 
     def resident(self, request: SchedulingRequest) -> Resident | None:
@@ -148,8 +147,8 @@ class ReplicaState:
         return self.last_release_s + self.miss_s(int(lost_tokens), 0)
 
     def start(
-        self, ticket: Ticket, now_s: float, on_release: Callable[[Lease, float, Outcome], None]
-    ) -> Lease:
+        self, ticket: Ticket, now_s: float, on_release: Callable[[Allocation, float, Outcome], None]
+    ) -> Allocation:
         request, backlog, before = ticket.request, self.backlog, self.resident(ticket.request)
         warm_tokens = self.warm_tokens(ticket)
         if ticket.head in self.residency.cached.heads:
@@ -169,7 +168,7 @@ class ReplicaState:
         self.residency.evict_down_to(self.capacity.tokens)
         others, self.last_call_s = self.running_calls, now_s
         self.running_calls += 1
-        lease = Lease(
+        lease = Allocation(
             self.url,
             others,
             request,
@@ -182,12 +181,11 @@ class ReplicaState:
             on_release,
             reach=reach,
         )
-        self.own_calls += ticket.is_own
         self.offload.start(ticket, lease, tokens)
         self._fit_gpu()
         return lease
 
-    def finish(self, lease: Lease, now_s: float, outcome: Outcome, claim_s: float) -> None:
+    def finish(self, lease: Allocation, now_s: float, outcome: Outcome, claim_s: float) -> None:
         request, resident, capacity = lease.request, lease.resident, self.capacity
         self.running_calls -= 1
         self.last_release_s = now_s
@@ -203,7 +201,7 @@ class ReplicaState:
         self.offload.finish(lease, tokens, now_s)
         self._fit_gpu()
 
-    def _saw_cached(self, lease: Lease, found_tokens: int) -> None:
+    def _saw_cached(self, lease: Allocation, found_tokens: int) -> None:
         request, resident = lease.request, lease.resident
         if self.offload.has_disk and request.warm_on not in (None, self.url):
             self.capacity.saw_moved(*(n - lease.expected_tokens for n in (request.warm_tokens, found_tokens)))
@@ -213,8 +211,8 @@ class ReplicaState:
             resident.hit = self.capacity.saw_cached(lease.expected_tokens, found_tokens, resident.hit)
 
     def _fit_gpu(self) -> None:
-        tiers, own_share = self.offload.tiers, self.own_calls / max(1, self.running_calls)
-        self.offload.fit(self.capacity.counted(tiers.gpu_tokens if tiers else None), own_share)
+        tiers = self.offload.tiers
+        self.offload.fit(self.capacity.counted(tiers.gpu_tokens if tiers else None))
 
     def _disk_tokens(self, request: SchedulingRequest) -> int:
         return request.warm_tokens if self.shares_disk and request.warm_tokens <= request.prompt_tokens else 0

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,17 +20,19 @@ class SchedulingRequest:
     # Conversations with the same head hold one copy of it on a replica.
     head: Hashable = b""
     head_tokens: int = 0
+    # Its id in the conversation tree. Empty for a call of the gateway's own.
+    call: str = ""
 
 
 class Sequel(Enum):
     """What follows a call."""
 
     # The conversation runs a tool and comes back. It keeps a claim.
-    ROUND = auto()
+    ROUND = "round"
     # The turn is over. The conversation stays warm for as long as nothing needs the room.
-    TURN = auto()
+    TURN = "turn"
     # The call failed, was stopped, or was the gateway's own.
-    NOTHING = auto()
+    NOTHING = "nothing"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 
 from gateway.schedule.replica_state import ReplicaState
-from gateway.schedule.request import SchedulingRequest
-from gateway.schedule.residency import Resident
 from gateway.schedule.ticket import Ticket
 from gateway.schedule.wait_queue import WaitQueue
 
@@ -43,27 +40,6 @@ class Rules:
         other = self._cheapest(ticket, states(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home
 
-    def added_tokens(self, request: SchedulingRequest, now_s: float) -> int:
-        """The most that the call takes of its replica's room, beyond any claim."""
-        resident = self._claimed(request, now_s)
-        return max(0, request.prompt_tokens - (resident.head.tokens + resident.tokens if resident else 0))
-
-    def is_routine(self, request: SchedulingRequest, unseen_tokens: int, now_s: float) -> bool:
-        """Whether the call stays on its replica at once, even if `unseen_tokens` more have started there."""
-        home = self._states.get(request.warm_on or "")
-        if home is None or not home.retains(request) or home.backlog.wait_s(now_s) > _LEAST_WAIT_TO_MOVE_S:
-            return False
-        if resident := self._claimed(request, now_s):
-            # Also under pressure, where its claim could lapse while it waited for a turn.
-            larger = replace(request, prompt_tokens=request.prompt_tokens + unseen_tokens)
-            return self._may_stay(
-                Ticket(larger, now_s, (request.batch, resident.rank[1]), resident.head), home
-            )
-        capacity, agents = home.capacity, home.residency.active.conversations + 1
-        wanted = unseen_tokens + request.prompt_tokens + capacity.output_tokens
-        wanted += capacity.margin_tokens(agents) + capacity.headroom_tokens(agents)
-        return not self._queue.first(home.url) and home.residency.pinned.tokens + wanted <= home.room_tokens
-
     def next_for(self, state: ReplicaState) -> tuple[Ticket | None, float]:
         """The call that the replica takes next, and when: at once if it fits, else when claims give way."""
         tickets = sorted(self._queue.front(state.url), key=lambda ticket: self._order_at(state, ticket))
@@ -88,12 +64,6 @@ class Rules:
 
     def known(self, replicas: Iterable[str]) -> list[ReplicaState]:
         return [self._states[url] for url in replicas if url in self._states]
-
-    def _claimed(self, request: SchedulingRequest, now_s: float) -> Resident | None:
-        home = self._states.get(request.warm_on or "")
-        resident = home.resident(request) if home else None
-        is_claimed = resident and (resident.claim_until_s or 0) > now_s and resident.head.key == request.head
-        return resident if is_claimed else None
 
     def _cheapest(
         self, ticket: Ticket, states: Iterable[ReplicaState], now_s: float, pressed: bool

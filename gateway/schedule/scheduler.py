@@ -12,18 +12,15 @@ from gateway.schedule.replica_state import ReplicaState
 from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.residency import CachedHead
 from gateway.schedule.rules import Rules
-from gateway.schedule.ticket import Lease, Ticket
+from gateway.schedule.ticket import Allocation, Ticket
 from gateway.schedule.tiers import Tiers
 from gateway.schedule.wait_queue import WaitQueue
-from gateway.schedule.witness import Witness
 
 _LEAST_WEIGHT = 0.01
 _UNUSED_S = 600.0
 
 
 class Load(NamedTuple):
-    """Calls are this gateway's own. Tokens and conversations are those of all gateways."""
-
     running_calls: int = 0
     queued_tokens: int = 0
     # Those whose conversation was last here. A new conversation waits for no replica in particular.
@@ -38,10 +35,11 @@ class Load(NamedTuple):
 class Scheduler:
     """Call `advance` once `next_due_s` has come, which any other method may bring forward."""
 
-    def __init__(self, max_wait_s: float = 120.0, max_waiting_calls: int = 4096) -> None:
+    def __init__(
+        self, max_wait_s: float = 120.0, max_waiting_calls: int = 4096, costs: Costs | None = None
+    ) -> None:
         self.max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
-        self.witness = Witness()
-        self.costs = Costs(lambda *sample: self.witness.timed(*sample))
+        self.costs = Costs() if costs is None else costs
         self._tenant_tokens: Counter[str] = Counter()
         self.states: dict[str, ReplicaState] = {}
         self._queue, self.claims = WaitQueue(self._tenant_tokens), Claims()
@@ -91,8 +89,7 @@ class Scheduler:
             self._lapse_claims(now_s)
         self._queue.reorder()
         home = self.state(request.warm_on) if request.warm_on and request.warm_on in replicas else None
-        head = CachedHead(request.head, min(request.head_tokens, request.prompt_tokens))
-        ticket = Ticket(request, now_s, (request.batch, self._next_turn()), head)
+        ticket = self._ticket(request, now_s)
         if home:
             self._welcome_back(ticket, home)
         if state := self.rules.place(ticket, home, lambda: map(self.state, replicas), now_s):
@@ -116,17 +113,6 @@ class Scheduler:
                 decided += self._fill(self.states[url], now_s)
         return decided
 
-    def would_decide(self, now_s: float) -> bool:
-        """Whether `advance` would admit or refuse a call. If not, this does all that it would have done.
-
-        Each gateway looks when one alone would, or it would later let a call into room that is only passing.
-        """
-        self._lapse_claims(now_s)
-        self._queue.reorder()
-        for url in [url for url, at_s in self._offers_s.items() if at_s <= now_s]:
-            self._offers_s[url] = self.rules.next_for(self.states[url])[1]
-        return (due_s := self.next_due_s) is not None and due_s <= now_s
-
     @property
     def next_due_s(self) -> float | None:
         """None while no call waits. It may lie in the past."""
@@ -140,7 +126,6 @@ class Scheduler:
         if ticket in self._queue:
             self._queue.remove(ticket)
             self._offer_roomy(ticket.replicas)
-            self.witness.ended(ticket, Outcome(), 0.0)
         elif ticket.lease:
             ticket.lease.release(ticket.submitted_s if now_s is None else now_s, Outcome())
 
@@ -149,50 +134,36 @@ class Scheduler:
         if ticket in self._queue:
             self._queue.redirect(ticket, frozenset(replicas))
             self._offer_roomy(ticket.replicas)
-            self.witness.placed(ticket)
 
-    def note_arrival(self, ticket: Ticket) -> None:
-        """Learn from a call that has come to another gateway."""
-        if not self._queue:
-            self._lapse_claims(ticket.submitted_s)
-        if home := self.states.get(ticket.request.warm_on or ""):
-            self._welcome_back(ticket, home)
+    def resume(self, request: SchedulingRequest, url: str, is_prefilled: bool, now_s: float) -> Ticket:
+        """Count a call that another scheduler started."""
+        self._admit(ticket := self._ticket(request, now_s), self.state(url), now_s)
+        assert ticket.lease
+        if ticket.lease.send_now:
+            ticket.lease.send_now()
+        if is_prefilled:
+            ticket.lease.prefilled()
+        return ticket
 
-    def put(self, ticket: Ticket, turn: int, where: str | frozenset[str], now_s: float) -> None:
-        """Do as another gateway has decided: start a call on a replica, or have it wait for any of a set."""
-        self.saw_turn(abs(turn))
-        if ticket in self._queue and not isinstance(where, str):
-            self.redirect(ticket, where)
-            return
-        if ticket in self._queue:
-            self._lapse_claims(now_s)
-            self._queue.remove(ticket)
-        ticket.rank = (ticket.request.batch, turn)
-        if isinstance(where, str):
-            self._admit(ticket, self.state(where), now_s)
-        else:
-            self._leave_home(ticket.request)
-            ticket.replicas = where
-            self._queue.add(ticket)
-        self._offer_roomy(ticket.replicas)
-
-    def refuse(self, ticket: Ticket) -> None:
-        if ticket in self._queue:
-            self._queue.remove(ticket)
-            self._refuse(ticket)
-            self._offer_roomy(ticket.replicas)
-
-    def saw_turn(self, turn: int) -> None:
-        self._turns = max(self._turns, turn)
+    def restore(self, request: SchedulingRequest, url: str, sequel: Sequel, ended_s: float) -> None:
+        """Count what a call that ended under another scheduler left in the cache. Give the oldest first."""
+        if not any(state.resident(request) for state in self.states.values()):
+            ticket, state = self._ticket(request, ended_s), self.state(url)
+            claim_s = self.claims.length_s(state, ticket.head, ticket.own_tokens)
+            resident = state.residency.start(request.conversation, request.tenant, ticket.head, 0)
+            resident.rank, state.last_release_s = ticket.rank, max(state.last_release_s, ended_s)
+            claim_s *= sequel is Sequel.ROUND
+            state.residency.finish(resident, ticket.own_tokens, Outcome(sequel), ended_s, claim_s)
+            state.residency.evict_down_to(state.capacity.tokens)
+            self.claims.watch(state, resident)
 
     def is_idle(self, url: str) -> bool:
-        """Whether no gateway has a call there, or one that waits."""
+        """Whether no call runs there, and none waits."""
         return not self._queue and not (url in self.states and self.states[url].running_calls)
 
     @property
     def waiting_calls(self) -> int:
-        """This gateway's own, in the queue."""
-        return self._queue.own_calls
+        return len(self._queue)
 
     @property
     def queued_calls(self) -> int:
@@ -204,9 +175,9 @@ class Scheduler:
             return Load()
         self._lapse_claims(now_s)
         return Load(
-            state.own_calls - len(state.offload.queue),
+            state.running_calls - len(state.offload.queue),
             state.backlog.tokens,
-            self._queue.own_calls_from(url) + len(state.offload.queue),
+            self._queue.calls_from(url) + len(state.offload.queue),
             state.residency.active.tokens,
             *state.residency.expected_back(now_s),
         )
@@ -215,6 +186,10 @@ class Scheduler:
         if url not in self.states:
             self.states[url] = ReplicaState(url, self.costs[url], self._tenant_tokens)
         return self.states[url]
+
+    def _ticket(self, request: SchedulingRequest, now_s: float) -> Ticket:
+        head = CachedHead(request.head, min(request.head_tokens, request.prompt_tokens))
+        return Ticket(request, now_s, (request.batch, self._next_turn()), head)
 
     def _next_turn(self) -> int:
         self._turns += 1
@@ -237,7 +212,6 @@ class Scheduler:
             ticket.replicas = frozenset(replicas)
             queue.add(ticket)
             self._offer_roomy(ticket.replicas)
-            self.witness.placed(ticket)
 
     def _fill(self, state: ReplicaState, now_s: float) -> Iterator[Ticket]:
         while True:
@@ -264,14 +238,11 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket) -> None:
         ticket.retry_after_s = max(1.0, self.max_wait_s / 4)
-        self.witness.refused(ticket)
 
     def _admit(self, ticket: Ticket, state: ReplicaState, now_s: float) -> None:
         if state.url != ticket.request.warm_on:
             self._leave_home(ticket.request, for_good=True)
-        ticket.lease = state.start(ticket, now_s, partial(self._release, state, ticket))
-        ticket.lease.on_prefilled = partial(self.witness.prefilled, ticket)
-        self.witness.placed(ticket)
+        ticket.lease = state.start(ticket, now_s, partial(self._release, state))
 
     def _leave_home(self, request: SchedulingRequest, for_good: bool = False) -> None:
         home = self.states.get(request.warm_on or "")
@@ -281,18 +252,14 @@ class Scheduler:
                 resident.sequel = Sequel.NOTHING
             self._offer(home)
 
-    def _release(
-        self, state: ReplicaState, ticket: Ticket, lease: Lease, now_s: float, outcome: Outcome
-    ) -> None:
+    def _release(self, state: ReplicaState, lease: Allocation, now_s: float, outcome: Outcome) -> None:
         head, claim_s = lease.resident.head, 0.0
         if outcome.sequel is Sequel.ROUND and self.states.get(state.url) is state:
             tokens = lease.request.prompt_tokens - head.tokens
-            claim_s = self.claims.length_s(state, head, tokens) if ticket.is_own else ticket.claim_s
-        state.own_calls -= ticket.is_own
+            claim_s = self.claims.length_s(state, head, tokens)
         state.finish(lease, now_s, outcome, claim_s)
         self.claims.watch(state, lease.resident)
         self._offer(state)
-        self.witness.ended(ticket, outcome, claim_s)
 
     def _lapse_claims(self, now_s: float) -> None:
         for state in self.claims.lapse(now_s):

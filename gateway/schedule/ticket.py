@@ -23,11 +23,24 @@ class Backlog:
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """One call's share of a replica. Releasing it again does nothing."""
+    """A call's right to a replica, as its gateway holds it."""
 
     replica: str
     # Those that were already running there.
     other_calls: int
+    reach: Reach = field(default=NO_REACH, kw_only=True)
+    on_prefilled: Callable[[], None] | None = field(default=None, kw_only=True)
+
+    def prefilled(self) -> None:
+        on_prefilled, self.on_prefilled = self.on_prefilled, None
+        if on_prefilled:
+            on_prefilled()
+
+
+@dataclass(slots=True, eq=False)
+class Allocation(Lease):
+    """A lease as the scheduler accounts for it. Releasing it again does nothing."""
+
     request: SchedulingRequest
     resident: Resident
     # What the cache was thought to hold of the prompt, and whether the response can put that to the test.
@@ -36,25 +49,19 @@ class Lease:
     backlog: Backlog
     queued_tokens: int
     queued_s: float
-    on_release: Callable[["Lease", float, Outcome], None] | None
-    on_prefilled: Callable[[], None] | None = None
+    on_release: Callable[["Allocation", float, Outcome], None] | None
     # The rest is for a replica with tiers.
-    reach: Reach = NO_REACH
     on_gpu: Resident | None = None
     # While it waits for room on the GPU: what ends the wait, and what to tell when it is over.
     send_now: Callable[[], None] | None = None
     on_sent: Callable[[], object] | None = None
 
     def prefilled(self) -> None:
-        on_prefilled, self.on_prefilled = self.on_prefilled, None
-        if on_prefilled:
-            on_prefilled()
         self.backlog.tokens -= self.queued_tokens
         self.backlog.seconds -= self.queued_s
         self.queued_tokens, self.queued_s = 0, 0.0
 
     def release(self, now_s: float, outcome: Outcome) -> None:
-        self.on_prefilled = None
         self.prefilled()
         on_release, self.on_release = self.on_release, None
         if on_release:
@@ -74,11 +81,8 @@ class Ticket:
     in_progress: bool = False
     # Where it may go, while it waits.
     replicas: frozenset[str] = field(default_factory=frozenset)
-    lease: Lease | None = None
+    lease: Allocation | None = None
     retry_after_s: float | None = None
-    # Otherwise its client is at another gateway, which also says how long its claim lasts.
-    is_own: bool = True
-    claim_s: float = 0.0
 
     @property
     def own_tokens(self) -> int:

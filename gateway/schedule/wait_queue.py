@@ -24,7 +24,6 @@ class WaitQueue:
         self._leading: dict[frozenset[str], list[list[Ticket]]] = {}
         self._by_home: dict[str | None, dict[Ticket, None]] = {}
         self.by_tenant: Counter[str] = Counter()
-        self.own_calls = 0
 
     def __len__(self) -> int:
         return len(self._by_arrival)
@@ -40,7 +39,6 @@ class WaitQueue:
         self._by_arrival[ticket] = None
         self._by_home.setdefault(ticket.request.warm_on, {})[ticket] = None
         self.by_tenant[ticket.request.tenant] += 1
-        self.own_calls += ticket.is_own
         self._join_pool(ticket)
 
     def remove(self, ticket: Ticket) -> None:
@@ -49,7 +47,6 @@ class WaitQueue:
         if not self._by_home[home]:
             del self._by_home[home]
         self.by_tenant[tenant] -= 1
-        self.own_calls -= ticket.is_own
         if not self.by_tenant[tenant]:
             del self.by_tenant[tenant]
         self._leave_pool(ticket)
@@ -59,8 +56,8 @@ class WaitQueue:
         ticket.replicas = replicas
         self._join_pool(ticket)
 
-    def own_calls_from(self, replica: str) -> int:
-        return sum(ticket.is_own for ticket in self._by_home.get(replica, ()))
+    def calls_from(self, replica: str) -> int:
+        return len(self._by_home.get(replica, ()))
 
     def reorder(self) -> None:
         """Take note of what each tenant now holds. Doing so for every replica would cost too much."""

@@ -2,18 +2,17 @@
 
 import sys
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeVar
 
 from cachetools import LRUCache
 from msgspec import Struct, structs
 
 from gateway.conversation.prefix_keys import PrefixKeys, link
-from gateway.conversation.tree import Aside, CallNode, ConversationTree, Followed
+from gateway.conversation.tree import CallNode, ConversationTree
 from gateway.misses.places import Texts
 from gateway.misses.trace import Trace
-from gateway.peers.peers import Peers
 from gateway.protocol.message import parse_message
 from gateway.state.stored_calls import Row, StoredCalls
 
@@ -30,8 +29,18 @@ class Identity:
     holders: set[str]
 
 
-class Kept(Struct, array_like=True):
-    """A call for the other gateways, with its keys in the tree."""
+class Located(Struct):
+    """An identity without text, as one gateway can give it to another."""
+
+    call_node: CallNode
+    holders: set[str]
+    previous: Trace | None = None
+    previous_id: str = ""
+    grandparent: str | None = None
+
+
+class Kept(Struct):
+    """A call for another gateway's index, with its keys in the tree."""
 
     row: Row
     keys: list[bytes]
@@ -39,9 +48,9 @@ class Kept(Struct, array_like=True):
 
 
 class ConversationIndex:
-    def __init__(self, stored: StoredCalls, max_bytes: int, peers: Peers) -> None:
-        self._stored, self._peers = stored, peers
-        self._tree = ConversationTree(max_bytes * 5 // 16, peers.tell)
+    def __init__(self, stored: StoredCalls, max_bytes: int) -> None:
+        self._stored = stored
+        self.tree = ConversationTree(max_bytes * 5 // 16)
         # By call. Those that later calls have passed are kept apart, so that they crowd out no live one.
         self._rows: LRUCache[str, Row] = LRUCache(max_bytes // 4, _row_bytes)
         self._passed_rows: LRUCache[str, Row] = LRUCache(max_bytes // 16, _row_bytes)
@@ -50,33 +59,47 @@ class ConversationIndex:
         self._openings: LRUCache[str, str] = LRUCache(max_bytes // 16, lambda text: 200 + sys.getsizeof(text))
         # A call's id by the hash of its response's id, and the latest by conversation.
         self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16, lambda _: 400)
-        peers.on(Followed, lambda _, news: self._tree.hear(news))
-        peers.on(Aside, lambda _, news: self._tree.hear(news))
-        peers.on(Kept, self._adopt)
-        peers.on_meeting.append(self._tell_unwritten)
+        # Of each call in progress here.
+        self._grandparents: dict[str, str | None] = {}
 
-    async def identify(self, prefix_keys: PrefixKeys, session: str | None, texts: Texts) -> Identity:
-        if prefix_keys.answered and self._peers.count and not self._tree.has_reply(prefix_keys):
-            # A quick client can be here before the news of its last answer.
-            await self._peers.catch_up()
-        if prefix_keys.answered and not self._tree.can_continue(prefix_keys):
+    async def locate(self, prefix_keys: PrefixKeys, session: str | None, alike: Collection[str]) -> Located:
+        """Add a call to the tree. `alike` is what `asked_alike` gave at the gateway that has its text."""
+        if prefix_keys.answered and not self.tree.can_continue(prefix_keys):
             for call_node, keys in await self._stored.find(prefix_keys):
-                self._tree.restore(call_node, keys)
-        holders = self._tree.holders(prefix_keys)
-        call_node = self._tree.identify(prefix_keys, session, time.time(), partial(self._asked_alike, texts))
+                self.tree.restore(call_node, keys)
+        holders = self.tree.holders(prefix_keys)
+        call_node = self.tree.identify(prefix_keys, session, time.time(), lambda first: first.id in alike)
         if call_node.parent is None:
-            return Identity(call_node, None, None, holders)
+            return Located(call_node, holders)
+        parent = self._rows.get(call_node.parent)
+        grandparent = parent.call_node.parent if parent else None
         # A parent that failed, or has had no output yet, left no trace of its own.
         for node_id in (call_node.parent, self._ids.get(call_node.conversation)):
             if node_id and (previous := await self._trace(node_id)):
-                kept = self._texts.get(node_id)
-                return Identity(call_node, previous, kept[0] if kept else None, holders)
-        return Identity(call_node, None, None, holders)
+                return Located(call_node, holders, previous, node_id, grandparent)
+        return Located(call_node, holders)
+
+    def asked_alike(self, prefix_keys: PrefixKeys, texts: Texts) -> list[str]:
+        """The first calls whose question is this second call's, but for what was attached to it."""
+        if not (openings := self.tree.openings(prefix_keys)) or self.tree.has_reply(prefix_keys):
+            return []
+        resent = parse_message(texts.history[0]).text.strip()
+        return [each.id for each in openings if resent and resent in self._openings.get(each.id, "")]
+
+    def begin(self, located: Located) -> Identity:
+        self._grandparents[located.call_node.id] = located.grandparent
+        kept = self._texts.get(located.previous_id)
+        return Identity(located.call_node, located.previous, kept[0] if kept else None, located.holders)
+
+    def close(self, call_node: CallNode) -> None:
+        del self._grandparents[call_node.id]
 
     async def trace_of_response(self, prefix_keys: PrefixKeys, response_id: str) -> Trace | None:
-        key = _response_key(prefix_keys, response_id)
-        node_id = self._ids.get(key)
-        return await (self._trace(node_id) if node_id else self._stored.trace_of_response(key))
+        return await self.trace_under(response_key(prefix_keys, response_id))
+
+    async def trace_under(self, response: bytes) -> Trace | None:
+        node_id = self._ids.get(response)
+        return await (self._trace(node_id) if node_id else self._stored.trace_of_response(response))
 
     def keep(
         self,
@@ -89,35 +112,36 @@ class ConversationIndex:
     ) -> None:
         """`replies` are digests, and none while the answer is still coming."""
         for digest in replies:
-            self._tree.add_reply(prefix_keys, call_node, digest)
-        parent = self._rows.get(call_node.parent or "")
-        replaces = parent.call_node.parent if parent else None
+            self.tree.add_reply(prefix_keys, call_node, digest)
+        replaces = self._grandparents.get(call_node.id)
         answered = prefix_keys.reply_keys(min(replies))[0] if replies else None
-        response = _response_key(prefix_keys, response_id) if response_id else None
+        response = response_key(prefix_keys, response_id) if response_id else None
         row = Row(tenant, call_node, trace, prefix_keys.request, answered, response, replaces)
         self._hold(row)
-        self._stored.save(row)
-        if self._peers.count:
-            keys = [
-                prefix_keys.request,
-                prefix_keys.exchange,
-                *(key for r in replies for key in prefix_keys.reply_keys(r)),
-            ]
-            self._peers.tell(
-                Kept(row, list(filter(None, keys)), prefix_keys.session_key(call_node.session)), call_node.id
-            )
+
+        def kept() -> Kept:
+            keys = [key for key in (prefix_keys.request, prefix_keys.exchange) if key]
+            keys += [key for digest in replies for key in prefix_keys.reply_keys(digest)]
+            return Kept(row, keys, prefix_keys.session_key(call_node.session))
+
+        self._save(row, kept)
 
     def keep_warmed(self, call_node: CallNode, cut: bytes) -> None:
         if row := self._rows.get(call_node.id):
             self._rows[call_node.id] = row = replace(row, trace=structs.replace(row.trace, warmed_cut=cut))
-            self._stored.save(row)
-            self._peers.tell(Kept(row, []))
+            self._save(row, lambda: Kept(row, []))
 
     def keep_texts(self, prefix_keys: PrefixKeys, call_node: CallNode, texts: Texts, body_bytes: int) -> None:
         if texts.history and not prefix_keys.answered:
             _put(self._openings, call_node.id, "\n".join(parse_message(raw).text for raw in texts.history))
         self._texts.pop(call_node.parent or "", None)
         _put(self._texts, call_node.id, (texts, 500 + body_bytes + 100 * len(texts.history)))
+
+    def adopt(self, kept: Kept) -> None:
+        call_node = self.tree.adopt(kept.row.call_node, kept.keys, kept.session_key)
+        self._texts.pop(call_node.parent or "", None)
+        self._hold(row := replace(kept.row, call_node=call_node))
+        self._stored.save(row)
 
     def _hold(self, row: Row) -> None:
         call_node = row.call_node
@@ -128,26 +152,16 @@ class ConversationIndex:
         if row.response:
             self._ids[row.response] = call_node.id
 
-    def _adopt(self, _: str, kept: Kept) -> None:
-        call_node = self._tree.adopt(kept.row.call_node, kept.keys, kept.session_key)
-        self._texts.pop(call_node.parent or "", None)
-        self._hold(replace(kept.row, call_node=call_node))
-
-    def _tell_unwritten(self) -> None:
-        """A gateway that has just come finds the rest in the store."""
-        for row in self._stored.unwritten:
-            self._peers.tell(Kept(row, [key for key in (row.request, row.answered) if key]))
+    def _save(self, row: Row, kept: Callable[[], Kept]) -> None:
+        """`kept` is for an index that leaves this to another."""
+        self._stored.save(row)
 
     async def _trace(self, node_id: str) -> Trace | None:
         row = self._rows.get(node_id) or self._passed_rows.get(node_id)
         return row.trace if row else await self._stored.trace(node_id)
 
-    def _asked_alike(self, texts: Texts, opening: CallNode) -> bool:
-        resent = parse_message(texts.history[0]).text.strip()
-        return bool(resent) and resent in self._openings.get(opening.id, "")
 
-
-def _response_key(prefix_keys: PrefixKeys, response_id: str) -> bytes:
+def response_key(prefix_keys: PrefixKeys, response_id: str) -> bytes:
     return link(prefix_keys.seed, b"response" + response_id.encode())
 
 

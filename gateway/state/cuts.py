@@ -3,43 +3,45 @@
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import sqlalchemy
 from cachetools import LRUCache
-from msgspec import Struct
 
 from gateway.ledger.write.forgotten import is_forgotten
-from gateway.peers.peers import Peers
 from gateway.store.disk import require_room
+from gateway.store.executor import StoreExecutor
 from gateway.store.tables import FORCED_CUTS_KEEP_S, forced_cuts
 
 log = logging.getLogger(__name__)
 
 _MAX_IN_MEMORY = 50_000
-_RETOLD = 1000
+# How often to look for cuts that the leader did not pass on, and how far other gateways' clocks may lag.
+_READ_AGAIN_S, _CLOCK_LAG_S = 2.0, 30.0
 # A call does not wait longer for a store that is busy. The write goes on.
 _WAIT_S = 0.1
 
 
-class Forced(Struct, array_like=True):
-    key: bytes
-    depth: int
-
-
 class ForcedCuts:
-    def __init__(self, database: sqlalchemy.Engine, peers: Peers | None = None) -> None:
-        self._database, self._peers = database, peers or Peers()
-        self._recent: deque[Forced] = deque(maxlen=_RETOLD)
-        self._peers.on(Forced, self._hear)
-        self._peers.on_meeting.append(self._retell)
+    def __init__(
+        self, database: sqlalchemy.Engine, tell: Callable[[bytes, int], None] = lambda *_: None
+    ) -> None:
+        """`tell` is for the other gateways, which `hold` the cut."""
+        self._database, self._tell, self._read_s = database, tell, time.time()
         self._depths: LRUCache[bytes, int] = LRUCache(_MAX_IN_MEMORY)
-        live = forced_cuts.select().where(forced_cuts.c.created_s > time.time() - FORCED_CUTS_KEEP_S)
         with database.connect() as connection:
-            for row in connection.execute(live.order_by(forced_cuts.c.created_s, forced_cuts.c.depth)):
-                self._depths[row.history + row.terms] = row.depth
+            for key, depth in _stored(self._read_s - FORCED_CUTS_KEEP_S, connection):
+                self.hold(key, depth)
+
+    async def keep_reading(self, executor: StoreExecutor) -> None:
+        while True:
+            now_s = time.time()
+            if (cuts := await executor.read(partial(_stored, self._read_s - _CLOCK_LAG_S))) is not None:
+                self._read_s = now_s
+                for key, depth in cuts:
+                    self.hold(key, depth)
+            await asyncio.sleep(_READ_AGAIN_S)
 
     def along(self, chain: Sequence[bytes], terms: bytes) -> dict[int, int]:
         """By position in the history, the depth of each cut."""
@@ -50,19 +52,13 @@ class ForcedCuts:
 
     async def remember(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
         """`began_s` is when the call began."""
-        self._recent.append(cut := Forced(history + terms, depth))
-        self._hear("", cut)
-        self._peers.tell(cut)
+        self.hold(history + terms, depth)
+        self._tell(history + terms, depth)
         insert = partial(self._insert, history, terms, depth, tenant, began_s)
         await asyncio.wait([asyncio.get_running_loop().run_in_executor(None, insert)], timeout=_WAIT_S)
 
-    def _hear(self, _: str, cut: Forced) -> None:
-        self._depths[cut.key] = max(cut.depth, self._depths.get(cut.key, 0))
-
-    def _retell(self) -> None:
-        """A gateway reads the store only at its start."""
-        for cut in self._recent:
-            self._peers.tell(cut)
+    def hold(self, key: bytes, depth: int) -> None:
+        self._depths[key] = max(depth, self._depths.get(key, 0))
 
     def _insert(self, history: bytes, terms: bytes, depth: int, tenant: str, began_s: float) -> None:
         try:
@@ -77,3 +73,8 @@ class ForcedCuts:
             log.warning(
                 "a forced cut was not stored, so a restart will cost a cache miss: %s", type(error).__name__
             )
+
+
+def _stored(since_s: float, connection: sqlalchemy.Connection) -> list[tuple[bytes, int]]:
+    query = forced_cuts.select().where(forced_cuts.c.created_s > since_s).order_by(forced_cuts.c.created_s)
+    return [(row.history + row.terms, row.depth) for row in connection.execute(query)]

@@ -23,7 +23,7 @@ facts = Table(
 )
 
 _KEEP_S = 7 * 24 * 3600
-# How soon what another gateway has stored is found, if its news was lost.
+# How soon what another gateway has stored is found, if the leader did not pass it on.
 _ABSENT_S = 10.0
 
 
@@ -40,9 +40,6 @@ class Facts:
                 self._absent[key] = True
             elif key not in self._known:
                 self.hold(key, value)
-        return self._known.get(key)
-
-    def held(self, key: bytes) -> bytes | None:
         return self._known.get(key)
 
     def expect(self, key: bytes) -> None:

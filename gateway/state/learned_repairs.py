@@ -1,12 +1,11 @@
 """What earlier calls have taught about a head or a history, and how it is filed."""
 
 import time
-from collections import deque
+from collections.abc import Callable
 
 import msgspec
 
 from gateway.conversation.prefix_keys import link
-from gateway.peers.peers import Peers
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.stabilise import Shared, Stable, has_new_stamps, has_new_tools
@@ -15,22 +14,11 @@ from gateway.prompt.window.summary import Written
 from gateway.state.facts import Facts
 from gateway.tasks import TaskSet
 
-_RETOLD = 256
-
-
-class Learned(msgspec.Struct, array_like=True):
-    key: bytes
-    # None for a summary: text goes through the store alone.
-    value: bytes | None
-
 
 class LearnedRepairs:
-    def __init__(self, facts: Facts, tasks: TaskSet, peers: Peers) -> None:
-        self._facts, self._tasks, self._peers = facts, tasks, peers
-        self._recent: deque[bytes] = deque(maxlen=_RETOLD)
-        # Its own too: if two gateways learn at once, all must end with the same value.
-        peers.on(Learned, self._hear, own_too=True)
-        peers.on_meeting.append(self._retell)
+    def __init__(self, facts: Facts, tasks: TaskSet, tell: Callable[[bytes, bytes | None], None]) -> None:
+        """`tell` is for the other gateways, which `hear` it."""
+        self._facts, self._tasks, self._tell = facts, tasks, tell
 
     async def shared(self, transcript: Transcript, previous: PromptFingerprint | None) -> Shared:
         """Only what this call may adopt is looked up."""
@@ -65,24 +53,19 @@ class LearnedRepairs:
 
     async def keep_summary(self, tenant: str, key: bytes, text: str, began_s: float) -> None:
         await self._facts.settle(tenant, key, text.encode(), began_s)
-        self._peers.tell(Learned(key, None))
+        # Text goes through the store alone.
+        self._tell(key, None)
+
+    def hear(self, key: bytes, value: bytes | None) -> None:
+        if value is None:
+            self._facts.expect(key)
+        else:
+            self._facts.hold(key, value)
 
     def _share(self, tenant: str, key: bytes, value: bytes) -> None:
         self._facts.hold(key, value)
         self._tasks.start(self._facts.put(tenant, key, value, time.time()))
-        self._recent.append(key)
-        self._peers.tell(Learned(key, value))
-
-    def _hear(self, _: str, learned: Learned) -> None:
-        if learned.value is None:
-            self._facts.expect(learned.key)
-        else:
-            self._facts.hold(learned.key, learned.value)
-
-    def _retell(self) -> None:
-        """What was learned during an outage is not in the store."""
-        for key in set(self._recent):
-            self._peers.tell(Learned(key, self._facts.held(key)))
+        self._tell(key, value)
 
 
 def summary_key(transcript: Transcript, policy: Policy, covered: int) -> bytes:

@@ -1,6 +1,7 @@
 """Each conversation's latest calls, written behind, so that a restart changes neither prompts nor places."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -55,6 +56,11 @@ _MAX_WAITING = 2000
 _MAX_FOUND = 64
 # How far back to look when the latest calls were lost with a gateway that was killed.
 _ANCESTORS = 32
+# The conversations that a new leader counts as cached.
+_LATEST_S, _MAX_LATEST = 600, 2000
+
+# With its tenant.
+LatestCall = tuple[str, CallNode, Trace]
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +114,20 @@ class StoredCalls:
             earlier = [*prefix_keys.predecessors[:1], *prefix_keys.ancestors[-_ANCESTORS:]]
             answered = _found(connection, visits.c.answered == prefix_keys.answered)
             return answered or _found(connection, visits.c.request.in_(earlier))
+
+        return await self._executor.read(read) or []
+
+    async def latest(self) -> list[LatestCall]:
+        """The last call of each conversation that was lately active, oldest first."""
+
+        def read(connection: Connection) -> list[LatestCall]:
+            is_recent = visits.c.expires_s > time.time() + _KEEP_S - _LATEST_S
+            query = select(visits.c.tenant, visits.c.visit, visits.c.trace).where(is_recent, visits.c.open)
+            calls: dict[str, LatestCall] = {}
+            for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_LATEST)):
+                if (node := _unpacked(row.visit, CallNode)) and (trace := _unpacked(row.trace, Trace)):
+                    calls.setdefault(node.conversation, (row.tenant, node, trace))
+            return sorted(calls.values(), key=lambda call: call[2].ended_s)
 
         return await self._executor.read(read) or []
 

@@ -67,6 +67,14 @@ spec:
               app.kubernetes.io/component: test
               app.kubernetes.io/instance: warmline
               app.kubernetes.io/name: warmline
+    # Gateways call their leader at its pod's address.
+    - ports: [{port: 8001}]
+      from:
+        - podSelector:
+            matchLabels:
+              app.kubernetes.io/component: gateway
+              app.kubernetes.io/instance: warmline
+              app.kubernetes.io/name: warmline
 ---
 # Source: warmline/templates/budgets.yaml
 apiVersion: policy/v1
@@ -1211,6 +1219,7 @@ spec:
           args: [gateway, --host, "0.0.0.0", --port, "8000"]
           ports:
             - {name: http, containerPort: 8000}
+            - {name: cluster, containerPort: 8001}
           env:
             - {name: WARMLINE_CONFIG, value: /etc/warmline/settings/settings.yaml}
             - {name: WARMLINE_DATA_DIR, value: /data}
@@ -1229,6 +1238,7 @@ spec:
             - name: WARMLINE_DATABASE_URL
               valueFrom:
                 secretKeyRef: {name: "warmline-database", key: "url"}
+            - {name: WARMLINE_CLUSTER_PORT, value: "8001"}
           # A gateway that cannot reach an engine must not replace one that can, so the start waits for a model.
           # From then on it stays in the Service: with no engine left, it still answers 503 and shows why.
           startupProbe:
@@ -1421,7 +1431,7 @@ spec:
             severity: warning
         - alert: WarmlineGatewaysApart
           annotations:
-            summary: The gateways do not all hear each other.
+            summary: A gateway cannot reach the leader, and decides alone.
           expr: min(warmline_gateways{namespace="warmline",job="warmline"}) < count(warmline_gateways{namespace="warmline",job="warmline"})
           for: 15m
           labels:

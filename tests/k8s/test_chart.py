@@ -178,6 +178,19 @@ def test_only_gateways_and_scrapers_reach_the_engines():
     assert peers("highly-available") == [{"app.kubernetes.io/name": "prometheus"}, gateway]
 
 
+def test_only_gateways_reach_the_port_on_which_their_leader_listens():
+    objects = rendered("highly-available")
+    deployment = of_kind(objects, "Deployment")["llm-warmline"]["spec"]
+    variables = {
+        each["name"]: each.get("value") for each in deployment["template"]["spec"]["containers"][0]["env"]
+    }
+    ports = [{"port": int(variables["WARMLINE_CLUSTER_PORT"])}]
+    rules = of_kind(objects, "NetworkPolicy")["llm-warmline"]["spec"]["ingress"]
+    assert [rule["from"] for rule in rules if rule["ports"] == ports] == [
+        [{"podSelector": deployment["selector"]}]
+    ]
+
+
 def test_the_operators_objects_fit_their_published_schemas():
     from cloudcoil.models.keda.v1alpha1 import ScaledObject
     from cloudcoil.models.prometheus_operator.v1 import PrometheusRule, ServiceMonitor

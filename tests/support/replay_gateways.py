@@ -1,4 +1,4 @@
-"""Replay recorded conversations through one gateway and through three in rotation, and compare the prefill.
+"""Replay recorded conversations through one gateway and through four in rotation, and compare the prefill.
 
     python -m tests.support.replay_gateways FILE.jsonl.gz [--conversations N] [--fault clock|shuffle]
                                             [--context-tokens N] [--kv-tokens N] [--replica URL ...]
@@ -102,16 +102,16 @@ def main():
     parser.add_argument("--token-s", type=float, default=1e-5, help="their prefill time")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0, help="of the first repeat's order of conversations")
-    parser.add_argument("--unshared", action="store_true", help="also three gateways with no common store")
+    parser.add_argument("--unshared", action="store_true", help="also four gateways with no common store")
     options = parser.parse_args()
     whole = conversations_in(options.file, options.conversations)
     conversations = [each | {"messages": each["messages"][: options.messages]} for each in whole]
     workload = Workload(
         conversations, options.concurrency, options.fault, options.pause_s, options.context_tokens
     )
-    arms = {"one": 1, "three": 3} | ({"unshared": 3} if options.unshared else {})
+    arms = {"one": 1, "four": 4} | ({"unshared": 4} if options.unshared else {})
     totals = Counter()
-    # The gateways are threads here, and would each wait 5 ms for the interpreter at every step of a turn.
+    # The gateways are threads here, and would each wait 5 ms for the interpreter at every message.
     sys.setswitchinterval(2e-4)
     with Postgres() as postgres:
         for seed, (arm, gateways) in product(

@@ -68,8 +68,10 @@ class Rotation:
     def is_idle(self):
         return all(gateway.is_idle() for gateway in self.gateways)
 
-    def wait_until_all_have_met(self):
-        def others(gateway):
-            return gateway.app._admission.peers.introduced, gateway.app._admission.peers.count
+    @property
+    def leader(self):
+        return wait_until(lambda: [gateway for gateway in self.gateways if gateway.app.cluster.is_leader])[0]
 
-        wait_until(lambda: {others(gateway) for gateway in self.gateways} == {(len(self.gateways) - 1,) * 2})
+    def wait_until_all_have_met(self):
+        clusters = [gateway.app.cluster for gateway in self.gateways]
+        wait_until(lambda: all(cluster.gateways == len(clusters) for cluster in clusters))

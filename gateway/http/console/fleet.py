@@ -1,18 +1,19 @@
 """The replicas as this gateway sees them now. It needs no store."""
 
-from gateway.schedule.scheduler import Load, Scheduler
+from gateway.cluster.admission import Admission
+from gateway.schedule.scheduler import Load
 from gateway.schedule.tiers import Tiers
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.providers.model import HostedModel
 from gateway.upstream.replicas.health import Replica
 
 
-def fleet_report(fleet: Fleet, scheduler: Scheduler, now_s: float) -> dict[str, object]:
-    """`now_s` is monotonic."""
+async def fleet_report(fleet: Fleet, admission: Admission) -> dict[str, object]:
+    loads = await admission.loads()
     return {
-        "waiting_calls": scheduler.waiting_calls + scheduler.queued_calls,
+        "waiting_calls": admission.waiting_calls,
         "replicas": [
-            _replica(replica, replica_state(replica, fleet), scheduler.load(url, now_s))
+            _replica(replica, replica_state(replica, fleet), loads[url])
             for url, replica in fleet.replicas.items()
         ],
         "hosted": [_hosted(model) for model in fleet.hosted.values()],

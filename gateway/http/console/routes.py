@@ -1,15 +1,14 @@
 """The console's files, and the fleet's state. The authenticator lets only admin keys reach these paths."""
 
-import time
 from pathlib import Path
 
 from fastapi import FastAPI, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from gateway.cluster.admission import Admission
 from gateway.http.admin import PRIVATE_HEADERS
 from gateway.http.console.fleet import fleet_report
-from gateway.schedule.scheduler import Scheduler
 from gateway.upstream.fleet import Fleet
 
 _STATIC = Path(__file__).parent / "static"
@@ -23,7 +22,7 @@ _POLICY = (
 _HEADERS = {**PRIVATE_HEADERS, "content-security-policy": _POLICY, "referrer-policy": "no-referrer"}
 
 
-def add_console_routes(app: FastAPI, fleet: Fleet, scheduler: Scheduler) -> None:
+def add_console_routes(app: FastAPI, fleet: Fleet, admission: Admission) -> None:
     files = {
         path.name: (path.read_bytes(), _TYPES[path.suffix])
         for path in _STATIC.iterdir()
@@ -42,7 +41,6 @@ def add_console_routes(app: FastAPI, fleet: Fleet, scheduler: Scheduler) -> None
         body, media_type = files[name]
         return Response(body, headers=_HEADERS, media_type=media_type)
 
-    # `async`, because only the event loop may touch the scheduler.
     @app.get("/admin/fleet")
     async def replicas() -> Response:
-        return JSONResponse(fleet_report(fleet, scheduler, time.monotonic()), headers=_HEADERS)
+        return JSONResponse(await fleet_report(fleet, admission), headers=_HEADERS)

@@ -11,6 +11,9 @@ import msgspec
 from cachetools import TTLCache
 
 from gateway.cluster.admission import Admission
+from gateway.cluster.client import ClusterClient
+from gateway.cluster.messages import MaySummarise, Permission
+from gateway.cluster.server import SUMMARY_RETRY_S
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.call import Call
 from gateway.pipeline.shape import ChatPromptBuilder
@@ -33,29 +36,20 @@ log = logging.getLogger(__name__)
 # Past this many at once, a cut makes do with the extractive summary.
 _MAX_WRITING = 16
 _TIMEOUT_S = 120.0
-_RETRY_S = 60.0
-
-
-class Writing(msgspec.Struct, array_like=True):
-    """So that no other gateway writes the same summary."""
-
-    key: bytes
 
 
 @dataclass(frozen=True, slots=True)
 class SummaryWriter:
     _fleet: Fleet
     _admission: Admission
+    _cluster: ClusterClient
     _repairs: LearnedRepairs
     _own: OwnCalls
     _tasks: TaskSet
     # Of a tenant: whether it may store no more text.
     _is_full: Callable[[str], Awaitable[bool]]
     _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
-    _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, _RETRY_S))
-
-    def __post_init__(self) -> None:
-        self._admission.peers.on(Writing, lambda _, writing: self._tried.update({writing.key: True}))
+    _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, SUMMARY_RETRY_S))
 
     def after(self, call: Call, builder: ChatPromptBuilder) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
@@ -65,7 +59,6 @@ class SummaryWriter:
         key = summary_key(builder.transcript, builder.policy, covered)
         if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
             self._tried[key] = True
-            self._admission.peers.tell(Writing(key))
             self._writing[key] = task = self._tasks.start(self._write(call, builder, writer, key))
             task.add_done_callback(lambda _: self._writing.pop(key))
         return self._writing.get(key)
@@ -85,6 +78,9 @@ class SummaryWriter:
             if writer not in self._tried:
                 log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
                 self._tried[writer] = True
+            return
+        # Another gateway may be writing it.
+        if not (await self._cluster.ask(MaySummarise(key), Permission)).is_given:
             return
         if await self._is_full(call.tenant):
             log.warning("a summary stays extractive: there is no room for the text of %s", call.tenant)

@@ -3,19 +3,18 @@
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import msgspec
 
-from gateway.conversation.tree import Followed
-from gateway.peers.peers import Peers
+from gateway.cluster.client import ClusterClient
+from gateway.cluster.messages import GiveWay, MayWarm, Permission
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.call import Call
 from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
 from gateway.prompt.window.foresight import least_growth, least_next_messages
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
-from gateway.schedule.news import Placed
-from gateway.schedule.scheduler import Scheduler
 from gateway.state.conversations import ConversationIndex
 from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
@@ -35,19 +34,17 @@ _RENDERED = ("model", "tools", "tool_choice")
 @dataclass(frozen=True, slots=True)
 class Warmer:
     _fleet: Fleet
-    _scheduler: Scheduler
+    _cluster: ClusterClient
     _prompt_reader: PromptReader
     _conversations: ConversationIndex
     _own: OwnCalls
     _tasks: TaskSet
-    _peers: Peers
     # By the call that each follows, and those that are prefilling by replica.
     _waiting: dict[str, tuple[asyncio.Task[None], int]] = field(default_factory=dict)
     _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._peers.on(Placed, lambda _, news: self._stop(replica=news.replica))
-        self._peers.on(Followed, lambda _, news: self._stop(node_id=news.call_node))
+        self._cluster.on(GiveWay, lambda _, told: self._stop(told.replica))
 
     def after(self, call: Call, builder: ChatPromptBuilder, summary: asyncio.Task[None] | None) -> None:
         replies, window, node_id = call.replies(), builder.prompt.window, call.identity.call_node.id
@@ -93,7 +90,7 @@ class Warmer:
         if (
             not is_new
             or is_too_long(ahead.prompt.tokens, call.model)
-            or not await self._becomes_idle(replica)
+            or not await self._becomes_idle(replica, call.identity.call_node.id)
         ):
             return
         fields: dict[str, object] = {
@@ -112,22 +109,22 @@ class Warmer:
         finally:
             del self._prefilling[replica]
 
-    async def _becomes_idle(self, url: str) -> bool:
+    async def _becomes_idle(self, url: str, node_id: str) -> bool:
+        """False too if the conversation has gone on through another gateway."""
         deadline_s, replica = time.monotonic() + _PATIENCE_S, self._fleet.replicas[url]
+        may_warm = partial(self._cluster.ask, MayWarm(url, node_id), Permission)
 
         def is_free() -> bool:
-            return (
-                url in self._fleet.replicas
-                and replica.up
-                and self._scheduler.is_idle(url)
-                and url not in self._prefilling
-            )
+            return url in self._fleet.replicas and replica.up and url not in self._prefilling
 
         while time.monotonic() < deadline_s:
-            if is_free():
-                # Other gateways and clients may be using it.
+            permission = await may_warm()
+            if permission.is_given and is_free():
+                # Other clients may be using it.
                 await self._fleet.recheck(url, time.monotonic())
-                if is_free() and not replica.busy_calls:
+                if (await may_warm()).is_given and is_free() and not replica.busy_calls:
                     return True
+            elif permission.is_final and not permission.is_given:
+                break
             await asyncio.sleep(_POLL_S)
         return False

@@ -62,7 +62,7 @@
   expr: min(warmline_gateways{$GATEWAY}) < count(warmline_gateways{$GATEWAY})
   for: 15m
   labels: {severity: warning}
-  annotations: {summary: The gateways do not all hear each other.}
+  annotations: {summary: "A gateway cannot reach the leader, and decides alone."}
 - alert: WarmlineGatewaysDiffer
   expr: max(warmline_gateways_differing{$GATEWAY}) > 0
   for: 15m

@@ -2,7 +2,7 @@
 {{- if and (gt (int .Values.gateway.replicas) 1) (not .Values.database.secret) }}
 {{- fail "gateway.replicas: several gateways cannot share SQLite. Set database.secret to a Secret with a PostgreSQL URL" }}
 {{- end }}
-{{- range $setting := list "host" "port" "data_dir" "secret" "keys" "keys_file" "no_auth" "database_url" "replica_api_key" "notice_s" "drain_s" }}
+{{- range $setting := list "host" "port" "cluster_host" "cluster_port" "data_dir" "secret" "keys" "keys_file" "no_auth" "database_url" "replica_api_key" "notice_s" "drain_s" }}
 {{- if hasKey $.Values.gateway.settings $setting }}
 {{- fail (printf "gateway.settings.%s: the chart sets this. See auth, database, listenAddress and gateway in values.yaml" $setting) }}
 {{- end }}

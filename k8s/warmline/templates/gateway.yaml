@@ -55,6 +55,9 @@ spec:
           args: [gateway, --host, {{ quote .Values.listenAddress }}, --port, "8000"]
           ports:
             - {name: http, containerPort: 8000}
+            {{- if $database.secret }}
+            - {name: cluster, containerPort: 8001}
+            {{- end }}
           env:
             - {name: WARMLINE_CONFIG, value: /etc/warmline/settings/settings.yaml}
             - {name: WARMLINE_DATA_DIR, value: /data}
@@ -68,6 +71,8 @@ spec:
             {{- end }}
             {{- if $database.secret }}
             {{- include "warmline.fromSecret" (list "WARMLINE_DATABASE_URL" $database.secret $database.key) | nindent 12 }}
+            {{- /* Not among the settings, which the pods of an older release read too during a rollout. */}}
+            - {name: WARMLINE_CLUSTER_PORT, value: "8001"}
             {{- end }}
             {{- with .Values.huggingFace.secret }}
             {{- include "warmline.fromSecret" (list "HF_TOKEN" . $.Values.huggingFace.key) | nindent 12 }}

@@ -36,4 +36,10 @@ spec:
       from:
         {{- toYaml (append (concat . $scrapers) (dict "podSelector" (dict "matchLabels" $test))) | nindent 8 }}
       {{- end }}
+    {{- if .Values.database.secret }}
+    # Gateways call their leader at its pod's address.
+    - ports: [{port: 8001}]
+      from:
+        {{- toYaml (list (dict "podSelector" (dict "matchLabels" $gateway))) | nindent 8 }}
+    {{- end }}
 {{- end }}

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from gateway.conversation.prefix_keys import PrefixKeys, TextPrefixes, link, seed_for
+from gateway.conversation.prefix_keys import PrefixKeys, TextBlocks, TextEnds, link, seed_for
 from gateway.conversation.tree import ConversationTree
 from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.shaping import Shaping
@@ -118,10 +118,11 @@ def test_nothing_is_shared_across_tenants_or_secrets(traffic, other):
 
 @pytest.mark.parametrize("shared_bytes", [5, 1023, 1024, 5000])
 def test_a_raw_prompt_continues_the_one_that_it_starts_with(shared_bytes):
-    tree, prefixes, shared = ConversationTree(2**20), TextPrefixes(2**20), prose(shared_bytes)
+    tree, ends, shared = ConversationTree(2**20), TextEnds(2**20), prose(shared_bytes)
 
     def call(prompt):
-        return tree.identify(prefixes.prefix_keys(b"seed", "model", prompt.encode()), None, 0).conversation
+        blocks = TextBlocks(b"seed", "model", prompt.encode())
+        return tree.identify(blocks.prefix_keys(ends.exchange(blocks.keys, blocks.end)), None, 0).conversation
 
     one, other = call(shared + "1"), call(shared + "2")
     assert one != other

@@ -30,7 +30,7 @@ COMMITS = {1: "8625c64"}
 
 # Code may rename an attribute. A tag stays, and in an array so does its place; new ones come last.
 TAGS = {
-    CallNode: "conversation session head family at_s id parent replica prompt_tokens open detour",
+    CallNode: "conversation session head family at_s id parent replica prompt_tokens open detour cached_head",
     Trace: "sketch seat input_tokens turn homes ended_s called warmed_cut shadow shadow_tokens held_tokens",
     CacheId: "replica boot rendering date",
     PromptFingerprint: "model parameters rules instructions systems watch tool_set tool_order tools "
@@ -151,9 +151,18 @@ def test_a_released_gateway_starts_on_the_migrated_store_and_takes_turns_with_th
     old = running(release.Release(checkout, stored.folder, stored.replicas, stored.database_url).gateway())
     wait_until(lambda: len(old.get("/v1/models", headers=new.http.headers).json()["data"]) == 2)
     history, rows = [], []
+
+    def is_stored(call):
+        with new.app.ledger.database.connect() as connection:
+            kept = connection.execute(visits.select().where(visits.c.answered.is_not(None))).all()
+        nodes = (msgspec.msgpack.decode(row.visit, type=CallNode) for row in kept)
+        return any(node.at_s >= call.at_s for node in nodes)
+
     for turn in range(8):
         response = take_turn(old if turn % 2 else new.http, stored.keys["client"], history)
         rows.append(new.row_of(response))
+        # They know of each other's calls only through the store.
+        wait_until(lambda: is_stored(rows[-1]))
     assert len({(row.conversation, row.replica) for row in rows}) == 1
     # The clock is known to be one by then.
     assert [(row.turn, row.cause) for row in rows[4:]] == [(turn, None) for turn in range(5, 9)]

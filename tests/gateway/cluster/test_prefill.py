@@ -1,4 +1,4 @@
-"""Three gateways in rotation prefill at most 3% more than one does."""
+"""Four gateways in rotation prefill at most 3% more than one does."""
 
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -51,7 +51,7 @@ def an_agent_on_each(engines, lasting, rotation):
     ],
     ids=["clock", "cuts", "pressure"],
 )
-def test_three_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload, kv_tokens, cause):
+def test_four_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload, kv_tokens, cause):
     # A miss is taken to cost seconds, so that no pause of a busy machine ends a claim.
     monkeypatch.setattr(ReplicaState, "prefill_s", lambda _, new_tokens, cached_tokens: new_tokens * 1e-3)
 
@@ -61,8 +61,8 @@ def test_three_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload
             urls, meanwhile = [engine.url for engine in engines], partial(an_agent_on_each, engines, lasting)
             return play(workload, gateways, urls, postgres.new_database(), meanwhile=meanwhile)
 
-    one, three = arm(1), arm(3)
-    for result in (one, three):
+    one, four = arm(1), arm(4)
+    for result in (one, four):
         assert (result["failed"], result["conversations_seen"]) == (0, len(workload.conversations))
         assert result["causes"][cause] if cause else result["waited"]
-    assert three["prefilled_tokens"] <= 1.03 * one["prefilled_tokens"], (one, three)
+    assert four["prefilled_tokens"] <= 1.03 * one["prefilled_tokens"], (one, four)

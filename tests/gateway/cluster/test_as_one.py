@@ -1,14 +1,18 @@
 """Gateways on one PostgreSQL database, with no two successive calls of a client at the same one."""
 
+import asyncio
 import logging
 import random
+import socket
 import threading
 from collections import Counter
 from contextlib import contextmanager
 
+import psycopg
 import pytest
+from aiohttp import web
 
-from gateway.peers import turns
+from gateway.cluster import address
 from gateway.store.folder import open_store
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
@@ -26,6 +30,12 @@ def served(engine):
 
 def waiting(rotation):
     return [gateway.loads()["waiting_calls"] for gateway in rotation.gateways]
+
+
+def holders_of_the_lock(postgres):
+    with psycopg.connect(postgres.url()) as connection:
+        query = "select count(*) from pg_locks where locktype = 'advisory' and objsubid = 2 and granted"
+        return connection.execute(query).fetchone()[0]
 
 
 @contextmanager
@@ -63,6 +73,40 @@ def test_a_conversation_keeps_its_name_replica_forms_and_cuts(several):
         return response.headers["x-warmline-conversation"], response.headers["x-warmline-replica"]
 
     assert len({raw(prose(3000) + " more" * step) for step in range(4)}) == 1
+
+
+def test_a_summary_is_written_once_and_every_gateway_uses_it(several):
+    policy = {
+        "max_turns": 6,
+        "every_turns": 4,
+        "keep_turns": 2,
+        "summary_model": "writer",
+        "warm_cuts": False,
+    }
+    may_end = threading.Event()
+
+    async def slowly(_):
+        await asyncio.to_thread(may_end.wait, 30)
+        message = {"content": "The one summary."}
+        return web.json_response({"choices": [{"message": message, "finish_reason": "stop"}]})
+
+    rotation, engine, writer = several(models=[MODEL, "writer"], settings={"policies": {"default": policy}})
+    writer.script.append(slowly)
+    talk = Talk(rotation)
+    while not writer.received:
+        talk.ask(400)
+        wait_until(lambda: writer.received or rotation.has_no_background_work())
+    # The same call again wants the same summary, at gateways that are not writing it.
+    for gateway in rotation.gateways:
+        assert gateway.chat(talk.messages[:-1]).is_success
+    wait_until(lambda: sum(not each.has_no_background_work() for each in rotation.gateways) == 1)
+    may_end.set()
+    wait_until(rotation.has_no_background_work)
+    assert len(writer.received) == 1
+    while "The one summary." not in str(engine.received[-1].body) and len(talk.responses) < 8:
+        talk.ask(400)
+    talk.after(2, 400)
+    assert all("The one summary." in str(call.body) for call in engine.received[-3:])
 
 
 def test_a_burst_spreads_evenly_over_the_replicas(several, lasting):
@@ -109,10 +153,25 @@ def test_a_gateway_that_replaces_the_others_knows_their_conversations_and_claims
         return [(r["resident_conversations"], r["resident_tokens"]) for r in gateway.loads()["replicas"]]
 
     before = cached(rotation.gateways[0])
-    assert cached(rotation.add()) == before != [(0, 0)] * 2
-    rotation.remove(rotation.gateways[0])
+    assert cached(successor := rotation.add()) == before != [(0, 0)] * 2
+    rotation.remove(rotation.leader)
+    assert rotation.leader is successor
+    assert [count for count, _ in cached(successor)] == [count for count, _ in before]
+    assert sum(replica["claimed_tokens"] for replica in successor.loads()["replicas"])
     talk.answer_calls()
     assert talk.stayed() and not any(talk.misses())
+
+
+def test_a_call_that_the_leader_had_yet_to_store_is_not_lost_with_it(several, monkeypatch):
+    rotation, *_ = several(replicas=2)
+    leader, second, third = rotation.gateways
+    monkeypatch.setattr(leader.app._pipeline.conversations._stored, "save", lambda _: None)
+    talk = Talk(second).after(2)
+    rotation.remove(leader)
+    assert rotation.leader
+    rotation.wait_until_all_have_met()
+    talk.gateway = third
+    assert talk.after(1).stayed() and not any(talk.misses())
 
 
 def test_a_tenant_gets_its_limits_once(several, lasting):
@@ -142,20 +201,22 @@ def test_a_tenant_gets_its_limits_once(several, lasting):
     assert codes("slots", rotation.gateways) == {"concurrency_limit_exceeded": 4}
 
 
+@pytest.mark.parametrize("is_leader", [False, True], ids=["follower", "leader"])
 def test_a_gateway_that_falls_silent_soon_holds_neither_room_nor_slots(
-    quick_beats, several, lasting, monkeypatch
+    quick_beats, several, lasting, is_leader
 ):
-    monkeypatch.setattr(turns, "PATIENCE_S", 0.3)
     rotation, engine = several(2, kv_tokens=800, settings={"tenant_defaults": {"concurrency": 2}})
-    failing, other = rotation.gateways
+    failing, other = rotation.gateways if is_leader else rotation.gateways[::-1]
+    assert (failing is rotation.leader) == is_leader
     held = lasting.start(failing, engine, long("held"))
     queued = lasting.submit(other.chat, long("queued"))
-    wait_until(lambda: waiting(rotation) == [0, 1])
+    wait_until(lambda: other.loads()["waiting_calls"] == 1)
     assert other.chat([user("hi")]).status_code == 429
     with frozen(failing):
         assert queued.result().is_success
         lasting.start(other, engine, [user("one slot")])
         assert other.chat([user("the other slot")]).is_success
+        wait_until(lambda: other.app.cluster.is_leader)
     # It was only slow, and its call counts again.
     rotation.wait_until_all_have_met()
     assert other.chat([user("hi")]).status_code == 429
@@ -165,7 +226,7 @@ def test_a_gateway_that_falls_silent_soon_holds_neither_room_nor_slots(
 
 
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
-def test_an_outage_fails_no_call_and_they_find_each_other_again(
+def test_an_outage_fails_no_call_and_there_is_a_leader_after_it(
     quick_beats, several, postgres, lasting, outage
 ):
     rotation, *engines = several(2, replicas=2, settings={"tenant_defaults": {"concurrency": 1}})
@@ -177,6 +238,7 @@ def test_an_outage_fails_no_call_and_they_find_each_other_again(
         postgres.stop()
         talk.after(4)
         postgres.start()
+    wait_until(lambda: holders_of_the_lock(postgres) == 1)
     rotation.wait_until_all_have_met()
     assert talk.after(2).stayed()
     for engine in engines:
@@ -186,11 +248,52 @@ def test_an_outage_fails_no_call_and_they_find_each_other_again(
     assert rotation.gateways[1].chat([user("hi")]).status_code == 429
 
 
-def test_another_secret_or_policy_is_named_in_the_log(several, caplog):
-    rotation, _ = several(2)
+def test_a_new_leader_takes_over_running_calls_the_line_and_the_balances(several, lasting):
+    limits = {"tenant_defaults": {"concurrency": 3, "requests_per_minute": 4}}
+    rotation, engine = several(kv_tokens=800, settings=limits)
+    leader, second, third = rotation.gateways
+    assert leader.chat([user("hi")]).is_success
+    calls = [lasting.start(second, engine, long("held")), lasting.submit(third.chat, long("queued"))]
+    wait_until(lambda: waiting(rotation) == [0, 0, 1])
+    rotation.remove(leader)
+    assert rotation.leader
+    rotation.wait_until_all_have_met()
+    calls.append(lasting.submit(second.chat, long("later")))
+    wait_until(lambda: waiting(rotation) == [1, 1])
+    assert served(engine) == ["hi", "held"]
+    lasting.finish()
+    assert all(call.result().is_success for call in calls)
+    assert third.chat([user("hi")]).json()["error"]["code"] == "rate_limit_exceeded"
+    wait_until(rotation.is_idle)
+
+
+def test_another_policy_is_named_in_the_log_and_another_secret_is_refused(several, caplog):
+    rotation, _ = several(2, settings={"tenant_defaults": {"requests_per_minute": 1}})
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]
-    rotation.add(secret="not the one that the others have", policy="chat")
-    wait_until(lambda: caplog.text.count("with another `policy`, `secret`") == 4)
+    rotation.add(policy="chat")
+    wait_until(lambda: caplog.text.count("with another `policy`") == 2)
+    assert "warmline_gateways_differing 1.0" in rotation.leader.http.get("/metrics").text
+
+    stranger = rotation.add(secret="not the one that the others have")
+    assert "it has another `secret`" in caplog.text
+    page = stranger.http.get("/metrics").text
+    assert "warmline_gateways 1.0" in page and "warmline_gateways_differing 1.0" in page
+    # It serves alone, and spends nothing of what the leader counts.
+    assert [each.chat([user("hi")]).status_code for each in rotation.gateways[::-1]] == [200, 200, 429, 429]
+    assert rotation.leader.app.cluster.gateways == 3
+
+
+def test_a_gateway_that_cannot_reach_the_leader_decides_alone_and_says_so(
+    several, running, monkeypatch, caplog
+):
+    rotation, _ = several(0)
+    deaf = running(socket.socket())
+    deaf.bind(("127.0.0.1", 0))
+    monkeypatch.setattr(address, "advertised", lambda *_: deaf.getsockname())
+    rotation.add()
+    other = rotation.add()
+    assert "cannot be joined" in caplog.text and "`cluster_host`" in caplog.text
+    assert Talk(other).after(2).stayed() and other.app.cluster.gateways == 1
 
 
 def test_gateways_that_are_given_no_secret_share_the_one_that_the_first_had(tmp_path, postgres):

@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from gateway.peers import link
+from gateway.cluster import connection, election, lock
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
+from tests.fakes.template import MODEL
 from tests.support.rotation import Rotation
 
 
@@ -15,8 +16,8 @@ from tests.support.rotation import Rotation
 def several(running, tmp_path, postgres):
     """Start fake engines and gateways that share a new database."""
 
-    def start(gateways=3, replicas=1, settings=None, **engine_options):
-        engines = [running(FakeEngine(**engine_options)) for _ in range(replicas)]
+    def start(gateways=3, replicas=1, settings=None, models=(MODEL,), **engine_options):
+        engines = [running(FakeEngine(model=model, **engine_options)) for model in models * replicas]
         urls = [engine.url for engine in engines]
         return running(
             Rotation(gateways, urls, tmp_path, postgres.new_database(), **settings or {})
@@ -27,7 +28,9 @@ def several(running, tmp_path, postgres):
 
 @pytest.fixture
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(link, "BEAT_S", 0.2)
+    monkeypatch.setattr(connection, "BEAT_S", 0.2)
+    monkeypatch.setattr(election, "BEAT_S", 0.2)
+    monkeypatch.setattr(lock, "SESSION_TIMEOUT_S", 1.5)
 
 
 class Lasting:

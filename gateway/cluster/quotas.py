@@ -1,0 +1,33 @@
+"""Tenants' limits across gateways. Only a tenant that has a limit waits for the leader's word."""
+
+from collections.abc import Callable
+from functools import cache
+
+from gateway.cluster.client import ClusterClient
+from gateway.cluster.messages import Admit, End, Permission, Reserve
+from gateway.config.tenant import Tenant
+
+
+class Quotas:
+    def __init__(self, tenants: Callable[[str], Tenant], cluster: ClusterClient) -> None:
+        self._tenants, self._cluster = cache(tenants), cluster
+
+    async def admit(self, tenant: str) -> int:
+        """A slot to `close`, or 0 if there is no limit. Raises 429, which costs the tenant nothing."""
+        limits = self._tenants(tenant)
+        if not (limits.requests_per_minute or limits.tokens_per_minute or limits.concurrency):
+            return 0
+        await self._cluster.ask(Admit(tenant), Permission, slot := self._cluster.next_number())
+        self._cluster.open[slot] = Admit(tenant, held_tokens=0)
+        return slot
+
+    async def reserve(self, slot: int, tokens: int) -> None:
+        """Raises 429 if others took the balance meanwhile."""
+        held = self._cluster.open.get(slot)
+        if isinstance(held, Admit) and self._tenants(held.tenant).tokens_per_minute:
+            await self._cluster.ask(Reserve(slot, tokens), Permission)
+            self._cluster.open[slot] = Admit(held.tenant, tokens)
+
+    def close(self, slot: int, used_tokens: int) -> None:
+        if slot:
+            self._cluster.end(slot, End(used_tokens=used_tokens))

@@ -1,1 +1,0 @@
-"""How gateways on one PostgreSQL database hear of each other, and take turns to decide."""
