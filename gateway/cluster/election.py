@@ -279,6 +279,6 @@ class Election:
 
 def _hashes(settings: Settings) -> dict[str, bytes]:
     values = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
-    values["policies"] = {name: policy.digest.hex() for name, policy in settings.policies.items()}
+    values["policies"] = {name: policy.model_dump_json() for name, policy in settings.policies.items()}
     ordered = {name: sorted(v.items()) if isinstance(v, dict) else v for name, v in values.items()}
     return {name: hmac.digest(b"", to_json(value), "sha256")[:8] for name, value in ordered.items()}
