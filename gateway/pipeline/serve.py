@@ -95,9 +95,8 @@ class Pipeline:
         await client.send_error(error)
 
     async def _decode(self, dialect: Dialect, body: bytes, client: Client) -> Request:
-        if client.translator:
-            body = await client.translator.chat_body(body)
-        request = decode_request(dialect, body, client.request_headers, self.settings.allow_fields)
+        chat = await client.translator.chat_body(body) if client.translator else body
+        request = decode_request(dialect, chat, client.request_headers, self.settings.allow_fields)
         if not client.translator:
             return request
         return replace(request, translated=True, kept_tools=client.translator.kept_tools)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from gateway.protocol.message import Content, Part
+from gateway.protocol.request import SplitBody
 
 Json = dict[str, Any]
 # How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.
@@ -42,9 +43,11 @@ def present(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def chat_body(fields: Mapping[str, Any], stream: bool) -> bytes:
+def chat_body(fields: Mapping[str, Any], messages: Sequence[Json], stream: bool) -> SplitBody:
     streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    return msgspec.json.encode(present(fields) | streaming)
+    encoded = [Raw(msgspec.json.encode(message)) for message in messages]
+    whole = present(fields) | {"messages": encoded} | streaming
+    return SplitBody({name: Raw(msgspec.json.encode(value)) for name, value in whole.items()}, encoded)
 
 
 class History:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -73,6 +73,13 @@ class _ToolFunction(Struct):
 
 class _Tool(Struct):
     function: _ToolFunction
+
+
+class SplitBody(NamedTuple):
+    """A body's fields, and the entries of its `messages` if they are at hand."""
+
+    fields: Mapping[str, Raw]
+    messages: Sequence[Raw] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,9 +157,9 @@ class Request:
 
 
 def decode_request(
-    dialect: Dialect, body: bytes, headers: Mapping[str, str], allowed_fields: Collection[str]
+    dialect: Dialect, body: bytes | SplitBody, headers: Mapping[str, str], allowed_fields: Collection[str]
 ) -> Request:
-    fields = split_fields(body)
+    fields, messages = body if isinstance(body, SplitBody) else SplitBody(split_fields(body))
     for name in ENGINE_FIELDS:
         if fields.get(name, NULL) != NULL and name not in allowed_fields:
             message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
@@ -170,7 +177,8 @@ def decode_request(
     tools = _field(fields, "tools", _TOOLS) if chat and "tools" in fields else None
     if chat and "documents" in fields:
         _field(fields, "documents", list[Raw] | None)
-    messages = _field(fields, "messages", _MESSAGES) if chat else ()
+    if chat and not messages:
+        messages = _field(fields, "messages", _MESSAGES)
     check_count("messages", len(messages))
     check_count("tools", len(tools or ()))
     return Request(
@@ -186,7 +194,7 @@ def decode_request(
         session=session and safe_name(session),
         name=safe_name(given) if (given := session or options.prompt_cache_key) else None,
         comparison_id=(options.prompt_cache_options or _CacheOptions()).comparison_response_id,
-        size_bytes=len(body),
+        size_bytes=sum(map(len, fields.values())),
         messages=messages,
         tools=fields["tools"] if tools else None,
         tool_names=[tool.function.name for tool in tools or ()],

@@ -13,7 +13,7 @@ from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request, require_max_tokens
 from gateway.protocol.reading import Fields
-from gateway.protocol.request import split_fields
+from gateway.protocol.request import SplitBody, split_fields
 from gateway.tasks import in_thread_if_large
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
@@ -32,7 +32,7 @@ class MessagesTranslator(Translator):
         super().__init__(f"msg_{request_id}", request_id)
         self._request_id, self._counts_only = request_id, counts_only
 
-    async def chat_body(self, body: bytes) -> bytes:
+    async def chat_body(self, body: bytes) -> SplitBody:
         return await in_thread_if_large(len(body), partial(self._translate, body))
 
     def count(self, tokens: int) -> Json:
@@ -56,7 +56,7 @@ class MessagesTranslator(Translator):
         is_on = thinking.type in ("enabled", "adaptive") if thinking else None
         return ThinkingWish(is_on, effort, "output_config.effort")
 
-    def _translate(self, body: bytes) -> bytes:
+    def _translate(self, body: bytes) -> SplitBody:
         fields = split_fields(body)
         self._options = read_request(fields)
         self._thinking = fields["thinking"] if self._options.thinking else None

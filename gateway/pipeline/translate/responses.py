@@ -14,7 +14,7 @@ from gateway.protocol.answer import BlockEvent
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.reading import read
-from gateway.protocol.request import check_count, split_fields
+from gateway.protocol.request import SplitBody, check_count, split_fields
 from gateway.protocol.responses.items import Heading
 from gateway.protocol.responses.output import Output, usage
 from gateway.protocol.responses.request import as_chat, read_request, repeated
@@ -35,7 +35,7 @@ class ResponsesTranslator(Translator):
         self._hold, self._counts_only, self._created_s = hold, counts_only, time.time()
         self._numbers = count()
 
-    async def chat_body(self, body: bytes) -> bytes:
+    async def chat_body(self, body: bytes) -> SplitBody:
         references = await in_thread_if_large(len(body), partial(self._read, body))
         options, archive = self._options, self._archive
         if options.store:

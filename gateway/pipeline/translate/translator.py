@@ -14,6 +14,7 @@ from gateway.protocol.chunk import Parsed
 from gateway.protocol.encoder import Encoder
 from gateway.protocol.errors import ApiError
 from gateway.protocol.reading import Fields, read_as
+from gateway.protocol.request import SplitBody
 
 
 class ThinkingWish(NamedTuple):
@@ -38,7 +39,7 @@ class Translator(Encoder):
         self._has_begun = False
 
     @abstractmethod
-    async def chat_body(self, body: bytes) -> bytes:
+    async def chat_body(self, body: bytes) -> SplitBody:
         """The chat request that this one stands for."""
 
     @abstractmethod

@@ -19,7 +19,7 @@ from gateway.protocol.reading import (
     unknown_kind,
     unsupported,
 )
-from gateway.protocol.request import check_count
+from gateway.protocol.request import SplitBody, check_count
 
 _UNSERVED = {
     "container": "containers",
@@ -136,7 +136,7 @@ def read_request(fields: Fields) -> MessagesOptions:
     return options
 
 
-def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> bytes:
+def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> SplitBody:
     messages, config = chat_messages(options.system, options.messages, ignored), options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
@@ -153,7 +153,6 @@ def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> byte
         **others(fields, MessagesOptions.__struct_fields__, _UNSERVED, _HINTS),
         **_prefill(messages),
         **_tool_fields(list(_tools(options.tools, ignored)), options.tool_choice),
-        "messages": messages,
     }
     wanted = {
         "max_tokens": options.max_tokens,
@@ -161,7 +160,9 @@ def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> byte
         "response_format": config.format and schema_format("output", config.format.schema, True),
         "service_tier": options.service_tier == "flex" and "flex",
     }
-    return chat_body(chat | {name: value for name, value in wanted.items() if value}, options.stream)
+    return chat_body(
+        chat | {name: value for name, value in wanted.items() if value}, messages, options.stream
+    )
 
 
 def _prefill(messages: list[Json]) -> Json:

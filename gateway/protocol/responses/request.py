@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 from gateway.protocol.chat import Json, chat_body, present, schema_format
 from gateway.protocol.errors import invalid
 from gateway.protocol.reading import Fields, others, read_options, refuse_set, unsupported
-from gateway.protocol.request import check_count
+from gateway.protocol.request import SplitBody, check_count
 from gateway.protocol.responses.items import chat_messages
 from gateway.protocol.responses.tools import Tools
 
@@ -118,13 +118,13 @@ def read_request(fields: Fields) -> ResponsesOptions:
 
 def as_chat(
     fields: Fields, options: ResponsesOptions, tools: Tools, items: Sequence[Raw], ignored: set[str]
-) -> bytes:
+) -> SplitBody:
     """`items` are the whole conversation's, and end with the request's own."""
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
     compared = options.prompt_cache_options.comparison_response_id
+    messages = chat_messages(options.instructions, items, len(items) - len(options.items), ignored)
     wanted = {
-        "messages": chat_messages(options.instructions, items, len(items) - len(options.items), ignored),
         **tools.chat_fields(options.tool_choice, options.parallel_tool_calls),
         "max_tokens": options.max_output_tokens,
         "response_format": _response_format(options.text.format or _Format()),
@@ -132,7 +132,7 @@ def as_chat(
         "prompt_cache_options": {"comparison_response_id": compared} if compared else None,
     }
     passed = others(fields, ResponsesOptions.__struct_fields__, _UNSERVED, _HINTS)
-    return chat_body({"model": options.model, **passed, **present(wanted)}, options.stream)
+    return chat_body({"model": options.model, **passed, **present(wanted)}, messages, options.stream)
 
 
 def repeated(fields: Fields) -> Json:
