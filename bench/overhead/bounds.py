@@ -7,6 +7,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from bench.overhead.apis import compare_apis
 from bench.overhead.costs import Work, cost_of, growing
 from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
@@ -24,10 +25,11 @@ class Bench(NamedTuple):
     model: str
     filler: Filler
     calls: int
+    repeats: int
 
 
 async def scaling(bench: Bench) -> AsyncIterator[str]:
-    server, _, model, filler, _ = bench
+    server, _, model, filler, *_ = bench
     for messages, steps in [(50, 40), (500, 6), (5000, 2)]:
         work = Work("", 1, steps, growing(messages, _MESSAGE_BYTES))
         cpu_ms, size_kb = (
@@ -56,7 +58,7 @@ async def _longest_gap_ms(server: Server, bench: Bench, messages: int) -> float:
     giant, gaps_s = Talk(bench.filler, messages, _GIANT_BYTES // messages), []
     async with calling(server, bench.model) as caller:
         # Made beforehand, since this process also times the stream.
-        body = caller.body(giant.messages, Hint(giant.tokens))
+        body = caller.body(Hint(giant.tokens), messages=giant.messages)
 
         async def send() -> None:
             await asyncio.sleep(0.1)
@@ -73,7 +75,7 @@ async def _longest_gap_ms(server: Server, bench: Bench, messages: int) -> float:
 
 
 async def streams(bench: Bench) -> AsyncIterator[str]:
-    server, _, model, filler, _ = bench
+    server, _, model, filler, *_ = bench
 
     async def stream(caller: Caller, number: int) -> list[float]:
         await asyncio.sleep(number / 500)
@@ -94,7 +96,7 @@ async def streams(bench: Bench) -> AsyncIterator[str]:
 
 
 async def memory(bench: Bench) -> AsyncIterator[str]:
-    server, _, model, filler, calls = bench
+    server, _, model, filler, calls, _ = bench
 
     async def client(caller: Caller, conversations: list[None]) -> None:
         while conversations:
@@ -114,9 +116,14 @@ async def memory(bench: Bench) -> AsyncIterator[str]:
             )
 
 
+def apis(bench: Bench) -> AsyncIterator[str]:
+    return compare_apis(bench.gateway, bench.model, bench.filler, bench.repeats)
+
+
 CHECKS: dict[str, Callable[[Bench], AsyncIterator[str]]] = {
     "scaling": scaling,
     "stall": stall,
     "streams": streams,
     "memory": memory,
+    "apis": apis,
 }

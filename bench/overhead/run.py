@@ -97,13 +97,15 @@ def _table(
     return "\n".join(lines)
 
 
-def check_bounds(model: str, names: Sequence[str], calls: int, say: Callable[[str], None]) -> None:
+def check_bounds(
+    model: str, names: Sequence[str], calls: int, repeats: int, say: Callable[[str], None]
+) -> None:
     """Each on a new gateway."""
     if unknown := [name for name in names if name not in CHECKS]:
         raise BenchError(f"--check: {unknown[0]!r} is not one of {', '.join(CHECKS)}")
 
     async def check(name: str, gateway: Server, engine: Server) -> None:
-        async for line in CHECKS[name](Bench(gateway, engine, model, Filler(name), calls)):
+        async for line in CHECKS[name](Bench(gateway, engine, model, Filler(name), calls, repeats)):
             say(line)
 
     with _rig(model) as rig, rig.engine(_LONG_CONTEXT_TOKENS) as engine:

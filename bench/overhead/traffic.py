@@ -11,12 +11,17 @@ from msgspec import Raw
 
 from bench.errors import BenchError
 from bench.measure.client import bearer
+from bench.overhead.dialects import CHAT
 from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.workloads.text import Filler
 
 # Of filler text, with its space.
 _WORD_BYTES = 5.7
+
+
+def words_in(message_bytes: int) -> int:
+    return max(1, round((message_bytes - 30) / _WORD_BYTES))
 
 
 class _Choice(msgspec.Struct):
@@ -29,27 +34,27 @@ class _Answer(msgspec.Struct):
 
 class Caller:
     def __init__(self, session: aiohttp.ClientSession, url: str, model: str) -> None:
-        self._session, self._url, self._model = session, f"{url}/v1/chat/completions", model
+        self._session, self._url, self._model = session, url, model
 
-    def body(self, messages: list[Raw], hint: Hint, **fields: Any) -> bytes:
-        return msgspec.json.encode({"model": self._model, "messages": messages, "user": str(hint), **fields})
+    def body(self, hint: Hint, **fields: Any) -> bytes:
+        return msgspec.json.encode({"model": self._model, "user": str(hint), **fields})
 
     @asynccontextmanager
-    async def post(self, body: bytes) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def post(self, body: bytes, path: str = CHAT.path) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = self._url + path
         try:
-            async with self._session.post(self._url, data=body) as response:
+            async with self._session.post(url, data=body) as response:
                 if response.status != 200:
-                    raise BenchError(
-                        f"{self._url} answered {response.status}: {(await response.text())[:300]}"
-                    )
+                    raise BenchError(f"{url} answered {response.status}: {(await response.text())[:300]}")
                 yield response
         except aiohttp.ClientError as error:
-            raise BenchError(f"a call to {self._url} failed: {error!r}") from error
+            raise BenchError(f"a call to {url} failed: {error!r}") from error
 
     async def stream(self, talk: "Talk", chunks: int, chunk_ms: int) -> list[float]:
         """When each piece of the answer came."""
         hint, times_s, words = Hint(talk.tokens, 0, chunk_ms), [], 0
-        async with self.post(self.body(talk.messages, hint, stream=True, max_tokens=chunks)) as response:
+        body = self.body(hint, messages=talk.messages, stream=True, max_tokens=chunks)
+        async with self.post(body) as response:
             async for piece, _ in response.content.iter_chunks():
                 times_s.append(time.monotonic())
                 words += piece.count(b'" word')
@@ -73,7 +78,7 @@ class Talk:
     """A conversation of about that size, whose text no other has. It ends with a question."""
 
     def __init__(self, filler: Filler, messages: int, message_bytes: int) -> None:
-        self._filler, self._words = filler, max(1, round((message_bytes - 30) / _WORD_BYTES))
+        self._filler, self._words = filler, words_in(message_bytes)
         self.messages: list[Raw] = []
         self.tokens = self._cached_tokens = 0
         for number in range(messages | 1):
@@ -81,7 +86,7 @@ class Talk:
 
     async def go_on(self, caller: Caller) -> float:
         """Send it, and add the answer and another question. Returns the call's seconds."""
-        body = caller.body(self.messages, Hint(self.tokens, self._cached_tokens))
+        body = caller.body(Hint(self.tokens, self._cached_tokens), messages=self.messages)
         started_s = time.monotonic()
         async with caller.post(body) as response:
             answer = await response.read()

@@ -7,6 +7,7 @@ import uvloop
 
 from bench.errors import BenchError
 from bench.overhead import costs
+from bench.overhead.apis import Case, compare_apis
 from bench.overhead.run import check_bounds, compare_costs
 from bench.overhead.servers import WARMLINE, Rig
 from bench.workloads.text import Filler
@@ -36,6 +37,24 @@ def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, 
     assert len({row.conversation for row in larges}) == 2
 
 
+def test_every_api_is_sent_the_same_conversation(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "SETTLE_S", 0)
+    case, rig = Case("Mixed", 1000, rounds=2, turns=3, tools=1, clients=1, calls=2), Rig(MODEL, tmp_path)
+
+    async def table(gateway):
+        return [line async for line in compare_apis(gateway, MODEL, Filler("seed"), 1, [case])]
+
+    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine.url) as gateway:
+        _, _, whole, streamed = uvloop.run(table(gateway))
+    assert whole.count("(") == streamed.count("(") == 3 and streamed.startswith("Mixed, streamed")
+    with existing_database(next(tmp_path.glob("data-*"))) as database, database.connect() as connection:
+        rows = connection.execute(calls.select().where(calls.c.sent_chars > 500).order_by(calls.c.id)).all()
+    assert {row.outcome for row in rows} == {"ok"}
+    # Four calls through each of four APIs.
+    assert [row.sent_chars for row in rows[-16:]] == pytest.approx([10_000] * 16, rel=0.25)
+    assert {row.cause for row in rows[-16:]} == {None}
+
+
 def test_a_peer_that_ends_at_once_is_named_with_its_exit_code():
     with pytest.raises(BenchError, match=r"smg did not start \(exit code 1\)"):
         compare_costs(MODEL, {"smg": "false"}, 1, Progress())
@@ -45,4 +64,4 @@ def test_wrong_options_are_refused_before_anything_starts():
     with pytest.raises(BenchError, match="not an executable"):
         compare_costs(MODEL, {"smg": "/no/such/smg"}, 1, Progress())
     with pytest.raises(BenchError, match="not one of scaling"):
-        check_bounds(MODEL, ["speed"], 100, print)
+        check_bounds(MODEL, ["speed"], 100, 1, print)

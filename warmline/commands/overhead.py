@@ -19,7 +19,7 @@ def overhead(
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Runs of each kind of work.")] = 3,
     check: Annotated[
         list[str] | None,
-        typer.Option(help="Run this check instead: scaling, stall, streams or memory. Repeatable."),
+        typer.Option(help="Run this check instead: scaling, stall, streams, memory or apis. Repeatable."),
     ] = None,
     calls: Annotated[
         int, typer.Option(min=100, max=10**8, help="The calls of the memory check.")
@@ -40,6 +40,6 @@ def overhead(
         # Without it the gateway would only estimate, which is cheaper.
         load_tokenizer(tokenizer)
         if check:
-            run.check_bounds(tokenizer, check, calls, typer.echo)
+            run.check_bounds(tokenizer, check, calls, repeats, typer.echo)
         else:
             typer.echo(run.compare_costs(tokenizer, peers, repeats, Progress()))
