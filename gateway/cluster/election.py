@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _STARTING_S, _CONNECTING_S = 3.0, 2.0
 # Once the leader is lost: how long calls wait for the next, and how often the lock is tried meanwhile.
 _HANDOVER_S, _HURRY_S = 0.5, 0.05
-# How long a new leader gives the others to tell what they have running.
-_GATHERING_S = 0.2
+# The longest that a new leader waits for the others to tell what they have running.
+_GATHERING_S = 0.4
 # After an outage of the database, a leader that is still followed has this many beats to take the lock again.
 _INCUMBENT_BEATS = 3
 _MAX_STRANGERS = 64
@@ -143,11 +143,15 @@ class Election:
             self._tasks.start(self._take_over())
 
     async def _take_over(self) -> None:
-        gathered_s = time.monotonic() + (_GATHERING_S if self._handover else 0)
+        survivors = self._client.gateways - 1 if self._handover else 1
         self._server.hold()
         try:
             self._decide_here()
-            await asyncio.sleep(gathered_s - time.monotonic())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GATHERING_S):
+                    while len(self._server.sessions) < survivors:  # noqa: ASYNC110
+                        await asyncio.sleep(_HURRY_S / 5)
+                    await self._server.sync(self._server.sessions)
             self._server.placer.restore(await self._calls.latest())
         finally:
             self._server.release()
@@ -191,6 +195,9 @@ class Election:
                 self._hurry.set()
         if has_joined:
             log.info("the leader is lost: %s", why)
+        elif self._handover:
+            # It may not know yet that it has the lock.
+            self._leader = None
         else:
             self._complain(holder, why)
 

@@ -102,7 +102,7 @@ class ClusterServer:
             # A quick client can be here before the gateway that answered it has said so.
             busy = [each for each in self.sessions if each.histories and each is not asker]
             likely = [each for each in busy if keys.predecessors[0] in each.histories.values()]
-            await self._sync(likely if likely or tree.can_continue(keys) else busy)
+            await self.sync(likely if likely or tree.can_continue(keys) else busy)
         return m.Identified(await self._index.locate(keys, asked.session, asked.asked_alike))
 
     def _answer(self, session: Session, number: int, message: m.Message) -> m.Message | None:
@@ -177,7 +177,7 @@ class ClusterServer:
 
     def _admit(self, session: Session, number: int, tenant: str) -> m.Permission | None:
         async def try_again() -> m.Permission:
-            await self._sync(holders)
+            await self.sync(holders)
             if number in session.slots:
                 session.slots[number] = self.limiter.admit(tenant, time.monotonic())
             return m.Permission()
@@ -203,10 +203,10 @@ class ClusterServer:
         return m.Permission(is_idle, is_final=is_idle)
 
     async def _find_trace(self, response: bytes) -> m.Found:
-        await self._sync(each for each in self.sessions if each.histories)
+        await self.sync(each for each in self.sessions if each.histories)
         return m.Found(await self._index.trace_under(response))
 
-    async def _sync(self, sessions: Iterable[Session]) -> None:
+    async def sync(self, sessions: Iterable[Session]) -> None:
         """Hear all that these gateways have done so far. One that is silent is soon dropped."""
         echoes = []
         for session in sessions:
@@ -230,7 +230,7 @@ class ClusterServer:
 
 def _is_under_way(message: m.Message) -> bool:
     is_held = isinstance(message, m.Admit) and message.held_tokens is not None
-    return is_held or isinstance(message, m.Running | m.Keep)
+    return is_held or isinstance(message, m.Running | m.Keep | m.Sync)
 
 
 def _refusal(fault: Exception) -> m.Refused:

@@ -77,6 +77,10 @@ class _Others:
         )
 
 
+def wait_until_it_leads(gateway):
+    wait_until(lambda: "warmline_leader 1.0" in httpx.get(f"{gateway.url}/metrics", trust_env=False).text)
+
+
 def measure(postgres, event):
     def holder():
         with psycopg.connect(database_url) as connection:
@@ -92,8 +96,10 @@ def measure(postgres, event):
             (folder / name).mkdir()
             children.append(gateway_process(folder / name, urls, database_url=database_url).start())
             stack.callback(children[-1].stop, signal.SIGKILL)
+            wait_until_it_leads(children[0])
         http = stack.enter_context(httpx.Client(timeout=60, trust_env=False))
         others, before = _Others(http, [child.url for child in children[1:]]), holder()
+        wait_until(lambda: others.are(3))
         with load_through(others) as load:
             load.wait_for(50)
             if event == "outage":

@@ -28,11 +28,13 @@ class Rotation:
     def __exit__(self, *_):
         self._stack.close()
 
-    def add(self, **settings):
+    def add(self, joins=True, **settings):
         gateway = RunningGateway(
             self._urls, self._folder / str(next(self._names)), **self._settings | settings
         )
         self.gateways.append(self._stack.enter_context(gateway).wait_for_replicas())
+        if joins and self._settings["database_url"]:
+            wait_until(lambda: gateway.app.cluster.is_leader or gateway.app.cluster.is_following)
         return gateway
 
     def remove(self, gateway):
@@ -62,7 +64,13 @@ class Rotation:
         self.rows(1, request_id=response.headers["x-request-id"])
         return self.gateways[0].row_of(response)
 
+    def catch_up(self):
+        """Return once each has heard what all have done so far. A question travels behind what was told."""
+        for gateway in self.gateways * 2:
+            gateway.loads()
+
     def has_no_background_work(self):
+        self.catch_up()
         return all(gateway.has_no_background_work() for gateway in self.gateways)
 
     def is_idle(self):
@@ -72,6 +80,12 @@ class Rotation:
     def leader(self):
         return wait_until(lambda: [gateway for gateway in self.gateways if gateway.app.cluster.is_leader])[0]
 
-    def wait_until_all_have_met(self):
+    def wait_until_all_have_met(self, others=0):
+        """`others` are gateways on the same database that are not in this rotation."""
         clusters = [gateway.app.cluster for gateway in self.gateways]
-        wait_until(lambda: all(cluster.gateways == len(clusters) for cluster in clusters))
+
+        def has_met(cluster):
+            return cluster.gateways == len(clusters) + others and cluster.is_leader != cluster.is_following
+
+        wait_until(lambda: all(map(has_met, clusters)) and sum(each.is_leader for each in clusters) <= 1)
+        self.catch_up()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from gateway.cluster import connection, election, lock
+from gateway.cluster import connection, conversations, election, lock
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
@@ -24,6 +24,14 @@ def several(running, tmp_path, postgres):
         ), *engines
 
     return start
+
+
+@pytest.fixture
+def patient_handover(monkeypatch):
+    """However slow the machine, no gateway gives up on the next leader, nor that one on any gateway."""
+    monkeypatch.setattr(election, "_HANDOVER_S", 60)
+    monkeypatch.setattr(election, "_GATHERING_S", 60)
+    monkeypatch.setattr(conversations, "_RETOLD_S", 60)
 
 
 @pytest.fixture

@@ -99,9 +99,11 @@ def test_a_summary_is_written_once_and_every_gateway_uses_it(several):
     # The same call again wants the same summary, at gateways that are not writing it.
     for gateway in rotation.gateways:
         assert gateway.chat(talk.messages[:-1]).is_success
+    rotation.catch_up()
     wait_until(lambda: sum(not each.has_no_background_work() for each in rotation.gateways) == 1)
     may_end.set()
     wait_until(rotation.has_no_background_work)
+    rotation.catch_up()
     assert len(writer.received) == 1
     while "The one summary." not in str(engine.received[-1].body) and len(talk.responses) < 8:
         talk.ask(400)
@@ -145,30 +147,30 @@ def test_together_they_admit_what_one_would_and_keep_one_line(several, lasting):
     wait_until(rotation.is_idle)
 
 
-def test_a_gateway_that_replaces_the_others_knows_their_conversations_and_claims(several):
+def test_a_gateway_that_replaces_the_others_knows_their_conversations_and_claims(patient_handover, several):
     rotation, *_ = several(1, replicas=2, reply=lambda body: calling(path=str(len(body["messages"]))))
     talk = Talk(rotation, tools=TOOLS).after(1)
 
     def cached(gateway):
         return [(r["resident_conversations"], r["resident_tokens"]) for r in gateway.loads()["replicas"]]
 
+    rotation.catch_up()
     before = cached(rotation.gateways[0])
     assert cached(successor := rotation.add()) == before != [(0, 0)] * 2
     rotation.remove(rotation.leader)
-    assert rotation.leader is successor
+    rotation.wait_until_all_have_met()
     assert [count for count, _ in cached(successor)] == [count for count, _ in before]
     assert sum(replica["claimed_tokens"] for replica in successor.loads()["replicas"])
     talk.answer_calls()
     assert talk.stayed() and not any(talk.misses())
 
 
-def test_a_call_that_the_leader_had_yet_to_store_is_not_lost_with_it(several, monkeypatch):
+def test_a_call_that_the_leader_had_yet_to_store_is_not_lost_with_it(patient_handover, several, monkeypatch):
     rotation, *_ = several(replicas=2)
     leader, second, third = rotation.gateways
     monkeypatch.setattr(leader.app._pipeline.conversations._stored, "save", lambda _: None)
     talk = Talk(second).after(2)
     rotation.remove(leader)
-    assert rotation.leader
     rotation.wait_until_all_have_met()
     talk.gateway = third
     assert talk.after(1).stayed() and not any(talk.misses())
@@ -245,10 +247,13 @@ def test_an_outage_fails_no_call_and_there_is_a_leader_after_it(
         engine.script.append(lasting.answer)
     lasting.submit(rotation.gateways[0].chat, long("holder"))
     wait_until(lambda: not all(engine.script for engine in engines))
-    assert rotation.gateways[1].chat([user("hi")]).status_code == 429
+    for engine in engines:
+        engine.script.clear()
+    # The lock may only now be passing from one to the other.
+    wait_until(lambda: rotation.gateways[1].chat([user("hi")]).status_code == 429)
 
 
-def test_a_new_leader_takes_over_running_calls_the_line_and_the_balances(several, lasting):
+def test_a_new_leader_takes_over_running_calls_the_line_and_the_balances(patient_handover, several, lasting):
     limits = {"tenant_defaults": {"concurrency": 3, "requests_per_minute": 4}}
     rotation, engine = several(kv_tokens=800, settings=limits)
     leader, second, third = rotation.gateways
@@ -256,7 +261,6 @@ def test_a_new_leader_takes_over_running_calls_the_line_and_the_balances(several
     calls = [lasting.start(second, engine, long("held")), lasting.submit(third.chat, long("queued"))]
     wait_until(lambda: waiting(rotation) == [0, 0, 1])
     rotation.remove(leader)
-    assert rotation.leader
     rotation.wait_until_all_have_met()
     calls.append(lasting.submit(second.chat, long("later")))
     wait_until(lambda: waiting(rotation) == [1, 1])
@@ -274,8 +278,8 @@ def test_another_policy_is_named_in_the_log_and_another_secret_is_refused(severa
     wait_until(lambda: caplog.text.count("with another `policy`") == 2)
     assert "warmline_gateways_differing 1.0" in rotation.leader.http.get("/metrics").text
 
-    stranger = rotation.add(secret="not the one that the others have")
-    assert "it has another `secret`" in caplog.text
+    stranger = rotation.add(joins=False, secret="not the one that the others have")
+    wait_until(lambda: "it has another `secret`" in caplog.text)
     page = stranger.http.get("/metrics").text
     assert "warmline_gateways 1.0" in page and "warmline_gateways_differing 1.0" in page
     # It serves alone, and spends nothing of what the leader counts.
@@ -291,8 +295,8 @@ def test_a_gateway_that_cannot_reach_the_leader_decides_alone_and_says_so(
     deaf.bind(("127.0.0.1", 0))
     monkeypatch.setattr(address, "advertised", lambda *_: deaf.getsockname())
     rotation.add()
-    other = rotation.add()
-    assert "cannot be joined" in caplog.text and "`cluster_host`" in caplog.text
+    other = rotation.add(joins=False)
+    wait_until(lambda: "cannot be joined" in caplog.text and "`cluster_host`" in caplog.text)
     assert Talk(other).after(2).stayed() and other.app.cluster.gateways == 1
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
-from tests.support.failover import load_through
+from tests.support.failover import load_through, wait_until_it_leads
 from tests.support.processes import gateway_process
 from tests.support.rotation import Rotation
 
@@ -19,12 +19,12 @@ def test_losing_the_leader_fails_no_call_through_another_gateway(running, tmp_pa
         tmp_path, urls, database_url=database_url, tenant_defaults__concurrency=100
     ).start()
     try:
+        wait_until_it_leads(leader)
         others = running(Rotation(2, urls, tmp_path, database_url, tenant_defaults={"concurrency": 100}))
-        assert [gateway.app.cluster.gateways for gateway in others.gateways] == [3, 3]
+        others.wait_until_all_have_met(others=1)
         with load_through(others) as load:
             load.wait_for(12)
             leader.process.send_signal(how)
-            assert others.leader
             others.wait_until_all_have_met()
             load.wait_for(12)
     finally:
