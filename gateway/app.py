@@ -82,6 +82,7 @@ class Gateway:
         add_replica_routes(self._api, settings, self._fleet, self._membership)
         add_admin_routes(self._api, self.ledger)
         self._telemetry.metrics.watch_ledger(self.ledger)
+        self._telemetry.metrics.in_flight.set_function(lambda: self._calls.running)
         self._loads = Loads(self._fleet, self._admission, self.cluster)
         self._telemetry.metrics.registry.register(self._loads)
         add_console_routes(self._api, self._fleet, self._admission)
@@ -112,6 +113,7 @@ class Gateway:
 
     async def _scrape(self) -> CollectorRegistry:
         await self._loads.refresh()
+        self._telemetry.flush()
         return self._telemetry.metrics.registry
 
     async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
@@ -141,8 +143,7 @@ class Gateway:
             return await self._pipeline.refuse(client, caller, _STOPPING)
         self._calls.adopt(asyncio.current_task())
         try:
-            with self._telemetry.metrics.in_flight.track_inprogress():
-                await self._pipeline.serve(route.dialect, client, caller)
+            await self._pipeline.serve(route.dialect, client, caller)
         except asyncio.CancelledError:
             if not self._stopping.is_set():
                 raise

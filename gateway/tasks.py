@@ -22,8 +22,8 @@ class TaskSet:
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
-    def is_done(self) -> bool:
-        return not self._tasks
+    def running(self) -> int:
+        return len(self._tasks)
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

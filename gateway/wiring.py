@@ -16,15 +16,15 @@ from gateway.config.settings import Settings
 from gateway.conversation.prefix_keys import TextEnds
 from gateway.ledger.entry import Entry
 from gateway.ledger.write.ledger import Ledger
-from gateway.pipeline.accounts import Accountant
 from gateway.pipeline.background.own_calls import OwnCalls
 from gateway.pipeline.background.summaries import SummaryWriter
 from gateway.pipeline.background.warming import Warmer
-from gateway.pipeline.dispatch import Dispatcher
+from gateway.pipeline.decode import Decoder
+from gateway.pipeline.identify import HistoryReader
 from gateway.pipeline.meter import Meter
 from gateway.pipeline.record import Recorder
 from gateway.pipeline.serve import Pipeline
-from gateway.pipeline.shape import PromptReader
+from gateway.pipeline.shape import PromptBuilders
 from gateway.schedule.scheduler import Scheduler
 from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
@@ -79,13 +79,15 @@ async def running_pipeline(
     conversations.identify_here = server.identify
     facts = Facts(executor, settings.tree_bytes // 16)
     repairs = LearnedRepairs(facts, duties, lambda key, value: cluster.tell(0, Learned(key, value)))
-    cuts = ForcedCuts(store.database, lambda key, depth: cluster.tell(0, Forced(key, depth)))
+    cuts = ForcedCuts(
+        store.database, executor, duties, lambda key, depth: cluster.tell(0, Forced(key, depth))
+    )
     cluster.on(Learned, lambda _, told: repairs.hear(told.key, told.value))
     cluster.on(Forced, lambda _, told: cuts.hold(told.key, told.depth))
-    prompt_reader = PromptReader(store.secret, repairs, cuts, cluster, fleet)
+    histories, builders = HistoryReader(store.secret, cluster, fleet), PromptBuilders(repairs, cuts, fleet)
     own_calls = OwnCalls(upstream, meter, write)
-    warmer = Warmer(fleet, cluster, prompt_reader, conversations, own_calls, background)
-    accountant = Accountant(fleet, conversations, meter, duties, write)
+    warmer = Warmer(fleet, cluster, histories, builders, conversations, own_calls, background)
+    transcriber = ledger if settings.transcripts else None
     summaries = SummaryWriter(fleet, admission, cluster, repairs, own_calls, background, is_full)
     election = Election(settings, store, cluster, server, stored_calls)
     async with AsyncExitStack() as stack:
@@ -101,14 +103,16 @@ async def running_pipeline(
         loops.start(fleet.watch(Contexts(executor)))
         loops.start(stored_calls.keep_writing())
         if listener:
-            loops.start(cuts.keep_reading(executor))
+            loops.start(cuts.keep_reading())
         yield Pipeline(
             settings,
-            store.secret,
             fleet,
             Quotas(settings.tenant, cluster),
-            prompt_reader,
+            Decoder(settings, store.secret, fleet),
+            histories,
             conversations,
-            Dispatcher(fleet, upstream, admission, accountant, warmer.give_way),
-            Recorder(write, accountant, summaries, warmer, ledger if settings.transcripts else None),
+            builders,
+            admission,
+            upstream,
+            Recorder(fleet, conversations, meter, duties, write, summaries, warmer, transcriber),
         )

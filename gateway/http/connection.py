@@ -13,6 +13,7 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
 from gateway.pipeline.body import BODY_FAULT
+from gateway.pipeline.client import ON_DISCONNECT
 from gateway.protocol.errors import ApiError
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,21 @@ MAX_PIPELINED = 16
 _LINGER_S = 2.0
 _NOT_HTTP = "The request is not valid HTTP/1.1."
 _HEAD_TOO_LARGE = f"The request line and headers are over the limit of {MAX_HEAD_BYTES:,} bytes."
+
+
+class _Corked:
+    """Holds a response's head until its body begins, so that the two take one system call."""
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self.close, self.is_closing, self._transport = transport.close, transport.is_closing, transport
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if not self._head:
+            self._head = data
+        else:
+            self.write = self._transport.write  # type: ignore[method-assign]
+            self.write(self._head + data)
 
 
 class Connection(HttpToolsProtocol):
@@ -51,9 +67,13 @@ class Connection(HttpToolsProtocol):
         self._on_open(self.connections)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for cycle in self._earlier:
+        for cycle in [*self._earlier, self.cycle] if self.cycle else ():
             cycle.disconnected = True
             cycle.message_event.set()
+            scope = cast(dict[str, Any], cycle.scope)
+            interrupt, scope[ON_DISCONNECT] = scope.get(ON_DISCONNECT), None
+            if interrupt:
+                interrupt()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -83,6 +103,8 @@ class Connection(HttpToolsProtocol):
         if self.is_serving:
             self._earlier = [cycle for cycle in (*self._earlier, self.cycle) if not cycle.response_complete]
         super().on_headers_complete()
+        if self.scope["method"] == "POST" and not self.expect_100_continue:
+            self.cycle.transport = cast(asyncio.Transport, _Corked(self.transport))
         self.active_s, self._send_by_s = time.monotonic(), None
         self._framing_bytes, self._is_mid_request = 0, True
 
@@ -95,6 +117,8 @@ class Connection(HttpToolsProtocol):
         if self._is_mid_request:
             self._framing_bytes, self._is_mid_request, self._send_by_s = 0, False, None
             super().on_message_complete()
+            # Only a connection that is read shows that its client has left.
+            self.flow.resume_reading()
 
     def resume_writing(self) -> None:
         self._read_by_s = None

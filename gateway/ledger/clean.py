@@ -3,7 +3,10 @@
 import hashlib
 import time
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any
+
+from msgspec import Meta, ValidationError, convert, defstruct
 
 from gateway.ledger.entry import Entry
 from gateway.ledger.tables import FIELDS
@@ -13,6 +16,18 @@ _MAX_TEXT_BYTES = 512
 # Far beyond any real count, and small enough that sums cannot overflow.
 _MAX_NUMBER = 2**32
 _MAX_TIME_S = 2**35
+_CLEAN: dict[type, Any] = {
+    str: Annotated[str, Meta(max_length=_MAX_TEXT_BYTES, pattern=r"\A[\x01-\x7f]*\Z")],
+    int: Annotated[int, Meta(gt=-_MAX_NUMBER, lt=_MAX_NUMBER)],
+    float: Annotated[float, Meta(gt=-_MAX_NUMBER, lt=_MAX_NUMBER)],
+    bool: bool,
+}
+# An entry that needs no cleaning, as nearly all do.
+_CleanEntry: Any = defstruct(
+    "CleanEntry",
+    [(name, _CLEAN[kind] | None if optional else _CLEAN[kind]) for name, (kind, optional) in FIELDS.items()],
+    bases=(Entry,),
+)
 _NUMBER = (int, float)
 
 
@@ -28,6 +43,10 @@ def clean_text(text: str) -> str:
 
 def clean_entry(values: Mapping[str, Any]) -> Entry:
     """A number that cannot be true is stored as 0, and its row as estimated."""
+    with suppress(ValidationError):
+        entry: Entry = convert(values, _CleanEntry)
+        if entry.at_s >= 0:
+            return entry
     cleaned: dict[str, Any] = {}
     doubtful = False
     for name, (kind, _) in FIELDS.items():

@@ -5,14 +5,14 @@ A field's name is also its column in the ledger, its tag in a spill file and its
 
 import secrets
 import time
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from gateway.misses.causes import Cause
 
 
-@dataclass(slots=True)
-class Entry:
+class Entry(Struct, gc=False):
     # The tries of one request, and the gateway's own work after it, share its id.
     request_id: str = field(default_factory=lambda: secrets.token_hex(12))
     at_s: float = field(default_factory=time.time)

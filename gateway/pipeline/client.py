@@ -1,9 +1,8 @@
 """The client's end of one call, over raw ASGI."""
 
 import asyncio
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Mapping
+from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
 
@@ -11,6 +10,7 @@ from gateway.pipeline.body import read_body
 from gateway.pipeline.inflight import Hold
 from gateway.pipeline.translate.translator import Translator
 from gateway.protocol.errors import ApiError, ClientLeft
+from gateway.protocol.names import new_id
 from gateway.protocol.sse import encode_event
 
 _STREAM_HEADERS = {
@@ -18,9 +18,8 @@ _STREAM_HEADERS = {
     "cache-control": "no-cache, no-transform",
     "x-accel-buffering": "no",
 }
-
-
-_IGNORED_HEADER = "x-warmline-ignored"
+# The key in a scope of what the connection calls when it is lost. It then leaves None there.
+ON_DISCONNECT = "warmline.on_disconnect"
 
 
 class Client:
@@ -33,13 +32,16 @@ class Client:
         self.request_headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
-        self.request_id = secrets.token_hex(12)
+        self.request_id = new_id(12)
         # They go out with whatever answer comes, and can be changed until then.
         self.response_headers: dict[str, str] = {"x-request-id": self.request_id}
+        # The names of what the request gave and that has no effect, beside the translator's.
+        self.ignored: set[str] = set()
         if "anthropic-version" in self.request_headers:
             self.response_headers["request-id"] = self.request_id
         # A stream is open from its first keep-alive, and streaming from its first event.
-        self._is_open = self.streaming = self._ended = False
+        self._is_open = self.streaming = self._ended = self._has_left = False
+        self._task: asyncio.Task[Any] | None = None
 
     @property
     def response_id(self) -> str | None:
@@ -50,27 +52,16 @@ class Client:
         declared_bytes = int(self.request_headers.get("content-length", 0))
         return read_body(self._scope, self._receive, declared_bytes, max_bytes, self.hold)
 
-    @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
+    def __enter__(self) -> None:
         """Interrupt the block with `ClientLeft` if the client leaves. Enter it after the body is read."""
+        if ON_DISCONNECT in self._scope:
+            raise ClientLeft
+        self._task, self._scope[ON_DISCONNECT] = asyncio.current_task(), self._interrupt
 
-        async def watch(deadline: asyncio.Timeout) -> None:
-            await self._receive()
-            # The server also reports a disconnect once the response has ended.
-            if not self._ended:
-                deadline.reschedule(0)
-
-        try:
-            async with asyncio.timeout(None) as deadline:
-                watcher = asyncio.create_task(watch(deadline))
-                try:
-                    yield
-                finally:
-                    watcher.cancel()
-        except TimeoutError:
-            if deadline.expired():
-                raise ClientLeft from None
-            raise
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        task, self._task, self._scope[ON_DISCONNECT] = self._task, None, None
+        if self._has_left and task and not task.uncancel() and kind is asyncio.CancelledError:
+            raise ClientLeft from None
 
     async def send_json(self, status: int, body: bytes) -> None:
         await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
@@ -79,11 +70,15 @@ class Client:
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
         if events or last:
-            await self._write_stream(events, last)
+            if not self._is_open:
+                await self._open_stream()
+            await self._write(events, last)
 
     async def keep_alive(self) -> None:
         """This sends the headers as they stand, and any later error can only be an event."""
-        await self._write_stream(b": waiting\n\n", last=False)
+        if not self._is_open:
+            await self._open_stream()
+        await self._write(b": waiting\n\n", last=False)
 
     async def send_error(self, error: ApiError) -> None:
         # Its frames refer to it and to the request, which would stay in memory until the collector came.
@@ -108,22 +103,23 @@ class Client:
             message["headers"] = [*message.get("headers", ()), *_encoded(self.response_headers)]
         await self._send(message)
 
-    async def _write_stream(self, body: bytes, last: bool) -> None:
-        if not self._is_open:
-            self._is_open = True
-            await self._start(200, _STREAM_HEADERS)
-        await self._write(body, last)
+    def _interrupt(self) -> None:
+        if self._task and not self._ended:
+            self._has_left = self._task.cancel()
 
-    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
-        if self.translator and self.translator.ignored:
-            names = [*sorted(self.translator.ignored), self.response_headers.get(_IGNORED_HEADER)]
-            headers = {**headers, _IGNORED_HEADER: ", ".join(filter(None, names))}
-        encoded = _encoded({**self.response_headers, **headers})
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+    async def _open_stream(self) -> None:
+        self._is_open = True
+        await self._start(200, _STREAM_HEADERS)
 
-    async def _write(self, body: bytes, last: bool) -> None:
+    def _start(self, status: int, headers: Mapping[str, str]) -> Awaitable[None]:
+        headers = {**self.response_headers, **headers}
+        if ignored := self.ignored | self.translator.ignored if self.translator else self.ignored:
+            headers["x-warmline-ignored"] = ", ".join(sorted(ignored))
+        return self._send({"type": "http.response.start", "status": status, "headers": _encoded(headers)})
+
+    def _write(self, body: bytes, last: bool) -> Awaitable[None]:
         self._ended = last
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        return self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
 def _encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:

@@ -1,4 +1,4 @@
-"""Judge one attempt of a call by what is known of it, and of its replica, right now."""
+"""Diagnose one attempt of a call by what is known of it, and of its replica, right now."""
 
 from math import inf
 from typing import NamedTuple
@@ -8,9 +8,9 @@ from msgspec import structs
 from gateway.misses.comparison import Comparison, Miss, compare
 from gateway.misses.counts import Counts, counts_of
 from gateway.misses.trace import CacheId, Trace
-from gateway.pipeline.call import Call
 from gateway.prompt.composer import Prompt
 from gateway.upstream.attempt import Attempt
+from gateway.upstream.model import ServedModel
 from gateway.upstream.replicas.dates import Shape
 from gateway.upstream.replicas.health import Replica
 
@@ -39,19 +39,21 @@ def cache_id(replica: Replica, prompt: Prompt, sent_s: float = inf) -> CacheId:
     return CacheId(replica.url, replica.boot, date=replica.dates.at(sent_s).get(shape, 0))
 
 
-def compared(call: Call, before: Trace, prompt: Prompt, input_tokens: int, replica: Replica) -> Comparison:
+def compared(
+    before: Trace, prompt: Prompt, input_tokens: int, model: ServedModel, replica: Replica
+) -> Comparison:
     block_tokens = replica.block_tokens or _ASSUMED_BLOCK_TOKENS
-    return compare(before, prompt, input_tokens, cache_id(replica, prompt), block_tokens, call.model.template)
+    return compare(before, prompt, input_tokens, cache_id(replica, prompt), block_tokens, model.template)
 
 
-def diagnose_miss(call: Call, attempt: Attempt, before: Trace | None, replica: Replica) -> Diagnosis:
+def diagnose_miss(attempt: Attempt, before: Trace | None, model: ServedModel, replica: Replica) -> Diagnosis:
     if not attempt.accepted:
         return Diagnosis(Counts())
-    reply, counter = attempt.reply, call.model.counter
+    reply, counter = attempt.reply, model.counter
     input_tokens = attempt.prompt.tokens if reply.input_tokens is None else reply.input_tokens
     if before is None:
         return Diagnosis(counts_of(reply, input_tokens, 0, counter))
-    comparison = compared(call, before, attempt.prompt, input_tokens, replica)
+    comparison = compared(before, attempt.prompt, input_tokens, model, replica)
     expected_tokens = comparison.expected_cached_tokens
     if attempt.reach.disk_tokens > attempt.reach.ram_tokens and comparison.absence != "template_rewrote":
         # A disk tier outlasts a move and a restart.

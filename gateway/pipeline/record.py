@@ -1,48 +1,265 @@
-"""The one step in which every call ends."""
+"""The last stage: explain a miss, write a row for each attempt, and keep what the next call needs."""
 
+import asyncio
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from msgspec.structs import replace
+
+from gateway.conversation.outline import round_number
 from gateway.ledger.entry import Entry
 from gateway.ledger.write.ledger import Ledger
-from gateway.pipeline.accounts import Accountant
+from gateway.misses.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
+from gateway.misses.observed import Observer
+from gateway.misses.places import place_of
+from gateway.misses.trace import Trace
+from gateway.misses.turns import turn_number
 from gateway.pipeline.background.summaries import SummaryWriter
-from gateway.pipeline.background.warming import Warmer
+from gateway.pipeline.background.warming import Answered, Warmer
 from gateway.pipeline.call import Call
-from gateway.pipeline.shape import ChatPromptBuilder
+from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_miss
+from gateway.pipeline.meter import Meter
+from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
+from gateway.protocol.message import parse_message
+from gateway.state.conversations import ConversationIndex, Identity
+from gateway.tasks import TaskSet
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.fleet import Fleet
 
 log = logging.getLogger(__name__)
+
+# How long an answer waits to learn whether its replica has restarted. The ledger waits longer.
+_RECHECK_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
 class Recorder:
+    fleet: Fleet
+    conversations: ConversationIndex
+    meter: Meter
+    tasks: TaskSet
     write: Callable[[Entry], None]
-    accountant: Accountant
     summaries: SummaryWriter
     warmer: Warmer
     # None unless the operator has turned transcripts on.
     transcriber: Ledger | None
+    observer: Observer = field(default_factory=Observer)
+    # By replica, the latest look at it that an answer asked for.
+    rechecks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
-    def record(self, entry: Entry, call: Call | None) -> list[Entry]:
-        """Gives the rows, and never raises. `call` is None for a request that was refused unread."""
+    def record(self, entry: Entry, record: "CallRecord | None", has_streamed: bool) -> list[Entry]:
+        """Gives the rows, and never raises. `record` is None for a call that was never identified."""
         rows = None
         try:
-            rows = self.accountant.close(call) if call else None
-            if call and isinstance(call.builder, ChatPromptBuilder):
-                self._follow_up(call, call.builder)
+            if record:
+                rows = record.close(has_streamed)
+                record.follow_up()
         except Exception:
             log.exception("a call was not wholly recorded")
         if not rows:
             self.write(entry)
         return rows or [entry]
 
-    def _follow_up(self, call: Call, builder: ChatPromptBuilder) -> None:
-        if self.transcriber:
+
+@dataclass(slots=True)
+class CallRecord:
+    """The relay tells it what happens to one call."""
+
+    _recorder: Recorder
+    _entry: Entry
+    _call: Call
+    _identity: Identity
+    _builder: PromptBuilder
+    # What the client knows the answer by, where that is not the engine's id.
+    _response_id: str | None
+    _attempts: list[Attempt] = field(default_factory=list)
+    _replies: Sequence[bytes] = ()
+    # Of the attempt that gave the first output, if that was the whole answer.
+    _diagnosed: tuple[Attempt, Diagnosis] | None = None
+    # What the call leaves for the next one.
+    _trace: Trace | None = None
+
+    def on_attempt(self, attempt: Attempt) -> None:
+        self._attempts.append(attempt)
+
+    def on_waited(self, waited_s: float) -> None:
+        self._entry.queue_ms = _ms(waited_s)
+
+    def on_answer(self, replies: Sequence[bytes]) -> None:
+        """The client is told these, and not the engine's own reply."""
+        self._replies = replies
+
+    async def on_first_token(self, attempt: Attempt) -> str | None:
+        """Gives the header that explains a miss."""
+        recorder, identity, builder = self._recorder, self._identity, self._builder
+        diagnosis = self._diagnose(attempt, identity.previous)
+        pending = recorder.rechecks.get(attempt.replica)
+        # In a run of evictions the replica is being looked at anyway, and no answer should wait.
+        if diagnosis.blames_eviction and (pending is None or pending.done()):
+            recheck = recorder.tasks.start(recorder.fleet.recheck(attempt.replica, attempt.started_s))
+            recorder.rechecks[attempt.replica] = recheck
+            await asyncio.wait([recheck], timeout=_RECHECK_S)
+            diagnosis = self._diagnose(attempt, identity.previous)
+        if not attempt.streamed and attempt.reply.finish_reason:
+            self._diagnosed = attempt, diagnosis
+        # An answer that goes out whole is remembered at its end, which comes at once.
+        if self._call.request.stream:
+            self._remember(attempt, diagnosis.counts.input_tokens, set())
+        size_bytes = self._call.request.size_bytes
+        recorder.conversations.keep_texts(builder.prefix_keys, identity.call_node, builder.texts, size_bytes)
+        if not (miss := diagnosis.miss):
+            return None
+        place = place_of(miss.change, identity.previous_texts, builder.texts)
+        return miss_header(miss, place, attempt.reply.cached_tokens is not None)
+
+    async def diagnostics(self) -> Mapping[str, Any] | None:
+        """For a client that asked for them, once every engine has given its usage."""
+        if not (response_id := self._call.request.comparison_id):
+            return None
+        before = await self._recorder.conversations.trace_of_response(self._builder.prefix_keys, response_id)
+        if before is None:
+            return NOT_FOUND
+        # Of a guarded call's two answers, the first is the one that could miss.
+        attempt = next(attempt for attempt in self._attempts if attempt.output_s is not None)
+        miss = self._diagnose(attempt, before).miss
+        if miss is None and attempt.reply.cached_tokens is None:
+            return UNAVAILABLE
+        return prompt_cache_diagnostics(miss, before.left_tokens)
+
+    def close(self, has_streamed: bool) -> list[Entry]:
+        """Write a row for each attempt, and give them. The call's own entry is the last."""
+        recorder, entry, attempts = self._recorder, self._entry, self._attempts
+        # A call that failed has no reply for a later one to continue.
+        self._identity.call_node.open &= entry.outcome == "ok" or has_streamed
+        self._describe()
+        if not attempts:
+            return []
+        if not self._replies and attempts[-1].reply.has_output:
+            self._replies = attempts[-1].reply.messages()
+        rows = [
+            replace(entry, outcome="retried", elapsed_ms=_ms(a.ended_s - a.started_s)) for a in attempts[:-1]
+        ]
+        rows.append(entry)
+        diagnosed, known = self._diagnosed or (None, None)
+        for attempt, row in zip(attempts, rows, strict=True):
+            diagnosis = (attempt is diagnosed and known) or self._diagnose(attempt, self._identity.previous)
+            # A provider's time is not the operator's GPU time.
+            if not self._call.model.is_hosted:
+                recorder.meter.learn(attempt, diagnosis.counts)
+            self._fill(row, attempt, diagnosis)
+            if attempt.output_s is not None:
+                digests = {parse_message(reply).digest() for reply in self._replies}
+                self._remember(attempt, diagnosis.counts.input_tokens, digests)
+            if diagnosis.blames_eviction:
+                recorder.tasks.start(self._write_after_recheck(row, attempt))
+            else:
+                recorder.write(row)
+        return rows
+
+    def follow_up(self) -> None:
+        recorder, call, entry, builder = self._recorder, self._call, self._entry, self._builder
+        if not isinstance(builder, ChatPromptBuilder):
+            return
+        if recorder.transcriber:
             messages, head = call.as_sent.messages, len(builder.texts.written_head)
             fields = {name: raw for name, raw in call.as_sent.fields.items() if name != "messages"}
-            self.transcriber.transcribe(call.entry, messages[:head], fields, messages[head:], call.replies())
-        if call.entry.outcome == "ok":
-            summary = self.summaries.after(call, builder)
-            if not call.model.is_hosted:
-                self.warmer.after(call, builder, summary)
+            recorder.transcriber.transcribe(entry, messages[:head], fields, messages[head:], self._replies)
+        if entry.outcome == "ok" and self._trace:
+            summary = recorder.summaries.after(entry, builder)
+            if not call.model.is_hosted and len(self._replies) == 1:
+                answered = Answered(entry, self._identity.call_node, self._trace, self._replies[0])
+                recorder.warmer.after(answered, builder, summary)
+
+    async def _write_after_recheck(self, entry: Entry, attempt: Attempt) -> None:
+        try:
+            await self._recorder.fleet.recheck(attempt.replica, attempt.started_s)
+            if miss := self._diagnose(attempt, self._identity.previous).miss:
+                entry.cause = miss.change.cause
+        finally:
+            self._recorder.write(entry)
+
+    def _diagnose(self, attempt: Attempt, before: Trace | None) -> Diagnosis:
+        return diagnose_miss(attempt, before, self._call.model, self._recorder.fleet.server(attempt.replica))
+
+    def _describe(self) -> None:
+        entry, builder, prompt = self._entry, self._builder, self._builder.prompt
+        entry.conversation, entry.name = self._identity.call_node.conversation, self._call.request.name
+        entry.turn, entry.round, entry.sent_chars = (
+            self._turn(),
+            round_number(prompt.history),
+            builder.sent_chars,
+        )
+        if prompt.fingerprint.systems or prompt.fingerprint.tools:
+            entry.head = builder.prefix_keys.family[:8].hex()
+
+    def _turn(self) -> int:
+        self._entry.turn = self._entry.turn or turn_number(self._builder.prompt, self._identity.previous)
+        return self._entry.turn
+
+    def _fill(self, entry: Entry, attempt: Attempt, diagnosis: Diagnosis) -> None:
+        prompt, (counts, comparison, miss) = attempt.prompt, diagnosis
+        entry.edits, entry.guard = str(prompt.edits), str(prompt.trip) if prompt.trip else None
+        entry.capped_tokens = prompt.capped_tokens
+        entry.cut_tokens = max(0, prompt.edits.tokens_removed - prompt.capped_tokens)
+        if attempt.streamed and attempt.output_s is not None:
+            entry.first_token_ms = _ms(attempt.output_s - self._call.started_s)
+        if attempt.accepted:
+            entry.head_tokens = min(prompt.head_tokens, counts.input_tokens)
+        if attempt.accepted and entry is self._entry:
+            entry.distinct_tokens = comparison.distinct_tokens if comparison else counts.input_tokens
+            self._observe(attempt, diagnosis)
+        if miss:
+            entry.cause, entry.lost_tokens = miss.change.cause, miss.lost_tokens
+            entry.place, entry.character = place_of(
+                miss.change, self._identity.previous_texts, self._builder.texts
+            )
+        elif attempt.accepted and comparison is None:
+            entry.cause = "cold"
+        self._recorder.meter.charge(entry, attempt, counts)
+
+    def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:
+        if (shadow := self._builder.shadow) is None:
+            return
+        entry, previous, comparison = self._entry, self._identity.previous, None
+        tokens = self._shadow_tokens(attempt, diagnosis.counts.input_tokens)
+        if previous:
+            replica = self._recorder.fleet.server(attempt.replica)
+            comparison = compared(previous.as_shadow(), shadow, tokens, self._call.model, replica)
+        entry.observed, entry.would_remove_tokens = str(shadow.edits), max(0, shadow.edits.tokens_removed)
+        entry.would_save_tokens = self._recorder.observer.would_save_tokens(
+            attempt.replica, diagnosis.counts, diagnosis.miss, shadow, tokens, comparison
+        )
+
+    def _shadow_tokens(self, attempt: Attempt, input_tokens: int) -> int:
+        """The shadow's size in the engine's tokens."""
+        shadow = self._builder.shadow
+        return shadow.tokens * input_tokens // max(1, attempt.prompt.tokens) if shadow else 0
+
+    def _remember(self, attempt: Attempt, input_tokens: int, replies: set[bytes]) -> None:
+        call, identity, builder = self._call, self._identity, self._builder
+        self._trace = trace = Trace(
+            fingerprint=attempt.prompt.fingerprint,
+            cache=cache_id(self._recorder.fleet.server(attempt.replica), attempt.prompt, attempt.started_s),
+            input_tokens=input_tokens,
+            held_tokens=attempt.held_tokens,
+            turn=self._turn(),
+            homes={
+                **(identity.previous.homes if identity.previous else {}),
+                call.request.model: attempt.replica,
+            },
+            ended_s=time.time(),
+            called=attempt.reply.has_calls,
+            shadow=builder.shadow.fingerprint if builder.shadow else None,
+            shadow_tokens=self._shadow_tokens(attempt, input_tokens),
+        )
+        response_id = self._response_id or attempt.reply.id
+        self._recorder.conversations.keep(
+            call.tenant, builder.prefix_keys, identity.call_node, trace, response_id, replies
+        )
+
+
+def _ms(seconds: float) -> int:
+    return round(seconds * 1000)

@@ -1,77 +1,195 @@
-"""Carry one engine response to the client."""
+"""The fifth stage: get a call's answer and carry it to the client, with one retry loop for all backends."""
 
+import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import TypeVar
 
+from gateway.pipeline.backends.backend import Backend, Wanted
+from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
-from gateway.protocol.chunk import Parsed, error_in
-from gateway.protocol.encoder import Encoder
-from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
-from gateway.protocol.reply import Reply
+from gateway.pipeline.record import CallRecord
+from gateway.pipeline.shape import PromptBuilder
+from gateway.prompt.composer import Prompt
+from gateway.protocol.chunk import Parsed, parse_chunk
+from gateway.protocol.encoder import ChatEncoder, Encoder
+from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed
+from gateway.protocol.removal import Removed, overflow_advice
 from gateway.protocol.sse import DONE
-from gateway.upstream.client import Response
+from gateway.protocol.text_only import TextAnswer
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.client import Response, read_whole
+
+T = TypeVar("T")
 
 
-class Output(NamedTuple):
-    """The client, in its own API."""
+class Relay:
+    """For one call."""
 
-    client: Client
-    encoder: Encoder
-    # Awaited before the client hears the end.
-    on_end: Callable[[], Awaitable[None]]
+    def __init__(
+        self, call: Call, builder: PromptBuilder, backend: Backend, client: Client, record: CallRecord
+    ) -> None:
+        self._request, self._model, self._builder = call.request, call.model, builder
+        self._backend, self._client, self._record = backend, client, record
+        self._encoder: Encoder = client.translator or ChatEncoder(call.request)
+        self._fits_output = False
 
-    async def send_whole(self, reply: Parsed) -> None:
-        await self.on_end()
-        await self.client.send_json(200, await self.encoder.whole(reply))
-
-    async def send(self, chunks: Sequence[Parsed]) -> None:
-        await self.client.send_events(self.encoder.events(chunks, last=False))
-
-    async def send_last(self, chunks: Sequence[Parsed]) -> None:
-        await self.on_end()
-        events = self.encoder.events(chunks, last=True)
+    async def deliver(self) -> None:
+        trip = self._builder.prompt.trip
         try:
-            ending = await self.encoder.ending()
+            if trip and trip.enforced:
+                attempt = await self._deliver_text()
+            else:
+                attempt = await self._with_retries("as_asked", self._relay)
+        except ContextOverflow as overflow:
+            if self._request.dialect != "chat":
+                raise
+            raise await self._explained(overflow) from None
+        finally:
+            self._record.on_waited(self._backend.waited_s)
+        await self._builder.served(attempt.reply.input_tokens or 0)
+
+    async def _with_retries(self, wanted: Wanted, take: Callable[[Attempt, Response], Awaitable[T]]) -> T:
+        backend, client = self._backend, self._client
+        while True:
+            try:
+                attempt = await backend.begin(self._builder.prompt, wanted, self._fits_output)
+                try:
+                    self._record.on_attempt(attempt)
+                    posting = backend.post(attempt)
+                    self._describe(attempt)
+                    async with posting as response:
+                        taken = await take(attempt, response)
+                except BaseException as failure:
+                    attempt.end(isinstance(failure, ApiError | ReplicaFailed))
+                    backend.end(attempt, failure)
+                    raise
+                attempt.end(has_failed=False)
+                backend.end(attempt, None)
+                return taken
+            except ContextOverflow as overflow:
+                # One call's limit for a long answer must not cut the history of every later call.
+                is_chat = self._request.dialect == "chat"
+                self._fits_output = overflow.counts_output and is_chat and not self._fits_output
+                if client.streaming or not (self._fits_output or await self._builder.cut_deeper()):
+                    raise
+            except (ApiError, ReplicaFailed) as failure:
+                if not await backend.recovers(failure, client.streaming):
+                    raise
+                # Another replica may have room for the answer.
+                self._fits_output &= isinstance(failure, ApiError)
+
+    def _describe(self, attempt: Attempt) -> None:
+        prompt, headers = attempt.prompt, self._client.response_headers
+        headers["x-warmline-replica"], headers["x-warmline-edits"] = attempt.replica, str(prompt.edits)
+        if shadow := self._builder.shadow:
+            headers["x-warmline-observed"] = str(shadow.edits)
+        if prompt.trip:
+            headers["x-warmline-guard"] = str(prompt.trip)
+        self._client.ignored |= self._backend.ignored
+        self._encoder.removed = _removed(prompt)
+
+    async def _relay(self, attempt: Attempt, response: Response) -> Attempt:
+        """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
+        reply, client, encode = attempt.reply, self._client, self._encoder.events
+        if not self._request.stream or response.status != 200:
+            whole = await read_whole(response, reply)
+            await self._on_first_token(attempt)
+            await self._send_whole(whole)
+            return attempt
+        unsent: list[Parsed] = []
+        while events := await response.events():
+            try:
+                for data in events:
+                    if data == DONE:
+                        break
+                    unsent.append((reply.add(data), data))
+                    if attempt.output_s is None and reply.has_output:
+                        await self._on_first_token(attempt)
+            except (ApiError, ReplicaFailed):
+                # What came before the failure is the client's, if it has seen the start.
+                if client.streaming and unsent:
+                    await client.send_events(encode(unsent, False))
+                raise
+            if data == DONE:
+                if not reply.has_output:
+                    raise ReplicaFailed("ended a stream that had no answer")
+                await response.finish()
+                await self._send_last(unsent)
+                return attempt
+            if reply.has_output:
+                await client.send_events(encode(unsent, False))
+                unsent.clear()
+        raise ReplicaFailed("closed a stream before its end")
+
+    async def _deliver_text(self) -> Attempt:
+        """The answer is read whole, because what has been streamed cannot be taken back."""
+        attempt, body = await self._with_retries("whole", _read)
+        answer = TextAnswer(body, self._request.tool_names)
+        await self._tell_miss(attempt)
+        # Not at first, since at Anthropic a new tool choice costs the cached history.
+        if not answer.is_whole and self._backend.can_force_text:
+            with suppress(ApiError):
+                attempt, body = await self._with_retries("text", _read)
+                answer = TextAnswer(body, self._request.tool_names, self._backend.opening)
+        self._record.on_answer(answer.messages())
+        if self._request.stream:
+            await self._send_last([(parse_chunk(data), data) for data in answer.chunks()])
+        else:
+            await self._send_whole((parse_chunk(body := answer.whole()), body))
+        return attempt
+
+    def _on_first_token(self, attempt: Attempt) -> Awaitable[None]:
+        self._backend.on_first_token()
+        attempt.output_s = time.monotonic()
+        return self._tell_miss(attempt)
+
+    async def _tell_miss(self, attempt: Attempt) -> None:
+        if miss := await self._record.on_first_token(attempt):
+            self._client.response_headers["x-warmline-miss"] = miss
+
+    async def _send_whole(self, reply: Parsed) -> None:
+        self._encoder.diagnostics = await self._record.diagnostics()
+        await self._client.send_json(200, await self._encoder.whole(reply))
+
+    async def _send_last(self, chunks: Sequence[Parsed]) -> None:
+        self._encoder.diagnostics = await self._record.diagnostics()
+        events = self._encoder.events(chunks, last=True)
+        try:
+            ending = await self._encoder.ending()
         except ApiError:
-            await self.client.send_events(events)
+            await self._client.send_events(events)
             raise
-        await self.client.send_events(events + ending, last=True)
+        await self._client.send_events(events + ending, last=True)
+
+    async def _explained(self, overflow: ContextOverflow) -> ContextOverflow:
+        translator, context_tokens = self._client.translator, self._model.offered_tokens
+        advice = overflow_advice(
+            await self._builder.would_fit_if_cut(),
+            translator.cut_request if translator else None,
+            self._request.truncation == "disabled",
+        )
+        explained = ContextOverflow(f"{overflow.message}\n{advice}", "messages")
+        if (tokens := self._builder.prompt.tokens) > context_tokens:
+            explained.sizes = f"{tokens} tokens > {context_tokens} maximum. "
+        return explained
 
 
-async def read_whole(response: Response, reply: Reply) -> Parsed:
-    body = await response.read()
-    if response.status != 200:
-        raise from_engine(response.status, error_in(body), reply.prompt_field)
-    if not (chunk := reply.add(body)).choices:
-        raise ReplicaFailed("sent a reply with no choices")
-    return chunk, body
+async def _read(attempt: Attempt, response: Response) -> tuple[Attempt, bytes]:
+    _, body = await read_whole(response, attempt.reply)
+    attempt.output_s = time.monotonic()
+    return attempt, body
 
 
-async def relay_stream(
-    response: Response, reply: Reply, output: Output, on_first_token: Callable[[], Awaitable[None]]
-) -> None:
-    """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
-    unsent: list[Parsed] = []
-    while events := await response.events():
-        try:
-            for data in events:
-                if data == DONE:
-                    if not reply.has_output:
-                        raise ReplicaFailed("ended a stream that had no answer")
-                    await response.finish()
-                    # Storing the response can fail, and these must not then be sent again.
-                    rest, unsent = unsent, []
-                    return await output.send_last(rest)
-                had_output = reply.has_output
-                unsent.append((reply.add(data), data))
-                if reply.has_output and not had_output:
-                    await on_first_token()
-        except (ApiError, ReplicaFailed):
-            # What came before the failure is the client's, if it has seen the start.
-            if output.client.streaming and unsent:
-                await output.send(unsent)
-            raise
-        if reply.has_output and unsent:
-            await output.send(unsent)
-            unsent.clear()
-    raise ReplicaFailed("closed a stream before its end")
+def _removed(prompt: Prompt) -> Removed | None:
+    if not prompt.edits.removes:
+        return None
+    edits, passed = prompt.edits, prompt.history[: prompt.window.start]
+    return Removed(
+        tokens=edits.tokens_removed,
+        capped_results=edits.capped,
+        cleared_results=edits.cleared,
+        dropped_messages=edits.dropped,
+        dropped_results=sum([message.role == "tool" for message in passed]),
+        shortened_messages=edits.shortened,
+    )

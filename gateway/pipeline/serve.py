@@ -1,30 +1,36 @@
-"""The request path: decode, identify, stabilise, cap, window, guard, place and relay, record."""
+"""The request path: decode, identify, shape, admit, relay, record."""
 
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import msgspec
 
+from gateway.cluster.admission import Admission
 from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.quotas import Quotas
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
 from gateway.ledger.entry import Entry
+from gateway.pipeline.admit import Admitter
+from gateway.pipeline.backends.backend import Backend
+from gateway.pipeline.backends.provider import ProviderBackend
+from gateway.pipeline.backends.replica import ReplicaBackend
 from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
-from gateway.pipeline.dispatch import Dispatcher
-from gateway.pipeline.record import Recorder
-from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
+from gateway.pipeline.decode import Decoder
+from gateway.pipeline.identify import HistoryReader
+from gateway.pipeline.record import CallRecord, Recorder
+from gateway.pipeline.relay import Relay
+from gateway.pipeline.shape import PromptBuilders
 from gateway.prompt.tokens import ESTIMATE
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
-from gateway.protocol.request import Dialect, Request, decode_request
-from gateway.tenants.catalog import model_named, needs_salt
-from gateway.tenants.isolation import isolate
+from gateway.protocol.request import Dialect
+from gateway.state.conversations import Identity
 from gateway.tenants.limits import charged_tokens
+from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet
-from gateway.upstream.model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -32,27 +38,47 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Pipeline:
     settings: Settings
-    secret: bytes
     fleet: Fleet
-    limiter: Quotas
-    prompt_reader: PromptReader
+    quotas: Quotas
+    decoder: Decoder
+    histories: HistoryReader
     conversations: SharedIndex
-    dispatcher: Dispatcher
+    builders: PromptBuilders
+    admission: Admission
+    upstream: Upstream
     recorder: Recorder
 
     async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
-        entry = Entry(client.request_id, tenant=caller.tenant)
-        started_s, call, slot = time.monotonic(), None, 0
+        settings, tenant, translator = self.settings, caller.tenant, client.translator
+        entry, started_s = Entry(client.request_id, tenant=tenant), time.monotonic()
+        slot, identity, record = 0, None, None
         try:
-            slot = await self.limiter.admit(caller.tenant)
-            body = await client.read_body(self.settings.max_body_bytes)
-            async with client.watched():
-                request = await self._decode(dialect, body, client)
-                call = await self._identify(request, client, caller, entry, started_s)
-                await call.builder.shape(call.identity.previous)
-                new_tokens = call.builder.prompt.tokens - call.identity.call_node.prompt_tokens
-                await self.limiter.reserve(slot, max(0, new_tokens))
-                await self.dispatcher.deliver(call)
+            slot = await self.quotas.admit(tenant)
+            body = await client.read_body(settings.max_body_bytes)
+            with client:
+                # Decode.
+                as_sent = await self.decoder.decode(dialect, body, client.request_headers, translator)
+                request = self.decoder.scoped(as_sent, caller, translator)
+                entry.model, model = request.model, self.fleet.models[request.model]
+                entry.policy = settings.policy_for(tenant, as_sent.model, request.policy)
+                policy = settings.policies[entry.policy]
+                batch = request.batch or settings.tenant(tenant).batch
+                call = Call(tenant, as_sent, request, model, entry.policy, batch, entry.at_s, started_s)
+                # Identify.
+                history = await self.histories.read(tenant, request, model, policy)
+                identity = await self.conversations.identify(
+                    history.prefix_keys, request.session, history.texts
+                )
+                _describe(client, call, identity)
+                # Shape.
+                builder = self.builders.for_call(call, history, policy)
+                record = CallRecord(self.recorder, entry, call, identity, builder, client.response_id)
+                await builder.shape(identity.previous)
+                # Admit and relay, again for each attempt.
+                new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
+                await self.quotas.reserve(slot, max(0, new_tokens))
+                backend = self._backend(call, identity, history.prefix_keys.seed, client)
+                await Relay(call, builder, backend, client, record).deliver()
             entry.outcome = "ok"
         except ClientLeft:
             pass
@@ -65,73 +91,55 @@ class Pipeline:
             entry.outcome = error.code or str(error.status)
             await client.send_error(error)
         finally:
+            # Record.
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
-            rows = self.recorder.record(entry, call)
-            if call:
-                self.conversations.close(call.identity.call_node)
+            rows = self.recorder.record(entry, record, client.streaming)
+            if identity:
+                self.conversations.close(identity.call_node)
             if slot:
-                self.limiter.close(slot, sum(map(charged_tokens, rows)))
+                self.quotas.close(slot, sum(map(charged_tokens, rows)))
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
-        slot = 0
+        slot, settings, tenant = 0, self.settings, caller.tenant
         try:
-            slot = await self.limiter.admit(caller.tenant)
-            as_sent = await self._decode("chat", await client.read_body(self.settings.max_body_bytes), client)
-            policy = self.settings.policies[self.settings.policy_for(caller.tenant, as_sent.model, None)]
-            builder = await self.prompt_reader.read(caller.tenant, *self._aim(as_sent, caller), policy)
-            assert isinstance(builder, ChatPromptBuilder) and client.translator
-            tokens = await asyncio.to_thread(lambda: builder.transcript.tokens)
+            slot = await self.quotas.admit(tenant)
+            body = await client.read_body(settings.max_body_bytes)
+            as_sent = await self.decoder.decode("chat", body, client.request_headers, client.translator)
+            policy = settings.policies[settings.policy_for(tenant, as_sent.model, None)]
+            request = self.decoder.scoped(as_sent, caller)
+            history = await self.histories.read(tenant, request, self.fleet.models[request.model], policy)
+            transcript = history.transcript
+            assert transcript and client.translator
+            tokens = await asyncio.to_thread(lambda: transcript.tokens)
             await client.send_json(200, msgspec.json.encode(client.translator.count(tokens)))
         except ClientLeft:
             pass
         except Exception as fault:
             await client.send_error(_as_api_error(fault))
         finally:
-            self.limiter.close(slot, 0)
+            self.quotas.close(slot, 0)
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
-        self.recorder.record(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)), None)
+        self.recorder.write(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)))
         await client.send_error(error)
 
-    async def _decode(self, dialect: Dialect, body: bytes, client: Client) -> Request:
-        chat = await client.translator.chat_body(body) if client.translator else body
-        request = decode_request(dialect, chat, client.request_headers, self.settings.allow_fields)
-        if not client.translator:
-            return request
-        return replace(request, translated=True, kept_tools=client.translator.kept_tools)
+    def _backend(self, call: Call, identity: Identity, seed: bytes, client: Client) -> Backend:
+        if hosted := self.fleet.hosted.get(call.request.model):
+            return ProviderBackend(self.upstream.providers, hosted, call, identity.call_node, seed)
+        give_way = self.recorder.warmer.give_way
+        admitter = Admitter(self.admission, call, identity, seed, client.keep_alive, give_way)
+        return ReplicaBackend(self.fleet, self.upstream, admitter, call)
 
-    def _aim(self, as_sent: Request, caller: Caller) -> tuple[Request, ServedModel]:
-        """The request as its tenant may send it, and the model that it is for."""
-        request = isolate(as_sent, self.secret, caller)
-        request = request.aimed_at(model_named(as_sent.model, self.settings, self.fleet, caller))
-        if needs_salt(self.settings, caller):
-            request = replace(request, salted=True)
-        return request, self.fleet.models[request.model]
 
-    async def _identify(
-        self, as_sent: Request, client: Client, caller: Caller, entry: Entry, started_s: float
-    ) -> Call:
-        (request, model), tenant = self._aim(as_sent, caller), caller.tenant
-        if client.translator:
-            hosted = self.fleet.hosted.get(request.model)
-            provider = hosted.hosting.provider if hosted else None
-            fields = client.translator.fitted(
-                request.fields, model.offered_tokens, model.capabilities, provider
-            )
-            request = replace(request, fields=fields)
-        entry.model = request.model
-        entry.policy = self.settings.policy_for(tenant, as_sent.model, request.policy)
-        builder = await self.prompt_reader.read(tenant, request, model, self.settings.policies[entry.policy])
-        identity = await self.conversations.identify(builder.prefix_keys, request.session, builder.texts)
-        client.response_headers["x-warmline-conversation"] = request.name or identity.call_node.conversation
-        client.response_headers["x-warmline-policy"] = entry.policy
-        if request.tools and not model.capabilities.shows_tools:
-            client.response_headers["x-warmline-ignored"] = "tools"
-        if model.counter.tokenizer is ESTIMATE:
-            client.response_headers["x-warmline-token-counts"] = "estimate"
-        batch = request.batch or self.settings.tenant(tenant).batch
-        return Call(tenant, as_sent, request, client, entry, started_s, model, builder, identity, batch)
+def _describe(client: Client, call: Call, identity: Identity) -> None:
+    headers = client.response_headers
+    headers["x-warmline-conversation"] = call.request.name or identity.call_node.conversation
+    headers["x-warmline-policy"] = call.policy_name
+    if call.request.tools and not call.model.capabilities.shows_tools:
+        client.ignored.add("tools")
+    if call.model.counter.tokenizer is ESTIMATE:
+        headers["x-warmline-token-counts"] = "estimate"
 
 
 def _as_api_error(fault: Exception) -> ApiError:

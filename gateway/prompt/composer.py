@@ -72,28 +72,29 @@ class Composer:
         messages, history = shaped.messages, transcript.history
         head_messages = len(transcript.head.raw_messages)
         note_lines = [*stable.note_lines, *([trip.note_line] if trip and trip.enforced else [])]
-        edits = stable.edits.plus(shaped.edits)._replace(guarded=len(note_lines) - len(stable.note_lines))
+        guarded, escaped_count, inlined = len(note_lines) - len(stable.note_lines), 0, 0
 
         # From the first call of a policy that may write a note, or the first one would rewrite the history.
         if (note_lines or policy.guards == "enforce") and any(message.has_fence for message in history):
             spend(sum(map(len, messages)))
             escaped = [escape_fence(raw) for raw in messages[head_messages:]]
-            edits = edits._replace(escaped=sum(map(Raw.__ne__, escaped, messages[head_messages:])))
+            escaped_count = sum(map(Raw.__ne__, escaped, messages[head_messages:]))
             messages = [*messages[:head_messages], *escaped]
         if policy.stabilise or "later_system" in self.refused:
             messages, inlined = place_instructions(messages, shaped.roles, self.template)
-            edits = edits._replace(inlined=inlined)
         note_tokens = passing_tokens = 0
         if note_lines:
             spend(len(note := closing_note(note_lines)))
             messages, note_tokens = _noted(messages, note), self.counter.text(note)
             passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
         messages, fitted = fitted_messages(messages, self.refused)
-        edits = edits._replace(fitted=fitted)
+        edits = stable.edits.plus(
+            shaped.edits, Edits(inlined=inlined, escaped=escaped_count, guarded=guarded, fitted=fitted)
+        )
         return Prompt(
             tokens=shaped.tokens + note_tokens,
             fingerprint=_fingerprint(stable, policy, shaped, passing_tokens, any(edits)),
-            messages=messages if any(edits._replace(tools_reordered=0)) else None,
+            messages=messages if edits.changes_messages else None,
             tools=transcript.head.raw_tools if edits.tools_reordered else None,
             edits=edits,
             trip=trip,

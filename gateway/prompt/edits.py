@@ -32,8 +32,12 @@ class Edits(NamedTuple):
     def removes(self) -> bool:
         return bool(self.capped or self.cleared or self.dropped or self.shortened)
 
-    def plus(self, other: "Edits") -> "Edits":
-        return Edits(*map(sum, zip(self, other, strict=True)))
+    def plus(self, *others: "Edits") -> "Edits":
+        return Edits(*map(sum, zip(self, *others, strict=True))) if any(map(any, others)) else self
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._asdict().items() if value) or "none"
+        return ", ".join(f"{name}={n}" for name, n in self._asdict().items() if n) if any(self) else "none"
+
+    @property
+    def changes_messages(self) -> bool:
+        return any(self) and any(self._replace(tools_reordered=0))

@@ -50,7 +50,7 @@ _CLOSE, _DELETE = visits.update().where(_NAMED).values(open=False), visits.delet
 
 # Longer than any engine keeps a cache that is in use.
 _KEEP_S = 24 * 3600
-_BATCH_GAP_S = 0.05
+_BATCH_GAP_S = 0.2
 _RETRY_S = 1.0
 _MAX_WAITING = 2000
 _MAX_FOUND = 64

@@ -3,7 +3,8 @@
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection, Dialect, Engine, Table, func, select
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
     from sqlalchemy.dialects import postgresql, sqlite
 
 T = TypeVar("T")
+
+_ROWS_A_STATEMENT = 50
 
 
 def is_sqlite(database: Engine | Connection) -> bool:
@@ -38,17 +41,25 @@ def put(
     A row whose key is there replaces it, except that the columns in `adding` are summed, and those in
     `keeping` stay. The rows go straight to the driver, which takes a third of the time.
     """
-    if values := list(map(tuple, rows)):
-        connection.exec_driver_sql(_upsert(connection.dialect, table, tuple(adding), tuple(keeping)), values)
+    values = list(map(tuple, rows))
+    upsert = partial(_upsert, connection.dialect, table, tuple(adding), tuple(keeping))
+    if is_sqlite(connection):
+        # Its driver gives up the interpreter's lock for each execution, and must then wait to get it back.
+        for chunk in chunks(values, _ROWS_A_STATEMENT):
+            connection.exec_driver_sql(upsert(len(chunk)), tuple(chain.from_iterable(chunk)))
+    elif values:
+        connection.exec_driver_sql(upsert(1), values)
 
 
-@lru_cache(256)
-def _upsert(dialect: Dialect, table: Table, adding: tuple[str, ...], keeping: tuple[str, ...]) -> str:
+@lru_cache(1024)
+def _upsert(
+    dialect: Dialect, table: Table, adding: tuple[str, ...], keeping: tuple[str, ...], rows: int
+) -> str:
     quote = dialect.identifier_preparer.quote
     columns = [column for column in table.columns if column is not table.autoincrement_column]
     names = [quote(column.name) for column in columns]
-    marks = ["?" if dialect.name == "sqlite" else "%s"] * len(names)
-    statement = f"insert into {table.name} ({', '.join(names)}) values ({', '.join(marks)})"
+    marks = ", ".join(["?" if dialect.name == "sqlite" else "%s"] * len(names))
+    statement = f"insert into {table.name} ({', '.join(names)}) values {', '.join([f'({marks})'] * rows)}"
     if table.autoincrement_column is not None:
         return statement
     changes = (

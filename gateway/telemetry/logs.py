@@ -7,12 +7,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from dataclasses import fields
 from datetime import UTC, datetime
-from operator import attrgetter
 from typing import Any, Literal
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
+from msgspec.structs import asdict
 
 from gateway.ledger.entry import Entry
 from gateway.protocol.names import printable
@@ -20,8 +19,6 @@ from gateway.telemetry.context import current_request
 
 _calls = logging.getLogger("gateway.calls")
 
-_ENTRY_FIELDS = [field.name for field in fields(Entry)]
-_entry_values = attrgetter(*_ENTRY_FIELDS)
 _encode_line = json.JSONEncoder(separators=(",", ":"), default=str, check_circular=False).encode
 _PLAIN_VALUE = re.compile(r"[\w./:@\[\]+-]+", re.ASCII)
 # What any other error says can quote the data that caused it, as a KeyError does.
@@ -31,8 +28,7 @@ _SAFE_TO_QUOTE = (OSError, ImportError, AttributeError, NameError)
 def log_call(entry: Entry, trace_id: str | None) -> None:
     if not _calls.isEnabledFor(logging.INFO):
         return
-    pairs = zip(_ENTRY_FIELDS, _entry_values(entry), strict=True)
-    values = {name: value for name, value in pairs if value is not None}
+    values = {name: value for name, value in asdict(entry).items() if value is not None}
     extra = {"fields": (values | {"trace_id": trace_id}) if trace_id else values}
     # `info` would first search the stack for its caller.
     _calls.handle(_calls.makeRecord(_calls.name, logging.INFO, "", 0, "call", (), None, extra=extra))

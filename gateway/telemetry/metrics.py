@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
+from operator import attrgetter
 
 from prometheus_client import (
     CollectorRegistry,
@@ -58,6 +59,11 @@ _OUTCOMES = {
     **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),
     **dict.fromkeys(("400", "413", "415", "request_timeout", "invalid_http"), "bad_request"),
 }
+# By the label `kind`, the entry's field.
+_TOKEN_KINDS = ("input", "cached", "ram", "disk", "cache_write", "output", "distinct", "capped", "cut")
+_TOKENS = {kind: f"{kind}_tokens" for kind in _TOKEN_KINDS}
+_SECONDS = {"spent": "prefill_s", "saved": "saved_s", "lost": "lost_s", "reload": "reload_s"}
+_amounts = attrgetter(*_TOKENS.values(), *_SECONDS.values())
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
@@ -120,8 +126,10 @@ class Metrics:
             return Histogram(f"warmline_{name}", meaning, ["model"], buckets=_BUCKETS_S, registry=registry)
 
         self._calls = counter("calls", "Finished calls.", "model", "kind", "outcome")
-        self._tokens = counter("tokens", "Tokens. Input includes cached.", "model", "kind")
-        self._prefill = counter("prefill_seconds", "Modelled prefill time.", "model", "kind")
+        tokens = counter("tokens", "Tokens. Input includes cached.", "model", "kind")
+        prefill = counter("prefill_seconds", "Modelled prefill time.", "model", "kind")
+        kinds = [*((tokens, kind) for kind in _TOKENS), *((prefill, kind) for kind in _SECONDS)]
+        self._amount_series = cache(lambda *who: [each.labels(*who, kind) for each, kind in kinds])
         self._misses = counter("misses", "Calls that reused less than they could.", "model", "cause")
         self._lost = counter("lost_tokens", "Tokens prefilled again after a miss.", "model", "cause")
         self._shortened = counter(
@@ -146,24 +154,11 @@ class Metrics:
         self._series(self._calls, *who, entry.kind, _OUTCOMES.get(entry.outcome, _OTHER)).inc()
         if entry.outcome in _REFUSALS:
             self.count_refusal(entry.tenant, entry.outcome)
-        for counter, kind, amount in (
-            (self._tokens, "input", entry.input_tokens),
-            (self._tokens, "cached", entry.cached_tokens),
-            (self._tokens, "ram", entry.ram_tokens),
-            (self._tokens, "disk", entry.disk_tokens),
-            (self._tokens, "cache_write", entry.cache_write_tokens),
-            (self._tokens, "output", entry.output_tokens),
-            (self._tokens, "distinct", entry.distinct_tokens),
-            (self._tokens, "capped", entry.capped_tokens),
-            (self._tokens, "cut", entry.cut_tokens),
-            (self._prefill, "spent", entry.prefill_s),
-            (self._prefill, "saved", entry.saved_s),
-            (self._prefill, "lost", entry.lost_s),
-            (self._prefill, "reload", entry.reload_s),
-        ):
-            # A call that reached an engine makes every series, so that a ratio of two is never missing.
-            if amount > 0 or entry.input_tokens:
-                self._series(counter, *who, kind).inc(max(0, amount))
+        amounts = _amounts(entry)
+        # Every series is made at once, so that a ratio of two is never missing.
+        for series, amount in zip(self._amount_series(*who), amounts, strict=True) if any(amounts) else ():
+            if amount > 0:
+                series.inc(amount)
         if entry.cause in CAUSES:
             self._series(self._misses, *who, entry.cause).inc()
             self._series(self._lost, *who, entry.cause).inc(max(0, entry.lost_tokens))

@@ -20,10 +20,15 @@ class Attempt:
     other_calls: int = 0
     started_s: float = field(default_factory=time.monotonic)
     output_s: float | None = None
-    ended_s: float | None = None
+    ended_s: float = 0.0
     # False once it is known that the engine did no work on it.
     accepted: bool = True
     # How much of the prompt a provider now holds in its cache, where that is known.
     held_tokens: int | None = None
     # Where a replica with KV tiers is thought to have the prompt.
     reach: Reach = NO_REACH
+
+    def end(self, has_failed: bool) -> None:
+        self.ended_s = time.monotonic()
+        if has_failed:
+            self.accepted = self.reply.has_output or self.reply.input_tokens is not None

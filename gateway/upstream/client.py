@@ -2,23 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
-from typing import Protocol
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from typing import Protocol, Self
 
 import aiohttp
+from aiohttp import ClientResponse
 
-from gateway.protocol.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnreachable
+from gateway.protocol.chunk import Parsed, error_in
+from gateway.protocol.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnreachable, from_engine
+from gateway.protocol.reply import Reply
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.providers.wire import Providers
-from gateway.upstream.replicas.hang_detector import Flight, HangDetector
+from gateway.upstream.replicas.hang_detector import Flight
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.watchdog import BUSY_STATUSES
 
 # vLLM closes a connection after five idle seconds; a call must not race that.
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
+_BROKE = "broke the connection"
 
 
 class Response(Protocol):
@@ -35,42 +40,57 @@ class Response(Protocol):
         """Read a stream to its end, so that the connection can be used again."""
 
 
+async def read_whole(response: Response, reply: Reply) -> Parsed:
+    body = await response.read()
+    if response.status != 200:
+        raise from_engine(response.status, error_in(body), reply.prompt_field)
+    if not (chunk := reply.add(body)).choices:
+        raise ReplicaFailed("sent a reply with no choices")
+    return chunk, body
+
+
 class _ReplicaResponse:
     """A wait on it raises `ReplicaFailed` if the watchdog gives the call up."""
 
-    def __init__(self, attempt: Attempt, hang_detector: HangDetector) -> None:
+    def __init__(
+        self, attempt: Attempt, replica: Replica, post: Callable[[], Awaitable[ClientResponse]]
+    ) -> None:
         self.status = 0
-        self.flight = Flight(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
-        self._reply, self._hang_detector, self._parser = attempt.reply, hang_detector, EventParser()
+        self._attempt, self._replica, self._post, self._parser = attempt, replica, post, EventParser()
+        self._flight = Flight(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
         self._deadline, self._cause = asyncio.timeout(None), ""
-        self._http: aiohttp.ClientResponse
+        self._http: ClientResponse
 
-    async def open(
-        self, session: aiohttp.ClientSession, url: str, body: bytes, headers: Mapping[str, str]
-    ) -> aiohttp.ClientResponse:
+    async def __aenter__(self) -> Self:
+        self._replica.hang_detector.flights.add(self._flight)
         try:
             async with self._deadline:
-                self._http = await session.post(url, data=body, headers=headers, allow_redirects=False)
-        except TimeoutError:
-            if self._deadline.expired():
-                raise ReplicaFailed(self._cause) from None
+                self._http = await self._post()
+        except BaseException as error:
+            if isinstance(error, TimeoutError) and self._deadline.expired():
+                self._end(ReplicaFailed(self._cause))
+            self._end(error)
             raise
         self.status = self._http.status
-        return self._http
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self._http.release()
+        self._end(error)
 
     async def read(self) -> bytes:
         body = await self._http.read()
-        self.flight.held = True
+        self._flight.held = True
         return body
 
     async def events(self) -> list[bytes]:
         # Neither a keep-alive comment nor an opening chunk shows that the model is running.
-        if self._reply.has_output:
-            self._hang_detector.heard(self.flight, time.monotonic())
-        self.flight.held = False
+        if self._attempt.reply.has_output:
+            self._replica.hang_detector.heard(self._flight, time.monotonic())
+        self._flight.held = False
         while chunk := await self._http.content.readany():
             if events := self._parser.feed(chunk):
-                self.flight.held = True
+                self._flight.held = True
                 return events
         return []
 
@@ -80,11 +100,30 @@ class _ReplicaResponse:
                 await self._http.content.read()
 
     def _abort(self, cause: str) -> None:
-        self.flight.held, self._cause = True, cause
+        self._flight.held, self._cause = True, cause
         if self.status:
             self._http.content.set_exception(ReplicaFailed(cause))
         elif not self._deadline.expired():
             self._deadline.reschedule(0)
+
+    def _end(self, error: BaseException | None) -> None:
+        """Tell the replica how the call went, and raise a failure in the gateway's terms."""
+        replica, flight = self._replica, self._flight
+        try:
+            if error is None:
+                _note_success(replica, self._attempt, flight)
+            elif isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+                replica.mark_down("it cannot be reached")
+                raise ReplicaUnreachable("could not be reached") from error
+            elif isinstance(error, ReplicaFailed) and _declined(replica, self.status):
+                raise ReplicaDeclined(str(error)) from None
+            elif isinstance(error, aiohttp.ClientError | ReplicaFailed):
+                replica.outlier_detector.failed()
+                raise ReplicaFailed(str(error) if isinstance(error, ReplicaFailed) else _BROKE) from None
+        finally:
+            replica.hang_detector.flights.discard(flight)
+            # The two would stay in a cycle, with the request's body, until the collector came.
+            del self._flight
 
 
 class Upstream:
@@ -98,31 +137,13 @@ class Upstream:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    @asynccontextmanager
-    async def post(self, attempt: Attempt, path: str, body: bytes) -> AsyncIterator[Response]:
+    def post(self, attempt: Attempt, path: str, body: bytes) -> AbstractAsyncContextManager[Response]:
         """Leaving the block early closes the connection, and the engine then aborts the call."""
         replica = self._replicas[attempt.replica]
-        response = _ReplicaResponse(attempt, replica.hang_detector)
-        replica.hang_detector.flights.add(response.flight)
         replica.last_model, replica.last_path = attempt.prompt.fingerprint.model, path
-        try:
-            async with await response.open(self._session, replica.server_url + path, body, replica.headers):
-                yield response
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            replica.mark_down("it cannot be reached")
-            raise ReplicaUnreachable("could not be reached") from error
-        except aiohttp.ClientError as error:
-            replica.outlier_detector.failed()
-            raise ReplicaFailed("broke the connection") from error
-        except ReplicaFailed as failure:
-            if _declined(replica, response.status):
-                raise ReplicaDeclined(str(failure)) from None
-            replica.outlier_detector.failed()
-            raise
-        else:
-            _note_success(replica, attempt, response.flight)
-        finally:
-            replica.hang_detector.flights.discard(response.flight)
+        url, headers = replica.server_url + path, replica.headers
+        post = partial(self._session.post, url, data=body, headers=headers, allow_redirects=False)
+        return _ReplicaResponse(attempt, replica, post)
 
     async def close(self) -> None:
         await self._session.close()

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import fastokens
 import tiktoken
 import tokenizers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -88,21 +89,27 @@ def _own(source: str) -> Tokenizer:
         # The local copy first: a host with no route to the hub must not wait for it.
         cached = try_to_load_from_cache(source, _FILE)
         path = cached if isinstance(cached, str) else hf_hub_download(source, _FILE)
-    counter = _counter_of_0_x if tokenizers.__version__.startswith("0.") else _counter
-    return Tokenizer(source, counter(tokenizers.Tokenizer.from_file(path)))
+    return Tokenizer(source, (_counter_beside_an_engine if tokenizers.__version__ < "1" else _counter)(path))
 
 
-def _counter(tokenizer: Any) -> Callable[[str], int]:
+def _counter(path: str) -> Callable[[str], int]:
+    tokenizer: Any = tokenizers.Tokenizer.from_file(path)
     encode = partial(tokenizer.compile().encode, add_special_tokens=False, padding=None, truncation=None)
     return lambda text: len(encode(text))
 
 
-def _counter_of_0_x(tokenizer: Any) -> Callable[[str], int]:
-    """For a gateway that shares its environment with an engine."""
+def _counter_beside_an_engine(path: str) -> Callable[[str], int]:
+    """Engines keep `tokenizers` at 0.x, which is 4 to 50 times slower than fastokens. That takes only BPE."""
+    try:
+        tokenizer: Any = fastokens.Tokenizer.from_file(path)
+        encode = tokenizer.encode
+    except ValueError:
+        tokenizer = tokenizers.Tokenizer.from_file(path)
+        # The batch call releases the GIL.
+        encode = lambda text, **options: tokenizer.encode_batch_fast([text], **options)[0]  # noqa: E731
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # The batch call releases the GIL.
-    return lambda text: len(tokenizer.encode_batch_fast([text], add_special_tokens=False)[0])
+    return lambda text: len(encode(text, add_special_tokens=False))
 
 
 def _tiktoken(source: str) -> Tokenizer:

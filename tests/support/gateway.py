@@ -82,7 +82,7 @@ class RunningGateway:
         return wait_until(lambda: [row for row in rows() if row.outcome != "retried"])[0]
 
     def has_no_background_work(self):
-        return self.app.background.is_done
+        return not self.app.background.running
 
     def loads(self):
         return self.http.get("/admin/fleet").json()

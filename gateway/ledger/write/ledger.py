@@ -5,7 +5,6 @@ one moves the spill folder to the database, and one deletes what has expired.
 """
 
 import asyncio
-import dataclasses
 import logging
 import threading
 import time
@@ -15,6 +14,7 @@ from contextlib import asynccontextmanager
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import asdict
 
 from gateway.config.settings import Settings
 from gateway.ledger.clean import clean_entry
@@ -243,5 +243,5 @@ def _encode(entries: list[Entry], exchanges: list[Exchange]) -> bytes:
     try:
         return msgspec.msgpack.encode(Batch(entries, exchanges))
     except (ValueError, OverflowError, TypeError):
-        # Cleaning is otherwise left to the loader: it is far slower than encoding, and this must keep up.
-        return msgspec.msgpack.encode(Batch([clean_entry(dataclasses.asdict(e)) for e in entries], exchanges))
+        # Cleaning is otherwise left to the loader: it is slower than encoding, and this must keep up.
+        return msgspec.msgpack.encode(Batch([clean_entry(asdict(e)) for e in entries], exchanges))

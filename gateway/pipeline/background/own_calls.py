@@ -8,18 +8,15 @@ from typing import Literal
 
 from gateway.ledger.entry import Entry
 from gateway.misses.counts import Counts, counts_of
-from gateway.pipeline.call import Call
 from gateway.pipeline.meter import Meter
-from gateway.pipeline.relay import read_whole
 from gateway.prompt.tokens import TokenCounter
 from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.request import PATHS
 from gateway.upstream.attempt import Attempt
-from gateway.upstream.client import Upstream
+from gateway.upstream.client import Upstream, read_whole
 
 
-def own_entry(kind: Literal["summary", "warm"], model: str, call: Call) -> Entry:
-    of = call.entry
+def own_entry(kind: Literal["summary", "warm"], model: str, of: Entry) -> Entry:
     return Entry(
         of.request_id,
         # Next after its call, so that it is forgotten with that call however late it is made.

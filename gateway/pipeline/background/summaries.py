@@ -14,8 +14,8 @@ from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import MaySummarise, Permission
 from gateway.cluster.server import SUMMARY_RETRY_S
+from gateway.ledger.entry import Entry
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
-from gateway.pipeline.call import Call
 from gateway.pipeline.shape import ChatPromptBuilder
 from gateway.prompt.composer import Prompt
 from gateway.prompt.fingerprint import PromptFingerprint
@@ -51,7 +51,7 @@ class SummaryWriter:
     _writing: dict[bytes, asyncio.Task[None]] = field(default_factory=dict)
     _tried: TTLCache[bytes | str, bool] = field(default_factory=lambda: TTLCache(10_000, SUMMARY_RETRY_S))
 
-    def after(self, call: Call, builder: ChatPromptBuilder) -> asyncio.Task[None] | None:
+    def after(self, entry: Entry, builder: ChatPromptBuilder) -> asyncio.Task[None] | None:
         """The work on the next cut's summary, if there is any."""
         writer, covered = builder.policy.summary_model, max(builder.prompt.fingerprint.drafts, default=0)
         if not writer or covered <= builder.prompt.window.start or covered in builder.written.texts:
@@ -59,22 +59,19 @@ class SummaryWriter:
         key = summary_key(builder.transcript, builder.policy, covered)
         if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
             self._tried[key] = True
-            self._writing[key] = task = self._tasks.start(self._write(call, builder, writer, key))
+            self._writing[key] = task = self._tasks.start(self._write(entry, builder, writer, key))
             task.add_done_callback(lambda _: self._writing.pop(key))
         return self._writing.get(key)
 
-    def _replicas(self, call: Call, writer: str) -> list[str]:
-        if replicas := self._fleet.replicas_for(writer, call.request.salted):
+    def _replicas(self, writer: str, salted: bool) -> list[str]:
+        if replicas := self._fleet.replicas_for(writer, salted):
             return replicas
         raise unavailable(f"No replica of `{writer}` is up.")
 
-    async def _write(self, call: Call, builder: ChatPromptBuilder, writer: str, key: bytes) -> None:
-        writer = self._fleet.names().get(writer, writer)
-        model, replicas = (
-            self._fleet.models.get(writer),
-            self._fleet.replicas_for(writer, call.request.salted),
-        )
-        if model is None or not replicas:
+    async def _write(self, of: Entry, builder: ChatPromptBuilder, writer: str, key: bytes) -> None:
+        call, writer = builder.call, self._fleet.names().get(writer, writer)
+        model, salted = self._fleet.models.get(writer), call.request.salted
+        if model is None or not self._fleet.replicas_for(writer, salted):
             if writer not in self._tried:
                 log.warning("summaries stay extractive: no replica serves the summary_model %s", writer)
                 self._tried[writer] = True
@@ -86,7 +83,7 @@ class SummaryWriter:
             log.warning("a summary stays extractive: there is no room for the text of %s", call.tenant)
             return
         fingerprint, count = builder.prompt.fingerprint, model.counter.text
-        room_tokens = builder.model.shaper.limits(builder.stable.transcript, builder.policy).summary_tokens
+        room_tokens = call.model.shaper.limits(builder.stable.transcript, builder.policy).summary_tokens
         max_tokens = min(MAX_SUMMARY_TOKENS, room_tokens - FRAME_TOKENS)
         base = max(
             (covered for covered in builder.written.texts if covered < fingerprint.drafts[-1]), default=0
@@ -104,7 +101,7 @@ class SummaryWriter:
 
         scheduling = SchedulingRequest("", prompt.tokens, tenant=call.tenant, batch=True)
         try:
-            lease = await self._admission.enter(scheduling, partial(self._replicas, call, writer))
+            lease = await self._admission.enter(scheduling, partial(self._replicas, writer, salted))
         except ApiError:
             return
         if self._fleet.replicas[lease.replica].is_vllm:
@@ -113,7 +110,7 @@ class SummaryWriter:
             if salt := call.request.parameters.get("cache_salt"):
                 body["cache_salt"] = salt
         attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.other_calls)
-        entry, is_whole = own_entry("summary", writer, call), False
+        entry, is_whole = own_entry("summary", writer, of), False
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TIMEOUT_S):
@@ -125,5 +122,5 @@ class SummaryWriter:
                 parse_message(attempt.reply.messages()[0]).text,
                 attempt.reply.finish_reason == "length",
             )
-            if text := usable_summary(answer, was_cut_off, max_tokens, builder.model.counter.text):
-                await self._repairs.keep_summary(call.tenant, key, text, call.entry.at_s)
+            if text := usable_summary(answer, was_cut_off, max_tokens, call.model.counter.text):
+                await self._repairs.keep_summary(call.tenant, key, text, call.at_s)

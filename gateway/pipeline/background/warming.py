@@ -4,14 +4,18 @@ import asyncio
 import time
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import GiveWay, MayWarm, Permission
+from gateway.conversation.tree import CallNode
+from gateway.ledger.entry import Entry
+from gateway.misses.trace import Trace
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
-from gateway.pipeline.call import Call
-from gateway.pipeline.shape import ChatPromptBuilder, PromptReader
+from gateway.pipeline.identify import HistoryReader
+from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilders
 from gateway.prompt.window.foresight import least_growth, least_next_messages
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
@@ -31,11 +35,21 @@ _MAX_WAITING_BYTES = 32 * 2**20
 _RENDERED = ("model", "tools", "tool_choice")
 
 
+class Answered(NamedTuple):
+    """A call that has just ended well."""
+
+    entry: Entry
+    call_node: CallNode
+    trace: Trace
+    reply: bytes
+
+
 @dataclass(frozen=True, slots=True)
 class Warmer:
     _fleet: Fleet
     _cluster: ClusterClient
-    _prompt_reader: PromptReader
+    _histories: HistoryReader
+    _builders: PromptBuilders
     _conversations: ConversationIndex
     _own: OwnCalls
     _tasks: TaskSet
@@ -44,36 +58,36 @@ class Warmer:
     _prefilling: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._cluster.on(GiveWay, lambda _, told: self._stop(told.replica))
+        self._cluster.on(GiveWay, lambda _, told: self.give_way(told.replica))
 
-    def after(self, call: Call, builder: ChatPromptBuilder, summary: asyncio.Task[None] | None) -> None:
-        replies, window, node_id = call.replies(), builder.prompt.window, call.identity.call_node.id
-        if not builder.policy.warm_cuts or len(replies) != 1:
+    def after(
+        self, answered: Answered, builder: ChatPromptBuilder, summary: asyncio.Task[None] | None
+    ) -> None:
+        reply, size_bytes, node_id = answered.reply, builder.call.request.size_bytes, answered.call_node.id
+        # No reply has more tokens than bytes, so most need not be counted.
+        if not (
+            builder.policy.warm_cuts and builder.prompt.window.is_cut_after(least_growth(reply, len(reply)))
+        ):
             return
         # Another server does not tell when it is idle, and may charge for the call.
-        if not self._fleet.replicas[call.attempts[-1].replica].is_vllm:
+        if not self._fleet.replicas[answered.trace.cache.replica].is_vllm:
             return
-        # No reply has more tokens than bytes, so most need not be counted.
-        if not window.is_cut_after(least_growth(replies[0], len(replies[0]))):
-            return
-        if sum(size for _, size in self._waiting.values()) + call.request.size_bytes <= _MAX_WAITING_BYTES:
-            task = self._tasks.start(self._warm(call, builder, replies[0], summary))
-            self._waiting[node_id] = task, call.request.size_bytes
+        if sum(size for _, size in self._waiting.values()) + size_bytes <= _MAX_WAITING_BYTES:
+            task = self._tasks.start(self._warm(answered, builder, summary))
+            self._waiting[node_id] = task, size_bytes
             task.add_done_callback(lambda _: self._waiting.pop(node_id))
 
-    def give_way(self, call: Call, replica: str) -> None:
-        """A client's call stops the warming on its replica, and any that was meant for it."""
-        self._stop(replica, call.identity.call_node.parent)
-
-    def _stop(self, replica: str | None = None, node_id: str | None = None) -> None:
-        if task := self._prefilling.get(replica or ""):
+    def give_way(self, replica: str, parent: str | None = None) -> None:
+        """A client's call stops the warming on its replica, and any that followed the call before it."""
+        if task := self._prefilling.get(replica):
             task.cancel()
-        if waiting := self._waiting.get(node_id or ""):
+        if waiting := self._waiting.get(parent or ""):
             waiting[0].cancel()
 
     async def _warm(
-        self, call: Call, builder: ChatPromptBuilder, reply: bytes, summary: asyncio.Task[None] | None
+        self, answered: Answered, builder: ChatPromptBuilder, summary: asyncio.Task[None] | None
     ) -> None:
+        call, (of, call_node, trace, reply) = builder.call, answered
         await asyncio.sleep(_PAUSE_S)
         more = least_next_messages(builder.transcript.history, reply)
         counted = await asyncio.to_thread(call.model.counter.message, parse_message(more[0]))
@@ -83,14 +97,17 @@ class Warmer:
         if summary:
             await asyncio.wait([summary])
         request = replace(call.request, messages=[*call.request.messages, *more])
-        ahead = await self._prompt_reader.read(call.tenant, request, call.model, builder.policy)
-        await ahead.shape(call.trace)
-        replica = call.attempts[-1].replica
+        history = await self._histories.read(call.tenant, request, call.model, builder.policy)
+        ahead = self._builders.for_call(
+            msgspec.structs.replace(call, request=request), history, builder.policy
+        )
+        await ahead.shape(trace)
+        replica = trace.cache.replica
         is_new = ahead.prompt.fingerprint.cut != builder.prompt.fingerprint.cut
         if (
             not is_new
             or is_too_long(ahead.prompt.tokens, call.model)
-            or not await self._becomes_idle(replica, call.identity.call_node.id)
+            or not await self._becomes_idle(replica, call_node.id)
         ):
             return
         fields: dict[str, object] = {
@@ -99,13 +116,13 @@ class Warmer:
         fields |= (
             request.parameters | {"messages": request.messages, "max_tokens": 1} | ahead.prompt.changed_fields
         )
-        entry = own_entry("warm", request.model, call)
+        entry = own_entry("warm", request.model, of)
         entry.edits = str(ahead.prompt.edits)
-        self._prefilling[replica] = self._waiting[call.identity.call_node.id][0]
+        self._prefilling[replica] = self._waiting[call_node.id][0]
         try:
             attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
             if await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter):
-                self._conversations.keep_warmed(call.identity.call_node, ahead.prompt.fingerprint.cut)
+                self._conversations.keep_warmed(call_node, ahead.prompt.fingerprint.cut)
         finally:
             del self._prefilling[replica]
 

@@ -66,12 +66,16 @@ def fold_window(
     look_ahead: bool = False,
 ) -> Window:
     """By position, `forced` has the depth of a cut to make there."""
-    tail = Tail(history, limits)
-    fold = _Fold(history, tail, limits, placeholder)
+    tokens, chars = [message.tokens for message in history], [message.chars for message in history]
+    capped = result_allowances(history, limits)
+    for index, allowance in capped.items():
+        tokens[index], chars[index] = _capped_size(history[index], allowance)
     turns = count_turns(history) if limits.ceiling.turns < inf else 0
-    whole = Size(sum(tail.tokens), len(history), sum(tail.chars), turns)
+    whole = Size(sum(tokens), len(history), sum(chars), turns)
     if not (forced or look_ahead or whole.exceeds(limits.ceiling)):
-        return Window(capped=fold.capped, sizes=tail.tokens, size=whole, ceiling=limits.ceiling)
+        return Window(capped=capped, sizes=tokens, size=whole, ceiling=limits.ceiling)
+    tail = Tail(history, limits, tokens, chars)
+    fold = _Fold(history, tail, limits, placeholder, capped)
     for step in outline(history):
         tail.append(step)
         if step.kind not in (Kind.SYSTEM, Kind.ANSWER) and tail.size().exceeds(fold.ceiling):
@@ -85,20 +89,28 @@ def fold_window(
     return window
 
 
+def _capped_size(message: Message, allowance: int) -> tuple[int, int]:
+    """In tokens and in characters."""
+    return message.tokens_within(allowance), message.chars * allowance // message.text_tokens
+
+
 class _Fold:
     def __init__(
-        self, history: Sequence[Message], tail: Tail, limits: Limits, placeholder: Placeholder
+        self,
+        history: Sequence[Message],
+        tail: Tail,
+        limits: Limits,
+        placeholder: Placeholder,
+        capped: dict[int, int],
     ) -> None:
         self._history, self._tail, self._limits, self._placeholder = history, tail, limits, placeholder
-        self.ceiling = limits.ceiling
-        self.capped: dict[int, int] = {}
+        self.ceiling, self.capped = limits.ceiling, capped
         self._cleared: set[int] = set()
         self._pinned: dict[int, int] = {}
         self._document: int | None = None
         self._capped_step: int | None = None
         self._cuts = self._shortenings = 0
         self._summary_tokens = limits.summary_tokens
-        self._cap(result_allowances(history, limits))
 
     def mark_at(self, step: Step) -> Size:
         """The mark for a cut at the step that was just appended."""
@@ -181,9 +193,8 @@ class _Fold:
 
     def _cap(self, allowances: Mapping[int, int]) -> None:
         for index, allowance in allowances.items():
-            message, self.capped[index] = self._history[index], allowance
-            chars = message.chars * allowance // message.text_tokens
-            self._tail.resize(index, message.tokens_within(allowance), chars)
+            self.capped[index] = allowance
+            self._tail.resize(index, *_capped_size(self._history[index], allowance))
 
     def _shrink(self, floor: int, mark: Size) -> None:
         """Drop as much as clearing every old result would not save. Then clear what is still too much."""

@@ -1,6 +1,7 @@
 """A policy's shares as numbers, for one model and one head."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from math import inf
 from operator import gt, sub
 from typing import NamedTuple
@@ -59,6 +60,7 @@ def fit_tokens(context_tokens: int) -> int:
     return context_tokens - context_tokens // 32
 
 
+@lru_cache(1024)
 def limits_for(policy: Policy, context_tokens: int, output_reserve: float, head_tokens: int) -> Limits:
     summary_tokens = min(512, max(96, context_tokens // 16))
     note_tokens = min(128, context_tokens // 32)

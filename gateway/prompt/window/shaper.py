@@ -49,14 +49,14 @@ class Shaped(Struct, frozen=True):
     messages: Sequence[Raw]
     roles: Sequence[Role]
     tokens: int
-    capped_tokens: int
-    edits: Edits
     window: Window
     # As in a fingerprint.
-    cut: bytes
-    summarised: bytes
-    written: int
     drafts: tuple[int, ...]
+    cut: bytes = b""
+    summarised: bytes = b""
+    written: int = 0
+    capped_tokens: int = 0
+    edits: Edits = Edits()
 
 
 class _Shortened(NamedTuple):
@@ -84,6 +84,8 @@ class Shaper:
         window = fold_window(history, limits, notices.placeholder, terms.forced, bool(policy.summary_model))
         if terms.fits:
             window = msgspec.structs.replace(window, ceiling=ceiling)
+        if not (window.cuts or window.capped):
+            return _whole(transcript, window, written)
         shortened = {index: self._shorten(transcript, index, n) for index, n in window.capped.items()}
         capped = {index: kept for index, kept in shortened.items() if history[index].role == "tool"}
         # A shortened text seldom uses all of its allowance.
@@ -167,6 +169,16 @@ class Shaper:
             shortened,
             _SHORTENING_PASSES * len(raw),
         )
+
+
+def _whole(transcript: Transcript, window: Window, written: Written) -> Shaped:
+    head = transcript.head
+    roles: list[Role] = ["system"] * len(head.raw_messages)
+    roles += [message.role for message in transcript.history]
+    drafts = written.drafts_after(0, 0, window.next_start)
+    return Shaped(
+        [*head.raw_messages, *transcript.raw_history], roles, head.tokens + window.tokens, window, drafts
+    )
 
 
 def _joined(contents: Sequence[Content]) -> Content:

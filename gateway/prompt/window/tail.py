@@ -12,11 +12,12 @@ _LISTED_CALL_TOKENS = 80
 
 
 class Tail:
-    def __init__(self, history: Sequence[Message], limits: Limits) -> None:
+    def __init__(
+        self, history: Sequence[Message], limits: Limits, tokens: list[int], chars: list[int]
+    ) -> None:
         self._history, self._limits = history, limits
         # Each message's size as it now stands in the prompt.
-        self.tokens = [message.tokens for message in history]
-        self.chars = [message.chars for message in history]
+        self.tokens, self.chars = tokens, chars
         self.pins = Pins(history, limits)
         self._documents: set[int] = set()
         # What the pins cost, and what is set aside for the summary's list of calls.

@@ -8,11 +8,11 @@ import sqlalchemy
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from gateway.state.cuts import ForcedCuts
 from gateway.store import postgres as driver
 from gateway.store.folder import StoreError, existing_database, open_store
 from gateway.store.migrate import VERSIONS
 from gateway.store.tables import whole_metadata
+from tests.support.cuts import store_cut, stored_cuts
 from tests.support.postgres import PASSWORD
 
 
@@ -44,14 +44,14 @@ def test_gateways_that_start_together_migrate_once(tmp_path, database_url):
 def test_cuts_are_kept_in_either_database(tmp_path, database_url):
     database = open_store(tmp_path, None, database_url).database
     for _ in range(2):
-        asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1, "a", 0))
-    assert ForcedCuts(database).along([b"first"], b"terms") == {0: 1}
+        asyncio.run(store_cut(database, b"first", b"terms", 1, "a", 0))
+    assert stored_cuts(database, [b"first"], b"terms") == {0: 1}
     assert (tmp_path / "warmline.db").exists() == (database_url is None)
 
 
 def test_only_the_owner_can_read_the_sqlite_files(tmp_path):
     database = open_store(tmp_path, None).database
-    asyncio.run(ForcedCuts(database).remember(b"first", b"terms", 1, "a", 0))
+    asyncio.run(store_cut(database, b"first", b"terms", 1, "a", 0))
     modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.glob("warmline.db*")}
     assert modes == dict.fromkeys(["warmline.db", "warmline.db-wal", "warmline.db-shm"], 0o600)
 

@@ -16,7 +16,6 @@ from gateway.ledger.write import deletion
 from gateway.ledger.write.deletion import forget_tenant
 from gateway.ledger.write.forgotten import is_forgotten
 from gateway.state import archive, responses
-from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts, facts
 from gateway.store import scrub
 from gateway.store.errors import StoreError
@@ -24,6 +23,7 @@ from gateway.store.executor import StoreExecutor
 from gateway.store.folder import open_store
 from gateway.store.tables import forced_cuts, whole_metadata
 from tests.fakes.background import wait_until
+from tests.support.cuts import store_cut
 from tests.support.dialects import Responses
 from tests.support.ledger import files_hold, tables_with
 
@@ -62,7 +62,7 @@ def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(data
         with closing(StoreExecutor(database)) as executor:
             await Facts(executor, 1000).put("a", b"lesson", b"value", began_s)
             await Facts(executor, 1000).settle("a", b"summary", b"text", began_s)
-        await ForcedCuts(database).remember(b"history", b"terms", 1, "a", began_s)
+        await store_cut(database, b"history", b"terms", 1, "a", began_s)
 
     asyncio.run(store(began_s := time.time()))
     assert forget_tenant(database, tmp_path, "a").rows_by_table == {facts.name: 2, forced_cuts.name: 1}

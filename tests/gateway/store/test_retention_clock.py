@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 from gateway.ledger.tables import DAY_S
 from gateway.ledger.write import ledger as module
 from gateway.state import responses
-from gateway.state.cuts import ForcedCuts
 from gateway.store.retention_clock import Reading
 from tests.fakes.background import wait_until
 from tests.support import release
+from tests.support.cuts import store_cut
 from tests.support.ledger import call, new_ledger, run, stored_totals, tables_with
 from warmline.cli import app
 
@@ -65,7 +65,7 @@ def test_starts_a_year_ahead_delete_nothing_until_the_clock_is_confirmed(
     responses.save(
         database, "a", "resp_1", responses.StoredResponse(b"{}", b"", [Raw(b"1")]), now(), now() + 9 * DAY_S
     )
-    asyncio.run(ForcedCuts(database).remember(b"history", b"terms", 1, "a", now()))
+    asyncio.run(store_cut(database, b"history", b"terms", 1, "a", now()))
     before = tables_with(start_once(tmp_path, database_url).database, "a")
     assert {"ledger_calls", "ledger_days", "transcripts", "responses", "forced_cuts"} < before
     ledger.record(call())
@@ -73,7 +73,7 @@ def test_starts_a_year_ahead_delete_nothing_until_the_clock_is_confirmed(
     monkeypatch.setattr(time, "time", lambda: now() + 365 * DAY_S)
     for _ in range(2):
         start_once(tmp_path, database_url)
-    asyncio.run(ForcedCuts(database).remember(b"other", b"terms", 1, "b", time.time()))
+    asyncio.run(store_cut(database, b"other", b"terms", 1, "b", time.time()))
     assert tables_with(database, "a") == before and stored_totals(ledger)[0] == 2
     assert "364 days ahead" in caplog.text
 

@@ -1,11 +1,15 @@
 import asyncio
 import time
+from contextlib import closing
 
 import pytest
 
 from gateway.state.cuts import ForcedCuts
+from gateway.store.executor import StoreExecutor
 from gateway.store.folder import StoreError, open_store
 from gateway.store.tables import forced_cuts
+from gateway.tasks import TaskSet
+from tests.support.cuts import store_cut, stored_cuts
 
 
 def test_the_secret_is_made_once_and_kept_private(tmp_path):
@@ -36,17 +40,18 @@ def test_a_store_from_a_newer_version_or_a_damaged_one_is_refused(tmp_path):
 def test_the_deepest_cut_is_read_back_under_its_own_terms_until_it_expires(tmp_path, monkeypatch):
     database = open_store(tmp_path, None).database
     for depth in (1, 1, 2):
-        asyncio.run(ForcedCuts(database).remember(b"second", b"terms", depth, "a", 0))
-    assert ForcedCuts(database).along([b"first", b"second", b"third"], b"terms") == {1: 2}
-    assert ForcedCuts(database).along([b"first", b"second"], b"other terms") == {}
+        asyncio.run(store_cut(database, b"second", b"terms", depth, "a", 0))
+    assert stored_cuts(database, [b"first", b"second", b"third"], b"terms") == {1: 2}
+    assert stored_cuts(database, [b"first", b"second"], b"other terms") == {}
     next_month_s = time.time() + 30 * 24 * 3600
     monkeypatch.setattr(time, "time", lambda: next_month_s)
-    assert ForcedCuts(database).along([b"first", b"second"], b"terms") == {}
+    assert stored_cuts(database, [b"first", b"second"], b"terms") == {}
 
 
 def test_a_store_outage_fails_no_call(tmp_path):
     database = open_store(tmp_path, None).database
-    cuts = ForcedCuts(database)
-    forced_cuts.drop(database)
-    asyncio.run(cuts.remember(b"first", b"terms", 1, "a", 0))
-    assert cuts.along([b"first"], b"terms") == {0: 1}
+    with closing(StoreExecutor(database)) as executor:
+        cuts = ForcedCuts(database, executor, TaskSet(), lambda *_: None)
+        forced_cuts.drop(database)
+        asyncio.run(cuts.remember(b"first", b"terms", 1, "a", 0))
+    assert cuts.along([b"first"], lambda: b"terms") == {0: 1}

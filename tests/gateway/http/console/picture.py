@@ -8,8 +8,9 @@ The calls are made within minutes. The ledger files them over a day, so that the
 import argparse
 import random
 import tempfile
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gateway.ledger.tables import HOUR_S
 from tests.support.browser import Console, chromium

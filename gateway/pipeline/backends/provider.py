@@ -3,15 +3,14 @@
 import asyncio
 import hmac
 import logging
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import msgspec
 from msgspec import Raw, structs
 
-from gateway.pipeline.backend import Wanted
+from gateway.conversation.tree import CallNode
+from gateway.pipeline.backends.backend import Wanted
 from gateway.pipeline.call import Call
 from gateway.prompt.composer import Prompt
 from gateway.prompt.transcript import parameter_marks
@@ -39,24 +38,57 @@ _PARAMETERS = ("tool_choice", "parallel_tool_calls", "response_format", "thinkin
 _MIN_CACHED_TOKENS = 1024
 
 
-@dataclass(slots=True)
-class ProviderCall:
-    providers: Providers
-    model: HostedModel
-    call: Call
-    _prunes_thinking: bool = False
-    _has_retried: bool = False
-    opening: str = ""
-    can_force_text: bool = True
+class ProviderBackend:
+    opening, can_force_text, waited_s = "", True, 0.0
+    # Of the latest attempt.
+    _job: Job
+    _body: bytes
+    _converter: ReplyConverter
+
+    def __init__(
+        self, providers: Providers, model: HostedModel, call: Call, call_node: CallNode, seed: bytes
+    ) -> None:
+        self._providers, self._model, self._call = providers, model, call
+        self._call_node, self._seed = call_node, seed
+        self.ignored: set[str] = set()
+        self._prunes_thinking = self._has_retried = False
+
+    async def begin(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Attempt:
+        model, call_node = self._model, self._call_node
+        self._prunes_thinking |= model.binds_thinking
+        self._job = job = self._job_for(prompt, wanted, fits_output)
+        size_bytes = self._call.request.size_bytes
+        self._body, self._converter = await in_thread_if_large(size_bytes, partial(_translate, job))
+        self.ignored |= job.ignored
+        call_node.replica, call_node.prompt_tokens = model.stand_in.url, prompt.tokens
+        model.running_calls += 1
+        return Attempt(model.stand_in.url, _with_parameters(prompt, job), Reply("messages"), job.stream)
+
+    def post(self, attempt: Attempt) -> AbstractAsyncContextManager[Response]:
+        headers = self._model.headers(self._call.tenant)
+        return self._providers.post(self._model.hosting, headers, self._body, self._converter)
 
     def on_first_token(self) -> None:
         pass
 
-    async def recovers(self, failure: ApiError | ReplicaFailed) -> bool:
-        if self.call.client.streaming:
+    def end(self, attempt: Attempt, failure: BaseException | None) -> None:
+        model = self._model
+        model.running_calls -= 1
+        attempt.held_tokens = _held_tokens(attempt, self._job)
+        # A provider counts the output only at its end.
+        if attempt.reply.finish_reason is None:
+            attempt.reply.output_tokens = None
+        if failure is None or isinstance(failure, ApiError):
+            fault = failure.fault if isinstance(failure, ProviderError) else None
+            if fault and fault != model.fault:
+                log.warning("the provider of %s %s", model.name, fault)
+            model.was_called, model.fault = True, fault
+
+    async def recovers(self, failure: ApiError | ReplicaFailed, is_streaming: bool) -> bool:
+        if is_streaming:
             return False
         if isinstance(failure, StaleThinking) and not self._prunes_thinking:
-            self.model.binds_thinking |= failure.is_bound
+            self._model.binds_thinking |= failure.is_bound
             self._prunes_thinking = True
             return True
         # Only once, since the client's SDK retries too.
@@ -66,72 +98,32 @@ class ProviderCall:
             return True
         return False
 
-    @asynccontextmanager
-    async def attempt(self, wanted: Wanted) -> AsyncIterator[Response]:
-        call, model = self.call, self.model
-        self._prunes_thinking |= model.binds_thinking
-        stream = call.request.stream and wanted == "as_asked"
-        job = self._job(stream, _NO_TOOLS if wanted == "text" else {})
-        body, translator = await in_thread_if_large(call.request.size_bytes, partial(_translate, job))
-        attempt = Attempt(
-            model.stand_in.url, _with_parameters(call.builder.prompt, job), Reply("messages"), stream
-        )
-        call_node = call.identity.call_node
-        call_node.replica, call_node.prompt_tokens = attempt.replica, attempt.prompt.tokens
-        if job.ignored:
-            call.client.response_headers["x-warmline-ignored"] = ", ".join(sorted(job.ignored))
-        model.running_calls += 1
-        try:
-            with call.trying(attempt):
-                headers = model.headers(call.tenant)
-                async with self.providers.post(model.hosting, headers, body, translator) as response:
-                    yield response
-            self._note(None)
-        except ApiError as error:
-            self._note(error.fault if isinstance(error, ProviderError) else None)
-            raise
-        finally:
-            model.running_calls -= 1
-            attempt.held_tokens = _held_tokens(attempt, job)
-            # A provider counts the output only at its end.
-            if attempt.reply.finish_reason is None:
-                attempt.reply.output_tokens = None
-
-    def _job(self, stream: bool, changes: Mapping[str, Raw]) -> Job:
-        call, model = self.call, self.model
-        request, prompt = call.request, call.builder.prompt
+    def _job_for(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Job:
+        call, model, request = self._call, self._model, self._call.request
+        changes = _NO_TOOLS if wanted == "text" else {}
         fields = {**request.fields, **({"tools": prompt.tools} if prompt.tools else {}), **changes}
         # The tenant's salt means nothing to a provider. One that the client sent is a promise it cannot keep.
         if "cache_salt" not in call.as_sent.parameters:
             fields.pop("cache_salt", None)
         messages = prompt.messages or request.messages
         messages, note = split_note(messages) if prompt.fingerprint.passing_tokens else (messages, None)
-        named = (
-            msgspec.json.decode(fields.get("prompt_cache_key", b"null"))
-            or call.identity.call_node.conversation
-        )
+        named = msgspec.json.decode(fields.get("prompt_cache_key", b"null")) or self._call_node.conversation
         job = Job(
             model.name,
             model.hosting,
             fields,
             messages,
             note,
-            stream,
+            request.stream and wanted == "as_asked",
             # Keyed, so that no tenant can name another's, and the provider learns no name.
-            hmac.digest(call.builder.prefix_keys.seed, b"cache key" + named.encode(), "sha256")[:16].hex(),
+            hmac.digest(self._seed, b"cache key" + named.encode(), "sha256")[:16].hex(),
             self._prunes_thinking,
             model.reserve_tokens,
-            call.output_to_fit,
+            fits_output,
         )
         if request.dialect == "completions":
             raise job.refusal("prompt", "Send it messages.")
         return job
-
-    def _note(self, fault: str | None) -> None:
-        model = self.model
-        if fault and fault != model.fault:
-            log.warning("the provider of %s %s", model.name, fault)
-        model.was_called, model.fault = True, fault
 
 
 def _translate(job: Job) -> tuple[bytes, ReplyConverter]:

@@ -1,0 +1,93 @@
+"""The fourth stage: get a call its place on a replica, and tell the scheduler how it ended."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from gateway.cluster.admission import Admission, Replicas
+from gateway.conversation.prefix_keys import link
+from gateway.misses.changes import first_change
+from gateway.pipeline.call import Call
+from gateway.pipeline.diagnose import cache_id
+from gateway.prompt.composer import Prompt
+from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
+from gateway.schedule.ticket import Lease
+from gateway.state.conversations import Identity
+from gateway.upstream.attempt import Attempt
+from gateway.upstream.replicas.health import Replica
+
+# No person reads an answer and replies as soon as this.
+_MACHINE_PAUSE_S = 2.0
+
+
+@dataclass(slots=True)
+class Admitter:
+    """For one call."""
+
+    _admission: Admission
+    _call: Call
+    _identity: Identity
+    _seed: bytes
+    _keep_alive: Callable[[], Awaitable[None]]
+    # Told of the replica that the call is about to use, and of the call that it continues.
+    _on_placed: Callable[[str, str | None], None]
+    waited_s: float = 0.0
+
+    async def enter(self, prompt: Prompt, replicas: Replicas, is_first: bool) -> Lease:
+        call, call_node, previous = self._call, self._identity.call_node, self._identity.previous
+        if is_first and previous and previous.fingerprint.model != call.request.model:
+            call_node.replica, call_node.prompt_tokens = previous.homes.get(call.request.model), 0
+        # Clients compact at an overflow that comes as a status, and not at one inside a stream.
+        may_open = call.request.stream and prompt.tokens <= call.model.offered_tokens
+        keep_alive, since_s = self._keep_alive if may_open else None, time.monotonic()
+        try:
+            lease = await self._admission.enter(self._request(prompt), replicas, keep_alive)
+        finally:
+            self.waited_s += time.monotonic() - since_s
+        call_node.replica, call_node.prompt_tokens = lease.replica, prompt.tokens
+        self._on_placed(lease.replica, call_node.parent)
+        return lease
+
+    def leave(self, lease: Lease, attempt: Attempt, replica: Replica) -> None:
+        reply, previous = attempt.reply, self._identity.previous
+        if reply.finish_reason is None:
+            return self._admission.leave(lease, Outcome())
+        # A miss that the prompt itself explains says nothing about how much the replica holds.
+        changed = previous and (
+            first_change(previous, attempt.prompt, self._call.model.template)
+            or cache_id(replica, attempt.prompt).has_other_date(previous.cache)
+        )
+        guessed = not reply.has_calls and self._loops_on_text(attempt.prompt)
+        sequel = Sequel.ROUND if reply.has_calls or guessed else Sequel.TURN
+        cached_tokens = None if changed else reply.cached_tokens
+        outcome = Outcome(sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed)
+        return self._admission.leave(lease, outcome)
+
+    def _request(self, prompt: Prompt) -> SchedulingRequest:
+        call_node, fingerprint = self._identity.call_node, prompt.fingerprint
+        head = msgspec.msgpack.encode((fingerprint.model, fingerprint.systems, fingerprint.tools))
+        # It is stored with the call, so that a new leader knows which conversations share a head.
+        call_node.cached_head = link(self._seed, head), prompt.head_tokens
+        return SchedulingRequest(
+            call_node.conversation,
+            prompt.tokens,
+            call_node.replica,
+            # Even if its start has changed: a conversation that moved would hide the true cause of its miss.
+            min(call_node.prompt_tokens, prompt.tokens),
+            # A repeat that is mostly head would pull every conversation that opens alike to one replica.
+            self._identity.holders if prompt.tokens > 2 * prompt.head_tokens else (),
+            self._call.tenant,
+            self._call.batch,
+            *call_node.cached_head,
+            call_node.id,
+        )
+
+    def _loops_on_text(self, prompt: Prompt) -> bool:
+        """Many agents find their commands in the answer's text, with no tool call to show a loop."""
+        previous, history = self._identity.previous, prompt.history
+        if previous is None or previous.called:
+            return False
+        pause_s = self._call.at_s - previous.ended_s
+        return pause_s < _MACHINE_PAUSE_S or (bool(history) and history[-1].role == "tool")
