@@ -1,240 +1,75 @@
 """The ledger: calls, their rollups and transcripts."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
 revision = "ledger"
 down_revision = "api_keys"
 
+# Any other column is a float if its name ends in `_s`, and else an integer.
+_NAMES_BY_TYPE = {
+    sa.Text: "id request_id response_id tenant model kind outcome policy conversation name replica head "
+    "cause place edits guard observed facet value",
+    sa.LargeBinary: "digest change body latest",
+    sa.Boolean: "estimated",
+}
+_TYPES: dict[str, Any] = {name: kind for kind, names in _NAMES_BY_TYPE.items() for name in names.split()}
+
+# A column may be null if it has a `?`.
+_CALLS = """
+    request_id at_s tenant? model? kind outcome policy? conversation? name? turn? round? replica? response_id?
+    sent_chars head? head_tokens input_tokens cached_tokens cache_write_tokens output_tokens estimated
+    distinct_tokens capped_tokens cut_tokens queue_ms first_token_ms? elapsed_ms prefill_s saved_s lost_s
+    cause? lost_tokens place? character? edits? guard? observed? would_save_tokens?
+"""
+_SUMS = """
+    calls input_tokens cached_tokens cache_write_tokens output_tokens distinct_tokens head_tokens
+    capped_tokens cut_tokens lost_tokens would_save_tokens prefill_s saved_s lost_s
+"""
+_BRIEF_SUMS = "calls input_tokens cached_tokens output_tokens distinct_tokens prefill_s saved_s lost_s"
+
+# By table: its primary key, and its other columns.
+_LEDGER = {
+    "ledger_batches": ("id", "loaded_s"),
+    "ledger_conversations": ("conversation tenant", f"day model last_s first_s name turns {_BRIEF_SUMS}"),
+    "ledger_days": ("facet day tenant model value", _SUMS),
+    "ledger_forgotten": ("digest", "until_s"),
+    "ledger_heads": ("head tenant model day", "calls head_tokens"),
+    "ledger_hours": ("hour tenant model", _BRIEF_SUMS),
+    "ledger_misses": ("cause place day tenant model", "calls lost_tokens lost_s conversation"),
+    "ledger_names": ("name tenant conversation", "last_s"),
+    "ledger_rounds": ("rounds day tenant model", "turns"),
+    "ledger_turns": ("conversation tenant turn", f"day model last_s rounds {_BRIEF_SUMS}"),
+}
+_TRANSCRIPTS = {
+    "transcript_steps": ("tenant conversation step", "used_s change"),
+    "transcript_texts": ("tenant digest", "used_s body"),
+    "transcripts": ("tenant conversation", "steps used_s latest"),
+}
+_INDEXES = {
+    "ledger_calls": ["at_s", "conversation", "tenant"],
+    "ledger_conversations": ["day tenant model input_tokens", "day tenant model last_s"],
+    "ledger_heads": ["day tenant model head_tokens"],
+    "ledger_names": ["last_s"],
+    "ledger_turns": ["day tenant model input_tokens"],
+    **{table: ["used_s"] for table in _TRANSCRIPTS},
+}
+
 
 def upgrade() -> None:
-    op.create_table(
-        "ledger_batches",
-        sa.Column("id", sa.Text, nullable=False),
-        sa.Column("loaded_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("id"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_calls",
-        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), nullable=False),
-        sa.Column("request_id", sa.Text, nullable=False),
-        sa.Column("at_s", sa.Double, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=True),
-        sa.Column("model", sa.Text, nullable=True),
-        sa.Column("kind", sa.Text, nullable=False),
-        sa.Column("outcome", sa.Text, nullable=False),
-        sa.Column("policy", sa.Text, nullable=True),
-        sa.Column("conversation", sa.Text, nullable=True),
-        sa.Column("name", sa.Text, nullable=True),
-        sa.Column("turn", sa.BigInteger, nullable=True),
-        sa.Column("round", sa.BigInteger, nullable=True),
-        sa.Column("replica", sa.Text, nullable=True),
-        sa.Column("response_id", sa.Text, nullable=True),
-        sa.Column("sent_chars", sa.BigInteger, nullable=False),
-        sa.Column("head", sa.Text, nullable=True),
-        sa.Column("head_tokens", sa.BigInteger, nullable=False),
-        sa.Column("input_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cache_write_tokens", sa.BigInteger, nullable=False),
-        sa.Column("output_tokens", sa.BigInteger, nullable=False),
-        sa.Column("estimated", sa.Boolean, nullable=False),
-        sa.Column("distinct_tokens", sa.BigInteger, nullable=False),
-        sa.Column("capped_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cut_tokens", sa.BigInteger, nullable=False),
-        sa.Column("queue_ms", sa.BigInteger, nullable=False),
-        sa.Column("first_token_ms", sa.BigInteger, nullable=True),
-        sa.Column("elapsed_ms", sa.BigInteger, nullable=False),
-        sa.Column("prefill_s", sa.Double, nullable=False),
-        sa.Column("saved_s", sa.Double, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.Column("cause", sa.Text, nullable=True),
-        sa.Column("lost_tokens", sa.BigInteger, nullable=False),
-        sa.Column("place", sa.Text, nullable=True),
-        sa.Column("character", sa.BigInteger, nullable=True),
-        sa.Column("edits", sa.Text, nullable=True),
-        sa.Column("guard", sa.Text, nullable=True),
-        sa.Column("observed", sa.Text, nullable=True),
-        sa.Column("would_save_tokens", sa.BigInteger, nullable=True),
-        sa.PrimaryKeyConstraint("id"),
-    )
-    op.create_index("ix_ledger_calls_at_s", "ledger_calls", ["at_s"])
-    op.create_index("ix_ledger_calls_conversation", "ledger_calls", ["conversation"])
-    op.create_index("ix_ledger_calls_tenant", "ledger_calls", ["tenant"])
-    op.create_table(
-        "ledger_conversations",
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("last_s", sa.Double, nullable=False),
-        sa.Column("first_s", sa.Double, nullable=False),
-        sa.Column("name", sa.Text, nullable=False),
-        sa.Column("turns", sa.BigInteger, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("input_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
-        sa.Column("output_tokens", sa.BigInteger, nullable=False),
-        sa.Column("distinct_tokens", sa.BigInteger, nullable=False),
-        sa.Column("prefill_s", sa.Double, nullable=False),
-        sa.Column("saved_s", sa.Double, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("conversation", "tenant"),
-        sqlite_with_rowid=False,
-    )
-    op.create_index(
-        "ix_ledger_conversations_input_tokens",
-        "ledger_conversations",
-        ["day", "tenant", "model", "input_tokens"],
-    )
-    op.create_index(
-        "ix_ledger_conversations_last_s", "ledger_conversations", ["day", "tenant", "model", "last_s"]
-    )
-    op.create_table(
-        "ledger_days",
-        sa.Column("facet", sa.Text, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("value", sa.Text, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("input_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cache_write_tokens", sa.BigInteger, nullable=False),
-        sa.Column("output_tokens", sa.BigInteger, nullable=False),
-        sa.Column("distinct_tokens", sa.BigInteger, nullable=False),
-        sa.Column("head_tokens", sa.BigInteger, nullable=False),
-        sa.Column("capped_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cut_tokens", sa.BigInteger, nullable=False),
-        sa.Column("lost_tokens", sa.BigInteger, nullable=False),
-        sa.Column("would_save_tokens", sa.BigInteger, nullable=False),
-        sa.Column("prefill_s", sa.Double, nullable=False),
-        sa.Column("saved_s", sa.Double, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("facet", "day", "tenant", "model", "value"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_forgotten",
-        sa.Column("digest", sa.LargeBinary, nullable=False),
-        sa.Column("until_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("digest"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_heads",
-        sa.Column("head", sa.Text, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("head_tokens", sa.BigInteger, nullable=False),
-        sa.PrimaryKeyConstraint("head", "tenant", "model", "day"),
-        sqlite_with_rowid=False,
-    )
-    op.create_index("ix_ledger_heads_head_tokens", "ledger_heads", ["day", "tenant", "model", "head_tokens"])
-    op.create_table(
-        "ledger_hours",
-        sa.Column("hour", sa.BigInteger, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("input_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
-        sa.Column("output_tokens", sa.BigInteger, nullable=False),
-        sa.Column("distinct_tokens", sa.BigInteger, nullable=False),
-        sa.Column("prefill_s", sa.Double, nullable=False),
-        sa.Column("saved_s", sa.Double, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("hour", "tenant", "model"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_misses",
-        sa.Column("cause", sa.Text, nullable=False),
-        sa.Column("place", sa.Text, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("lost_tokens", sa.BigInteger, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.PrimaryKeyConstraint("cause", "place", "day", "tenant", "model"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_names",
-        sa.Column("name", sa.Text, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.Column("last_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("name", "tenant", "conversation"),
-        sqlite_with_rowid=False,
-    )
-    op.create_index("ix_ledger_names_last_s", "ledger_names", ["last_s"])
-    op.create_table(
-        "ledger_rounds",
-        sa.Column("rounds", sa.BigInteger, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("turns", sa.BigInteger, nullable=False),
-        sa.PrimaryKeyConstraint("rounds", "day", "tenant", "model"),
-        sqlite_with_rowid=False,
-    )
-    op.create_table(
-        "ledger_turns",
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("turn", sa.BigInteger, nullable=False),
-        sa.Column("day", sa.BigInteger, nullable=False),
-        sa.Column("model", sa.Text, nullable=False),
-        sa.Column("last_s", sa.Double, nullable=False),
-        sa.Column("rounds", sa.BigInteger, nullable=False),
-        sa.Column("calls", sa.BigInteger, nullable=False),
-        sa.Column("input_tokens", sa.BigInteger, nullable=False),
-        sa.Column("cached_tokens", sa.BigInteger, nullable=False),
-        sa.Column("output_tokens", sa.BigInteger, nullable=False),
-        sa.Column("distinct_tokens", sa.BigInteger, nullable=False),
-        sa.Column("prefill_s", sa.Double, nullable=False),
-        sa.Column("saved_s", sa.Double, nullable=False),
-        sa.Column("lost_s", sa.Double, nullable=False),
-        sa.PrimaryKeyConstraint("conversation", "tenant", "turn"),
-        sqlite_with_rowid=False,
-    )
-    op.create_index(
-        "ix_ledger_turns_input_tokens", "ledger_turns", ["day", "tenant", "model", "input_tokens"]
-    )
-    op.create_table(
-        "transcript_steps",
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.Column("step", sa.BigInteger, nullable=False),
-        sa.Column("used_s", sa.Double, nullable=False),
-        sa.Column("change", sa.LargeBinary, nullable=False),
-        sa.PrimaryKeyConstraint("tenant", "conversation", "step"),
-        sqlite_with_rowid=True,
-    )
-    op.create_index("ix_transcript_steps_used_s", "transcript_steps", ["used_s"])
-    op.create_table(
-        "transcript_texts",
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("digest", sa.LargeBinary, nullable=False),
-        sa.Column("used_s", sa.Double, nullable=False),
-        sa.Column("body", sa.LargeBinary, nullable=False),
-        sa.PrimaryKeyConstraint("tenant", "digest"),
-        sqlite_with_rowid=True,
-    )
-    op.create_index("ix_transcript_texts_used_s", "transcript_texts", ["used_s"])
-    op.create_table(
-        "transcripts",
-        sa.Column("tenant", sa.Text, nullable=False),
-        sa.Column("conversation", sa.Text, nullable=False),
-        sa.Column("steps", sa.BigInteger, nullable=False),
-        sa.Column("used_s", sa.Double, nullable=False),
-        sa.Column("latest", sa.LargeBinary, nullable=False),
-        sa.PrimaryKeyConstraint("tenant", "conversation"),
-        sqlite_with_rowid=True,
-    )
-    op.create_index("ix_transcripts_used_s", "transcripts", ["used_s"])
+    serial = sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True)
+    op.create_table("ledger_calls", serial, *map(_column, _CALLS.split()))
+    for table, (key, others) in (_LEDGER | _TRANSCRIPTS).items():
+        columns = *map(_column, f"{key} {others}".split()), sa.PrimaryKeyConstraint(*key.split())
+        op.create_table(table, *columns, sqlite_with_rowid=table in _TRANSCRIPTS)
+    for table, indexes in _INDEXES.items():
+        for names in map(str.split, indexes):
+            op.create_index(f"ix_{table}_{names[-1]}", table, names)
+
+
+def _column(written: str) -> sa.Column[Any]:
+    name = written.removesuffix("?")
+    kind = _TYPES.get(name, sa.Double if name.endswith("_s") else sa.BigInteger)
+    return sa.Column(name, kind, nullable=written.endswith("?"))
