@@ -69,11 +69,8 @@ class ReplicaUsage(Struct, forbid_unknown_fields=True):
     def answer(self, connection: Connection) -> Report:
         """Of the last hour."""
         now_s = time.time()
-        query = select(
-            calls.c.replica, func.count().label("calls"), *sums(calls, ["input_tokens", "cached_tokens"])
-        )
-        query = query.where(
-            calls.c.at_s.between(now_s - HOUR_S, now_s + HOUR_S), calls.c.replica.is_not(None)
-        )
+        measures = func.count().label("calls"), *sums(calls, ["input_tokens", "cached_tokens"])
+        is_recent = calls.c.at_s.between(now_s - HOUR_S, now_s + HOUR_S)
+        query = select(calls.c.replica, *measures).where(is_recent, calls.c.replica.is_not(None))
         rows = connection.execute(query.group_by(calls.c.replica).order_by(calls.c.replica))
         return {"since_s": now_s - HOUR_S, "replicas": [shown(row) for row in rows]}

@@ -39,11 +39,11 @@ def _parsed(parameters: Mapping[str, Any], kind: type[T]) -> T:
     try:
         return msgspec.convert(dict(parameters), kind, strict=False)
     except msgspec.ValidationError as error:
-        # What is left is the question's own complaint, such as one about a day.
-        raise BadQuestion(next(_complaints(parameters, kind), str(error))) from None
+        # What is left is the question's own error, such as one about a day.
+        raise BadQuestion(next(_parameter_errors(parameters, kind), str(error))) from None
 
 
-def _complaints(parameters: Mapping[str, Any], kind: type[Struct]) -> Iterator[str]:
+def _parameter_errors(parameters: Mapping[str, Any], kind: type[Struct]) -> Iterator[str]:
     fields = {field.name: field for field in structs.fields(kind)}
     for name, value in parameters.items():
         if name not in fields:

@@ -12,37 +12,23 @@ from gateway.protocol.names import printable
 
 Report = Mapping[str, Any]
 
-_USAGE_COLUMNS = {
-    "Calls": "calls",
-    "Input": "input_tokens",
-    "Cached": "cached_tokens",
-    "Distinct": "distinct_tokens",
-    "Output": "output_tokens",
-    "Prefill s": "prefill_s",
-    "Saved s": "saved_s",
-    "Lost s": "lost_s",
+_USAGE_COLUMNS = ("calls", "input_tokens", "cached_tokens", "distinct_tokens", "output_tokens")
+_TIME_COLUMNS = ("prefill_s", "saved_s", "lost_s")
+_TURN_COLUMNS = ("conversation", "tenant", "turn", "rounds", "input_tokens", "distinct_tokens", "prefill_s")
+_HEAD_COLUMNS = ("head", "tenant", "model", "size_tokens", "calls", "share")
+_CALL_COLUMNS = ("turn", "round", "replica", "input_tokens", "cached_tokens", "output_tokens", "prefill_s")
+_TIERS = {"ram_tokens": "RAM", "disk_tokens": "disk"}
+# Any other column is headed by its name, less `_tokens`.
+_HEADINGS = {key: f"From {tier}" for key, tier in _TIERS.items()} | {
+    "lost_tokens": "Lost tokens",
+    "size_tokens": "Tokens",
+    "rounds_median": "Rounds",
+    "rounds_p95": "p95",
+    "share": "Of input",
+    "time": "Time (UTC)",
 }
-_TIER_COLUMNS = {"From RAM": "ram_tokens", "From disk": "disk_tokens"}
 # For scripts that read by position, these come last in a CSV, in the order in which they were added.
 _LATER_COLUMNS = ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "shortened_calls")
-_TURN_COLUMNS = {
-    "Conversation": "conversation",
-    "Tenant": "tenant",
-    "Turn": "turn",
-    "Rounds": "rounds",
-    "Input": "input_tokens",
-    "Distinct": "distinct_tokens",
-    "Prefill s": "prefill_s",
-}
-_CALL_COLUMNS = {
-    "Turn": "turn",
-    "Round": "round",
-    "Replica": "replica",
-    "Input": "input_tokens",
-    "Cached": "cached_tokens",
-    "Output": "output_tokens",
-    "Prefill s": "prefill_s",
-}
 _OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
 
 
@@ -51,29 +37,14 @@ def usage_text(report: Report) -> str:
     if not total["calls"]:
         return "The ledger has no calls" + (" that match." if any(report["scope"].values()) else " yet.")
     groups = [each | {"removed": _removed(each)} for each in (*report["groups"], total | {by: "Total"})]
-    last = (
-        {"Lost tokens": "lost_tokens"} if by == "cause" else {"Rounds": "rounds_median", "p95": "rounds_p95"}
-    )
-    tiers = {label: key for label, key in _TIER_COLUMNS.items() if total.get(key)}
-    removed = {"Removed": "removed"} if _removed(total) else {}
-    sections = [
-        _table({by.title(): by} | _USAGE_COLUMNS | tiers | removed | last, groups),
-        _lines(_findings(report)),
-    ]
+    optional = [key for key in (*_TIERS, "removed") if groups[-1].get(key)]
+    last = ["lost_tokens"] if by == "cause" else ["rounds_median", "rounds_p95"]
+    columns = [by, *_USAGE_COLUMNS, *_TIME_COLUMNS, *optional, *last]
+    sections = [_table(columns, groups), _lines(_findings(report))]
     if turns := report["heaviest_turns"]:
         sections.append("Heaviest turns\n" + _table(_TURN_COLUMNS, turns))
-    if heads := report["largest_heads"]:
-        columns = {
-            "Head": "head",
-            "Tenant": "tenant",
-            "Model": "model",
-            "Tokens": "size_tokens",
-            "Calls": "calls",
-        }
-        rows = [head | {"share": _Figure(f"{head['share']:.1%}")} for head in heads]
-        sections.append(
-            "Largest heads (system prompt and tools)\n" + _table(columns | {"Of input": "share"}, rows)
-        )
+    if heads := [head | {"share": _Figure(f"{head['share']:.1%}")} for head in report["largest_heads"]]:
+        sections.append("Largest heads (system prompt and tools)\n" + _table(_HEAD_COLUMNS, heads))
     return "\n\n".join(sections)
 
 
@@ -176,7 +147,7 @@ def _conversation(conversation: Report) -> str:
             f"Text removed from prompts: {sum(removed):,} tokens, from {_count(len(removed), 'call')}."
         )
     rows = [call | {"time": _time(call["at_s"]), "notes": ", ".join(_notes(call))} for call in calls]
-    header, *lines = _table({"Time (UTC)": "time"} | _CALL_COLUMNS | {"Notes": "notes"}, rows).split("\n")
+    header, *lines = _table(["time", *_CALL_COLUMNS, "notes"], rows).split("\n")
     body = [text for line, call in zip(lines, calls, strict=True) for text in (line, *_miss(call))]
     return _lines([*heading, "", header, *body])
 
@@ -184,11 +155,7 @@ def _conversation(conversation: Report) -> str:
 def _notes(call: Report) -> Iterable[str]:
     yield from (call[name] for name in ("kind", "outcome") if call[name] not in ("client", "ok"))
     yield from ["cold"] * (call["cause"] == "cold") + ["estimated"] * call["estimated"]
-    yield from (
-        f"{call[key]:,} {label[0].lower()}{label[1:]}"
-        for label, key in _TIER_COLUMNS.items()
-        if call.get(key)
-    )
+    yield from (f"{call[key]:,} from {tier}" for key, tier in _TIERS.items() if call.get(key))
     if tokens := _removed(call):
         yield f"{tokens:,} removed"
     for name in ("edits", "guard", "observed"):
@@ -212,10 +179,12 @@ class _Figure(str):
     """Text that is aligned as a number."""
 
 
-def _table(columns: Mapping[str, str], rows: Sequence[Report]) -> str:
-    cells = [list(columns), *([_cell(row[key]) for key in columns.values()] for row in rows)]
+def _table(columns: Sequence[str], rows: Sequence[Report]) -> str:
+    plain = {key: key.removesuffix("_tokens").replace("_", " ").capitalize() for key in columns}
+    cells = [[_HEADINGS.get(key, plain[key]) for key in columns]]
+    cells += ([_cell(row[key]) for key in columns] for row in rows)
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    numeric = [any(isinstance(row[key], int | float | _Figure) for row in rows) for key in columns.values()]
+    numeric = [any(isinstance(row[key], int | float | _Figure) for row in rows) for key in columns]
 
     def padded(text: str, width: int, right: bool) -> str:
         space = " " * (width - cell_len(text))

@@ -18,7 +18,7 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MISSING = b"null"
 
 
-class _Call(NamedTuple):
+class _ReplayedCall(NamedTuple):
     fields: dict[str, bytes]
     messages: list[bytes]
     replies: list[bytes]
@@ -55,12 +55,12 @@ def branch_lines(
                 yield _line(conversation, call.fields, [*call.messages, *tail], texts)
 
 
-def _replay(steps: Iterable[TranscriptStep]) -> Iterator[_Call]:
+def _replay(steps: Iterable[TranscriptStep]) -> Iterator[_ReplayedCall]:
     digests: list[bytes] = []
     for step in steps:
         digests = step.after(digests)
         end = len(digests) - step.replies
-        yield _Call(
+        yield _ReplayedCall(
             dict(zip(step.fields, digests, strict=False)), digests[len(step.fields) : end], digests[end:]
         )
 
