@@ -24,13 +24,17 @@ _ANTHROPIC_ONLY = ("api_version", "cache_ttl")
 _OWN_DOMAINS = (".openai.com", ".anthropic.com", ".azure.com")
 
 
+def bare_url(text: str, key_setting: str) -> str:
+    url = TypeAdapter(HttpUrl).validate_python(text)
+    if url.username or url.password or url.query or url.fragment:
+        raise ValueError(f"give only scheme, host, port and path; a key goes in `{key_setting}`")
+    return str(url).rstrip("/")
+
+
 def _base_url(text: str) -> str:
     if not re.match("https?://", text, re.IGNORECASE):
         raise ValueError("start it with https:// or http://")
-    url = TypeAdapter(HttpUrl).validate_python(text)
-    if url.username or url.password or url.query or url.fragment:
-        raise ValueError("give only scheme, host, port and path; a key goes in `api_key`")
-    return str(url).rstrip("/")
+    return bare_url(text, "api_key")
 
 
 _Fields = Annotated[tuple[str, ...], NoDecode, Commas]

@@ -3,18 +3,15 @@
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from ipaddress import ip_address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([^:]*?)\.?(?::\d+)?")
 # Like a name without a dot, one under these cannot be registered in public.
-_PRIVATE_SUFFIXES = (".localhost", ".internal")
+_PRIVATE_DOMAINS = (".localhost", ".internal")
 
 
 def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return address.is_loopback if (address := _address(host)) else host == "localhost"
 
 
 def is_own_host(host_header: str, allowed_hosts: Collection[str]) -> bool:
@@ -22,16 +19,15 @@ def is_own_host(host_header: str, allowed_hosts: Collection[str]) -> bool:
     if not (match := _HOST.fullmatch(host_header.lower())):
         return False
     name = match[1] or match[2]
-    return "." not in name or name.endswith(_PRIVATE_SUFFIXES) or name in allowed_hosts or _is_address(name)
+    return "." not in name or name.endswith(_PRIVATE_DOMAINS) or name in allowed_hosts or bool(_address(name))
 
 
 @lru_cache(64)
-def _is_address(name: str) -> bool:
+def _address(name: str) -> IPv4Address | IPv6Address | None:
     try:
-        ip_address(name)
+        return ip_address(name)
     except ValueError:
-        return False
-    return True
+        return None
 
 
 def is_cross_origin(headers: Mapping[str, str]) -> bool:

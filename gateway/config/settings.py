@@ -4,19 +4,11 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    HttpUrl,
-    SecretStr,
-    TypeAdapter,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, HttpUrl, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.discovery import source_address
-from gateway.config.hosting import Hosting
+from gateway.config.hosting import Hosting, bare_url
 from gateway.config.keys import parse_keys, tenant_name
 from gateway.config.tenant import Commas, Tenant
 from gateway.prompt.policy import Policy, policy_fields
@@ -36,10 +28,7 @@ class SettingsError(Exception):
 def replica_url(text: str) -> str:
     if "://" not in text:
         raise ValueError("start it with http:// or https://")
-    url = TypeAdapter(HttpUrl).validate_python(text)
-    if url.username or url.password or url.query or url.fragment:
-        raise ValueError("give only scheme, host, port and path; a key goes in `replica_api_key`")
-    return str(url).rstrip("/").removesuffix("/v1")
+    return bare_url(text, "replica_api_key").removesuffix("/v1")
 
 
 def _engine_field(name: str) -> str:

@@ -12,7 +12,6 @@ from typing import Any
 import pydantic_settings
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -41,15 +40,9 @@ def load_settings(
 
     class Layered(Settings):
         @classmethod
-        def settings_customise_sources(
-            cls,
-            settings_cls: type[BaseSettings],
-            init_settings: PydanticBaseSettingsSource,
-            env_settings: PydanticBaseSettingsSource,
-            dotenv_settings: PydanticBaseSettingsSource,
-            file_secret_settings: PydanticBaseSettingsSource,
-        ) -> tuple[PydanticBaseSettingsSource, ...]:
-            return init_settings, env_settings, pydantic_settings.InitSettingsSource(settings_cls, from_file)
+        def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+            file_settings = pydantic_settings.InitSettingsSource(cls, from_file)
+            return sources["init_settings"], sources["env_settings"], file_settings
 
     try:
         settings = Layered(**flags)

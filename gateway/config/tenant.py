@@ -49,9 +49,6 @@ class Tenant(BaseModel):
     def may_use(self, name: str) -> bool:
         return self.models is None or name in self.models
 
-    def visible_models(self, served: Iterable[str]) -> list[str]:
-        return list(filter(self.may_use, served))
-
     def model_refusal(self, name: str, usable: Iterable[str]) -> ApiError:
         choice = ", ".join(usable) or "none"
         if not self.may_use(name):

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from gateway.config.origins import is_loopback
 from gateway.config.settings import Settings, replica_url
 from gateway.http.admin import PRIVATE_HEADERS
-from gateway.http.console.fleet import replica_state
+from gateway.http.console.fleet import replica_row
 from gateway.protocol.errors import ApiError, invalid
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.membership import Action, Membership
@@ -49,24 +49,17 @@ def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, membershi
 
 
 def _row(replica: Replica, fleet: Fleet) -> dict[str, object]:
-    return {
-        "url": replica.url,
-        "state": _state(replica, fleet),
-        "cordoned": replica.cordoned,
-        "fault": replica.fault,
-        "vllm": replica.is_vllm if replica.cards else None,
-        "models": list(replica.cards),
-        "running_calls": len(replica.hang_detector.flights),
-        "kv_tokens": replica.kv_tokens,
-        "weight": round(replica.weight(time.monotonic()), 2),
-    }
-
-
-def _state(replica: Replica, fleet: Fleet) -> str:
+    row, running_calls = replica_row(replica, fleet), len(replica.hang_detector.flights)
     if replica.url not in fleet.replicas:
-        return "leaving"
-    state = replica_state(replica, fleet)
-    return "draining" if state == "cordoned" and replica.hang_detector.flights else state
+        row["state"] = "leaving"
+    elif row["state"] == "cordoned" and running_calls:
+        row["state"] = "draining"
+    return row | {
+        "cordoned": replica.cordoned,
+        "vllm": replica.is_vllm if replica.cards else None,
+        "running_calls": running_calls,
+        "weight": round(replica.outlier_detector.weight(time.monotonic()), 2),
+    }
 
 
 def _check_sender(request: Request) -> None:

@@ -30,7 +30,7 @@ class Store:
 
 def open_store(folder: Path, secret: str | None, database_url: str | None = None) -> Store:
     """Without a URL, the database is in the folder. Without a `secret`, one is generated once and kept."""
-    database = _postgres(database_url) if database_url else sqlite.connect(folder / FILE)
+    database = _connect(folder, database_url)
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock, reserve_lent(folder), _explained(database):
@@ -39,10 +39,8 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
             if not database_url:
                 _check_is_sqlite(folder)
                 sqlite.create(folder / FILE)
-            with _explained(
-                _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else database
-            ) as patient:
-                migrate(patient, _place(database))
+            with _explained(_connect(folder, database_url, _COMMAND_TIMEOUT_S)) as for_migration:
+                migrate(for_migration, _place(database))
             keep_reserve(folder)
             if database_url:
                 (folder / _ELSEWHERE).touch()
@@ -64,7 +62,7 @@ def existing_database(folder: Path, database_url: str | None = None) -> Iterator
             raise StoreError(f"{folder} holds no {FILE}; give the gateway's --data-dir or --config")
     except OSError as error:
         raise StoreError(f"cannot use {folder}: {error}") from None
-    database = _postgres(database_url, _COMMAND_TIMEOUT_S) if database_url else sqlite.connect(folder / FILE)
+    database = _connect(folder, database_url, _COMMAND_TIMEOUT_S)
     with reserve_lent(folder), _explained(database):
         if not sqlalchemy.inspect(database).has_table("alembic_version"):
             raise StoreError(f"no gateway has used {_place(database)}")
@@ -92,7 +90,9 @@ def _explained(database: sqlalchemy.Engine) -> Iterator[sqlalchemy.Engine]:
         database.dispose()
 
 
-def _postgres(url: str, statement_timeout_s: float | None = None) -> sqlalchemy.Engine:
+def _connect(folder: Path, url: str | None, statement_timeout_s: float | None = None) -> sqlalchemy.Engine:
+    if not url:
+        return sqlite.connect(folder / FILE)
     from gateway.store import postgres
 
     return postgres.connect(url, statement_timeout_s)

@@ -19,7 +19,7 @@ RECONNECT_S = 30
 class _Connection(psycopg.Connection[Any]):
     """Gives up on a silent server. A frozen one acknowledges packets, and enforces no timeout of its own."""
 
-    patience_s: float
+    max_silence_s: float
 
     def wait(self, gen: Generator[Any, Any, Any], *args: Any, **kwargs: Any) -> Any:
         return super().wait(self._until_silent(gen), *args, **kwargs)
@@ -28,13 +28,13 @@ class _Connection(psycopg.Connection[Any]):
         heard_s = time.monotonic()
         try:
             state = next(steps)
-            while (ready := (yield state)) or time.monotonic() - heard_s < self.patience_s:
+            while (ready := (yield state)) or time.monotonic() - heard_s < self.max_silence_s:
                 heard_s = time.monotonic() if ready else heard_s
                 state = steps.send(ready)
         except StopIteration as done:
             return done.value
         self.close()
-        raise psycopg.OperationalError(f"the server said nothing for {self.patience_s:g} s")
+        raise psycopg.OperationalError(f"the server said nothing for {self.max_silence_s:g} s")
 
 
 def connect(text: str, statement_timeout_s: float | None = None) -> sqlalchemy.Engine:
@@ -47,7 +47,7 @@ def connect(text: str, statement_timeout_s: float | None = None) -> sqlalchemy.E
     def bounded(_dialect: Any, _record: Any, args: Any, options: dict[str, Any]) -> _Connection:
         options.setdefault("connect_timeout", CONNECT_TIMEOUT_S)
         connection = _Connection.connect(*args, **options)
-        connection.patience_s = timeout_s + _GRACE_S
+        connection.max_silence_s = timeout_s + _GRACE_S
         # The second limit frees the locks of a gateway that froze inside a transaction. No query runs long
         # enough to repay compiling it.
         connection.execute(

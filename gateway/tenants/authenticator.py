@@ -14,7 +14,7 @@ _OPEN_PATHS = ("/health", "/ready")
 _READS = ("GET", "HEAD")
 
 
-class Verdict(NamedTuple):
+class AuthResult(NamedTuple):
     # None for a stranger. A known caller can be refused too.
     caller: Caller | None
     refusal: ApiError | None = None
@@ -24,20 +24,20 @@ class Authenticator:
     def __init__(self, settings: Settings, key_store: KeyStore) -> None:
         self._settings, self._key_store = settings, key_store
 
-    def judge(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
-        verdict = (self._by_key if self._key_store.required else self._by_origin)(method, path, headers)
-        return Verdict(verdict.caller) if path in _OPEN_PATHS else verdict
+    def judge(self, method: str, path: str, headers: Mapping[str, str]) -> AuthResult:
+        result = (self._by_key if self._key_store.required else self._by_origin)(method, path, headers)
+        return AuthResult(result.caller) if path in _OPEN_PATHS else result
 
-    def _by_key(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
+    def _by_key(self, method: str, path: str, headers: Mapping[str, str]) -> AuthResult:
         # A browser adds Basic credentials by itself, whichever page asks, so they may only read.
         browsable = method in _READS and (_under("/console", path) or _under("/admin", path))
         keys = list(_keys(headers, basic=browsable))
         caller = next(filter(None, map(self._key_store.caller, keys)), None)
         if caller and (caller.admin or _is_for_clients(path)):
-            return Verdict(caller)
+            return AuthResult(caller)
         needs_admin = "This needs an admin key."
         if caller and not (browsable and _scheme(headers) == "basic"):
-            return Verdict(caller, ApiError(403, needs_admin, code="admin_key_required"))
+            return AuthResult(caller, ApiError(403, needs_admin, code="admin_key_required"))
         # After anything but a 401, a browser would not ask for another key.
         challenge = {"www-authenticate": f'{"Basic" if browsable else "Bearer"} realm="Warmline"'}
         if caller:
@@ -46,9 +46,9 @@ class Authenticator:
             message, code = "The API key is unknown or revoked.", "invalid_api_key"
         else:
             message, code = "Send an API key in `Authorization: Bearer` or `x-api-key`.", "missing_api_key"
-        return Verdict(caller, ApiError(401, message, code=code, headers=challenge))
+        return AuthResult(caller, ApiError(401, message, code=code, headers=challenge))
 
-    def _by_origin(self, method: str, path: str, headers: Mapping[str, str]) -> Verdict:
+    def _by_origin(self, method: str, path: str, headers: Mapping[str, str]) -> AuthResult:
         # Beyond loopback, programs come under any name. A page cannot POST without giving its origin.
         any_host = (
             self._settings.no_auth
@@ -57,12 +57,12 @@ class Authenticator:
         )
         if not (any_host or is_own_host(headers.get("host", ""), self._settings.allowed_hosts)):
             message = "Without keys, the gateway answers under this host name only if `allowed_hosts` has it."
-            return Verdict(None, ApiError(403, message, code="host_not_allowed"))
+            return AuthResult(None, ApiError(403, message, code="host_not_allowed"))
         follows_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
         if is_cross_origin(headers) and not (follows_link and _under("/console", path)):
             message = "Without keys, the gateway does not answer web pages of other origins."
-            return Verdict(None, ApiError(403, message, code="origin_not_allowed"))
-        return Verdict(self._key_store.with_nonce(KEYLESS))
+            return AuthResult(None, ApiError(403, message, code="origin_not_allowed"))
+        return AuthResult(self._key_store.with_nonce(KEYLESS))
 
 
 def _is_for_clients(path: str) -> bool:

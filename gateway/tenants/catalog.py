@@ -11,7 +11,7 @@ def needs_salt(settings: Settings, caller: Caller) -> bool:
 
 def usable_names(settings: Settings, fleet: Fleet, caller: Caller) -> list[str]:
     names, salted = fleet.names(), needs_salt(settings, caller)
-    visible = settings.tenant(caller.tenant).visible_models(names)
+    visible = filter(settings.tenant(caller.tenant).may_use, names)
     return [name for name in visible if not salted or fleet.can_salt(names[name], caller.tenant)]
 
 

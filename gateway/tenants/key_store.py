@@ -4,7 +4,6 @@ import logging
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import sqlalchemy
 
@@ -22,10 +21,6 @@ log = logging.getLogger(__name__)
 POLL_S = 0.5
 
 
-class _Unreadable(Exception):
-    pass
-
-
 class KeyStore:
     """Raises `SettingsError` if a source cannot be read, or if the gateway would be open by accident."""
 
@@ -40,14 +35,11 @@ class KeyStore:
         self._nonces: Mapping[bytes, bytes] = {}
         # Never unset: the loss of the last key must not open the gateway.
         self.required = bool(self._given or self._path)
-        try:
-            self._read_store()
-            self._read_file()
-            if not self.required:
-                with _reading_store():
-                    _check_may_run_open(settings, find_marks(self._database, self._folder))
-        except _Unreadable as error:
-            raise SettingsError(str(error)) from None
+        self._read_store()
+        self._read_file()
+        if not self.required:
+            with _reading_store():
+                _check_may_run_open(settings, find_marks(self._database, self._folder))
 
     def caller(self, key: str) -> Caller | None:
         digest = key_digest(key)
@@ -99,8 +91,9 @@ class KeyStore:
             # A file that is being rewritten can be caught empty, so a change counts once it is seen twice.
             if previous in (None, self._file_bytes):
                 self._filed = parse_keys(self._file_bytes.decode("utf-8-sig").splitlines())
-        except (OSError, ValueError) as error:
-            raise _Unreadable(_file_fault(self._path, error)) from None
+        except (OSError, ValueError) as why:
+            cause = "it is not UTF-8" if isinstance(why, UnicodeError) else getattr(why, "strerror", why)
+            raise SettingsError(f"keys_file: cannot use {self._path}: {cause}") from None
 
 
 def _check_may_run_open(settings: Settings, marks: Collection[str]) -> None:
@@ -124,12 +117,7 @@ def _reading_store() -> Iterator[None]:
     try:
         yield
     except sqlalchemy.exc.SQLAlchemyError as error:
-        raise _Unreadable(f"cannot read keys from the store: {reason(error)}") from None
-
-
-def _file_fault(path: Path, error: Exception) -> str:
-    cause = "it is not UTF-8" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
-    return f"keys_file: cannot use {path}: {cause}"
+        raise SettingsError(f"cannot read keys from the store: {reason(error)}") from None
 
 
 def _follow(read: Callable[[], None], stop: threading.Event) -> None:

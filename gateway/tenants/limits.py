@@ -22,7 +22,7 @@ Balances = dict[str, tuple[float, float]]
 
 
 class _Bucket:
-    """Holds a minute's allowance and refills evenly. It can be overdrawn."""
+    """Holds a minute's allowance and refills evenly. It can be overdrawn. An allowance of 0 is no limit."""
 
     def __init__(self, per_minute: int, now_s: float) -> None:
         self.per_minute = per_minute
@@ -30,18 +30,16 @@ class _Bucket:
 
     def wait_s(self, now_s: float) -> float:
         """Until it holds one unit."""
-        self.take(0, now_s)
         # The margin absorbs rounding, which would refuse a client that waited just as it was told.
-        missing = 1 - self._level
+        missing = 1 - self.level(now_s)
         return missing * 60 / self.per_minute if self.per_minute and missing > 1e-6 else 0.0
 
     def level(self, now_s: float) -> float:
-        self.take(0, now_s)
-        return self._level
+        return min(self.per_minute, self._level + (now_s - self._at_s) * self.per_minute / 60)
 
     def take(self, amount: float, now_s: float) -> None:
-        refilled = min(self.per_minute, self._level + (now_s - self._at_s) * self.per_minute / 60)
-        self._level, self._at_s = min(self.per_minute, refilled - amount), now_s
+        if self.per_minute:
+            self._level, self._at_s = min(self.per_minute, self.level(now_s) - amount), now_s
 
 
 @dataclass(slots=True)
@@ -51,11 +49,6 @@ class _Account:
     tokens: _Bucket
     concurrency: int
     running_calls: int = 0
-
-    def spend(self, now_s: float, requests: int = 0, tokens: int = 0, calls: int = 0) -> None:
-        self.requests.take(requests if self.requests.per_minute else 0, now_s)
-        self.tokens.take(tokens if self.tokens.per_minute else 0, now_s)
-        self.running_calls += calls
 
     def check(self, now_s: float) -> None:
         full = 0 < self.concurrency <= self.running_calls
@@ -86,6 +79,7 @@ class Reservation:
     """One admitted call's slot, and the tokens set aside for it."""
 
     def __init__(self, account: _Account, reserved_tokens: int = 0) -> None:
+        account.running_calls += 1
         self._account, self._open = account, True
         self.tenant, self.reserved_tokens = account.tenant, reserved_tokens
 
@@ -94,16 +88,17 @@ class Reservation:
         try:
             _refuse_for_longest(self._account.token_wait(now_s))
         except ApiError:
-            self._account.spend(now_s, requests=-1)
+            self._account.requests.take(-1, now_s)
             raise
-        self._account.spend(now_s, tokens=tokens)
+        self._account.tokens.take(tokens, now_s)
         self.reserved_tokens += tokens
 
     def close(self, used_tokens: int, now_s: float) -> None:
         """Free the slot, and charge what was used in place of what was reserved. Only the first counts."""
         if self._open:
             self._open = False
-            self._account.spend(now_s, tokens=used_tokens - self.reserved_tokens, calls=-1)
+            self._account.running_calls -= 1
+            self._account.tokens.take(used_tokens - self.reserved_tokens, now_s)
 
 
 class Limiter:
@@ -115,14 +110,12 @@ class Limiter:
         """Raises 429, which costs the tenant nothing. The reservation must be closed."""
         account = self._account(tenant, now_s)
         account.check(now_s)
-        account.spend(now_s, requests=1, calls=1)
+        account.requests.take(1, now_s)
         return Reservation(account)
 
     def resume(self, tenant: str, reserved_tokens: int, now_s: float) -> Reservation:
         """Count a call that another limiter admitted and charged."""
-        account = self._account(tenant, now_s)
-        account.spend(now_s, calls=1)
-        return Reservation(account, reserved_tokens)
+        return Reservation(self._account(tenant, now_s), reserved_tokens)
 
     def balances(self, now_s: float) -> Balances:
         return {
@@ -137,7 +130,7 @@ class Limiter:
             account, levels = self._account(tenant, now_s), balances.get(tenant, (math.inf, math.inf))
             for bucket, level in zip((account.requests, account.tokens), levels, strict=True):
                 excess = bucket.level(now_s) - level
-                if bucket.per_minute and (excess > 0 or not only_lower):
+                if excess > 0 or not only_lower:
                     bucket.take(excess, now_s)
 
     def _account(self, tenant: str, now_s: float) -> _Account:

@@ -9,16 +9,15 @@ from functools import partial
 import httpx
 
 from gateway.config.settings import Settings
-from gateway.prompt.capabilities import Capabilities
-from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import Overhead, TokenCounter
 from gateway.protocol.errors import ApiError, unavailable
 from gateway.upstream.model import ModelFacts, ServedModel, context_lengths, model_facts
 from gateway.upstream.providers.model import HostedModel
 from gateway.upstream.replicas.capabilities import probe_capabilities
+from gateway.upstream.replicas.dates import Shape
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.health_checker import HealthChecker
-from gateway.upstream.replicas.members import Members
+from gateway.upstream.replicas.pool import ReplicaPool
 from gateway.upstream.replicas.rendering import Renderer
 from gateway.upstream.replicas.stored_contexts import Contexts
 from gateway.upstream.replicas.template_overhead import measure_overhead
@@ -34,16 +33,14 @@ _RECHECK_TIMEOUT_S = 1.0
 class Fleet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self.replicas = Members(settings.health_interval_s)
-        self.replicas.set_servers(dict.fromkeys(settings.replicas, False), gently=False)
+        self.replicas = ReplicaPool(settings.health_interval_s)
+        self.replicas.set_servers(dict.fromkeys(settings.replicas, False), slow_start=False)
         self._tokenizers = Tokenizers()
         self.hosted = {name: HostedModel(name, settings) for name in settings.hosted}
         self._stand_ins = {model.stand_in.url: model.stand_in for model in self.hosted.values()}
         self._warned: set[str] = set()
         self._serve({})
         self._http: httpx.AsyncClient | None = None
-        # The replica, and its boot, from which each model's template capabilities were read.
-        self._template_source: dict[ModelFacts, tuple[str, int]] = {}
 
     def require_models(self, name: str | None = None, tenant: str | None = None) -> None:
         """Refuse with 503, which clients retry, while no model is served or `name` may soon be."""
@@ -54,7 +51,7 @@ class Fleet:
             return
         # A tenant must not learn that a model exists which it may not use.
         askers = [tenant] if tenant else ["", *settings.tenants]
-        if not all(settings.tenant(asker).visible_models([name]) for asker in askers):
+        if not all(settings.tenant(asker).may_use(name) for asker in askers):
             return
         if (self.replicas or settings.discover) and len(self.models) == len(self.hosted):
             raise unavailable(waiting)
@@ -115,7 +112,7 @@ class Fleet:
             with suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(replica.recheck(self._http, since_s), _RECHECK_TIMEOUT_S)
 
-    async def watch(self, contexts: Contexts | None = None) -> None:
+    async def watch(self, contexts: Contexts) -> None:
         """Probe the replicas until cancelled."""
         async with httpx.AsyncClient(
             headers=self._settings.replica_headers,
@@ -125,7 +122,7 @@ class Fleet:
             trust_env=False,
         ) as http:
             self._http = http
-            learn = partial(self._learn, http, contexts or Contexts())
+            learn = partial(self._learn, http, contexts)
             await HealthChecker(self.replicas, http, self._settings.health_interval_s, learn).run()
 
     async def _learn(self, http: httpx.AsyncClient, contexts: Contexts) -> bool:
@@ -177,18 +174,13 @@ class Fleet:
             return None
         tokenizer = await self._tokenizers.get(facts.tokenizer_source)
         replica = self.replicas[urls[0]]
-        renderer, source = Renderer(http, replica.server_url, name), (replica.url, replica.boot)
-        overhead, template, capabilities = Overhead(), TemplateCapabilities(), Capabilities()
+        renderer, dates = Renderer(http, replica.server_url, name), replica.dates.current
         try:
-            if replica.is_vllm:
-                dates = replica.dates.current
-                overhead, template = (
-                    await measure_overhead(renderer, tokenizer),
-                    await probe_template(renderer),
-                )
-                capabilities = await probe_capabilities(renderer)
-                if not await replica.has_date(http, dates):
-                    return None
+            overhead = await measure_overhead(renderer, tokenizer) if replica.is_vllm else Overhead()
+            counter = TokenCounter(tokenizer, overhead, facts.context_tokens)
+            model = ServedModel(facts, counter, self._settings)
+            if replica.is_vllm and not await _probe(model, replica, renderer, dates):
+                return None
         except httpx.RequestError:
             # Guessing now would place the cuts otherwise than the next start does.
             log.warning("%s/tokenize did not answer; trying again", urls[0])
@@ -196,18 +188,21 @@ class Fleet:
         log.info(
             "serving %s: context of %d tokens, counted by %s", name, facts.context_tokens, tokenizer.name
         )
-        model = ServedModel(facts, TokenCounter(tokenizer, overhead, facts.context_tokens), self._settings)
-        model.template, model.capabilities, self._template_source[facts] = template, capabilities, source
         return model
 
     async def _follow_template(self, http: httpx.AsyncClient, name: str, model: ServedModel) -> None:
         """A restart may bring another template, which could refuse what the last one took."""
         replicas = (self.replicas[url] for url in self.replicas_for(name))
         replica = next((replica for replica in replicas if replica.rendering), None)
-        if replica and self._template_source[model.facts] != (source := (replica.url, replica.boot)):
+        if replica and model.probed_on != (replica.url, replica.boot):
             with suppress(httpx.RequestError):
-                renderer, dates = Renderer(http, replica.server_url, name), replica.dates.current
-                template, capabilities = await probe_template(renderer), await probe_capabilities(renderer)
-                if await replica.has_date(http, dates):
-                    model.template, model.capabilities = template, capabilities
-                    self._template_source[model.facts] = source
+                await _probe(model, replica, Renderer(http, replica.server_url, name), replica.dates.current)
+
+
+async def _probe(model: ServedModel, replica: Replica, renderer: Renderer, day: Mapping[Shape, int]) -> bool:
+    """Read its template's capabilities. False, with nothing changed, if it no longer writes that day."""
+    source = replica.url, replica.boot
+    template, capabilities = await probe_template(renderer), await probe_capabilities(renderer)
+    if is_same_day := await replica.has_date(renderer.http, day):
+        model.template, model.capabilities, model.probed_on = template, capabilities, source
+    return is_same_day

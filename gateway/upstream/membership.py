@@ -45,7 +45,7 @@ class Membership:
         self._settings, self._fleet, self._database = settings, fleet, database
         # Its own, so that a store that hangs holds up no other work.
         self._thread = ThreadPoolExecutor(1)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._sources = [Source(address, settings, self._apply) for address in settings.discover]
         fleet.replicas.sources = self._sources
         self._changes = stored_replicas(database)
@@ -75,7 +75,7 @@ class Membership:
     async def change(self, action: Action, url: str) -> None:
         """In force on return. Raises `ApiError`."""
         try:
-            async with self._turn:
+            async with self._lock:
                 await self._read()
                 await self._change(action, url)
                 await self._read()
@@ -112,7 +112,7 @@ class Membership:
             self._fleet.replicas.forget_old(time.monotonic())
             # Others report an outage of the store.
             with suppress(TimeoutError, SQLAlchemyError):
-                async with self._turn:
+                async with self._lock:
                     await self._read()
                     await self._forget_departed()
 

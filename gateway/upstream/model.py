@@ -50,6 +50,8 @@ class ServedModel:
     ) -> None:
         self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
         self.template, self.capabilities = TemplateCapabilities(), Capabilities()
+        # The replica, and its boot, from which those two were read.
+        self.probed_on: tuple[str, int] | None = None
         # What clients are told. It is a little less than the context of the cuts when a replica has less.
         self.offered_tokens = facts.context_tokens
         self.created_s = int(time.time())

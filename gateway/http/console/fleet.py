@@ -12,10 +12,7 @@ async def fleet_report(fleet: Fleet, admission: Admission) -> dict[str, object]:
     loads = await admission.loads()
     return {
         "waiting_calls": admission.waiting_calls,
-        "replicas": [
-            _replica(replica, replica_state(replica, fleet), loads[url])
-            for url, replica in fleet.replicas.items()
-        ],
+        "replicas": [_replica(replica, fleet, loads[url]) for url, replica in fleet.replicas.items()],
         "hosted": [_hosted(model) for model in fleet.hosted.values()],
     }
 
@@ -32,25 +29,26 @@ def _hosted(model: HostedModel) -> dict[str, object]:
     }
 
 
-def replica_state(replica: Replica, fleet: Fleet) -> str:
+def replica_row(replica: Replica, fleet: Fleet) -> dict[str, object]:
+    """What every listing of the replicas says of one."""
     if replica.up and fleet.models.keys() & replica.cards:
-        return "cordoned" if replica.cordoned else "up"
-    return "down" if replica.fault else "starting"
-
-
-def _tiers(tiers: Tiers | None) -> dict[str, object] | None:
-    return tiers and {"gpu_tokens": tiers.gpu_tokens, "ram_tokens": tiers.ram_tokens, "disk": tiers.has_disk}
-
-
-def _replica(replica: Replica, state: str, load: Load) -> dict[str, object]:
-    if not replica.up:
-        load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
+        state = "cordoned" if replica.cordoned else "up"
+    else:
+        state = "down" if replica.fault else "starting"
     return {
         "url": replica.url,
         "state": state,
         "fault": replica.fault,
         "models": list(replica.cards),
         "kv_tokens": replica.kv_tokens,
-        "tiers": _tiers(replica.tiers),
-        **load._asdict(),
     }
+
+
+def _tiers(tiers: Tiers | None) -> dict[str, object] | None:
+    return tiers and {"gpu_tokens": tiers.gpu_tokens, "ram_tokens": tiers.ram_tokens, "disk": tiers.has_disk}
+
+
+def _replica(replica: Replica, fleet: Fleet, load: Load) -> dict[str, object]:
+    if not replica.up:
+        load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
+    return replica_row(replica, fleet) | {"tiers": _tiers(replica.tiers), **load._asdict()}

@@ -55,7 +55,7 @@ class HangDetector:
     _asked_s: float | None = None
     _prefill_s_per_token: float = inf
     # Hangs that no restart has confirmed. Each may have been a slow engine, and makes the next wait longer.
-    _doubts: int = 0
+    _unconfirmed_hangs: int = 0
 
     def heard(self, flight: Flight, now_s: float) -> None:
         flight.heard_s, flight.has_output, flight.overtaken = now_s, True, 0
@@ -71,7 +71,7 @@ class HangDetector:
             self._prefill_s_per_token = min(self._prefill_s_per_token, _PREFILL_MARGIN * took_s / new_tokens)
 
     def restarted(self) -> None:
-        self._asked_s, self._doubts = None, 0
+        self._asked_s, self._unconfirmed_hangs = None, 0
 
     def is_working(self, now_s: float) -> bool:
         return now_s - self._worked_s < self.timeouts.quiet_s
@@ -103,14 +103,14 @@ class HangDetector:
         tokens = max((flight.prompt_tokens for flight in waiting if not flight.has_output), default=0)
         prefill_s = tokens * min(self._prefill_s_per_token, timeouts.prefill_s_per_token)
         limit_s = (timeouts.trial_s if has_counters else timeouts.unsure_s) + prefill_s
-        return min(limit_s * (1 << min(self._doubts, 2)), timeouts.blind_s)
+        return min(limit_s * (1 << min(self._unconfirmed_hangs, 2)), timeouts.blind_s)
 
     def take_hung(self, now_s: float, passes_checks: bool) -> list[Flight] | None:
         """If the whole replica hangs, the calls to give up."""
         # The calls that began the silence may be gone: clients that give up early must not hide a hang.
         if self._asked_s is None or now_s - self._asked_s < self.trial_limit_s(passes_checks):
             return None
-        self._asked_s, self._doubts = None, self._doubts + 1
+        self._asked_s, self._unconfirmed_hangs = None, self._unconfirmed_hangs + 1
         return self._waiting(inf)
 
     def lost(self, now_s: float, busy_calls: int) -> list[Flight]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -10,8 +11,8 @@ import httpx
 
 from gateway.tasks import TaskSet
 from gateway.upstream.replicas.health import Replica
-from gateway.upstream.replicas.members import Members
-from gateway.upstream.replicas.watchdog import end_stuck_calls, try_out
+from gateway.upstream.replicas.pool import ReplicaPool
+from gateway.upstream.replicas.watchdog import end_stuck_calls, send_trial
 
 _TICK_S = 0.25
 
@@ -21,21 +22,21 @@ class HealthChecker:
 
     def __init__(
         self,
-        members: Members,
+        pool: ReplicaPool,
         http: httpx.AsyncClient,
         interval_s: float,
         learn: Callable[[], Coroutine[Any, Any, bool]],
     ) -> None:
-        self._members, self._http, self._interval_s, self._learn = members, http, interval_s, learn
+        self._pool, self._http, self._interval_s, self._learn = pool, http, interval_s, learn
         self._tasks = TaskSet()
-        self._running: set[tuple[str, str]] = set()
+        self._running: set[str] = set()
         self._checked_s: dict[str, float] = {}
         self._learn_at_s = -inf
 
     async def run(self) -> None:
         try:
             # All at once, or the first to answer would get the conversations of the others.
-            checks = [self._tasks.start(self._check(replica)) for replica in self._members.values()]
+            checks = [self._tasks.start(self._check(replica)) for replica in self._pool.values()]
             await asyncio.gather(*checks, return_exceptions=True)
             while True:
                 self._tick(time.monotonic())
@@ -44,34 +45,32 @@ class HealthChecker:
             await self._tasks.close()
 
     def _tick(self, now_s: float) -> None:
-        served = _models(replica for replica in self._members.values() if replica.up)
-        for url, replica in self._members.items():
+        served = {name for replica in self._pool.values() if replica.up for name in replica.cards}
+        for url, replica in self._pool.items():
             # Nothing is gained by leaving alone a model's last replica, or one that is still starting.
             needed = not replica.up and not (replica.cards and replica.cards.keys() <= served)
             if needed:
                 replica.outlier_detector.cut_rest_short()
             if needed or now_s - self._checked_s.get(url, -inf) >= self._interval_s:
-                self._start("check", replica, self._check)
-        for replica in self._members.with_leaving():
+                self._start(f"check {url}", partial(self._check, replica))
+        for replica in self._pool.with_leaving():
             end_stuck_calls(replica, now_s)
             if replica.outlier_detector.wants_trial(now_s) or replica.hang_detector.is_quiet(now_s):
-                self._start("trial", replica, lambda replica: try_out(replica, self._http))
+                self._start(f"trial {replica.url}", partial(send_trial, replica, self._http))
             replica.log_change()
         if now_s >= self._learn_at_s:
-            self._start("learn", None, lambda _: self._learn_models())
+            self._start("learn", self._learn_models)
 
-    def _start(
-        self, job: str, replica: Replica | None, work: Callable[[Any], Coroutine[Any, Any, None]]
-    ) -> None:
-        if (key := (job, replica.url if replica else "")) not in self._running:
-            self._running.add(key)
-            self._tasks.start(work(replica)).add_done_callback(lambda _: self._running.discard(key))
+    def _start(self, job: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        if job not in self._running:
+            self._running.add(job)
+            self._tasks.start(work()).add_done_callback(lambda _: self._running.discard(job))
 
     async def _check(self, replica: Replica) -> None:
         before = replica.up, replica.cards, replica.boot
         self._checked_s[replica.url] = time.monotonic()
         await replica.probe(self._http)
-        ranks = self._members.follow_ranks(replica)
+        ranks = self._pool.follow_ranks(replica)
         await asyncio.gather(*map(self._check, ranks))
         if (replica.up, replica.cards, replica.boot) != before:
             self._learn_at_s = -inf
@@ -80,7 +79,3 @@ class HealthChecker:
         self._learn_at_s = time.monotonic() + self._interval_s
         if not await self._learn():
             self._learn_at_s = -inf
-
-
-def _models(replicas: Iterable[Replica]) -> set[str]:
-    return {name for replica in replicas for name in replica.cards}

@@ -49,11 +49,11 @@ class NotRendered(Exception):
         self.status = status
 
 
-class _Tokens(msgspec.Struct):
+class _Tokenized(msgspec.Struct):
     tokens: list[int]
 
 
-class _Text(msgspec.Struct):
+class _Detokenized(msgspec.Struct):
     prompt: str
 
 
@@ -68,10 +68,10 @@ class Renderer:
     timeout_s: float | None = None
 
     async def ids(self, messages: Messages, **fields: Any) -> list[int]:
-        return (await self._ask("/tokenize", {"messages": messages, **fields}, _Tokens)).tokens
+        return (await self._ask("/tokenize", {"messages": messages, **fields}, _Tokenized)).tokens
 
     async def text(self, ids: list[int]) -> str:
-        return (await self._ask("/detokenize", {"tokens": ids}, _Text)).prompt
+        return (await self._ask("/detokenize", {"tokens": ids}, _Detokenized)).prompt
 
     async def place(self, messages: Messages, index: int, **fields: Any) -> int | None:
         """The token at which a message's text starts, found by changing the text. None if it is left out."""

@@ -33,12 +33,9 @@ def _credentials() -> KubeConfig:
 
 async def follow_service(source: Service, tell: Callable[[Found], None]) -> None:
     """Tell of each change, until the API server fails."""
-    client = AsyncClient(_credentials(), source.namespace)
-    try:
+    async with AsyncClient(_credentials(), source.namespace) as client:
         while True:
             await _list_and_watch(client, source, tell)
-    finally:
-        await client.close()
 
 
 async def _list_and_watch(client: AsyncClient, source: Service, tell: Callable[[Found], None]) -> None:

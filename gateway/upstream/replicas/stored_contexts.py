@@ -27,9 +27,9 @@ _STORE_TIMEOUT_S = 2.0
 
 
 class Contexts:
-    """Without a store, or while it fails, this goes by what it has seen itself."""
+    """While the store fails, this goes by what it has seen itself."""
 
-    def __init__(self, executor: StoreExecutor | None = None) -> None:
+    def __init__(self, executor: StoreExecutor) -> None:
         self._executor = executor
         self._latest: dict[str, tuple[Context, list[int], float]] = {}
 
@@ -46,9 +46,8 @@ class Contexts:
             return context
 
         stored = None
-        if self._executor:
-            with suppress(TimeoutError):
-                stored = await asyncio.wait_for(self._executor.write(settle), _STORE_TIMEOUT_S)
+        with suppress(TimeoutError):
+            stored = await asyncio.wait_for(self._executor.write(settle), _STORE_TIMEOUT_S)
         context = stored or settled(own, lengths, time.time())
         self._latest[model] = context, sorted(lengths), time.monotonic()
         return context.tokens

@@ -25,7 +25,7 @@ def end_stuck_calls(replica: Replica, now_s: float) -> None:
         flight.abort("stopped working on the call")
 
 
-async def try_out(replica: Replica, http: httpx.AsyncClient) -> None:
+async def send_trial(replica: Replica, http: httpx.AsyncClient) -> None:
     """Send a call for one token, unless fresh counters show that there is no need."""
     hang_detector, outlier_detector = replica.hang_detector, replica.outlier_detector
     if not outlier_detector.wants_trial(time.monotonic()):

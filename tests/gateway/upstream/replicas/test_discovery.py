@@ -11,7 +11,7 @@ from gateway.config.sources import load_settings
 from gateway.store.replicas import stored_replicas
 from gateway.upstream.replicas import dns
 from gateway.upstream.replicas.health import Replica
-from gateway.upstream.replicas.members import Members
+from gateway.upstream.replicas.pool import ReplicaPool
 from gateway.upstream.replicas.slices import replicas_in
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
@@ -133,7 +133,7 @@ def test_a_name_is_followed_and_a_failed_lookup_changes_nothing(running, tmp_pat
 
 
 def test_a_former_replica_is_forgotten_an_hour_after_its_last_call():
-    members = Members(2.0)
+    members = ReplicaPool(2.0)
     members.former |= {url: Replica(url) for url in ("idle", "busy")}
     members["busy"].hang_detector.flights.add("call")
     for now_s, kept in ((0, {"idle", "busy"}), (3000, {"idle", "busy"}), (4000, {"busy"}), (9000, {"busy"})):

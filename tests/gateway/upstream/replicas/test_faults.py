@@ -141,13 +141,13 @@ def test_a_replica_that_is_only_full_is_not_ejected(start):
 
 
 def test_a_replica_that_restarts_empty_gets_few_newcomers_at_first(start, monkeypatch):
-    monkeypatch.setattr("gateway.upstream.replicas.outlier_detector.RAMP_S", 3600)
+    monkeypatch.setattr("gateway.upstream.replicas.outlier_detector.SLOW_START_S", 3600)
     gateway, restarted, _ = start(replicas=2)
     gateway.restart(restarted)
     for n in range(12):
         Talk(gateway, name=f"early {n}").ask()
     assert len(restarted.received) <= 2
-    monkeypatch.setattr("gateway.upstream.replicas.outlier_detector.RAMP_S", 0.001)
+    monkeypatch.setattr("gateway.upstream.replicas.outlier_detector.SLOW_START_S", 0.001)
     for n in range(12):
         Talk(gateway, name=f"late {n}").ask()
     assert len(restarted.received) >= 6

@@ -1,6 +1,6 @@
 """Ejection, back-off and the way back, on a clock of the test's own."""
 
-from gateway.upstream.replicas.outlier_detector import RAMP_S, OutlierDetector
+from gateway.upstream.replicas.outlier_detector import SLOW_START_S, OutlierDetector
 
 
 def in_service():
@@ -42,7 +42,12 @@ def test_weight_rises_after_a_return_or_a_restart():
     outlier_detector = in_service()
     outlier_detector.eject("hangs", 10)
     back_s = 10 + rest_s(outlier_detector, 10)
-    assert [outlier_detector.weight(back_s + share * RAMP_S) for share in (0, 0.5, 1, 9)] == [0.1, 0.5, 1, 1]
+    assert [outlier_detector.weight(back_s + share * SLOW_START_S) for share in (0, 0.5, 1, 9)] == [
+        0.1,
+        0.5,
+        1,
+        1,
+    ]
     outlier_detector.restarted(500)
     assert (outlier_detector.up, outlier_detector.weight(500)) == (True, 0.1)
 

@@ -12,6 +12,7 @@ from gateway.config.settings import Settings
 from gateway.prompt.template import TemplateCapabilities
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.rendering import Renderer
+from gateway.upstream.replicas.stored_contexts import Contexts
 from gateway.upstream.replicas.template_probes import probe_template
 from tests.contract.client import CHAT, EngineClient
 from tests.fakes.engine import FakeEngine
@@ -29,6 +30,11 @@ TRAITS = {
 }
 
 
+class FailingStore:
+    async def write(self, work):
+        return None
+
+
 async def until(condition):
     async with asyncio.timeout(30):
         while not condition():  # noqa: ASYNC110
@@ -38,7 +44,7 @@ async def until(condition):
 @asynccontextmanager
 async def watched(engine, interval_s=600):
     fleet = Fleet(Settings(replicas=[engine.url], health_interval_s=interval_s))
-    watching = asyncio.create_task(fleet.watch())
+    watching = asyncio.create_task(fleet.watch(Contexts(FailingStore())))
     await until(lambda: fleet.models)
     yield fleet, fleet.replicas[engine.url]
     watching.cancel()

@@ -12,7 +12,7 @@ from gateway.upstream.replicas.ranks import rank_urls, split_rank
 _REMEMBERED_S = 3600.0
 
 
-class Members(dict[str, Replica]):
+class ReplicaPool(dict[str, Replica]):
     """By URL. A removed one is no longer listed, but work that is still in flight can index it."""
 
     def __init__(self, first_rest_s: float) -> None:
@@ -33,7 +33,7 @@ class Members(dict[str, Replica]):
     def servers(self) -> list[str]:
         return [url for url in self._cordoned if split_rank(url)[1] is None]
 
-    def set_servers(self, cordoned_by_url: Mapping[str, bool], gently: bool = True) -> list[Replica]:
+    def set_servers(self, cordoned_by_url: Mapping[str, bool], slow_start: bool = True) -> list[Replica]:
         """Gives the replicas that have joined."""
         self._cordoned = cordoned_by_url
         self._ranks = {server: self._ranks.get(server, 1) for server in self.servers}
@@ -49,7 +49,7 @@ class Members(dict[str, Replica]):
         for url in joined:
             # Its calls in flight stay watched, but it must be found up anew.
             self[url] = self.former.pop(url) if url in self.former else Replica(url)
-            self[url].outlier_detector = OutlierDetector(self._first_rest_s, ramps=gently)
+            self[url].outlier_detector = OutlierDetector(self._first_rest_s, slow_start=slow_start)
         for url, cordoned in wanted.items():
             self[url].cordoned = cordoned
         return [self[url] for url in joined]
@@ -59,7 +59,7 @@ class Members(dict[str, Replica]):
         if checked.url not in self or checked.ranks in (0, self._ranks[checked.server_url]):
             return []
         self._ranks[checked.server_url] = checked.ranks
-        joined = self.set_servers(self._cordoned, checked.outlier_detector.ramps)
+        joined = self.set_servers(self._cordoned, checked.outlier_detector.slow_start)
         for replica in joined:
             replica.cards, replica.page, replica.ranks = checked.cards, checked.page, checked.ranks
         return joined
