@@ -6,7 +6,6 @@ No rule looks past the round that it rewrites, so a longer history keeps the ear
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -15,8 +14,8 @@ from xxhash import xxh3_64_hexdigest
 from gateway.prompt.capabilities import Form
 from gateway.prompt.effort import spend
 from gateway.prompt.repair.inline import joined
+from gateway.protocol.chat import Json
 
-Json = dict[str, Any]
 Rule = Callable[[list[Json]], Iterator[Json]]
 
 # For a model that cannot be made to go on with an answer that is begun.

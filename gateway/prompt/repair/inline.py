@@ -8,18 +8,11 @@ from msgspec import Raw
 
 from gateway.prompt.template import TemplateCapabilities
 from gateway.protocol.jsontext import decode_fields
-from gateway.protocol.message import BLANK_USER, Content, as_parts, parse_message
+from gateway.protocol.message import BLANK_USER, Content, as_parts, parse_message, with_content
 
 LABEL = "system_message"
 LOOKALIKE = re.compile(rf"<(?=/?{LABEL})")
 _find_label = re.compile(LABEL.encode()).search
-
-
-class _Role(msgspec.Struct):
-    role: str
-
-
-_read_role = msgspec.json.Decoder(_Role).decode
 
 
 def place_instructions(
@@ -35,14 +28,14 @@ def place_instructions(
     leading = next((index for index, role in enumerate(roles) if role != "system"), len(roles))
     head, merged = list(messages[:leading]), 0
     if leading > 1 and not template.system_in_place:
-        head, merged = [_with(head[0], content=joined([_content(raw) for raw in head]))], leading - 1
+        head, merged = [with_content(head[0], joined([_content(raw) for raw in head]))], leading - 1
     history, roles = messages[leading:], roles[leading:]
     if "system" not in roles:
         placed, count = history, 0
     elif template.developer_in_place:
         placed, count = _renamed(history, roles, "developer")
     # With a developer message anywhere, vLLM would merge the system messages at the front too.
-    elif template.system_in_place and all(_read_role(raw).role == "system" for raw in head):
+    elif template.system_in_place and all(parse_message(raw).role == "system" for raw in head):
         placed, count = _renamed(history, roles, "system")
     else:
         placed, count = _folded(history, roles), roles.count("system")
@@ -52,8 +45,8 @@ def place_instructions(
 def _renamed(history: Sequence[Raw], roles: Sequence[str], name: str) -> tuple[Sequence[Raw], int]:
     renamed, count = list(history), 0
     for index, role in enumerate(roles):
-        if role == "system" and _read_role(history[index]).role != name:
-            renamed[index] = _with(history[index], role=name)
+        if role == "system" and parse_message(history[index]).role != name:
+            renamed[index] = Raw(msgspec.json.encode({**decode_fields(history[index]), "role": name}))
             count += 1
     return renamed, count
 
@@ -64,14 +57,14 @@ def _folded(history: Sequence[Raw], roles: Sequence[str]) -> list[Raw]:
     placed = list(history[:start])
     for group in _groups(roles, start):
         spoken = [index for index in group if roles[index] != "system"]
-        carrier = history[spoken[0]] if spoken else BLANK_USER
-        if spoken == group and (roles[group[0]] == "assistant" or not _find_label(carrier)):
-            placed.append(carrier)
+        target = history[spoken[0]] if spoken else BLANK_USER
+        if spoken == group and (roles[group[0]] == "assistant" or not _find_label(target)):
+            placed.append(target)
             continue
         contents = [
-            (_block if roles[index] == "system" else _disarmed)(_content(history[index])) for index in group
+            (_block if roles[index] == "system" else _escaped)(_content(history[index])) for index in group
         ]
-        placed.append(_with(carrier, content=joined(contents)))
+        placed.append(with_content(target, joined(contents)))
     return placed
 
 
@@ -98,12 +91,12 @@ def _block(content: Content) -> Content:
     return joined([f"<{LABEL}>", content, f"</{LABEL}>"], "\n")
 
 
-def _disarmed(content: Content) -> Content:
+def _escaped(content: Content) -> Content:
     """Once the model has seen a real block, a tool's result or a user's text must not pass for one."""
     if isinstance(content, str):
         return LOOKALIKE.sub("&lt;", content)
     return [
-        part | {"text": _disarmed(part["text"])} if isinstance(part.get("text"), str) else part
+        part | {"text": _escaped(part["text"])} if isinstance(part.get("text"), str) else part
         for part in content
     ]
 
@@ -112,10 +105,6 @@ def _content(message: Raw) -> Content:
     # Text in parts becomes a string, since clients flip between the two.
     wire = parse_message(message)
     return wire.parts if wire.media else wire.text
-
-
-def _with(message: Raw, **changes: Content) -> Raw:
-    return Raw(msgspec.json.encode({**decode_fields(message), **changes}))
 
 
 def joined(contents: Sequence[Content], gap: str = "\n\n") -> Content:

@@ -35,7 +35,7 @@ class _Slot(Struct, frozen=True):
 _Piece = str | _Slot
 
 
-class _Text(Struct):
+class _TextPart(Struct):
     """One text part, or a message's whole string, without its billing header."""
 
     message: int
@@ -46,7 +46,7 @@ class _Text(Struct):
 
 class Instructions(Struct, frozen=True):
     raw_head: list[Raw]
-    texts: list[_Text]
+    texts: list[_TextPart]
     stamps: list[Stamp]
     # Equal for prompts that differ only in their stamps, volatile values and billing header.
     skeleton: bytes
@@ -73,7 +73,7 @@ def read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instr
             if name := TEXT_FIELDS.get(part["type"]):
                 text = part[name]
                 text, billing = _BILLING.subn("", text) if _BILLING_NAME in text else (text, 0)
-                texts.append(_Text(message, index, list(_split_declared(text, patterns)), billing))
+                texts.append(_TextPart(message, index, list(_split_declared(text, patterns)), billing))
     stamps = _split_stamps(texts)
     masked = [[piece if isinstance(piece, str) else None for piece in text.pieces] for text in texts]
     return Instructions(
@@ -132,7 +132,7 @@ def _split_declared(text: str, patterns: Sequence[str]) -> Iterator[_Piece]:
     yield text[done:]
 
 
-def _split_stamps(texts: Sequence[_Text]) -> list[Stamp]:
+def _split_stamps(texts: Sequence[_TextPart]) -> list[Stamp]:
     """Split the texts further at their stamps. One scan covers them all, so that no two share an anchor."""
     whole = "\n".join(piece for text in texts for piece in text.pieces if isinstance(piece, str))
     stamps = find_stamps(whole)

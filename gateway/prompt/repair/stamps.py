@@ -3,7 +3,7 @@
 import re
 from collections import Counter, deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -73,13 +73,9 @@ def find_stamps(text: str) -> list[Stamp]:
         floor = stamps[-1].end if stamps else 0
         if match.start() >= floor and (stamp := _stamp(match, floor)):
             stamps.append(stamp)
-    contexts = [
-        _context(
-            text[stamps[index - 1].end if index else 0 : stamp.start],
-            text[stamp.end : stamps[index + 1].start if index + 1 < len(stamps) else None],
-        )
-        for index, stamp in enumerate(stamps)
-    ]
+    edges = [0, *(edge for stamp in stamps for edge in (stamp.start, stamp.end)), len(text)]
+    between = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    contexts = [_context(before, after) for before, after in pairwise(between)]
     # The count is part of the anchor, or a stamp inserted above a clock would take over its ordinal.
     alike, seen = Counter(contexts), Counter[str]()
     anchored = []

@@ -76,10 +76,8 @@ class Notices:
         for position in range(len(self._introduced), index + 1):
             message, names = transcript.history[position], []
             if message.role == "tool":
-                find = partial(self._find, position)
-                names = self._memo.get((transcript.prefix_keys.seed, message.digest), find, message.chars)[
-                    0
-                ].split()
+                key, find = (transcript.prefix_keys.seed, message.digest), partial(self._find, position)
+                names = self._memo.get(key, find, message.chars)[0].split()
             self._introduced.append([name for name in names if without_key(name) not in self._seen])
             self._seen.update(map(without_key, names))
         return self._introduced[index]

@@ -11,7 +11,7 @@ from gateway.protocol.message import Message
 _MAX_DOCUMENTS = 4
 
 
-class _Shelf:
+class _NewestMessages:
     """The newest messages that fit a budget. A repeated message counts once."""
 
     def __init__(self, history: Sequence[Message], max_tokens: int) -> None:
@@ -49,12 +49,12 @@ class Pins:
         self._are_documents_read = False
         self._latest_user: int | None = None
         self._latest_question: int | None = None
-        self._instructions = _Shelf(history, limits.standing_tokens)
+        self._instructions = _NewestMessages(history, limits.standing_tokens)
         # Of the turn that the window starts in: what came before its question, the question, and steering.
-        self._context = _Shelf(history, limits.task_tokens)
+        self._context = _NewestMessages(history, limits.task_tokens)
         self._question: int | None = None
-        self._steering = _Shelf(history, limits.standing_tokens)
-        self._shelves = (self._instructions, self._context, self._steering)
+        self._steering = _NewestMessages(history, limits.standing_tokens)
+        self._budgeted = (self._instructions, self._context, self._steering)
 
     @property
     def documents(self) -> set[int]:
@@ -103,7 +103,7 @@ class Pins:
 
     def tokens(self, start: int) -> int:
         """At least what the pins cost, without a walk over them: a message pinned twice may count twice."""
-        return self._named_tokens(start, self._question) + sum(shelf.tokens for shelf in self._shelves)
+        return self._named_tokens(start, self._question) + sum(each.tokens for each in self._budgeted)
 
     def least_tokens(self, start: int) -> int:
         """What they will cost at least, if the window moves on to there, in the running turn."""
@@ -111,10 +111,8 @@ class Pins:
 
     def allowances(self, start: int) -> dict[int, int]:
         """By position, oldest first, the tokens of text that each pinned message keeps."""
-        shelved = {
-            index: self._history[index].text_tokens for s in self._shelves for index in s.held.values()
-        }
-        return dict(sorted((self._named(start, self._question) | shelved).items()))
+        held = {i: self._history[i].text_tokens for each in self._budgeted for i in each.held.values()}
+        return dict(sorted((self._named(start, self._question) | held).items()))
 
     def _add_document(self, index: int) -> None:
         if self._history[index].role == "system":

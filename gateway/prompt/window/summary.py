@@ -81,9 +81,9 @@ def calls_section(
     lines = ("\n- " + _start_of(call).replace("<", "\\u003c") for call in calls_newest_first)
     listed = "".join(reversed(first_that_fit(lines, max_tokens // 2, count)))
     # A long result must not crowd out the others, so each gives its first name, then its second.
-    in_turn = (name for names in zip_longest(*names_newest_first) for name in names if name)
+    interleaved = (name for names in zip_longest(*names_newest_first) for name in names if name)
     names = first_that_fit(
-        (n for n in in_turn if without_key(n) not in listed), max_tokens - count(listed), count
+        (n for n in interleaved if without_key(n) not in listed), max_tokens - count(listed), count
     )
     return (listed and _CALLS_HEADING + listed) + (" ".join([_NAMES_HEADING, *names]) if names else "")
 

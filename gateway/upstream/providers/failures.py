@@ -43,7 +43,7 @@ class Problem(Struct):
     param: str | None = None
 
 
-class _Body(Struct):
+class _ErrorBody(Struct):
     error: Problem
 
 
@@ -71,7 +71,7 @@ class StaleThinking(ApiError):
 
 def problem_in(body: bytes) -> Problem:
     try:
-        return msgspec.json.decode(body, type=_Body).error
+        return msgspec.json.decode(body, type=_ErrorBody).error
     except UNREADABLE:
         return Problem()
 

@@ -1,16 +1,15 @@
 """Anthropic's replies as chat's, whole or event by event."""
 
 import time
-from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, structs
 
+from gateway.protocol.chat import Json, present
 from gateway.protocol.sse import DONE
 from gateway.upstream.providers.failures import Problem, ProviderFailed, error_of
+from gateway.upstream.providers.job import non_empty
 from gateway.upstream.providers.thinking import FIELD, Redacted, Thinking, Thought, seal
-
-Json = dict[str, Any]
 
 _FINISHES = {
     "max_tokens": "length",
@@ -33,7 +32,7 @@ class _Usage(Struct):
 
     def after(self, earlier: "_Usage") -> "_Usage":
         """Counts are cumulative, and one that is left out still stands."""
-        return structs.replace(earlier, **{k: v for k, v in structs.asdict(self).items() if v is not None})
+        return structs.replace(earlier, **present(structs.asdict(self)))
 
     def as_chat(self) -> Json:
         """Here `input_tokens` leaves out what was read from the cache and what was written to it."""
@@ -63,7 +62,7 @@ class _Piece(Struct):
     stop_sequence: str | None = None
 
 
-class _Message(Struct):
+class _AnthropicReply(Struct):
     id: str
     usage: _Usage
     content: list[_Piece] = []
@@ -73,7 +72,7 @@ class _Message(Struct):
 
 class _Event(Struct):
     type: str
-    message: _Message | None = None
+    message: _AnthropicReply | None = None
     content_block: _Piece | None = None
     delta: _Piece | None = None
     usage: _Usage | None = None
@@ -95,7 +94,7 @@ class FromAnthropic:
         self._has_finished = False
 
     def whole(self, body: bytes) -> bytes:
-        message = msgspec.json.decode(body, type=_Message)
+        message = msgspec.json.decode(body, type=_AnthropicReply)
         blocks = message.content
         more = {
             "reasoning": "".join(block.thinking or "" for block in blocks),
@@ -105,7 +104,7 @@ class FromAnthropic:
             ],
         }
         said = {"role": "assistant", "content": "".join(block.text or "" for block in blocks) or None}
-        choice = {"index": 0, "message": said | {name: value for name, value in more.items() if value}}
+        choice = {"index": 0, "message": said | non_empty(more)}
         choice |= _finish(message.stop_reason, message.stop_sequence)
         fields = {"id": message.id, "object": "chat.completion", "usage": message.usage.as_chat()}
         return msgspec.json.encode(self._frame | fields | {"choices": [choice]})
@@ -125,8 +124,7 @@ class FromAnthropic:
             return [self._chunk({}, _finish(event.delta.stop_reason, event.delta.stop_sequence))]
         if event.type == "message_stop" and self._has_finished:
             return [msgspec.json.encode(self._frame | {"choices": [], "usage": self._usage.as_chat()}), DONE]
-        delta = {name: value for name, value in self._delta(event).items() if value}
-        return [self._chunk(delta)] if delta else []
+        return [self._chunk(delta)] if (delta := non_empty(self._delta(event))) else []
 
     def _delta(self, event: _Event) -> Json:
         if block := event.content_block:

@@ -9,10 +9,9 @@ from msgspec import Raw
 
 from gateway.config.hosting import Hosting
 from gateway.prompt.note import TAG
+from gateway.protocol.chat import Json, present
 from gateway.protocol.errors import ApiError, invalid
 from gateway.protocol.message import TEXT_FIELDS, as_parts, role_of, with_content
-
-Json = dict[str, Any]
 
 # How the client is told of earlier reasoning that the model was not sent.
 REASONING = "messages.reasoning"
@@ -93,7 +92,7 @@ class Job:
         limits = (new or old, self.hosting.max_output_tokens, self.output_to_fit and self.reserve_tokens)
         return min(filter(None, limits), default=None)
 
-    def passed(self, options: Json, known: Collection[str] = ()) -> Json:
+    def passed(self, options: Json, known: Collection[str]) -> Json:
         """What is left of the options, if the provider takes it as it is."""
         for name in options:
             if name not in known and name not in self.hosting.pass_fields:
@@ -125,7 +124,7 @@ class Job:
         for index, tool in enumerate(tools):
             self.without(tool, f"tools[{index}]", ("type", "function", "cache_control"))
             self.without(function := tool["function"], f"tools[{index}].function", (*known, "cache_control"))
-            functions.append({name: function[name] for name in known if function.get(name) is not None})
+            functions.append(present({name: function.get(name) for name in known}))
         return functions
 
 
@@ -133,6 +132,10 @@ def an_object(value: Any, param: str) -> Json:
     if not isinstance(value, dict):
         raise invalid(param, f"`{param}` must be an object.")
     return value
+
+
+def non_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
 
 
 def text_of(part: Json) -> str | None:
@@ -165,11 +168,9 @@ def split_note(messages: Sequence[Raw]) -> tuple[Sequence[Raw], str | None]:
             text, fence, rest = last["text"].rpartition(f"<{TAG}>")
             parts += [last | {"text": text.removesuffix("\n\n")}] if text else []
             lasting = text.removesuffix("\n\n") if isinstance(content, str) else parts
-            return [
-                *messages[:index],
-                with_content(messages[index], lasting),
-                *messages[index + 1 :],
-            ], fence + rest
+            restored = list(messages)
+            restored[index] = with_content(messages[index], lasting)
+            return restored, fence + rest
     return messages, None
 
 

@@ -6,9 +6,11 @@ import re
 import msgspec
 from msgspec import Struct
 
+from gateway.protocol.chat import SIGNED
+
 FIELD = "reasoning_signature"
 # Several can be joined, as clients join the strings of a stream.
-_SEALED = re.compile(r"wl1\.([\w-]+=*)\.", re.ASCII)
+_SEALED = re.compile(rf"{re.escape(SIGNED)}([\w-]+=*)\.", re.ASCII)
 
 
 class Thinking(Struct, tag="thinking"):
@@ -27,7 +29,7 @@ class Thought(Struct, array_like=True):
 
 
 def seal(thought: Thought) -> str:
-    return f"wl1.{base64.urlsafe_b64encode(msgspec.json.encode(thought)).decode()}."
+    return f"{SIGNED}{base64.urlsafe_b64encode(msgspec.json.encode(thought)).decode()}."
 
 
 def unseal(signature: object) -> list[Thought]:

@@ -1,9 +1,10 @@
 """A chat request as one for Anthropic's Messages API."""
 
+from gateway.protocol.chat import Json
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import role_of
-from gateway.upstream.providers.job import Job, Json, Translated, an_object, mark_places
-from gateway.upstream.providers.turns import AnthropicTurns
+from gateway.upstream.providers.anthropic_messages import AnthropicMessages
+from gateway.upstream.providers.job import Job, Translated, an_object, mark_places, non_empty
 
 _DEFAULT_OUTPUT_TOKENS = 16_384
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -18,16 +19,16 @@ def to_anthropic(job: Job) -> Translated:
     known = _SAMPLING if job.hosting.api_version < _NO_SAMPLING_VERSION else ()
     options = job.options(known)
     tools = [_tool(function) for function in job.functions(options.pop("tools", []))]
-    turns = AnthropicTurns(job, tools)
-    roles = [turn["role"] for turn in turns.turns]
+    prompt = AnthropicMessages(job, tools)
+    roles = [message["role"] for message in prompt.messages]
     if "user" not in roles or (roles[-1] != "user" and role_of(job.messages[-1]) != "assistant"):
         raise invalid("messages", f"`{job.name}` needs a last user message that is not empty.")
     if job.hosting.marks_cache:
-        head = (turns.system or tools)[-1:]
-        for block in (*head, *(turns.turns[index]["content"][-1] for index in mark_places(roles))):
+        head = (prompt.system or tools)[-1:]
+        for block in (*head, *(prompt.messages[index]["content"][-1] for index in mark_places(roles))):
             block["cache_control"] = {"type": "ephemeral", "ttl": job.hosting.cache_ttl}
     if job.note:
-        turns.add_note(job.note)
+        prompt.add_note(job.note)
     if roles[-1] == "assistant":
         # That is how a last assistant message is always taken.
         options.pop("continue_final_message", None)
@@ -40,18 +41,18 @@ def to_anthropic(job: Job) -> Translated:
     body = {
         "model": job.hosting.model or job.name,
         "max_tokens": job.output_limit(options) or min(_DEFAULT_OUTPUT_TOKENS, job.reserve_tokens),
-        "system": turns.system,
-        "messages": turns.turns,
+        "system": prompt.system,
+        "messages": prompt.messages,
         "tools": tools,
         "tool_choice": _tool_choice(options, job),
         "thinking": _thinking(options, job),
-        "output_config": _effort(options, job) | _format(options, job),
+        "output_config": _output_config(options, job),
         "stop_sequences": [stop] if stop and isinstance(stop, str) else stop,
         "metadata": user and {"user_id": user},
         "service_tier": _chosen(options, "service_tier", _TIERS, job),
         "stream": job.stream,
     }
-    return Translated(job.passed(options, known) | {k: v for k, v in body.items() if v}, turns.prefix)
+    return Translated(job.passed(options, known) | non_empty(body), prompt.prefix)
 
 
 def _chosen(options: Json, name: str, words: dict[str, str], job: Job) -> str | None:
@@ -95,8 +96,9 @@ def _thinking(options: Json, job: Job) -> Json | None:
     return {"type": "adaptive"} if switch or "reasoning_effort" in options else None
 
 
-def _effort(options: Json, job: Job) -> Json:
-    return {"effort": effort} if (effort := _chosen(options, "reasoning_effort", _EFFORTS, job)) else {}
+def _output_config(options: Json, job: Job) -> Json:
+    effort = _chosen(options, "reasoning_effort", _EFFORTS, job)
+    return non_empty({"effort": effort, "format": _format(options, job)})
 
 
 def _format(options: Json, job: Job) -> Json:
@@ -107,5 +109,4 @@ def _format(options: Json, job: Job) -> Json:
         raise job.refusal("response_format", "It takes only `json_schema` and `text`.")
     named = an_object(wanted.get("json_schema"), "response_format.json_schema")
     schema = an_object(named.get("schema"), "response_format.json_schema.schema")
-    described = {"description": named["description"]} if named.get("description") else {}
-    return {"format": {"type": "json_schema", "schema": described | schema}}
+    return {"type": "json_schema", "schema": non_empty({"description": named.get("description")}) | schema}

@@ -5,15 +5,17 @@ from collections.abc import Iterator
 
 import msgspec
 
+from gateway.prompt.repair.inline import joined
+from gateway.protocol.chat import Json, present, text_part
 from gateway.protocol.message import as_parts
 from gateway.upstream.providers.job import (
     REASONING,
     Job,
-    Json,
     Translated,
     an_object,
     image_of,
     mark_places,
+    non_empty,
     reasoning_of,
     text_of,
 )
@@ -118,7 +120,7 @@ def _other_fields(message: Json) -> Json:
             {"id": _call_id(call.get("id")), "type": "function", "function": _function(call["function"])}
             for call in message.get("tool_calls") or ()
         ]
-    return {name: value for name, value in fields.items() if value}
+    return non_empty(fields)
 
 
 def _function(function: Json) -> Json:
@@ -137,7 +139,7 @@ def _call_id(given: str | None) -> str:
 def _part(part: Json, job: Job) -> Json:
     kind = part["type"]
     if (text := text_of(part)) is not None:
-        return {"type": "text", "text": text}
+        return text_part(text)
     if kind == "image_url":
         image = image_of(part, "messages[].content")
         return {"type": kind, kind: {name: image[name] for name in ("url", "detail") if image.get(name)}}
@@ -146,7 +148,7 @@ def _part(part: Json, job: Job) -> Json:
     value = an_object(part.get(kind), f"messages[].content[].{kind}")
     if value.get("file_id"):
         raise job.refusal("messages[].content[].file.file_id", "Send the file as `file_data`.")
-    return {"type": kind, kind: {name: item for name, item in value.items() if item is not None}}
+    return {"type": kind, kind: present(value)}
 
 
 def _close(messages: list[Json], job: Job) -> None:
@@ -160,7 +162,4 @@ def _close(messages: list[Json], job: Job) -> None:
                 messages[index]["content"] = [*parts, last | _MARK]
     if job.note:
         last = next(message for message in reversed(messages) if message["role"] != "assistant")
-        if isinstance(last["content"], str):
-            last["content"] = "\n\n".join(filter(None, (last["content"], job.note)))
-        else:
-            last["content"].append({"type": "text", "text": job.note})
+        last["content"] = joined([last["content"], job.note])

@@ -9,7 +9,7 @@ from typing import Protocol
 import aiohttp
 
 from gateway.config.hosting import Hosting
-from gateway.protocol.errors import ApiError, ReplicaFailed
+from gateway.protocol.errors import ReplicaFailed
 from gateway.protocol.jsontext import UNREADABLE
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.providers.failures import ProviderFailed, error_of, problem_in
@@ -31,26 +31,19 @@ class ProviderResponse:
 
     status = 200
 
-    def __init__(self, http: aiohttp.ClientResponse, translator: ReplyConverter) -> None:
-        self._http, self._translator, self._parser = http, translator, EventParser()
+    def __init__(self, http: aiohttp.ClientResponse, converter: ReplyConverter) -> None:
+        self._http, self._converter, self._parser = http, converter, EventParser()
         self._unread: deque[bytes] = deque()
 
     async def read(self) -> bytes:
-        return self._translator.whole(await self._http.read())
+        return self._converter.whole(await self._http.read())
 
     async def events(self) -> list[bytes]:
-        chunks: list[bytes] = []
-        while not chunks and (self._unread or await self._fill()):
-            while self._unread:
-                try:
-                    chunks += self._translator.chunks(self._unread[0])
-                except (ApiError, *UNREADABLE):
-                    # What came before a failure goes first.
-                    if chunks:
-                        break
-                    raise
-                self._unread.popleft()
-        return chunks
+        """One of the provider's at a time, so that what came before a failure goes first."""
+        while self._unread or await self._fill():
+            if self._unread and (chunks := self._converter.chunks(self._unread.popleft())):
+                return chunks
+        return []
 
     async def finish(self) -> None:
         with suppress(TimeoutError, aiohttp.ClientError):
@@ -73,7 +66,7 @@ class Providers:
 
     @asynccontextmanager
     async def post(
-        self, hosting: Hosting, headers: Mapping[str, str], body: bytes, translator: ReplyConverter
+        self, hosting: Hosting, headers: Mapping[str, str], body: bytes, converter: ReplyConverter
     ) -> AsyncIterator[ProviderResponse]:
         """Every failure leaves the block as an `ApiError`. Leaving it early closes the connection."""
         try:
@@ -91,7 +84,7 @@ class Providers:
                 if http.status != 200:
                     problem = problem_in(await _start_of(http.content))
                     raise error_of(problem, http.status, http.headers.get("retry-after", ""))
-                yield ProviderResponse(http, translator)
+                yield ProviderResponse(http, converter)
         except aiohttp.SocketTimeoutError:
             raise ProviderFailed(f"was silent for {hosting.timeout_s:g} s", may_retry=False) from None
         except aiohttp.ClientSSLError:

@@ -1,4 +1,4 @@
-"""Chat messages as Anthropic's turns of blocks. A longer history only ever adds blocks."""
+"""Chat messages as Anthropic's, which hold blocks. A longer history only ever adds blocks."""
 
 import re
 from collections import Counter, defaultdict, deque
@@ -7,20 +7,29 @@ import msgspec
 from xxhash import xxh3_64
 
 from gateway.prompt.repair.inline import LABEL, LOOKALIKE
+from gateway.protocol.chat import Json, text_part
 from gateway.protocol.errors import invalid, too_large
 from gateway.protocol.jsontext import MAX_VALUES, has_too_many_values
 from gateway.protocol.message import as_parts
-from gateway.upstream.providers.job import REASONING, Job, Json, an_object, image_of, reasoning_of, text_of
+from gateway.upstream.providers.job import (
+    REASONING,
+    Job,
+    an_object,
+    image_of,
+    non_empty,
+    reasoning_of,
+    text_of,
+)
 from gateway.upstream.providers.thinking import FIELD, unseal
 
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _DATA_URL = re.compile(r"data:([\w/+.-]{1,100})(?:;[^;,]{1,100}){0,4}?;base64,")
 
 
-class AnthropicTurns:
+class AnthropicMessages:
     def __init__(self, job: Job, tools: list[Json]) -> None:
         self.system: list[Json] = []
-        self.turns: list[Json] = []
+        self.messages: list[Json] = []
         self._job = job
         self._hash = xxh3_64(msgspec.json.encode((job.name, tools)))
         self._has_instructions = False
@@ -29,9 +38,9 @@ class AnthropicTurns:
         self._open_calls: defaultdict[str, deque[str]] = defaultdict(deque)
         for raw in job.messages:
             self._add(msgspec.json.decode(raw))
-        for turn in self.turns:
-            # Results must open their turn.
-            turn["content"].sort(key=lambda block: block["type"] != "tool_result")
+        for message in self.messages:
+            # Results must come first in their message.
+            message["content"].sort(key=lambda block: block["type"] != "tool_result")
 
     @property
     def prefix(self) -> str:
@@ -40,8 +49,8 @@ class AnthropicTurns:
 
     def add_note(self, note: str) -> None:
         self._hash.update(note.encode())
-        turn = next(turn for turn in reversed(self.turns) if turn["role"] == "user")
-        turn["content"].append({"type": "text", "text": note})
+        last = next(message for message in reversed(self.messages) if message["role"] == "user")
+        last["content"].append(text_part(note))
 
     def _add(self, message: Json) -> None:
         role = message["role"]
@@ -55,18 +64,18 @@ class AnthropicTurns:
             blocks = [*self._thinking(message), *blocks, *self._calls(message)]
         elif role == "tool":
             blocks = [self._result(message, blocks)]
-        elif role != "user" and self.turns and blocks:
+        elif role != "user" and self.messages and blocks:
             # Few models take a later system message, and some of those ignore it.
             text = "\n".join((f"<{LABEL}>", *(block["text"] for block in blocks), f"</{LABEL}>"))
-            blocks, role, self._has_instructions = [{"type": "text", "text": text}], "user", True
+            blocks, role, self._has_instructions = [text_part(text)], "user", True
         self._hash.update(msgspec.json.encode((role, blocks)))
         speaker = "user" if role == "tool" else role
         if speaker not in ("user", "assistant"):
             self.system += blocks
-        elif self.turns and self.turns[-1]["role"] == speaker:
-            self.turns[-1]["content"] += blocks
+        elif self.messages and self.messages[-1]["role"] == speaker:
+            self.messages[-1]["content"] += blocks
         elif blocks:
-            self.turns.append({"role": speaker, "content": blocks})
+            self.messages.append({"role": speaker, "content": blocks})
 
     def _blocks(self, message: Json) -> list[Json]:
         blocks, is_input = [], message["role"] in ("user", "tool")
@@ -81,7 +90,7 @@ class AnthropicTurns:
             elif text.strip() and part["type"] != "thinking":
                 # Once the model has seen a real instruction, nothing else may pass for one.
                 text = LOOKALIKE.sub("&lt;", text) if is_input and self._has_instructions else text
-                blocks.append({"type": "text", "text": text})
+                blocks.append(text_part(text))
         return blocks
 
     def _media(self, part: Json) -> Json:
@@ -99,9 +108,7 @@ class AnthropicTurns:
         if file.get("file_id"):
             raise self._job.refusal(f"{place}.file_id", "Send the file as `file_data`.")
         source = _inline(str(file.get("file_data")), ("application/pdf",), place)
-        return {"type": "document", "source": source} | (
-            {"title": name} if (name := file.get("filename")) else {}
-        )
+        return non_empty({"type": "document", "source": source, "title": file.get("filename")})
 
     def _thinking(self, message: Json) -> list[Json]:
         signed = unseal(message.get(FIELD))
@@ -132,9 +139,7 @@ class AnthropicTurns:
         if not (calls := self._open_calls[message.get("tool_call_id") or ""]):
             raise invalid("messages", "A tool message must answer a call of the assistant message before it.")
         result = {"type": "tool_result", "tool_use_id": calls.popleft(), "content": blocks}
-        return {name: value for name, value in result.items() if value} | (
-            {"is_error": True} if message.get("is_error") else {}
-        )
+        return non_empty(result | {"is_error": bool(message.get("is_error"))})
 
 
 def _input(function: Json) -> Json:
