@@ -58,7 +58,7 @@ def _row(replica: Replica, fleet: Fleet) -> dict[str, object]:
         "cordoned": replica.cordoned,
         "vllm": replica.is_vllm if replica.cards else None,
         "running_calls": running_calls,
-        "weight": round(replica.outlier_detector.weight(time.monotonic()), 2),
+        "weight": round(replica.weight(time.monotonic()), 2),
     }
 
 
