@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from gateway.schedule.replica_state import ReplicaState
+from gateway.schedule.gaps import Gaps
 from tests.fakes.background import wait_until
 from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.replay_gateways import Workload, play, timed_engines
@@ -46,14 +46,15 @@ def an_agent_on_each(engines, lasting, rotation):
     [
         (Workload(agents(7, 5, 500, 500), fault="clock"), 2**20, "system_changed"),
         (Workload(agents(5, 9, 500, 2000), fault="shuffle", context_tokens=4096), 2**20, "cut"),
-        # Three fit a replica to their end, and a fourth does not fit at all.
-        (Workload(agents(11, 3, 10_000, 100), concurrency=10, pause_s=0.02), 8700, None),
+        # One fits a replica, and a second does not. Where several fit, rounds this short are mostly spent on
+        # the way to the engine, and a newcomer that overtakes one there evicts its blocks.
+        (Workload(agents(7, 3, 10_000, 100), concurrency=6, pause_s=0.02), 4000, None),
     ],
     ids=["clock", "cuts", "pressure"],
 )
 def test_four_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload, kv_tokens, cause):
-    # A miss is taken to cost seconds, so that no pause of a busy machine ends a claim.
-    monkeypatch.setattr(ReplicaState, "prefill_s", lambda _, new_tokens, cached_tokens: new_tokens * 1e-3)
+    # So that no pause of a busy machine ends a claim.
+    monkeypatch.setattr(Gaps, "claim_s", lambda *_: 60.0)
 
     def arm(gateways):
         with ExitStack() as stack:
@@ -61,11 +62,7 @@ def test_four_prefill_as_little_as_one(postgres, lasting, monkeypatch, workload,
             urls, meanwhile = [engine.url for engine in engines], partial(an_agent_on_each, engines, lasting)
             return play(workload, gateways, urls, postgres.new_database(), meanwhile=meanwhile)
 
-    one = arm(1)
-    # Under pressure, one run in ten on a busy machine loses an agent's cache, which alone is 7 to 9%.
-    for _ in range(1 if cause else 3):
-        if (four := arm(4))["prefilled_tokens"] <= 1.03 * one["prefilled_tokens"]:
-            break
+    one, four = arm(1), arm(4)
     for result in (one, four):
         assert (result["failed"], result["conversations_seen"]) == (0, len(workload.conversations))
         assert result["causes"][cause] if cause else result["waited"]
