@@ -1,7 +1,9 @@
 """The first stage: from a body in any API to a chat or completions request for a served model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings

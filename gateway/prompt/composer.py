@@ -1,7 +1,6 @@
 """From a stable transcript to the prompt that the engine gets, and the fingerprint that is kept of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from msgspec import Raw, Struct
 
@@ -56,8 +55,7 @@ class Prompt(Struct, frozen=True):
         return max(0, self.tokens - self.tokens_from(position))
 
 
-@dataclass(frozen=True, slots=True)
-class Composer:
+class Composer(Struct, frozen=True):
     shaper: Shaper
     counter: TokenCounter
     template: TemplateCapabilities

@@ -2,11 +2,11 @@
 
 import codecs
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
 
 from gateway.protocol.errors import ApiError, invalid, too_large
 from gateway.protocol.jsontext import NULL, decode_fields, decoder_of, mend_surrogates, respell
@@ -82,8 +82,7 @@ class SplitBody(NamedTuple):
     messages: Sequence[Raw] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     dialect: Dialect
     fields: Mapping[str, Raw]
     model: str
@@ -165,7 +164,7 @@ def decode_request(
             message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
             raise ApiError(400, message, code="unsupported_parameter", param=name)
     options = _Options(
-        **{f.name: _field(fields, f.name, f.type) for f in _OPTION_FIELDS if f.required or f.name in fields}
+        **{name: _field(fields, name, kind) for name, kind in _OPTIONS if name in fields or name == "model"}
     )
     usage = options.stream_options or _StreamOptions()
     session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
@@ -202,7 +201,7 @@ def decode_request(
     )
 
 
-_OPTION_FIELDS = msgspec.structs.fields(_Options)
+_OPTIONS = [(field.name, field.type) for field in msgspec.structs.fields(_Options)]
 _TOOLS = list[_Tool] | None
 _STREAM_OPTIONS = dict[str, Raw] | None
 _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]

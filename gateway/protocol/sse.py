@@ -1,5 +1,7 @@
 """Server-sent events, as bytes: a network chunk may end anywhere, even inside a character."""
 
+import re
+
 from gateway.protocol.errors import ReplicaFailed
 
 DONE = b"[DONE]"
@@ -7,6 +9,7 @@ DONE = b"[DONE]"
 END_OF_BODY_S = 0.05
 # The log probabilities of a long prompt come in one event.
 MAX_EVENT_BYTES = 128 * 2**20
+_ONE_EVENT = re.compile(rb"data: (.*+)(?<!\r)\n\n")
 
 
 def encode_event(data: bytes) -> bytes:
@@ -21,6 +24,9 @@ class EventParser:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The data of each event that this chunk completes."""
+        # Nearly every chunk of a stream is one whole event.
+        if not (self._data or self._partial_line) and (whole := _ONE_EVENT.fullmatch(chunk)):
+            return [whole[1]]
         *lines, rest = chunk.split(b"\n")
         if lines and self._partial_line:
             lines[0] = bytes(self._partial_line) + lines[0]

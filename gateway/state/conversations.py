@@ -3,11 +3,11 @@
 import sys
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from cachetools import LRUCache
-from msgspec import Struct, structs
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.conversation.prefix_keys import PrefixKeys, link
 from gateway.conversation.tree import CallNode, ConversationTree
@@ -18,9 +18,10 @@ from gateway.state.stored_calls import Row, StoredCalls
 
 T = TypeVar("T")
 
+_ID_BYTES = 400
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+
+class Identity(Struct, frozen=True):
     call_node: CallNode
     # The call that this one continues, and that call's bytes if they are still at hand.
     previous: Trace | None
@@ -58,7 +59,7 @@ class ConversationIndex:
         # What first calls asked. It must outlast a user's reading of the answer, so it has its own share.
         self._openings: LRUCache[str, str] = LRUCache(max_bytes // 16, lambda text: 200 + sys.getsizeof(text))
         # A call's id by the hash of its response's id, and the latest by conversation.
-        self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16, lambda _: 400)
+        self._ids: LRUCache[bytes | str, str] = LRUCache(max_bytes // 16 // _ID_BYTES)
         # Of each call in progress here.
         self._grandparents: dict[str, str | None] = {}
 
@@ -128,7 +129,7 @@ class ConversationIndex:
 
     def keep_warmed(self, call_node: CallNode, cut: bytes) -> None:
         if row := self._rows.get(call_node.id):
-            self._rows[call_node.id] = row = replace(row, trace=structs.replace(row.trace, warmed_cut=cut))
+            self._rows[call_node.id] = row = replace(row, trace=replace(row.trace, warmed_cut=cut))
             self._save(row, lambda: Kept(row, []))
 
     def keep_texts(self, prefix_keys: PrefixKeys, call_node: CallNode, texts: Texts, body_bytes: int) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -63,8 +62,7 @@ _LATEST_S, _MAX_LATEST = 600, 2000
 LatestCall = tuple[str, CallNode, Trace]
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(msgspec.Struct, frozen=True):
     tenant: str
     call_node: CallNode
     trace: Trace

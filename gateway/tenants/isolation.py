@@ -3,11 +3,11 @@
 import hmac
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import is_not
 
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from gateway.config.keys import Caller
 from gateway.protocol.errors import invalid

@@ -2,11 +2,12 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import GiveWay, MayWarm, Permission
@@ -98,9 +99,7 @@ class Warmer:
             await asyncio.wait([summary])
         request = replace(call.request, messages=[*call.request.messages, *more])
         history = await self._histories.read(call.tenant, request, call.model, builder.policy)
-        ahead = self._builders.for_call(
-            msgspec.structs.replace(call, request=request), history, builder.policy
-        )
+        ahead = self._builders.for_call(replace(call, request=request), history, builder.policy)
         await ahead.shape(trace)
         replica = trace.cache.replica
         is_new = ahead.prompt.fingerprint.cut != builder.prompt.fingerprint.cut
