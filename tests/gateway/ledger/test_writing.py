@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import sqlite3
 import subprocess
@@ -7,6 +6,7 @@ import time
 
 import pytest
 import sqlalchemy
+from msgspec.structs import replace
 
 from gateway.ledger import tables
 from gateway.ledger.entry import Entry
@@ -166,7 +166,7 @@ def test_a_commit_whose_answer_was_lost_is_not_counted_twice(ledger, monkeypatch
 )
 def test_an_absurd_row_is_stored_with_the_rest(ledger, fields):
     usual = call(conversation="c", name="n", turn=1, head="h", head_tokens=5, cause="cut")
-    store_all(ledger, [usual, dataclasses.replace(usual, **fields), usual])
+    store_all(ledger, [usual, replace(usual, **fields), usual])
     assert stored_totals(ledger) == (3, 30)
     assert sum(entry.estimated for entry in stored_entries(ledger)) == ("model" not in fields)
 
