@@ -1,12 +1,12 @@
-"""The ledger: calls, their rollups and transcripts."""
+"""The store's first format."""
 
 from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
 
-revision = "ledger"
-down_revision = "api_keys"
+revision = "responses"
+down_revision = None
 
 # Any other column is a float if its name ends in `_s`, and else an integer.
 _NAMES_BY_TYPE = {
@@ -59,6 +59,74 @@ _INDEXES = {
 
 
 def upgrade() -> None:
+    _create_ledger()
+    op.create_table(
+        "forced_cuts",
+        sa.Column("history", sa.LargeBinary, primary_key=True),
+        sa.Column("terms", sa.LargeBinary, primary_key=True),
+        sa.Column("depth", sa.Integer, primary_key=True),
+        sa.Column("created_s", sa.Float, nullable=False, index=True),
+    )
+    op.create_table(
+        "api_keys",
+        sa.Column("id", sa.String, primary_key=True),
+        sa.Column("digest", sa.LargeBinary, nullable=False),
+        sa.Column("owner", sa.String, nullable=False),
+        sa.Column("admin", sa.Boolean, nullable=False),
+        sa.Column("created_s", sa.Float, nullable=False),
+        sa.Column("revoked_s", sa.Float),
+    )
+    op.create_table(
+        "visits",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("request", sa.LargeBinary, nullable=False, index=True),
+        sa.Column("answered", sa.LargeBinary, index=True),
+        sa.Column("response", sa.LargeBinary, index=True),
+        sa.Column("open", sa.Boolean, nullable=False),
+        sa.Column("visit", sa.LargeBinary, nullable=False),
+        sa.Column("trace", sa.LargeBinary, nullable=False),
+        sa.Column("expires_s", sa.Float, nullable=False, index=True),
+    )
+    op.create_table(
+        "facts",
+        sa.Column("key", sa.LargeBinary, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("value", sa.LargeBinary, nullable=False),
+        sa.Column("expires_s", sa.Float, nullable=False, index=True),
+    )
+    op.create_table(
+        "replicas",
+        sa.Column("url", sa.String, primary_key=True),
+        sa.Column("state", sa.String, nullable=False),
+        sa.Column("added", sa.Boolean, nullable=False),
+    )
+    op.create_table(
+        "generated",
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("value", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "responses",
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("root", sa.LargeBinary, nullable=False),
+        sa.Column("head", sa.LargeBinary, nullable=False, index=True),
+        sa.Column("input", sa.LargeBinary, nullable=False, index=True),
+        sa.Column("body", sa.LargeBinary, nullable=False),
+        sa.Column("expires_s", sa.Float, nullable=False, index=True),
+    )
+    op.create_table(
+        "response_parts",
+        sa.Column("key", sa.LargeBinary, primary_key=True),
+        sa.Column("tenant", sa.Text, nullable=False),
+        sa.Column("parent", sa.LargeBinary, index=True),
+        sa.Column("content", sa.LargeBinary, nullable=False),
+        sa.Column("expires_s", sa.Float, nullable=False, index=True),
+    )
+
+
+def _create_ledger() -> None:
     serial = sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True)
     op.create_table("ledger_calls", serial, *map(_column, _CALLS.split()))
     for table, (key, others) in (_LEDGER | _TRANSCRIPTS).items():

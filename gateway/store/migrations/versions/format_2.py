@@ -1,4 +1,4 @@
-"""How much text each tenant has stored, how far retention has come, and whose each forced cut is."""
+"""KV tiers' measures, forgotten tenants' salts, models' contexts, the retention clock and stored text."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -7,7 +7,7 @@ from sqlalchemy.exc import OperationalError
 from gateway.store.sql import is_sqlite
 
 revision = "quotas"
-down_revision = "would_remove"
+down_revision = "responses"
 
 _TEXT_COLUMNS = {
     "response_parts": "content",
@@ -25,6 +25,24 @@ _LOCK_TRIES = 100
 def upgrade() -> None:
     if not is_sqlite(op.get_bind()):
         _lock_text_tables(op.get_bind())
+    for table in ("ledger_calls", "ledger_days"):
+        for name in ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens"):
+            kind = sa.Double if name.endswith("_s") else sa.BigInteger
+            # An older gateway writes its rows without them.
+            op.add_column(table, sa.Column(name, kind, nullable=False, server_default="0"))
+    op.create_table(
+        "salts",
+        sa.Column("digest", sa.LargeBinary, primary_key=True),
+        sa.Column("nonce", sa.LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "contexts",
+        sa.Column("model", sa.Text, primary_key=True),
+        sa.Column("tokens", sa.BigInteger, nullable=False),
+        sa.Column("longest_tokens", sa.BigInteger, nullable=False),
+        sa.Column("replicas", sa.BigInteger, nullable=False),
+        sa.Column("seen_s", sa.Double, nullable=False),
+    )
     op.add_column("forced_cuts", sa.Column("tenant", sa.Text, nullable=False, server_default=""))
     op.create_table(
         "retention_clock",
