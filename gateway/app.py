@@ -28,7 +28,7 @@ from gateway.pipeline.inflight import Hold, InflightLimiter
 from gateway.protocol.errors import ApiError
 from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
-from gateway.store.pin import Pin
+from gateway.store.file_guard import FileGuard
 from gateway.tasks import TaskSet
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.sinks import Telemetry
@@ -55,7 +55,7 @@ class Gateway:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._store = open_configured_store(settings)
-        self.pin = Pin(self._store.database)
+        self.file_guard = FileGuard(self._store.database)
         self._key_store = KeyStore(settings, self._store)
         if not self._key_store.required:
             log.warning(
@@ -94,8 +94,10 @@ class Gateway:
             return
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
-        caller, refusal = self._authenticator.judge(scope["method"], scope["path"], client.request_headers)
-        if self.pin.fault and scope["path"] != "/health":
+        caller, refusal = self._authenticator.authenticate(
+            scope["method"], scope["path"], client.request_headers
+        )
+        if self.file_guard.fault and scope["path"] != "/health":
             # Its keys may have been revoked since, and the server is about to stop it.
             await client.send_error(_STOPPING)
         elif refusal:
@@ -167,4 +169,4 @@ class Gateway:
             await self._telemetry.close()
             self._archive.close()
             self._store.database.dispose()
-            self.pin.close()
+            self.file_guard.close()

@@ -40,14 +40,14 @@ class _Server(uvicorn.Server):
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_A_SECOND == 0:
             self._limiter.inspect(self.server_state.connections)
-        if fault := self._gateway.pin.fault:
+        if fault := self._gateway.file_guard.fault:
             log.error("%s, so it is stopping", fault)
             self.should_exit = True
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """The port stays open during the drain, so that /ready and /health can be asked."""
-        if self._settings.notice_s and not self._gateway.pin.fault:
+        if self._settings.notice_s and not self._gateway.file_guard.fault:
             await self._give_notice()
         drain = asyncio.create_task(self._gateway.drain())
         while not (drain.done() or self.force_exit):
@@ -118,5 +118,5 @@ def serve(settings: Settings) -> None:
     log.info("listening on http://%s/v1", address)
     tune_interpreter()
     build_server(gateway, settings).run([listener])
-    if gateway.pin.fault:
-        raise SettingsError(f"data_dir: {gateway.pin.fault}. Start it again to use what is there now")
+    if gateway.file_guard.fault:
+        raise SettingsError(f"data_dir: {gateway.file_guard.fault}. Start it again to use what is there now")

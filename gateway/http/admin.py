@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from sqlalchemy.exc import SQLAlchemyError
 
 from gateway.ledger.reports import questions
-from gateway.ledger.reports.explain import BadQuestion, NotFound
+from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.write.ledger import Ledger
 from gateway.protocol.errors import ApiError
 from gateway.store.errors import reason
@@ -41,7 +41,7 @@ def add_admin_routes(app: FastAPI, ledger: Ledger) -> None:
             try:
                 with slots:
                     return answer(name, dict(request.query_params))
-            except BadQuestion as fault:
+            except BadQuery as fault:
                 error = ApiError(400, str(fault), code="invalid_value")
             except NotFound as fault:
                 error = ApiError(404, str(fault), code="not_found")

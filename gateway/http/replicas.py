@@ -49,7 +49,7 @@ def add_replica_routes(app: FastAPI, settings: Settings, fleet: Fleet, membershi
 
 
 def _row(replica: Replica, fleet: Fleet) -> dict[str, object]:
-    row, running_calls = replica_row(replica, fleet), len(replica.hang_detector.flights)
+    row, running_calls = replica_row(replica, fleet), len(replica.hang_detector.open_calls)
     if replica.url not in fleet.replicas:
         row["state"] = "leaving"
     elif row["state"] == "cordoned" and running_calls:

@@ -24,7 +24,7 @@ class Authenticator:
     def __init__(self, settings: Settings, key_store: KeyStore) -> None:
         self._settings, self._key_store = settings, key_store
 
-    def judge(self, method: str, path: str, headers: Mapping[str, str]) -> AuthResult:
+    def authenticate(self, method: str, path: str, headers: Mapping[str, str]) -> AuthResult:
         result = (self._by_key if self._key_store.required else self._by_origin)(method, path, headers)
         return AuthResult(result.caller) if path in _OPEN_PATHS else result
 

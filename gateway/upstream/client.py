@@ -16,7 +16,7 @@ from gateway.protocol.reply import Reply
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.providers.wire import Providers
-from gateway.upstream.replicas.hang_detector import Flight
+from gateway.upstream.replicas.hang_detector import OpenCall
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.replicas.watchdog import BUSY_STATUSES
 
@@ -57,12 +57,12 @@ class _ReplicaResponse:
     ) -> None:
         self.status = 0
         self._attempt, self._replica, self._post, self._parser = attempt, replica, post, EventParser()
-        self._flight = Flight(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
+        self._flight = OpenCall(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
         self._deadline, self._cause = asyncio.timeout(None), ""
         self._http: ClientResponse
 
     async def __aenter__(self) -> Self:
-        self._replica.hang_detector.flights.add(self._flight)
+        self._replica.hang_detector.open_calls.add(self._flight)
         try:
             async with self._deadline:
                 self._http = await self._post()
@@ -121,7 +121,7 @@ class _ReplicaResponse:
                 replica.outlier_detector.failed()
                 raise ReplicaFailed(str(error) if isinstance(error, ReplicaFailed) else _BROKE) from None
         finally:
-            replica.hang_detector.flights.discard(flight)
+            replica.hang_detector.open_calls.discard(flight)
             # The two would stay in a cycle, with the request's body, until the collector came.
             del self._flight
 
@@ -154,11 +154,11 @@ def _declined(replica: Replica, status: int) -> bool:
     """Whether it has unloaded an adapter, or is only full. Ejecting a full replica would fill the others."""
     if status == 404:
         return any(card.parent for card in replica.cards.values())
-    has_work = replica.busy_calls or any(flight.has_output for flight in replica.hang_detector.flights)
+    has_work = replica.busy_calls or any(flight.has_output for flight in replica.hang_detector.open_calls)
     return status in BUSY_STATUSES and bool(has_work) and replica.hang_detector.is_working(time.monotonic())
 
 
-def _note_success(replica: Replica, attempt: Attempt, flight: Flight) -> None:
+def _note_success(replica: Replica, attempt: Attempt, flight: OpenCall) -> None:
     reply, now_s = attempt.reply, time.monotonic()
     replica.hang_detector.heard(flight, now_s)
     replica.outlier_detector.served(now_s)

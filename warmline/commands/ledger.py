@@ -72,13 +72,13 @@ class Source:
 
     def _stored(self, name: str, parameters: Mapping[str, Any]) -> Iterator[bytes]:
         from gateway.ledger.reports import questions
-        from gateway.ledger.reports.explain import BadQuestion, NotFound
+        from gateway.ledger.reports.explain import BadQuery, NotFound
         from gateway.ledger.write.spill import Spill, rows_in
 
         with (
             stored(self.command, self.data_dir, self.config) as (database, folder),
             reported(self.command, NotFound),
-            reported(self.command, BadQuestion, exit_code=2),
+            reported(self.command, BadQuery, exit_code=2),
         ):
             if waiting := sum(map(rows_in, Spill(folder).overdue())):
                 typer.echo(

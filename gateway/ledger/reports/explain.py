@@ -21,7 +21,7 @@ class NotFound(Exception):
     pass
 
 
-class BadQuestion(Exception):
+class BadQuery(Exception):
     pass
 
 
@@ -74,7 +74,7 @@ class TranscriptReport(Named):
         with snapshot(database) as connection:
             named = self.matches(connection)[::-1] or self._outlived(connection)
             if len({tenant for tenant, _ in named}) > 1:
-                raise BadQuestion(f"several tenants use the name {self.conversation!r}; give the tenant too")
+                raise BadQuery(f"several tenants use the name {self.conversation!r}; give the tenant too")
             query = select(transcripts.c.steps)
             if not any(connection.scalar(query.where(of(transcripts, *key))) for key in named[::-1]):
                 raise NotFound(

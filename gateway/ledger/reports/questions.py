@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct, inspect, structs
 from sqlalchemy import Engine
 
-from gateway.ledger.reports.explain import BadQuestion, Explain, TranscriptReport
+from gateway.ledger.reports.explain import BadQuery, Explain, TranscriptReport
 from gateway.ledger.reports.overview import Conversations, Misses, ReplicaUsage, Series
 from gateway.ledger.reports.scope import Report
 from gateway.ledger.reports.usage import UsageReport
@@ -40,7 +40,7 @@ def _parsed(parameters: Mapping[str, Any], kind: type[T]) -> T:
         return msgspec.convert(dict(parameters), kind, strict=False)
     except msgspec.ValidationError as error:
         # What is left is the question's own error, such as one about a day.
-        raise BadQuestion(next(_parameter_errors(parameters, kind), str(error))) from None
+        raise BadQuery(next(_parameter_errors(parameters, kind), str(error))) from None
 
 
 def _parameter_errors(parameters: Mapping[str, Any], kind: type[Struct]) -> Iterator[str]:

@@ -72,7 +72,7 @@ def step_between(previous: Sequence[bytes], exchange: Exchange) -> TranscriptSte
     return TranscriptStep(exchange.at_s, exchange.fields, exchange.replies, parts)
 
 
-class Scribe:
+class ExchangeBuilder:
     """Makes exchanges. It remembers which texts it has sent, so that a call carries only its new ones."""
 
     def __init__(self, secret: bytes) -> None:

@@ -20,7 +20,7 @@ from gateway.config.settings import Settings
 from gateway.ledger.clean import clean_entry
 from gateway.ledger.entry import Entry
 from gateway.ledger.tables import DAY_S
-from gateway.ledger.transcripts.exchanges import Exchange, Scribe
+from gateway.ledger.transcripts.exchanges import Exchange, ExchangeBuilder
 from gateway.ledger.write.deletion import Retention, sweep
 from gateway.ledger.write.loader import Loader
 from gateway.ledger.write.spill import Batch, Spill, rows_in
@@ -48,12 +48,12 @@ class Ledger:
         self._transcribing = settings.transcripts
         self._retention = Retention(settings.ledger_days, settings.transcript_days)
         self._spill = Spill(store.folder)
-        self._scribe = Scribe(store.secret)
+        self._builder = ExchangeBuilder(store.secret)
         self._loader = Loader(
             store.database,
             self._spill,
             self._retention,
-            self._scribe,
+            self._builder,
             lambda name: settings.tenant(name).quota_bytes,
         )
 
@@ -107,7 +107,7 @@ class Ledger:
         if self._text_bytes_in - self._text_bytes_out > MAX_QUEUED_TEXT_BYTES:
             self._drop()
             return
-        exchange = self._scribe.exchange(entry, fields, [*head, *history], replies)
+        exchange = self._builder.exchange(entry, fields, [*head, *history], replies)
         self._text_bytes_in += exchange.size_bytes
         self._exchanges.append(exchange)
         self._queued(self._text_bytes_in - self._text_bytes_out > _BATCH_TEXT_BYTES)
@@ -154,7 +154,7 @@ class Ledger:
     def _lose(self, rows: int) -> None:
         log.error("%d ledger rows are lost: neither the disk nor the database takes them", rows)
         self._unspilled_rows += rows
-        self._scribe.forget()
+        self._builder.forget()
 
     def _drop(self) -> None:
         if self._unqueued_rows % 10_000 == 0:

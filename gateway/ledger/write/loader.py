@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine, exc, select
 
 from gateway.ledger.clean import clean_entry
 from gateway.ledger.tables import DAY_S, batches, forgotten
-from gateway.ledger.transcripts.exchanges import Exchange, Scribe
+from gateway.ledger.transcripts.exchanges import Exchange, ExchangeBuilder
 from gateway.ledger.transcripts.stored import add_exchange
 from gateway.ledger.write.deletion import Retention
 from gateway.ledger.write.rollups import add_calls
@@ -36,10 +36,10 @@ class Loader:
         database: Engine,
         spill: Spill,
         retention: Retention,
-        scribe: Scribe,
+        builder: ExchangeBuilder,
         quota_bytes: Callable[[str], float],
     ) -> None:
-        self._database, self._spill, self._retention, self._scribe = database, spill, retention, scribe
+        self._database, self._spill, self._retention, self._builder = database, spill, retention, builder
         self._quota_bytes = quota_bytes
         self._full_tenants: set[str] = set()
         self._disk_is_full = False
@@ -86,14 +86,14 @@ class Loader:
         except msgspec.DecodeError:
             log.error("the spill file %s is damaged, and its %d rows are lost", name, rows_in(name))
             self.refused_rows += rows_in(name)
-            self._scribe.forget()
+            self._builder.forget()
         return Batch([], []), 0
 
     def _read_forgotten(self, connection: Connection) -> None:
         latest = {row.digest: row.until_s for row in connection.execute(select(forgotten))}
         if latest != self._forgotten:
             self._forgotten = latest
-            self._scribe.forget()
+            self._builder.forget()
 
     def _read_room(self, connection: Connection) -> None:
         sizes = stored_bytes_by_tenant(connection)
@@ -115,7 +115,7 @@ class Loader:
             self._read_room(connection)
         wanted = [e for e in exchanges if e.at_s >= text_s and self.takes_text(e.tenant, e.at_s)]
         if len(wanted) < len(exchanges):
-            self._scribe.forget()
+            self._builder.forget()
         self._add(connection, _add_exchanges, wanted)
 
     def _wanted(self, tenant: str | None, at_s: float, first_s: float) -> bool:
@@ -140,7 +140,7 @@ class Loader:
                 # The error's words may quote the row.
                 log.error("the database refused a ledger row: %s", type(error).__name__)
                 self.refused_rows += 1
-                self._scribe.forget()
+                self._builder.forget()
 
 
 def _add_exchanges(connection: Connection, exchanges: Sequence[Exchange]) -> None:

@@ -141,7 +141,7 @@ class _Fold:
         mark = Size(min(tail.size().tokens, self._limits.later_ceiling.tokens) * _FORCED_SHARES[depth])
         self._shrink(tail.staying(mark)[0], mark)
         if depth == MAX_FORCED_DEPTH:
-            tail.pins.release_shelves()
+            tail.pins.release_budgeted()
             was_capped = self._cap_round(sum(self._results().values()) // 2)
             self._limit_summary(-inf)
         self._settle_pins()

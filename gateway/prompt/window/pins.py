@@ -97,7 +97,7 @@ class Pins:
         self._question = None
         self._steering.clear()
 
-    def release_shelves(self) -> None:
+    def release_budgeted(self) -> None:
         self.end_turn()
         self._instructions.clear()
 

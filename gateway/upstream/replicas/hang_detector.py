@@ -29,7 +29,7 @@ TIMEOUTS = Timeouts()
 
 
 @dataclass(slots=True, eq=False)
-class Flight:
+class OpenCall:
     """One open call."""
 
     prompt_tokens: int
@@ -48,7 +48,7 @@ class Flight:
 @dataclass(slots=True)
 class HangDetector:
     timeouts: Timeouts = field(default_factory=lambda: TIMEOUTS)
-    flights: set[Flight] = field(default_factory=set)
+    open_calls: set[OpenCall] = field(default_factory=set)
     _work: tuple[float, ...] = ()
     _worked_s: float = -inf
     # When the first trial call of this silence was sent.
@@ -57,7 +57,7 @@ class HangDetector:
     # Hangs that no restart has confirmed. Each may have been a slow engine, and makes the next wait longer.
     _unconfirmed_hangs: int = 0
 
-    def heard(self, flight: Flight, now_s: float) -> None:
+    def heard(self, flight: OpenCall, now_s: float) -> None:
         flight.heard_s, flight.has_output, flight.overtaken = now_s, True, 0
         self._worked_s, self._asked_s = now_s, None
 
@@ -105,7 +105,7 @@ class HangDetector:
         limit_s = (timeouts.trial_s if has_counters else timeouts.unsure_s) + prefill_s
         return min(limit_s * (1 << min(self._unconfirmed_hangs, 2)), timeouts.blind_s)
 
-    def take_hung(self, now_s: float, passes_checks: bool) -> list[Flight] | None:
+    def take_hung(self, now_s: float, passes_checks: bool) -> list[OpenCall] | None:
         """If the whole replica hangs, the calls to give up."""
         # The calls that began the silence may be gone: clients that give up early must not hide a hang.
         if self._asked_s is None or now_s - self._asked_s < self.trial_limit_s(passes_checks):
@@ -113,11 +113,11 @@ class HangDetector:
         self._asked_s, self._unconfirmed_hangs = None, self._unconfirmed_hangs + 1
         return self._waiting(inf)
 
-    def lost(self, now_s: float, busy_calls: int) -> list[Flight]:
+    def lost(self, now_s: float, busy_calls: int) -> list[OpenCall]:
         """The calls that a replica which serves others is not working on."""
         timeouts, has_counters = self.timeouts, any(self._work)
 
-        def is_lost(flight: Flight) -> bool:
+        def is_lost(flight: OpenCall) -> bool:
             passed_over = has_counters and flight.overtaken >= _OVERTAKEN_UNTIL_LOST
             if flight.has_output:
                 return passed_over or now_s - flight.heard_s >= timeouts.blind_s
@@ -126,5 +126,5 @@ class HangDetector:
 
         return list(filter(is_lost, self._waiting(inf)))
 
-    def _waiting(self, since_s: float) -> list[Flight]:
-        return [flight for flight in self.flights if not flight.held and flight.heard_s <= since_s]
+    def _waiting(self, since_s: float) -> list[OpenCall]:
+        return [flight for flight in self.open_calls if not flight.held and flight.heard_s <= since_s]

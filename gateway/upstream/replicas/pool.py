@@ -76,12 +76,12 @@ class ReplicaPool(dict[str, Replica]):
         """The members, then the former ones that still have calls open."""
         return [
             *self.values(),
-            *(replica for replica in self.former.values() if replica.hang_detector.flights),
+            *(replica for replica in self.former.values() if replica.hang_detector.open_calls),
         ]
 
     def forget_old(self, now_s: float) -> None:
         """Discovered addresses come and go without end. Call it often; the time is monotonic."""
-        idle = (url for url, replica in self.former.items() if not replica.hang_detector.flights)
+        idle = (url for url, replica in self.former.items() if not replica.hang_detector.open_calls)
         self._idle_since_s = {url: self._idle_since_s.get(url, now_s) for url in idle}
         for url, since_s in self._idle_since_s.items():
             if now_s - since_s > _REMEMBERED_S:

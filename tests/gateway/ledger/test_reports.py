@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from gateway.ledger.reports.explain import BadQuestion, NotFound
+from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import report
 from gateway.ledger.tables import DAY_S, HOUR_S, MEASURES
 from gateway.misses.causes import CAUSES
@@ -194,10 +194,10 @@ def test_a_conversation_is_found_by_its_id_or_any_of_its_names(ledger):
     ],
 )
 def test_a_bad_question_is_refused_with_its_cause(parameters, complaint):
-    with pytest.raises(BadQuestion, match=complaint):
+    with pytest.raises(BadQuery, match=complaint):
         report(None, "usage", parameters)
 
 
 def test_a_missing_parameter_is_named():
-    with pytest.raises(BadQuestion, match=r"^`conversation` is required$"):
+    with pytest.raises(BadQuery, match=r"^`conversation` is required$"):
         report(None, "explain", {})

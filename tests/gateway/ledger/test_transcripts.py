@@ -6,7 +6,7 @@ from msgspec import Raw
 from sqlalchemy import func, select
 
 from gateway.ledger import tables
-from gateway.ledger.reports.explain import BadQuestion, NotFound
+from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import transcript
 from gateway.ledger.tables import DAY_S
 from gateway.ledger.write import ledger as module
@@ -149,7 +149,7 @@ def test_a_transcript_can_outlive_the_ledgers_rows(ledger, tmp_path):
 def test_tenants_share_no_text_and_a_forgotten_one_starts_afresh(ledger, tmp_path):
     for tenant in "ab":
         send(ledger, [user(tenant)], tenant=tenant, name="n")
-    with pytest.raises(BadQuestion, match="give the tenant"):
+    with pytest.raises(BadQuery, match="give the tenant"):
         branches(ledger, "n")
     forget_tenant(ledger.database, tmp_path, "a")
     assert branches(ledger, "n") == [[SYSTEM, user("b")]]

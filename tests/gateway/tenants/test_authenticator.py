@@ -21,15 +21,15 @@ def basic(key):
 
 
 @pytest.fixture(scope="module")
-def judge(tmp_path_factory):
+def authenticate(tmp_path_factory):
     store = open_store(tmp_path_factory.mktemp("data"), None)
 
-    def judge(request, headers, **given):
+    def authenticate(request, headers, **given):
         settings = Settings(**given)
         clear_marks(store.database, store.folder)
-        return Authenticator(settings, KeyStore(settings, store)).judge(*request.split(), headers)
+        return Authenticator(settings, KeyStore(settings, store)).authenticate(*request.split(), headers)
 
-    return judge
+    return authenticate
 
 
 @pytest.mark.parametrize(
@@ -61,8 +61,8 @@ def judge(tmp_path_factory):
         ("DELETE /admin/tenants/a", {"x-api-key": ADMIN}, "ops", None),
     ],
 )
-def test_with_keys(judge, request_line, headers, tenant, status):
-    caller, refusal = judge(request_line, headers, keys=f"app:{APP}, ops:{ADMIN}:admin", no_auth=True)
+def test_with_keys(authenticate, request_line, headers, tenant, status):
+    caller, refusal = authenticate(request_line, headers, keys=f"app:{APP}, ops:{ADMIN}:admin", no_auth=True)
     assert (caller and caller.tenant, refusal and refusal.status) == (tenant, status)
     if status == 401:
         browsable = request_line.startswith(("GET /console", "GET /admin"))
@@ -101,8 +101,8 @@ LINK = {"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}
         ("GET /admin/usage", NAMED, {"allowed_hosts": "LLM.example"}, None),
     ],
 )
-def test_without_keys(judge, request_line, headers, settings, code):
-    caller, refusal = judge(request_line, headers, **settings)
+def test_without_keys(authenticate, request_line, headers, settings, code):
+    caller, refusal = authenticate(request_line, headers, **settings)
     if code:
         assert (caller, refusal.status, refusal.code) == (None, 403, f"{code}_not_allowed")
     else:

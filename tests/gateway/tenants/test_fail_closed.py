@@ -100,7 +100,7 @@ def test_a_running_gateway_remembers_a_key_that_was_made_elsewhere_even_if_its_f
     ("settings", "says"), [({}, True), ({"no_auth": True}, True), ({"keys": KEYS}, False)]
 )
 def test_every_start_without_keys_says_so(tmp_path, caplog, settings, says):
-    Gateway(Settings(data_dir=tmp_path, **settings)).pin.close()
+    Gateway(Settings(data_dir=tmp_path, **settings)).file_guard.close()
     assert ("there are no API keys" in caplog.text) == says
 
 

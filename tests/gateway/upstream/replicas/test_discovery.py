@@ -135,7 +135,7 @@ def test_a_name_is_followed_and_a_failed_lookup_changes_nothing(running, tmp_pat
 def test_a_former_replica_is_forgotten_an_hour_after_its_last_call():
     members = ReplicaPool(2.0)
     members.former |= {url: Replica(url) for url in ("idle", "busy")}
-    members["busy"].hang_detector.flights.add("call")
+    members["busy"].hang_detector.open_calls.add("call")
     for now_s, kept in ((0, {"idle", "busy"}), (3000, {"idle", "busy"}), (4000, {"busy"}), (9000, {"busy"})):
         members.forget_old(now_s)
         assert members.former.keys() == kept

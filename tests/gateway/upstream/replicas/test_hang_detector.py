@@ -2,7 +2,7 @@
 
 import pytest
 
-from gateway.upstream.replicas.hang_detector import Flight, HangDetector
+from gateway.upstream.replicas.hang_detector import HangDetector, OpenCall
 
 
 def first_verdict(
@@ -18,8 +18,8 @@ def first_verdict(
     hang_detector=None,
 ):
     """What becomes of a call that stays silent for an hour, and at which second."""
-    hang_detector, flight = hang_detector or HangDetector(), Flight(tokens, streamed, 0, print, held=held)
-    hang_detector.flights = {flight}
+    hang_detector, flight = hang_detector or HangDetector(), OpenCall(tokens, streamed, 0, print, held=held)
+    hang_detector.open_calls = {flight}
     if tokens_per_s:
         hang_detector.prefilled(tokens_per_s, 1)
     if began:
@@ -79,5 +79,5 @@ def test_clients_that_give_up_early_do_not_hide_a_hang():
     hang_detector = HangDetector()
     hang_detector.counted((7,), 0)
     hang_detector.asked(5)
-    hang_detector.flights = {latest := Flight(0, True, 24, print)}
+    hang_detector.open_calls = {latest := OpenCall(0, True, 24, print)}
     assert (hang_detector.take_hung(24, True), hang_detector.take_hung(25, True)) == (None, [latest])

@@ -12,7 +12,7 @@ import sqlalchemy
 from gateway.store.sql import is_sqlite
 
 
-class Pin:
+class FileGuard:
     """Once the files have been replaced or removed, `fault` says so and every use of the database fails."""
 
     def __init__(self, database: sqlalchemy.Engine) -> None:
