@@ -9,7 +9,7 @@ from functools import partial
 
 from gateway.cluster import messages as m
 from gateway.cluster.client import ClusterClient, expect
-from gateway.schedule.cost import Costs
+from gateway.schedule.cost import CostModel
 from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Load
 from gateway.schedule.spans import Span
@@ -28,14 +28,15 @@ KeepAlive = Callable[[], Awaitable[None]] | None
 @dataclass(slots=True)
 class _Waiter:
     asked: m.Place
+    answer: asyncio.Future[m.Message]
     # Once it has a replica, and waits for its GPU.
-    replica: str | None
+    replica: str | None = None
 
 
 class Admission:
     def __init__(self, fleet: Fleet, cluster: ClusterClient) -> None:
         self._fleet, self._cluster = fleet, cluster
-        self.costs, self.waited_calls = Costs(self._timed), 0
+        self.costs, self.waited_calls = defaultdict[str, CostModel](CostModel), 0
         self._waiting: dict[int, _Waiter] = {}
         self._running: dict[Lease, int] = {}
         cluster.on(m.Waiting, self._note_waiting)
@@ -47,10 +48,11 @@ class Admission:
         cluster, number = self._cluster, self._cluster.next_number()
         answer = cluster.post(number, m.Place(request, list(replicas())))
         try:
-            if not answer.done():
-                await self._wait(answer, partial(self._look_again, number, request, replicas), keep_alive)
-            placed = expect(answer.result(), m.Placed)
-            is_gone = number in self._waiting and placed.replica not in replicas()
+            word = await answer
+            if waiter := self._waiting.get(number):
+                word = await self._wait(number, waiter, replicas, keep_alive)
+            placed = expect(word, m.Placed)
+            is_gone = waiter and placed.replica not in replicas()
         except BaseException:
             cluster.end(number, m.End())
             raise
@@ -68,6 +70,18 @@ class Admission:
     def leave(self, lease: Lease, outcome: Outcome) -> None:
         if number := self._running.pop(lease, 0):
             self._cluster.end(number, m.End(outcome))
+
+    def observe(self, replica: str, tokens: tuple[int, int, int], span: Span, other_calls: int) -> None:
+        """Teach a replica's cost model, here and at the leader: new, cached and decoded `tokens`."""
+        self.costs[replica].observe(*tokens, span, other_calls)
+        if self._cluster.is_following:
+            now_s, members = time.monotonic(), self._fleet.replicas
+            ages_s = now_s - span.start_s, now_s - span.end_s
+            self._cluster.tell(0, m.Timed(replica, tokens, ages_s, other_calls))
+            # Addresses come and go, and the scheduler that would forget them is not running here.
+            if len(self.costs) > len(members) + len(members.former) + len(self._fleet.hosted):
+                for url in self.costs.keys() - members.keys() - members.former.keys():
+                    del self.costs[url]
 
     @property
     def waiting_calls(self) -> int:
@@ -88,36 +102,24 @@ class Admission:
         return loads
 
     async def _wait(
-        self, answer: asyncio.Future[m.Message], look_again: Callable[[], None], keep_alive: KeepAlive
-    ) -> None:
-        spoke_s = time.monotonic()
+        self, number: int, waiter: _Waiter, replicas: Replicas, keep_alive: KeepAlive
+    ) -> m.Message:
+        answer, spoke_s = waiter.answer, time.monotonic()
         while not (await asyncio.wait([answer], timeout=_LOOK_AGAIN_S))[0] and not answer.done():
-            look_again()
+            waiter.asked.replicas = list(replicas())
+            self._cluster.tell(number, waiter.asked)
             if keep_alive and not answer.done() and time.monotonic() - spoke_s >= KEEP_ALIVE_S:
                 await keep_alive()
                 spoke_s = time.monotonic()
-
-    def _look_again(self, number: int, request: SchedulingRequest, replicas: Replicas) -> None:
-        asked = self._cluster.open[number] = m.Place(request, list(replicas()))
-        if waiter := self._waiting.get(number):
-            waiter.asked = asked
-        self._cluster.tell(number, asked)
+        return answer.result()
 
     def _note_waiting(self, number: int, waiting: m.Waiting) -> None:
         if isinstance(asked := self._cluster.open.get(number), m.Place):
-            self.waited_calls += not waiting.replica and number not in self._waiting
-            self._waiting[number] = _Waiter(asked, waiting.replica)
+            if number not in self._waiting:
+                self.waited_calls += not waiting.replica
+                self._waiting[number] = _Waiter(asked, self._cluster.postpone(number, waiting))
+            self._waiting[number].replica = waiting.replica
 
     def _prefilled(self, number: int, running: m.Running) -> None:
         running.is_prefilled = True
         self._cluster.tell(number, m.Prefilled())
-
-    def _timed(self, replica: str, tokens: tuple[int, int, int], span: Span, other_calls: int) -> None:
-        if self._cluster.is_following:
-            now_s, members = time.monotonic(), self._fleet.replicas
-            ages_s = now_s - span.start_s, now_s - span.end_s
-            self._cluster.tell(0, m.Timed(replica, tokens, ages_s, other_calls))
-            # Addresses come and go, and the scheduler that would forget them is not running here.
-            if len(self.costs) > len(members) + len(members.former) + len(self._fleet.hosted):
-                for url in self.costs.keys() - members.keys() - members.former.keys():
-                    del self.costs[url]

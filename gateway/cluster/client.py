@@ -49,6 +49,13 @@ class ClusterClient:
         self.tell(number, question)
         return answer
 
+    def postpone(self, number: int, word: Message) -> asyncio.Future[Message]:
+        """Wake the asker with `word`. The question stays open, and its answer comes in the new future."""
+        if not (asker := self._answers[number]).done():
+            asker.set_result(word)
+        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        return answer
+
     async def ask(self, question: Message, kind: type[M], number: int = 0) -> M:
         number = number or self.next_number()
         try:

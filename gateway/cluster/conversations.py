@@ -1,8 +1,8 @@
 """The index of conversations across gateways. The leader's decides, and writes to the store for all."""
 
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable
-
-from cachetools import TTLCache
 
 from gateway.cluster import messages as m
 from gateway.cluster.client import ClusterClient
@@ -25,7 +25,7 @@ class SharedIndex(ConversationIndex):
         super().__init__(stored, max_bytes)
         self._cluster = cluster
         self._numbers: dict[str, int] = {}
-        self._told: TTLCache[str, Kept] = TTLCache(_MAX_RETOLD, _RETOLD_S)
+        self._told: deque[tuple[float, Kept]] = deque(maxlen=_MAX_RETOLD)
         cluster.on_attach.append(self._retell)
 
     async def identify(self, prefix_keys: PrefixKeys, session: str | None, texts: Texts) -> Identity:
@@ -50,7 +50,7 @@ class SharedIndex(ConversationIndex):
 
     def _save(self, row: Row, kept: Callable[[], Kept]) -> None:
         if self._cluster.is_following:
-            self._told[row.call_node.id] = told = kept()
+            self._told.append((time.monotonic(), told := kept()))
             self._cluster.tell(0, m.Keep(told))
         else:
             super()._save(row, kept)
@@ -58,7 +58,6 @@ class SharedIndex(ConversationIndex):
     def _retell(self) -> None:
         """Whoever decides from now on finds the rest in the store."""
         unwritten = (Kept(r, [key for key in (r.request, r.answered) if key]) for r in self._stored.unwritten)
-        with self._told.timer:
-            told = list(self._told.values())
+        told = [kept for at_s, kept in self._told if at_s > time.monotonic() - _RETOLD_S]
         for kept in (*unwritten, *told):
             self._cluster.tell(0, m.Keep(kept))

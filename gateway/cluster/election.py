@@ -22,6 +22,7 @@ from gateway.state.stored_calls import StoredCalls
 from gateway.store.errors import StoreError
 from gateway.store.folder import Store
 from gateway.tasks import TaskSet
+from gateway.tenants.limits import Balances
 
 if TYPE_CHECKING:
     from gateway.cluster.lock import Holder, Lock
@@ -33,8 +34,9 @@ _STARTING_S, _CONNECTING_S = 3.0, 2.0
 _HANDOVER_S, _HURRY_S = 0.5, 0.05
 # The longest that a new leader waits for the others to tell what they have running.
 _GATHERING_S = 0.4
-# After an outage of the database, a leader that is still followed has this many beats to take the lock again.
-_INCUMBENT_BEATS = 3
+# How often a gateway that hears its leader looks at the lock. If that is free, as after an outage of the
+# database, the leader has until the next look to take it again.
+_FOLLOWER_BEATS = 3
 _MAX_STRANGERS = 64
 # Those that decide a prompt or a limit.
 _SHARED_SETTINGS = (
@@ -104,25 +106,24 @@ class Election:
 
     async def _watch(self, lock: "Lock", thread: ThreadPoolExecutor) -> None:
         """It runs on the event loop, so that a leader whose loop is stuck loses the lock."""
-        vacant_beats, is_away = 0, False
+        was_free = is_away = False
         while True:
-            may_take = (
-                not self._client.is_following or bool(self._handover) or vacant_beats >= _INCUMBENT_BEATS
-            )
+            may_take = not self._client.is_following or bool(self._handover) or was_free
             self._hurry.clear()
             try:
                 holder = await asyncio.get_running_loop().run_in_executor(thread, lock.holder, may_take)
-                vacant_beats, is_away = 0 if holder else vacant_beats + 1, False
+                was_free, is_away = not holder, False
             except StoreError as error:
                 # Whoever leads goes on, for as long as no other is known to.
                 if not is_away:
                     log.warning("no leader can be elected until the database answers: %s", error)
-                holder, is_away = None, True
+                holder, was_free, is_away = None, False, True
                 self._settled.set()
             if holder:
                 self._obey(holder)
+            beats = _FOLLOWER_BEATS if self._client.is_following else 1
             with suppress(TimeoutError):
-                async with asyncio.timeout(_HURRY_S if self._handover else BEAT_S):
+                async with asyncio.timeout(_HURRY_S if self._handover else beats * BEAT_S):
                     await self._hurry.wait()
 
     def _obey(self, holder: "Holder") -> None:
@@ -251,9 +252,12 @@ class Election:
         self._handover = None
 
     async def _keep_reporting(self) -> None:
+        balances: Balances = {}
         while True:
             await asyncio.sleep(BEAT_S)
-            self._report()
+            before, balances = balances, self._server.limiter.balances(time.monotonic())
+            if balances != before:
+                self._report()
 
     def _report(self) -> None:
         """With the balances, so that the next leader brings no new allowance."""

@@ -100,10 +100,10 @@ class Placer:
 
     def _advance(self) -> None:
         self.stop()
-        if self.scheduler.next_due_s is not None:
+        if self._waiting:
             for ticket in self.scheduler.advance(time.monotonic()):
                 self._report(self._waiting.pop(ticket))
-        if (due_s := self.scheduler.next_due_s) is not None:
+        if self._waiting and (due_s := self.scheduler.next_due_s) is not None:
             self._timer = asyncio.get_running_loop().call_later(due_s - time.monotonic(), self._advance)
 
     def _follow_fleet(self, urls: Iterable[str]) -> None:

@@ -1,7 +1,6 @@
 """How long a replica takes to prefill, fitted to its own responses."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from operator import mul
 
 from gateway.schedule.spans import Span, Spans
@@ -30,8 +29,7 @@ def _terms(new_tokens: int, cached_tokens: int, decoded_tokens: int) -> tuple[fl
 class CostModel:
     """Non-negative least squares on relative errors, in which old samples fade."""
 
-    def __init__(self, on_sample: Callable[[tuple[int, int, int], Span, int], None] | None = None) -> None:
-        self._on_sample = on_sample
+    def __init__(self) -> None:
         self._products = [[0.0 for _ in _TERMS] for _ in _TERMS]
         self._sums = [0.0 for _ in _TERMS]
         self._seconds = [0.0 for _ in _TERMS]
@@ -59,8 +57,6 @@ class CostModel:
         self._samples += 1
         if self._samples <= 32 or self._samples % 16 == 0:
             self._fit()
-        if self._on_sample:
-            self._on_sample((new_tokens, cached_tokens, decoded_tokens), span, other_calls)
 
     def _fit(self) -> None:
         total = sum(map(sum, self._products))
@@ -80,17 +76,3 @@ class CostModel:
 
     def _fitted_prefill_s(self, terms: Sequence[float]) -> float:
         return self._seconds[1] * terms[1] + self._seconds[2] * terms[2]
-
-
-class Costs(dict[str, CostModel]):
-    """By replica, each made when it is first asked for."""
-
-    def __init__(
-        self, on_sample: Callable[[str, tuple[int, int, int], Span, int], None] | None = None
-    ) -> None:
-        self._on_sample = on_sample
-
-    def __missing__(self, replica: str) -> CostModel:
-        return self.setdefault(
-            replica, CostModel(partial(self._on_sample, replica) if self._on_sample else None)
-        )

@@ -1,12 +1,12 @@
 """What the scheduler is told of a call: before it, and after."""
 
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
 from enum import Enum
 
+from msgspec import Struct
 
-@dataclass(frozen=True, slots=True)
-class SchedulingRequest:
+
+class SchedulingRequest(Struct, frozen=True):
     # Empty for a call that belongs to none.
     conversation: str
     prompt_tokens: int
@@ -35,8 +35,7 @@ class Sequel(Enum):
     NOTHING = "nothing"
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     sequel: Sequel = Sequel.NOTHING
     # The engine's own counts, where it gave them.
     prompt_tokens: int | None = None

@@ -5,8 +5,7 @@ that went idle after it fits too, and the room for a newcomer is what lies befor
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -68,12 +67,11 @@ class Tally:
         self.heads: dict[CachedHead, int] = {}
 
     def add(self, resident: Resident, sign: int = 1, less_tokens: int = 0) -> None:
-        before = self.heads.pop(resident.head, 0)
-        if after := before + sign:
-            self.heads[resident.head] = after
-        self.tokens += sign * (resident.tokens - less_tokens) + resident.head.tokens * (
-            bool(after) - bool(before)
-        )
+        before = self.heads.get(head := resident.head, 0)
+        self.heads[head] = after = before + sign
+        if not after:
+            del self.heads[head]
+        self.tokens += sign * (resident.tokens - less_tokens + (0 if before and after else head.tokens))
         self.conversations += sign
 
     def head_to_add(self, head: CachedHead) -> int:
@@ -106,14 +104,16 @@ class Residency:
         return 0 if resident.zone is Zone.EVICTED else min(request.warm_tokens, kept_tokens)
 
     def start(self, conversation: Hashable, tenant: str, head: CachedHead, tokens: int) -> Resident:
-        resident = self.known.setdefault(conversation, Resident(conversation, tenant, head))
-        with self._changing(resident):
-            # Calls of one conversation at the same time are branches, and share most of their prompts.
-            resident.tokens = max(tokens, resident.tokens) if resident.calls else tokens
-            resident.head, resident.claim_until_s, resident.lapsed = head, None, False
-            resident.calls, resident.lost_tokens = resident.calls + 1, 0
-            self._resting.pop(resident, None)
-            self._move(resident, Zone.RUNNING)
+        if not (resident := self.known.get(conversation)):
+            resident = self.known[conversation] = Resident(conversation, tenant, head)
+        self._count(resident, -1)
+        # Calls of one conversation at the same time are branches, and share most of their prompts.
+        resident.tokens = max(tokens, resident.tokens) if resident.calls else tokens
+        resident.head, resident.claim_until_s, resident.lapsed = head, None, False
+        resident.calls, resident.lost_tokens = resident.calls + 1, 0
+        self._resting.pop(resident, None)
+        self._move(resident, Zone.RUNNING)
+        self._count(resident, 1)
         self._settle()
         return resident
 
@@ -121,16 +121,15 @@ class Residency:
         resident.calls -= 1
         if resident.calls:
             return
-        with self._changing(resident):
-            resident.tokens, resident.sequel, resident.idle_since_s = tokens, outcome.sequel, now_s
-            resident.guessed = outcome.guessed
-            resident.claim_until_s = now_s + claim_s if claim_s else None
-            self._move(resident, Zone.HELD)
+        self._count(resident, -1)
+        resident.tokens, resident.sequel, resident.idle_since_s = tokens, outcome.sequel, now_s
+        resident.guessed, resident.claim_until_s = outcome.guessed, now_s + claim_s if claim_s else None
+        self._move(resident, Zone.HELD if claim_s or self._held else Zone.SPARE)
+        self._count(resident, 1)
         self.known.move_to_end(resident.conversation)
         if resident.sequel is Sequel.TURN or resident.guessed:
             self._resting[resident] = None
             self.resting(now_s)
-        self._settle()
         self.forget_old(now_s)
 
     def resting(self, now_s: float) -> int:
@@ -141,16 +140,17 @@ class Residency:
 
     def unclaim(self, resident: Resident) -> None:
         if resident.claim_until_s is not None:
-            with self._changing(resident):
-                resident.claim_until_s = None
+            self._count(resident, -1)
+            resident.claim_until_s = None
+            self._count(resident, 1)
             self._settle()
 
     def evict_down_to(self, capacity_tokens: float) -> None:
         while self.cached.tokens > capacity_tokens and (idle := self._spare or self._held):
             oldest, excess = next(iter(idle)), self.cached.tokens - int(capacity_tokens)
             if excess < oldest.tokens - oldest.lost_tokens:
-                with self._changing(oldest):
-                    oldest.lost_tokens += excess
+                oldest.lost_tokens += excess
+                self.cached.tokens -= excess
             else:
                 self._evict(oldest)
 
@@ -176,9 +176,9 @@ class Residency:
 
     def _evict(self, resident: Resident) -> None:
         self._resting.pop(resident, None)
-        with self._changing(resident):
-            resident.tokens, resident.lost_tokens, resident.claim_until_s = 0, 0, None
-            self._move(resident, Zone.EVICTED)
+        self._count(resident, -1)
+        resident.tokens, resident.lost_tokens, resident.claim_until_s = 0, 0, None
+        self._move(resident, Zone.EVICTED)
         self._settle()
 
     def _settle(self) -> None:
@@ -195,13 +195,8 @@ class Residency:
         elif zone is Zone.SPARE:
             self._spare[resident] = None
 
-    @contextmanager
-    def _changing(self, resident: Resident) -> Iterator[None]:
-        self._count(resident, -1)
-        yield
-        self._count(resident, 1)
-
     def _count(self, resident: Resident, sign: int) -> None:
+        """Take a resident out of the tallies before it changes, and put it back after."""
         if resident.zone is Zone.EVICTED:
             return
         self.cached.add(resident, sign, resident.lost_tokens)

@@ -69,7 +69,8 @@ class Rules:
         self, ticket: Ticket, states: Iterable[ReplicaState], now_s: float, pressed: bool
     ) -> ReplicaState | None:
         roomy = [state for state in open_to(ticket, states) if state.may_have_room(ticket)]
-        roomy.sort(key=lambda state: state.price(ticket, now_s))
+        if len(roomy) > 1:
+            roomy.sort(key=lambda state: state.price(ticket, now_s))
         return next((state for state in roomy if self._may_enter(ticket, state, pressed)), None)
 
     def _may_stay(self, ticket: Ticket, home: ReplicaState) -> bool:

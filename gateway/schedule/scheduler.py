@@ -1,13 +1,13 @@
 """Placement and admission: which replica serves a call, and when."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
 from gateway.schedule.claims import Claims
-from gateway.schedule.cost import Costs
+from gateway.schedule.cost import CostModel
 from gateway.schedule.replica_state import ReplicaState
 from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
 from gateway.schedule.residency import CachedHead
@@ -36,10 +36,13 @@ class Scheduler:
     """Call `advance` once `next_due_s` has come, which any other method may bring forward."""
 
     def __init__(
-        self, max_wait_s: float = 120.0, max_waiting_calls: int = 4096, costs: Costs | None = None
+        self,
+        max_wait_s: float = 120.0,
+        max_waiting_calls: int = 4096,
+        costs: defaultdict[str, CostModel] | None = None,
     ) -> None:
         self.max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
-        self.costs = Costs() if costs is None else costs
+        self.costs = defaultdict(CostModel) if costs is None else costs
         self._tenant_tokens: Counter[str] = Counter()
         self.states: dict[str, ReplicaState] = {}
         self._queue, self.claims = WaitQueue(self._tenant_tokens), Claims()
@@ -121,13 +124,10 @@ class Scheduler:
         due_s = min(oldest.submitted_s + self.max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
         return max(oldest.submitted_s, due_s)
 
-    def withdraw(self, ticket: Ticket, now_s: float | None = None) -> None:
-        """For a client that left. If the ticket was admitted meanwhile, its lease is released."""
-        if ticket in self._queue:
-            self._queue.remove(ticket)
-            self._offer_roomy(ticket.replicas)
-        elif ticket.lease:
-            ticket.lease.release(ticket.submitted_s if now_s is None else now_s, Outcome())
+    def withdraw(self, ticket: Ticket) -> None:
+        """For a waiting call whose client left."""
+        self._queue.remove(ticket)
+        self._offer_roomy(ticket.replicas)
 
     def redirect(self, ticket: Ticket, replicas: Collection[str]) -> None:
         """Change where a waiting ticket may go. It keeps its place in the queue."""
@@ -164,11 +164,6 @@ class Scheduler:
     @property
     def waiting_calls(self) -> int:
         return len(self._queue)
-
-    @property
-    def queued_calls(self) -> int:
-        """Those that have a replica, and wait for its GPU."""
-        return sum(len(state.offload.queue) for state in self.states.values())
 
     def load(self, url: str, now_s: float) -> Load:
         if (state := self.states.get(url)) is None:

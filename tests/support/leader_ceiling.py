@@ -2,8 +2,8 @@
 
 python -m tests.support.leader_ceiling [--followers N] [--conversations N] [--seconds N]
 
-The followers are not gateways. They send what one sends for each call, with no engine between, so the leader is
-what is saturated: `leader_cores` is near 1 unless the machine is short of cores. It stores the index as ever.
+The followers are not gateways. They send what one sends for each call, with no engine between, so the
+leader is what is saturated: `leader_cores` is near 1 unless the machine is short of cores.
 """
 
 import argparse

@@ -57,7 +57,7 @@ def test_the_gpu_bounds_the_calls_that_run_and_interactive_ones_go_first():
     batch = [fleet.call(f"b{number}", 10_000, batch=True) for number in range(6)]
     heavy, light = (fleet.call(name, 10_000, tenant=tenant) for name, tenant in (("h", ""), ("l", "other")))
     assert [is_sent(ticket) for ticket in batch] == [True] * 4 + [False] * 2
-    assert (fleet.load().running_calls, fleet.load().waiting_calls, fleet.scheduler.queued_calls) == (4, 4, 4)
+    assert (fleet.load().running_calls, fleet.load().waiting_calls) == (4, 4)
     order = []
     for ticket in (*batch[4:], heavy, light):
         ticket.lease.on_sent = lambda name=ticket.request.conversation: order.append(name)
