@@ -70,7 +70,7 @@ async def running_pipeline(
         return Placer(fleet, Scheduler(settings.max_wait_s, costs=admission.costs))
 
     upstream = Upstream(settings.replica_headers, fleet.replicas)
-    executor, meter = StoreExecutor(store.database), Meter(admission.costs)
+    executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
     conversations = SharedIndex(stored_calls, settings.tree_bytes * 7 // 8, cluster)
