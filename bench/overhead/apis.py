@@ -33,7 +33,8 @@ class Case(NamedTuple):
     turns: int = 0
     tools: int = 0
     clients: int = 8
-    # For each client. Where there is no history, each call starts a conversation.
+    # Each client goes on from that history so many times, each for so many calls.
+    branches: int = 1
     calls: int = 16
     # Of a streamed answer. If they are paced, the cost is that of one.
     chunks: int = 4
@@ -45,8 +46,9 @@ class Case(NamedTuple):
 
 
 CASES = (
-    Case("1 KB call", 1000, calls=40),
-    Case("400 KB of tools", 2000, rounds=90, tools=10),
+    Case("1 KB call", 1000, calls=1, branches=40),
+    Case("Turns 2 to 5", 250, turns=1, calls=4, branches=10),
+    Case("400 KB of tools", 2000, rounds=90, turns=1, tools=10),
     Case("Turn 1,000", 380, turns=992, calls=12),
     Case("Streamed chunk", 100, clients=32, calls=1, chunks=300, chunk_ms=5),
 )
@@ -68,7 +70,7 @@ class _Conversation:
         return replace(self, history=list(self.history))
 
     async def begin(self, caller: Caller) -> None:
-        """A chain is made call by call, as its client would make it. The others send their history once."""
+        """The tool calls come with the first turn, and each turn is a call."""
         case, dialect = self.case, self.dialect
         schema = {"type": "object", "properties": {"path": {"type": "string"}}}
         self.tools = encoded(
@@ -80,13 +82,7 @@ class _Conversation:
             said, result = self._text(case.message_bytes // 10), self._text(case.message_bytes * 19 // 10)
             call = f"call_{n}", f"tool_{n % case.tools}", {"path": self._text(50)}
             self.history += encoded(dialect.round(*call, said, result))
-        for _ in range(case.turns - 1):
-            if dialect.chains:
-                await self.go_on(caller, stream=False)
-            else:
-                self._ask()
-                self.history += encoded([{"role": "assistant", "content": self._text(50)}])
-        if case.rounds or case.turns:
+        for _ in range(case.turns):
             await self.go_on(caller, stream=False)
 
     async def go_on(self, caller: Caller, stream: bool) -> None:
@@ -125,8 +121,7 @@ async def compare_apis(
     async with calling(gateway, model) as caller:
         for case in cases:
             conversations = [_Conversation(dialect, case, filler) for dialect in case.dialects]
-            for conversation in conversations:
-                await conversation.begin(caller)
+            await asyncio.gather(*(conversation.begin(caller) for conversation in conversations))
             await asyncio.sleep(costs.SETTLE_S)
             for stream in (True,) if case.chunk_ms else (False, True):
                 runs_us = defaultdict[Dialect, list[float]](list)
@@ -141,14 +136,15 @@ async def _cpu_us(start: _Conversation, stream: bool, caller: Caller, meter: Cpu
     case = start.case
 
     async def client() -> None:
-        own = start.branch()
-        for _ in range(case.calls):
-            await (own if start.tokens else start.branch()).go_on(caller, stream)
+        for _ in range(case.branches):
+            own = start.branch()
+            for _ in range(case.calls):
+                await own.go_on(caller, stream)
 
     meter.start()
     await asyncio.gather(*(client() for _ in range(case.clients)))
     await asyncio.sleep(costs.SETTLE_S)
-    units = case.clients * case.calls * (case.chunks if case.chunk_ms else 1)
+    units = case.clients * case.branches * case.calls * (case.chunks if case.chunk_ms else 1)
     return 1e6 * (meter.stop().busy_s or 0) / units
 
 
