@@ -18,8 +18,8 @@ class Route(NamedTuple):
 
     def translator(self, request_id: str, tenant: str, archive: Archive, hold: Hold) -> Translator | None:
         if self.spoken == "responses":
-            return ResponsesTranslator(request_id, tenant, archive, hold, self.counts_only)
-        return MessagesTranslator(request_id, self.counts_only) if self.spoken else None
+            return ResponsesTranslator(request_id, tenant, self.counts_only, archive, hold)
+        return MessagesTranslator(request_id, tenant, self.counts_only) if self.spoken else None
 
 
 ROUTES = {path: Route(dialect) for dialect, path in PATHS.items()} | {

@@ -12,6 +12,7 @@ from gateway.protocol.request import SplitBody
 Json = dict[str, Any]
 # How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.
 SIGNED = "wl1."
+_REPLY_TEXTS = ("content", "reasoning", "reasoning_signature")
 _ONLY_IMAGES = "The result is in the images that follow."
 
 
@@ -43,23 +44,29 @@ def present(fields: Mapping[str, Any]) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def chat_body(fields: Mapping[str, Any], messages: Sequence[Json], stream: bool) -> SplitBody:
+def chat_body(fields: Mapping[str, Any], messages: Sequence[Raw], stream: bool) -> SplitBody:
     streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    encoded = [Raw(msgspec.json.encode(message)) for message in messages]
-    whole = present(fields) | {"messages": encoded} | streaming
-    return SplitBody({name: Raw(msgspec.json.encode(value)) for name, value in whole.items()}, encoded)
+    whole = present(fields) | {"messages": messages} | streaming
+    return SplitBody({name: Raw(msgspec.json.encode(value)) for name, value in whole.items()}, messages)
+
+
+def system_messages(parts: Sequence[Part]) -> list[Raw]:
+    return [Raw(msgspec.json.encode({"role": "system", "content": _content(parts)}))]
 
 
 class History:
     """Chat messages, from the pieces into which a dialect splits them."""
 
     def __init__(self) -> None:
+        # The names of hints that were given and have no effect.
+        self.ignored: set[str] = set()
+        # The place of the entry that is being added, or 0 if later ones could change those before it.
+        self.entry = 0
+        # So many entries gave so many messages, whatever follows them.
+        self.settled_entries = self.settled_messages = 0
         self._messages: list[Json] = []
-        # Of the assistant message that is still being added to.
-        self._texts: list[str] = []
-        self._thoughts: list[str] = []
-        self._signatures: list[str] = []
-        self._calls: list[Json] = []
+        # The pieces of each field of the assistant message that is still being added to.
+        self._reply: dict[str, list[Any]] = {}
         # Many templates render no image in a tool message, so these wait for the round's last result.
         self._images: list[Part] = []
 
@@ -71,17 +78,17 @@ class History:
         self._messages.append({"role": role, "content": _content(parts)})
 
     def reply(self, text: str) -> None:
-        self._texts.append(text)
+        self._add_to_reply("content", text)
 
     def think(self, text: str, signature: str) -> None:
         if text:
-            self._thoughts.append(text)
+            self._add_to_reply("reasoning", text)
         if signature.startswith(SIGNED):
-            self._signatures.append(signature)
+            self._add_to_reply("reasoning_signature", signature)
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
         function = {"name": name, "arguments": arguments}
-        self._calls.append({"id": call_id, "type": "function", "function": function})
+        self._add_to_reply("tool_calls", {"id": call_id, "type": "function", "function": function})
 
     def result(self, call_id: str, parts: Sequence[Part]) -> None:
         self.end_reply()
@@ -92,20 +99,23 @@ class History:
         self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     def end_reply(self) -> None:
-        if self._texts or self._thoughts or self._signatures or self._calls:
-            self._show_images()
-            more = {
-                "reasoning": "".join(self._thoughts) or None,
-                "reasoning_signature": "".join(self._signatures) or None,
-                "tool_calls": self._calls or None,
-            }
-            self._messages.append({"role": "assistant", "content": "".join(self._texts), **present(more)})
-            self._texts, self._thoughts, self._signatures, self._calls = [], [], [], []
+        if reply := self._reply:
+            texts = {name: "".join(reply[name]) for name in _REPLY_TEXTS if name in reply}
+            calls = present({"tool_calls": reply.get("tool_calls")})
+            self._messages.append({"role": "assistant", "content": "", **texts, **calls})
+            self._reply = {}
 
-    def messages(self) -> list[Json]:
+    def messages(self) -> list[Raw]:
         self.end_reply()
         self._show_images()
-        return self._messages
+        return [Raw(msgspec.json.encode(message)) for message in self._messages]
+
+    def _add_to_reply(self, name: str, piece: str | Json) -> None:
+        if not self._reply:
+            self._show_images()
+            if self.entry:
+                self.settled_entries, self.settled_messages = self.entry, len(self._messages)
+        self._reply.setdefault(name, []).append(piece)
 
     def _show_images(self) -> None:
         if self._images:

@@ -2,51 +2,58 @@
 
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 from msgspec import Raw, Struct
 
 from gateway.protocol.errors import ApiError, invalid
-from gateway.protocol.jsontext import decoder_of
+from gateway.protocol.jsontext import NULL, decoder_of
 
 T = TypeVar("T")
 
 Fields = Mapping[str, Raw]
 _UNSET = (b"null", b"false", b"0", b"[]", b"{}")
-_fields_of: Callable[[Any], tuple[msgspec.structs.FieldInfo, ...]] = cache(msgspec.structs.fields)
 
 
 class _Typed(Struct):
     type: str | None = None
 
 
-def read_as(raw: Raw | bytes, kind: Any, param: str) -> Any:
-    try:
-        return decoder_of(kind)(raw)
-    except msgspec.DecodeError as error:
-        raise invalid(param, f"`{param}` is invalid: {error}") from None
-
-
 def read(raw: Raw | bytes, kind: type[T], param: str) -> T:
-    value: T = read_as(raw, kind, param)
+    value: T = _decoded(raw, decoder_of(cast(Any, kind)), param)
     return value
 
 
 def read_options(fields: Fields, kind: type[T]) -> T:
     """The top-level fields that a struct declares. Null is the same as absent."""
     values = {}
-    for field in _fields_of(kind):
-        if field.name in fields and bytes(memoryview(fields[field.name])[:4]) != b"null":
-            values[field.name] = read_as(fields[field.name], field.type, field.name)
-        elif field.required:
-            message = f"`{field.name}` is required."
-            raise ApiError(400, message, code="missing_required_parameter", param=field.name)
+    for name, is_required, decode in _declared(cast(Any, kind)):
+        if fields.get(name, NULL) != NULL:
+            values[name] = _decoded(fields[name], decode, name)
+        elif is_required:
+            raise missing(name)
     return kind(**values)
+
+
+@cache
+def _declared(kind: Any) -> list[tuple[str, bool, Callable[[Raw | bytes], Any]]]:
+    return [(field.name, field.required, decoder_of(field.type)) for field in msgspec.structs.fields(kind)]
+
+
+def _decoded(raw: Raw | bytes, decode: Callable[[Raw | bytes], T], param: str) -> T:
+    try:
+        return decode(raw)
+    except msgspec.DecodeError as error:
+        raise invalid(param, f"`{param}` is invalid: {error}") from None
 
 
 def type_of(raw: Raw, param: str) -> str | None:
     return read(raw, _Typed, param).type
+
+
+def missing(param: str) -> ApiError:
+    return ApiError(400, f"`{param}` is required.", code="missing_required_parameter", param=param)
 
 
 def unsupported(param: str, what: str, advice: str = "") -> ApiError:
@@ -71,4 +78,5 @@ def refuse_set(fields: Fields, unserved: Mapping[str, str]) -> None:
 
 def others(fields: Fields, *known: Collection[str]) -> dict[str, Any]:
     """What the dialect does not define goes on as it was written, as in a chat request."""
-    return {name: raw for name, raw in fields.items() if not any(name in names for names in known)}
+    unknown = set(fields).difference(*known)
+    return {name: raw for name, raw in fields.items() if name in unknown}

@@ -1,17 +1,16 @@
-"""Stored responses, as calls and routes use them. Nothing is cached, so all gateways agree at once."""
+"""Stored responses, as calls and routes use them. Each use asks the store, so all gateways agree at once."""
 
 import asyncio
 import logging
-import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
 import msgspec
+from cachetools import TTLCache
 from msgspec import Raw, Struct, field
 from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
@@ -19,14 +18,15 @@ from sqlalchemy.exc import SQLAlchemyError
 from gateway.config.settings import Settings
 from gateway.ledger.tables import DAY_S
 from gateway.protocol.chat import Json
-from gateway.protocol.errors import ApiError, too_large
+from gateway.protocol.errors import ApiError
 from gateway.protocol.jsontext import decode_fields
 from gateway.protocol.reading import read
 from gateway.protocol.responses.items import Heading
 from gateway.protocol.responses.output import origin_of
-from gateway.state import responses
+from gateway.state.responses import ResponseStore, StoredResponse
 from gateway.store.disk import folder_of, has_room_for_text, reserve_lent
 from gateway.store.errors import reason
+from gateway.store.executor import StoreExecutor
 from gateway.store.quota import stored_bytes
 from gateway.store.scrub import empty_log
 from gateway.store.sql import is_sqlite
@@ -35,10 +35,11 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TIMEOUT_S = 10.0
 _THREADS = 4
 # How long a deletion's answer waits for its text to leave SQLite's log, and the pause between tries.
 SCRUB_WAIT_S, _SCRUB_PAUSE_S = 2.0, 0.4
+# A tenant that has this much room to spare may use it for so long before the store is asked again.
+CREDIT_BYTES, CREDIT_S = 16 * 2**20, 1.0
 _WAY_OUT = "Send `store: false`, with which a call stores nothing"
 
 
@@ -57,55 +58,57 @@ class _Body(Struct):
 class Archive:
     def __init__(self, database: Engine, settings: Settings) -> None:
         self._database, self._settings = database, settings
-        self._keep_s, self._max_bytes = settings.response_days * DAY_S, settings.max_body_bytes
-        self.is_on = bool(self._keep_s)
-        # Threads of their own, so that a store that hangs holds up no other work.
-        self._readers = ThreadPoolExecutor(_THREADS)
-        self._writers = ThreadPoolExecutor(1 if is_sqlite(database) else _THREADS)
-        self._scrubber, self._closed = ThreadPoolExecutor(1), threading.Event()
+        self._keep_s = settings.response_days * DAY_S
+        self.is_on, self.max_bytes = bool(self._keep_s), settings.max_body_bytes
+        self._store = ResponseStore(database)
+        self._executor = StoreExecutor(database, _THREADS, 1 if is_sqlite(database) else _THREADS)
+        self._scrubbing: asyncio.Task[None] | None = None
         # The most that calls in progress will store: by request, and in all by tenant.
         self._reservations: dict[str, tuple[str, int]] = {}
         self._reserved_bytes = Counter[str]()
+        # A credit ends when this count passes it. All tenants' calls count, since they share the disk.
+        self._ever_reserved_bytes = 0
+        self._credits: TTLCache[str, int] = TTLCache(10_000, CREDIT_S)
 
     def require(self, param: str) -> None:
         if not self.is_on:
             message = f"`{param}` needs stored responses, and the operator has set `response_days` to 0."
             raise ApiError(400, message, code="responses_not_stored", param=param)
 
-    async def conversation(
-        self, tenant: str, previous_id: str | None, items: Sequence[Raw], references: Mapping[int, str]
-    ) -> list[Raw]:
-        """The items of the previous response, then the request's own with each reference replaced."""
-        whole = list(items)
-        if references:
-            self.require(f"input[{min(references)}]")
-            for index, item in (await self._run(partial(self._referred, tenant, references))).items():
-                whole[index] = item
-        if previous_id:
-            self.require("previous_response_id")
-            if (earlier := await self._run(partial(self._items, tenant, previous_id, True))) is None:
-                message = f"The previous response {_gone(previous_id)}"
-                raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
-            whole = earlier + whole
-        if sum(map(len, whole)) > self._max_bytes:
-            raise too_large(
-                f"With its stored items, the request is over the limit of {self._max_bytes:,} bytes."
-            )
-        return whole
+    async def conversation(self, tenant: str, previous_id: str) -> list[Raw]:
+        """The input and the output of the previous response."""
+        self.require("previous_response_id")
+        if not (
+            found := await self._needed(self._executor.run_batched(self._store.load, tenant, previous_id))
+        ):
+            message = f"The previous response {_gone(previous_id)}"
+            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
+        return _input(found) + _output(found.body)
+
+    async def resolved(self, tenant: str, items: Sequence[Raw]) -> list[Raw]:
+        """With each reference replaced by the output item that it names."""
+        return await self._needed(self._executor.run(partial(self._resolved, tenant, items)))
 
     async def reserve(self, request_id: str, tenant: str, size_bytes: int) -> None:
         """Refuse a call that could not be stored, before an engine works on it. `release` must follow."""
         self._reservations[request_id] = tenant, size_bytes
         self._reserved_bytes[tenant] += size_bytes
+        self._ever_reserved_bytes += size_bytes
+        if self._ever_reserved_bytes <= self._credits.get(tenant, 0):
+            return
         # Read before the store is, or a call that ended in between would be counted in neither.
         own_bytes, all_bytes = self._reserved_bytes[tenant], self._reserved_bytes.total()
-        used_bytes, has_room = await self._run(partial(self._room, tenant, all_bytes))
+        credit_end = self._ever_reserved_bytes + CREDIT_BYTES
+        room = self._executor.run_batched(self._room, tenant, all_bytes)
+        used_bytes, has_room, has_more_room = await self._needed(room)
         limits = self._settings.tenant(tenant)
         if used_bytes + own_bytes > limits.quota_bytes:
             raise _over_quota(used_bytes, limits.stored_mb, used_bytes + size_bytes <= limits.quota_bytes)
         if not has_room:
             message = f"The gateway's disk is too full to store a response. {_WAY_OUT}."
             raise ApiError(507, message, code="storage_full", param="store")
+        if has_more_room and used_bytes + own_bytes + CREDIT_BYTES <= limits.quota_bytes:
+            self._credits[tenant] = credit_end
 
     def release(self, request_id: str) -> None:
         if reservation := self._reservations.pop(request_id, None):
@@ -113,96 +116,107 @@ class Archive:
 
     async def save(self, tenant: str, response: Json, items: Sequence[Raw], began_s: float) -> bool:
         """It is committed when this returns, unless the tenant has been forgotten since `began_s`."""
-        return await self._run(partial(self._save, tenant, response, items, began_s), self._writers)
+        new = response, items, began_s
+        return await self._needed(self._executor.run_batched(self._save, tenant, new, writes=True))
 
     async def response(self, tenant: str, response_id: str) -> bytes:
-        self.require("response_id")
-        found = await self._run(partial(responses.load, self._database, tenant, response_id, False))
-        if found is None:
-            raise _not_found(response_id)
+        found = await self._retrieve(tenant, response_id, with_items=False)
         head = msgspec.json.decode(found.head, type=_Head)
         body = decode_fields(found.body)
         return msgspec.json.encode({**body, "instructions": head.instructions, "tools": head.tools})
 
     async def input_items(self, tenant: str, response_id: str) -> list[Raw]:
-        self.require("response_id")
-        if (items := await self._run(partial(self._items, tenant, response_id, False))) is None:
-            raise _not_found(response_id)
-        return items
+        return _input(await self._retrieve(tenant, response_id, with_items=True))
 
     async def delete(self, tenant: str, response_id: str) -> None:
-        if not await self._run(partial(self._delete, tenant, response_id), self._writers):
+        deleting = self._executor.run(partial(self._delete, tenant, response_id), writes=True)
+        if not await self._needed(deleting):
             self.require("response_id")
             raise _not_found(response_id)
-        scrub = asyncio.get_running_loop().run_in_executor(self._scrubber, self._scrub)
-        if not (await asyncio.wait([scrub], timeout=SCRUB_WAIT_S))[0]:
+        self._scrubbing = asyncio.create_task(self._scrub(self._scrubbing))
+        if not (await asyncio.wait([self._scrubbing], timeout=SCRUB_WAIT_S))[0]:
             log.warning("a deleted response stays in SQLite's log until another program stops reading")
 
     def close(self) -> None:
-        self._closed.set()
-        for pool in (self._readers, self._writers, self._scrubber):
-            pool.shutdown(wait=False, cancel_futures=True)
+        if self._scrubbing:
+            self._scrubbing.cancel()
+        self._executor.close()
 
-    def _room(self, tenant: str, size_bytes: int) -> tuple[int, bool]:
+    async def _retrieve(self, tenant: str, response_id: str, with_items: bool) -> StoredResponse:
+        self.require("response_id")
+        loading = self._executor.run(partial(self._store.load, tenant, [response_id], with_items))
+        if not (found := (await self._needed(loading))[0]):
+            raise _not_found(response_id)
+        return found
+
+    def _room(self, tenant: str, sizes_bytes: list[int]) -> list[tuple[int, bool, bool]]:
+        """What the tenant has stored, and whether the disk has room for each size and for a credit too."""
         with self._database.connect() as connection:
-            return stored_bytes(connection, tenant), has_room_for_text(connection, size_bytes)
+            used_bytes, fits = stored_bytes(connection, tenant), partial(has_room_for_text, connection)
+            has_more = fits(max(sizes_bytes) + CREDIT_BYTES)
+            return [(used_bytes, has_more or fits(size), has_more) for size in sizes_bytes]
 
     def _delete(self, tenant: str, response_id: str) -> bool:
         with reserve_lent(folder_of(self._database)):
-            deleted = responses.delete(self._database, tenant, response_id)
+            deleted = self._store.delete(tenant, response_id)
             if deleted:
                 # Now, so that the reserve gets back the room that the log took.
                 with suppress(SQLAlchemyError):
                     empty_log(self._database)
         return deleted
 
-    def _scrub(self) -> None:
-        while not self._closed.is_set():
-            with suppress(SQLAlchemyError):
-                if empty_log(self._database):
+    async def _scrub(self, earlier: Awaitable[None] | None) -> None:
+        if earlier:
+            await earlier
+        while True:
+            with suppress(OSError, SQLAlchemyError):
+                if await self._executor.run(partial(empty_log, self._database)):
                     return
-            self._closed.wait(_SCRUB_PAUSE_S)
+            await asyncio.sleep(_SCRUB_PAUSE_S)
 
-    def _save(self, tenant: str, response: Json, items: Sequence[Raw], began_s: float) -> bool:
-        roles = (read(raw, Heading, "input").role for raw in items)
-        start = next(
-            (n for n, role in enumerate(roles) if role not in ("system", "developer")), len(items) - 1
-        )
-        head = _Head(response["instructions"], response["tools"], list(items[:start]))
-        body = {name: value for name, value in response.items() if name not in _Head.__struct_encode_fields__}
-        kept = responses.StoredResponse(msgspec.json.encode(body), msgspec.json.encode(head), items[start:])
-        return responses.save(
-            self._database, tenant, response["id"], kept, began_s, time.time() + self._keep_s
-        )
+    def _save(self, tenant: str, batch: list[tuple[Json, Sequence[Raw], float]]) -> list[bool]:
+        return self._store.save(tenant, [_to_store(*new) for new in batch], time.time() + self._keep_s)
 
-    def _items(self, tenant: str, response_id: str, with_output: bool) -> list[Raw] | None:
-        if (found := responses.load(self._database, tenant, response_id, True)) is None:
-            return None
-        output = msgspec.json.decode(found.body, type=_Body).output if with_output else ()
-        return [*msgspec.json.decode(found.head, type=_Head).leading, *found.items, *output]
-
-    def _referred(self, tenant: str, references: Mapping[int, str]) -> dict[int, Raw]:
-        origins = {index: origin_of(item_id) or ("", 0) for index, item_id in references.items()}
-        bodies = responses.bodies(
-            self._database, tenant, {response_id for response_id, _ in origins.values()}
-        )
-        outputs = {name: msgspec.json.decode(body, type=_Body).output for name, body in bodies.items()}
+    def _resolved(self, tenant: str, items: Sequence[Raw]) -> list[Raw]:
+        headings = (read(raw, Heading, f"input[{index}]") for index, raw in enumerate(items))
+        names = {n: item.id or "" for n, item in enumerate(headings) if item.kind == "item_reference"}
+        self.require(f"input[{min(names)}]")
+        origins, whole = {n: origin_of(name) or ("", 0) for n, name in names.items()}, list(items)
+        bodies = self._store.bodies(tenant, {response_id for response_id, _ in origins.values()})
+        outputs = {response_id: _output(body) for response_id, body in bodies}
         for index, (response_id, place) in origins.items():
             if place >= len(outputs.get(response_id, ())):
-                message = f"The output item {_gone(references[index])}"
+                message = f"The output item {_gone(names[index])}"
                 raise ApiError(400, message, code="item_not_found", param=f"input[{index}]")
-        return {index: outputs[response_id][place] for index, (response_id, place) in origins.items()}
+            whole[index] = outputs[response_id][place]
+        return whole
 
-    async def _run(self, work: Callable[[], T], pool: ThreadPoolExecutor | None = None) -> T:
+    async def _needed(self, work: Awaitable[T]) -> T:
         try:
-            future = asyncio.get_running_loop().run_in_executor(pool or self._readers, work)
-            return await asyncio.wait_for(future, _TIMEOUT_S)
+            return await work
         except (OSError, SQLAlchemyError) as error:
+            self._credits.clear()
             log.warning("stored responses cannot be reached: %s", reason(error))
             message = (
                 "The store of responses is away. A call with `store: false` and no stored item needs none."
             )
             raise ApiError(503, message, code="store_unavailable", headers={"retry-after": "1"}) from None
+
+
+def _to_store(response: Json, items: Sequence[Raw], began_s: float) -> StoredResponse:
+    roles = (read(raw, Heading, "input").role for raw in items)
+    start = next((n for n, role in enumerate(roles) if role not in ("system", "developer")), len(items) - 1)
+    head = msgspec.json.encode(_Head(response["instructions"], response["tools"], list(items[:start])))
+    body = {name: value for name, value in response.items() if name not in _Head.__struct_encode_fields__}
+    return StoredResponse(response["id"], msgspec.json.encode(body), head, items[start:], began_s)
+
+
+def _input(found: StoredResponse) -> list[Raw]:
+    return [*msgspec.json.decode(found.head, type=_Head).leading, *found.items]
+
+
+def _output(body: bytes) -> list[Raw]:
+    return msgspec.json.decode(body, type=_Body).output
 
 
 def _over_quota(used_bytes: int, quota_mb: int, is_passing: bool) -> ApiError:

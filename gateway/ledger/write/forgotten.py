@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
-from sqlalchemy import Connection, Engine, select
+from sqlalchemy import Connection, Engine, bindparam, select
 
 from gateway.ledger.tables import forgotten
 from gateway.store.salts import tenant_digest
 from gateway.store.sql import exclusive, lock_out_others, put, share_lock
+
+_BY_DIGEST = select(forgotten).where(forgotten.c.digest.in_(bindparam("digests")))
 
 
 def forget_until(database: Engine, tenant: str, until_s: float) -> None:
@@ -20,7 +22,7 @@ def forgotten_until(connection: Connection, tenants: Iterable[str]) -> dict[str,
     """Ask in the transaction that writes: the answer holds until it ends."""
     names = {tenant_digest(tenant): tenant for tenant in set(tenants)}
     share_lock(connection, "forget")
-    rows = connection.execute(select(forgotten).where(forgotten.c.digest.in_(names)))
+    rows = connection.execute(_BY_DIGEST, {"digests": list(names)})
     return {names[row.digest]: row.until_s for row in rows}
 
 

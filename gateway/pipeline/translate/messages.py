@@ -6,15 +6,17 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
-from gateway.pipeline.translate.translator import ThinkingWish, Translator
+from gateway.pipeline.translate.histories import translate
+from gateway.pipeline.translate.translator import Thinking, Translator, in_thread_if_new
 from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
+from gateway.prompt.effort import spend
 from gateway.protocol.answer import Block, BlockEvent, Tokens
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
-from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request, require_max_tokens
+from gateway.protocol.messages.blocks import write_turns
+from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request
 from gateway.protocol.reading import Fields
 from gateway.protocol.request import SplitBody, split_fields
-from gateway.tasks import in_thread_if_large
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
 _SIGNATURE = "unsigned"
@@ -26,14 +28,11 @@ _DELTAS = {
 
 
 class MessagesTranslator(Translator):
+    id_prefix = "msg_"
     cut_request = f"a `{CLEAR_TOOL_USES}` edit in `context_management`"
 
-    def __init__(self, request_id: str, counts_only: bool) -> None:
-        super().__init__(f"msg_{request_id}", request_id)
-        self._request_id, self._counts_only = request_id, counts_only
-
     async def chat_body(self, body: bytes) -> SplitBody:
-        return await in_thread_if_large(len(body), partial(self._translate, body))
+        return await in_thread_if_new(len(body), partial(self._translate, body))
 
     def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
@@ -41,29 +40,26 @@ class MessagesTranslator(Translator):
     def fitted(
         self, chat: Fields, context_tokens: int, capabilities: Capabilities, provider: str | None
     ) -> Fields:
-        if provider == "anthropic" and self._thinking:
+        if provider == "anthropic" and self._raw_thinking:
             self.ignored -= {"thinking.budget_tokens", "thinking.display"}
-            chat = {**chat, "thinking": self._thinking}
+            chat = {**chat, "thinking": self._raw_thinking}
         budget_tokens = (self._options.thinking and self._options.thinking.budget_tokens) or 0
         if budget_tokens > 0 and capabilities.budgets:
             self.ignored.discard("thinking.budget_tokens")
             chat = {BUDGET_FIELD: Raw(b"%d" % min(budget_tokens, context_tokens)), **chat}
         return super().fitted(chat, context_tokens, capabilities, provider)
 
-    def _wish(self) -> ThinkingWish:
-        thinking, effort = self._options.thinking, self._options.output_config.effort
-        # No template thinks only between tools. vLLM's own Messages route takes that for off too.
-        is_on = thinking.type in ("enabled", "adaptive") if thinking else None
-        return ThinkingWish(is_on, effort, "output_config.effort")
-
     def _translate(self, body: bytes) -> SplitBody:
         fields = split_fields(body)
-        self._options = read_request(fields)
-        self._thinking = fields["thinking"] if self._options.thinking else None
-        self.kept_tools = frozenset(name for e in self._options.clearing for name in e.exclude_tools or ())
-        if not self._counts_only:
-            require_max_tokens(self._options)
-        return as_chat(fields, self._options, self.ignored)
+        spend(len(body) - len(fields.get("messages", b"")))
+        self._options = options = read_request(fields, self._counts_only)
+        self._raw_thinking = fields["thinking"] if options.thinking else None
+        # No template thinks only between tools. vLLM's own Messages route takes that for off too.
+        is_on = options.thinking.type in ("enabled", "adaptive") if options.thinking else None
+        self._thinking = Thinking(is_on, options.output_config.effort, "output_config.effort")
+        self.kept_tools = frozenset(name for edit in options.clearing for name in edit.exclude_tools or ())
+        history = translate(self._tenant, write_turns, options.messages, 0, self.ignored)
+        return as_chat(fields, options, history, self.ignored)
 
     async def _finish(self) -> Json:
         content = [_whole_block(block) for block in self._answer.blocks]
@@ -75,7 +71,7 @@ class MessagesTranslator(Translator):
         removed = self.removed.as_fields() if self.removed else {}
         yield {"type": "message_start", "message": self._message([], tokens) | removed}
 
-    def _tell(self, step: BlockEvent) -> Iterator[Json]:
+    def _block_events(self, step: BlockEvent) -> Iterator[Json]:
         block, place = step.block, {"index": step.block.index}
         # SDKs fail on input that is not the start of an object, so that waits for the block's end.
         is_held = block.kind == "call" and not _opens_object(block)

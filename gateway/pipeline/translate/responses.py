@@ -1,7 +1,7 @@
 """One Responses call."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import count
 
@@ -9,51 +9,44 @@ from msgspec import Raw
 
 from gateway.pipeline.body import SMALL_BYTES
 from gateway.pipeline.inflight import Hold
-from gateway.pipeline.translate.translator import ThinkingWish, Translator
+from gateway.pipeline.translate.histories import translate
+from gateway.pipeline.translate.translator import Thinking, Translator, in_thread_if_new
+from gateway.prompt.effort import spend
 from gateway.protocol.answer import BlockEvent
 from gateway.protocol.chat import Json
-from gateway.protocol.errors import ApiError
-from gateway.protocol.reading import read
+from gateway.protocol.errors import ApiError, too_large
 from gateway.protocol.request import SplitBody, check_count, split_fields
-from gateway.protocol.responses.items import Heading
+from gateway.protocol.responses.items import UnresolvedReference, write_items
 from gateway.protocol.responses.output import Output, usage
 from gateway.protocol.responses.request import as_chat, read_request, repeated
 from gateway.protocol.responses.tools import Tools
 from gateway.state.archive import Archive
-from gateway.tasks import in_thread_if_large
 
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class ResponsesTranslator(Translator):
+    id_prefix = "resp_"
     cut_request = '`truncation: "auto"`'
 
-    def __init__(self, request_id: str, tenant: str, archive: Archive, hold: Hold, counts_only: bool) -> None:
-        super().__init__(f"resp_{request_id}", request_id)
-        self._request_id, self._tenant, self._archive = request_id, tenant, archive
-        self._hold, self._counts_only, self._created_s = hold, counts_only, time.time()
+    def __init__(self, request_id: str, tenant: str, counts_only: bool, archive: Archive, hold: Hold) -> None:
+        super().__init__(request_id, tenant, counts_only)
+        self._archive, self._hold, self._created_s = archive, hold, time.time()
         self._numbers = count()
 
     async def chat_body(self, body: bytes) -> SplitBody:
-        references = await in_thread_if_large(len(body), partial(self._read, body))
-        options, archive = self._options, self._archive
+        await in_thread_if_new(len(body), partial(self._read, body))
+        options, archive, tenant = self._options, self._archive, self._tenant
         if options.store:
             archive.require("store")
         self._stores = archive.is_on and options.store is not False
-        self._items = await archive.conversation(
-            self._tenant, options.previous_response_id, options.items, references
-        )
-        check_count("input", len(self._items))
-        # A short request can bring back a long conversation.
-        if (items_bytes := sum(map(len, self._items))) > SMALL_BYTES:
-            self._hold.grow_to(items_bytes)
-        if self._stores and not self._counts_only:
-            # What it takes from the store may be stored anew, as under another first item.
-            taken_bytes = max(0, items_bytes - sum(map(len, options.items)))
-            await archive.reserve(self._request_id, self._tenant, len(body) + taken_bytes)
-        translate = partial(as_chat, self._fields, options, self._output.tools, self._items, self.ignored)
-        return await in_thread_if_large(len(body) + items_bytes, translate)
+        previous_id = options.previous_response_id
+        earlier = await archive.conversation(tenant, previous_id) if previous_id else []
+        try:
+            return await self._translate(earlier, options.items)
+        except UnresolvedReference:
+            return await self._translate(earlier, await archive.resolved(tenant, options.items))
 
     def count(self, tokens: int) -> Json:
         return {"object": "response.input_tokens", "input_tokens": tokens}
@@ -62,14 +55,33 @@ class ResponsesTranslator(Translator):
         param = _PARAMS.get(error.param or "") if error.code != "unsupported_parameter" else None
         return ApiError(error.status, error.message, code=error.code, param=param) if param else error
 
-    def _wish(self) -> ThinkingWish:
-        return ThinkingWish(None, self._options.reasoning.effort, "reasoning.effort")
-
-    def _read(self, body: bytes) -> dict[int, str]:
+    def _read(self, body: bytes) -> None:
         self._fields = split_fields(body)
+        self._other_bytes = len(body) - len(self._fields.get("input", b""))
+        spend(self._other_bytes)
         self._options = read_request(self._fields)
+        self._thinking = Thinking(None, self._options.reasoning.effort, "reasoning.effort")
         self._output = Output(self._request_id, Tools(self._options.tools, self.ignored))
-        return _references(self._options.items)
+
+    async def _translate(self, earlier: list[Raw], own: list[Raw]) -> SplitBody:
+        self._items = items = earlier + own
+        check_count("input", len(items))
+        if (items_bytes := sum(map(len, items))) > (max_bytes := self._archive.max_bytes):
+            raise too_large(f"With its stored items, the request is over the limit of {max_bytes:,} bytes.")
+        # A short request can bring back a long conversation.
+        if items_bytes > SMALL_BYTES:
+            self._hold.grow_to(items_bytes)
+        size_bytes = self._other_bytes + items_bytes
+
+        def write_chat() -> SplitBody:
+            history = translate(self._tenant, write_items, items, -len(earlier), self.ignored)
+            return as_chat(self._fields, self._options, self._output.tools, history, self.ignored)
+
+        chat = await in_thread_if_new(size_bytes, write_chat)
+        if self._stores and not self._counts_only:
+            # What it takes from the store may be stored anew, as under another first item.
+            await self._archive.reserve(self._request_id, self._tenant, size_bytes)
+        return chat
 
     async def _finish(self) -> Json:
         answer = self._answer
@@ -89,7 +101,7 @@ class ResponsesTranslator(Translator):
         for name in ("created", "in_progress"):
             yield {"type": f"response.{name}", "response": self._response("in_progress")}
 
-    def _tell(self, step: BlockEvent) -> Iterator[Json]:
+    def _block_events(self, step: BlockEvent) -> Iterator[Json]:
         return self._output.events(step)
 
     def _closing(self, whole: Json) -> Iterator[Json]:
@@ -99,8 +111,8 @@ class ResponsesTranslator(Translator):
         if not self._has_begun:
             yield from self._opening()
         # OpenAI's SDK raises at an event with an `error`, and Codex reads only the failed response.
-        told = error.for_openai()
-        yield {**told["error"], **told, "type": "error"}
+        fields = error.for_openai()
+        yield {**fields["error"], **fields, "type": "error"}
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
         failed = self._response("failed") | {
             "store": False,
@@ -128,9 +140,3 @@ class ResponsesTranslator(Translator):
             "tools": self._options.tools,
             **repeated(self._fields),
         }
-
-
-def _references(items: Sequence[Raw]) -> dict[int, str]:
-    """By position, the ids that stand for stored items."""
-    headings = (read(raw, Heading, f"input[{index}]") for index, raw in enumerate(items))
-    return {index: item.id or "" for index, item in enumerate(headings) if item.kind == "item_reference"}

@@ -1,41 +1,61 @@
 """One call in another dialect: its request on the way in, and its answer on the way out."""
 
+import asyncio
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw
 
 from gateway.prompt.capabilities import Capabilities
+from gateway.prompt.effort import TooMuchWork, within
 from gateway.protocol.answer import Answer, BlockEvent
 from gateway.protocol.chat import Json
 from gateway.protocol.chunk import Parsed
 from gateway.protocol.encoder import Encoder
 from gateway.protocol.errors import ApiError
-from gateway.protocol.reading import Fields, read_as
+from gateway.protocol.jsontext import NULL
+from gateway.protocol.reading import Fields, read
 from gateway.protocol.request import SplitBody
 
+T = TypeVar("T")
 
-class ThinkingWish(NamedTuple):
-    """None leaves it to the model."""
+# A body up to the first size is translated in place, if no more than the second is new.
+_INLINE_BODY_BYTES, _INLINE_NEW_BYTES = 2**20, 2**17
 
-    thinking: bool | None
+
+class Thinking(NamedTuple):
+    """What a request asks for. None leaves it to the model."""
+
+    is_on: bool | None
     effort: str | None
     # What the client calls the effort.
     effort_param: str
 
 
+async def in_thread_if_new(size_bytes: int, work: Callable[[], T]) -> T:
+    if size_bytes <= _INLINE_BODY_BYTES:
+        with suppress(TooMuchWork):
+            return within(_INLINE_NEW_BYTES, work)
+    return await asyncio.to_thread(work)
+
+
 class Translator(Encoder):
+    id_prefix: str
     # How a call asks to be cut when it does not fit, and the tools whose results it wants never cleared.
     cut_request: str
     kept_tools: frozenset[str] = frozenset()
+    # Known once the request is read.
+    _thinking: Thinking
 
-    def __init__(self, response_id: str, serial: str) -> None:
-        self.response_id = response_id
+    def __init__(self, request_id: str, tenant: str, counts_only: bool) -> None:
+        self.response_id = self.id_prefix + request_id
+        self._request_id, self._tenant, self._counts_only = request_id, tenant, counts_only
         # The names of hints that the request gave and that have no effect. The client is told them.
         self.ignored: set[str] = set()
-        self._answer = Answer(serial)
+        self._answer = Answer(request_id)
         self._has_begun = False
 
     @abstractmethod
@@ -50,17 +70,21 @@ class Translator(Encoder):
         self, chat: Fields, context_tokens: int, capabilities: Capabilities, provider: str | None
     ) -> Fields:
         """The chat request's fields for the model that it is going to. `provider` is a hosted one's."""
-        fields, wish = dict(chat), self._wish()
+        fields, thinking = dict(chat), self._thinking
         # Clients ask for long answers whatever the model, and an engine refuses a limit over its context.
         if (msgspec.json.decode(chat.get("max_tokens", b"null")) or 0) >= context_tokens:
             del fields["max_tokens"]
-        added = capabilities.thinking_fields(wish.thinking, wish.effort)
-        if wish.effort and added.get("reasoning_effort") is None and not (added and wish.effort == "none"):
-            self.ignored.add(wish.effort_param)
-        if wish.thinking is not None and not added:
+        added = capabilities.thinking_fields(thinking.is_on, thinking.effort)
+        if (
+            thinking.effort
+            and added.get("reasoning_effort") is None
+            and not (added and thinking.effort == "none")
+        ):
+            self.ignored.add(thinking.effort_param)
+        if thinking.is_on is not None and not added:
             self.ignored.add("thinking")
-        if (name := "chat_template_kwargs") in added:
-            added[name] |= read_as(chat.get(name, b"null"), dict[str, Raw] | None, name) or {}
+        if (name := "chat_template_kwargs") in added and chat.get(name, NULL) != NULL:
+            added[name] |= read(chat[name], dict[str, Raw], name)
         return fields | {name: Raw(msgspec.json.encode(value)) for name, value in added.items()}
 
     async def whole(self, reply: Parsed) -> bytes:
@@ -72,10 +96,11 @@ class Translator(Encoder):
     def events(self, chunks: Iterable[Parsed], last: bool) -> bytes:
         for chunk, _ in chunks:
             self._answer.add(chunk)
-        opening = () if self._has_begun else self._opening()
+        events = [] if self._has_begun else list(self._opening())
         self._has_begun = True
-        told = (event for step in self._answer.steps(last) for event in self._tell(step))
-        return self._encoded(opening) + self._encoded(told)
+        for step in self._answer.steps(last):
+            events += self._block_events(step)
+        return self._encoded(events)
 
     async def ending(self) -> bytes:
         return self._encoded(self._closing(await self._finish()))
@@ -96,9 +121,6 @@ class Translator(Encoder):
         )
 
     @abstractmethod
-    def _wish(self) -> ThinkingWish: ...
-
-    @abstractmethod
     async def _finish(self) -> Json:
         """The whole answer. Once this returns, the client may hear of it."""
 
@@ -106,7 +128,7 @@ class Translator(Encoder):
     def _opening(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _tell(self, step: BlockEvent) -> Iterator[Json]: ...
+    def _block_events(self, step: BlockEvent) -> Iterator[Json]: ...
 
     @abstractmethod
     def _closing(self, whole: Json) -> Iterator[Json]: ...

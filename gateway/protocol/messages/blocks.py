@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import History, Json, image_part, present, text_part
+from gateway.protocol.chat import History, image_part, present, system_messages, text_part
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
 from gateway.protocol.reading import read, type_of, unknown_kind, unsupported
@@ -74,33 +74,32 @@ class _ToolReference(Struct):
     tool_name: str
 
 
-def chat_messages(system: Blocks, raw_turns: Sequence[Raw], ignored: set[str]) -> list[Json]:
-    history = History()
-    if system:
-        history.say("system", _parts(system, "system"))
-    turns = [(f"messages[{n}]", read(raw, _Turn, f"messages[{n}]")) for n, raw in enumerate(raw_turns)]
+def system_prompt(system: Blocks) -> list[Raw]:
+    return system_messages(_parts(system, "system")) if system else []
+
+
+def write_turns(history: History, raw_turns: Sequence[Raw], start: int) -> None:
+    """`start` is the first one's place in the request."""
+    turns = [read(raw, _Turn, f"messages[{n}]") for n, raw in enumerate(raw_turns, start)]
+    if any(turn.output_config for turn in turns):
+        history.ignored.add("messages.output_config")
+    last_user = max((n for n, turn in enumerate(turns) if turn.role == "user"), default=0)
+    in_force = (n for n, turn in enumerate(turns) if turn.clear_at != "next_user_message" or n >= last_user)
     # In this API, turns of one role in a row are one turn.
-    for role, group in groupby(_in_force(turns, ignored), lambda placed: placed[1].role):
+    for role, group in groupby(in_force, lambda n: turns[n].role):
         parts: list[Part] = []
-        for param, turn in group:
+        for n in group:
+            content, param = turns[n].content, f"messages[{start + n}].content"
             if role == "assistant":
-                _add_reply(history, turn.content, f"{param}.content", ignored)
+                # A later user turn can still clear those that follow the last.
+                history.entry = n if n < last_user else 0
+                _add_reply(history, content, param)
             elif role == "user":
-                parts += _add_results(history, turn.content, f"{param}.content")
-            elif turn.content:
-                history.say(role, _parts(turn.content, f"{param}.content"))
+                parts += _add_results(history, content, param)
+            elif content:
+                history.say(role, _parts(content, param))
         if parts:
             history.say(role, parts)
-    return history.messages()
-
-
-def _in_force(turns: Sequence[tuple[str, _Turn]], ignored: set[str]) -> Iterator[tuple[str, _Turn]]:
-    last_user = max((n for n, (_, turn) in enumerate(turns) if turn.role == "user"), default=0)
-    for n, (param, turn) in enumerate(turns):
-        if turn.output_config:
-            ignored.add("messages.output_config")
-        if turn.clear_at != "next_user_message" or n >= last_user:
-            yield param, turn
 
 
 def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
@@ -109,7 +108,7 @@ def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
         yield type_of(raw, place), raw, place
 
 
-def _add_reply(history: History, blocks: Blocks, param: str, ignored: set[str]) -> None:
+def _add_reply(history: History, blocks: Blocks, param: str) -> None:
     history.reply(blocks if isinstance(blocks, str) else "")
     for kind, raw, place in _each(blocks, param):
         if kind == "text":
@@ -121,7 +120,7 @@ def _add_reply(history: History, blocks: Blocks, param: str, ignored: set[str]) 
             use = read(raw, _ToolUse, place)
             history.call(use.id, use.name, msgspec.json.encode(use.input).decode())
         elif kind == "redacted_thinking":
-            ignored.add(kind)
+            history.ignored.add(kind)
         else:
             raise unknown_kind(place, "an assistant's blocks", kind)
 

@@ -7,10 +7,12 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.protocol.chat import Json, chat_body, function_tool, named_choice, schema_format
-from gateway.protocol.errors import ApiError, invalid
-from gateway.protocol.messages.blocks import Blocks, chat_messages
+from gateway.protocol.errors import invalid
+from gateway.protocol.jsontext import NULL, decode_fields
+from gateway.protocol.messages.blocks import Blocks, system_prompt
 from gateway.protocol.reading import (
     Fields,
+    missing,
     others,
     read,
     read_options,
@@ -117,8 +119,8 @@ class MessagesOptions(Struct):
         return [edit for edit in edits if edit.type == CLEAR_TOOL_USES]
 
 
-def read_request(fields: Fields) -> MessagesOptions:
-    if bytes(fields.get("thread", b"null")) != b"null":
+def read_request(fields: Fields, counts_only: bool) -> MessagesOptions:
+    if fields.get("thread", NULL) != NULL:
         # With this code, the SDK sends the whole conversation again, and does so from then on.
         error = unsupported("thread", "threads", "Send the whole conversation without it.")
         error.details = {"error_code": "thread_unsupported_request"}
@@ -133,11 +135,13 @@ def read_request(fields: Fields) -> MessagesOptions:
         if not keeps_thinking and edit.type != CLEAR_TOOL_USES:
             advice = f"To have a long history cut, send `{CLEAR_TOOL_USES}`."
             raise unknown_kind(f"context_management.edits[{index}]", "edits", edit.type, advice)
+    if options.max_tokens is None and not counts_only:
+        raise missing("max_tokens")
     return options
 
 
-def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> SplitBody:
-    messages, config = chat_messages(options.system, options.messages, ignored), options.output_config
+def as_chat(fields: Fields, options: MessagesOptions, history: list[Raw], ignored: set[str]) -> SplitBody:
+    messages, config = system_prompt(options.system) + history, options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
     # Until the model is known to take one.
@@ -165,10 +169,11 @@ def as_chat(fields: Fields, options: MessagesOptions, ignored: set[str]) -> Spli
     )
 
 
-def _prefill(messages: list[Json]) -> Json:
+def _prefill(messages: list[Raw]) -> Json:
     """A last message from the assistant is the start of the answer."""
-    if messages and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
-        if messages[-1]["content"]:
+    last = decode_fields(messages[-1]) if messages else {}
+    if last.get("role") == Raw(b'"assistant"') and "tool_calls" not in last:
+        if last["content"] != Raw(b'""'):
             return {"continue_final_message": True, "add_generation_prompt": False}
         messages.pop()
     return {}
@@ -201,10 +206,3 @@ def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:
         "tool_choice": _CHOICES.get(choice.type) or named_choice(choice.name or ""),
         "parallel_tool_calls": False if choice.disable_parallel_tool_use else None,
     }
-
-
-def require_max_tokens(options: MessagesOptions) -> None:
-    if options.max_tokens is None:
-        raise ApiError(
-            400, "`max_tokens` is required.", code="missing_required_parameter", param="max_tokens"
-        )

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import SIGNED, History, Json, image_part, text_part
+from gateway.protocol.chat import SIGNED, History, image_part, text_part
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
 from gateway.protocol.reading import read, unknown_kind, unsupported
@@ -70,23 +70,23 @@ class _Output(Struct):
     output: _Content
 
 
-def chat_messages(
-    instructions: str | None, items: Sequence[Raw], stored: int, ignored: set[str]
-) -> list[Json]:
-    """The first `stored` items come from `previous_response_id`."""
-    history, previous = History(), None
-    if instructions:
-        history.say("system", [text_part(instructions)])
-    for index, raw in enumerate(items, -stored):
+class UnresolvedReference(Exception):
+    """An item stands for a stored one, which must take its place first."""
+
+
+def write_items(history: History, items: Sequence[Raw], start: int) -> None:
+    """`start` is the first one's place in `input`. Those before 0 come from `previous_response_id`."""
+    previous = None
+    for index, raw in enumerate(items, start):
         param = f"input[{index}]" if index >= 0 else "previous_response_id"
-        kind = read(raw, Heading, param).kind
+        history.entry, kind = index - start, read(raw, Heading, param).kind
         if kind == "message":
             # A reply's reasoning, text and calls are one message, but two texts in a row are two.
             if previous == kind:
                 history.end_reply()
             _add_message(history, read(raw, _Message, param), f"{param}.content")
         elif kind == "reasoning":
-            _add_reasoning(history, read(raw, _Reasoning, param), ignored)
+            _add_reasoning(history, read(raw, _Reasoning, param))
         elif kind == "function_call":
             call = read(raw, _Call, param)
             history.call(call.call_id, flat_name(call.name, call.namespace), call.arguments)
@@ -97,10 +97,11 @@ def chat_messages(
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = read(raw, _Output, param)
             history.result(result.call_id, _parts(result.output, f"{param}.output"))
+        elif kind == "item_reference":
+            raise UnresolvedReference
         else:
             raise unknown_kind(param, "items", kind)
         previous = kind
-    return history.messages()
 
 
 def _add_message(history: History, message: _Message, param: str) -> None:
@@ -112,11 +113,11 @@ def _add_message(history: History, message: _Message, param: str) -> None:
     return history.reply("".join(part["text"] for part in parts))
 
 
-def _add_reasoning(history: History, reasoning: _Reasoning, ignored: set[str]) -> None:
+def _add_reasoning(history: History, reasoning: _Reasoning) -> None:
     signature = reasoning.encrypted_content or ""
     history.think("\n\n".join(part.text for part in reasoning.content or reasoning.summary or ()), signature)
     if signature and not signature.startswith(SIGNED):
-        ignored.add("input.encrypted_content")
+        history.ignored.add("input.encrypted_content")
 
 
 def _parts(content: _Content, param: str) -> list[Part]:

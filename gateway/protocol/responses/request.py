@@ -1,16 +1,16 @@
 """A Responses request as a chat request, and as its response repeats it."""
 
-from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.protocol.chat import Json, chat_body, present, schema_format
+from gateway.protocol.chat import Json, chat_body, present, schema_format, system_messages, text_part
 from gateway.protocol.errors import invalid
+from gateway.protocol.jsontext import NULL
 from gateway.protocol.reading import Fields, others, read_options, refuse_set, unsupported
 from gateway.protocol.request import SplitBody, check_count
-from gateway.protocol.responses.items import chat_messages
 from gateway.protocol.responses.tools import Tools
 
 _UNSERVED = {
@@ -78,7 +78,7 @@ class _CacheOptions(Struct):
     prewarm: bool | None = None
 
 
-class ResponsesOptions(Struct):
+class ResponsesOptions(Struct, dict=True):
     model: str
     input: str | list[Raw] = []
     instructions: str | None = None
@@ -95,7 +95,7 @@ class ResponsesOptions(Struct):
     metadata: dict[str, str] = {}
     prompt_cache_options: _CacheOptions = msgspec.field(default_factory=_CacheOptions)
 
-    @property
+    @cached_property
     def items(self) -> list[Raw]:
         if isinstance(self.input, str):
             return [Raw(msgspec.json.encode({"role": "user", "content": self.input}))]
@@ -117,13 +117,14 @@ def read_request(fields: Fields) -> ResponsesOptions:
 
 
 def as_chat(
-    fields: Fields, options: ResponsesOptions, tools: Tools, items: Sequence[Raw], ignored: set[str]
+    fields: Fields, options: ResponsesOptions, tools: Tools, history: list[Raw], ignored: set[str]
 ) -> SplitBody:
-    """`items` are the whole conversation's, and end with the request's own."""
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
     compared = options.prompt_cache_options.comparison_response_id
-    messages = chat_messages(options.instructions, items, len(items) - len(options.items), ignored)
+    messages = (
+        system_messages([text_part(options.instructions)]) + history if options.instructions else history
+    )
     wanted = {
         **tools.chat_fields(options.tool_choice, options.parallel_tool_calls),
         "max_tokens": options.max_output_tokens,
@@ -136,7 +137,7 @@ def as_chat(
 
 
 def repeated(fields: Fields) -> Json:
-    given = {name: fields[name] for name in _REPEATED if bytes(fields.get(name, b"null")) != b"null"}
+    given = {name: fields[name] for name in _REPEATED if fields.get(name, NULL) != NULL}
     return _REPEATED | given
 
 

@@ -99,9 +99,8 @@ def test_a_deleted_response_leaves_the_log_at_once_or_when_a_reader_lets_it(star
 def test_forget_does_not_claim_success_while_a_reader_keeps_the_text(tmp_path, monkeypatch):
     monkeypatch.setattr(deletion, "SCRUB_WAIT_S", 0.2)
     database = open_store(tmp_path, None).database
-    responses.save(
-        database, "a", "resp_1", responses.StoredResponse(b"{}", b"", [Raw(b'"A secret."')]), 0, 1e12
-    )
+    new = responses.StoredResponse("resp_1", b"{}", b"", [Raw(b'"A secret."')])
+    responses.ResponseStore(database).save("a", [new], 1e12)
     with closing(sqlite3.connect(tmp_path / "warmline.db")) as backup:
         backup.executescript("begin; select count(*) from responses")
         with pytest.raises(StoreError, match="still in SQLite's log"):

@@ -94,13 +94,14 @@ def test_the_count_follows_every_writer_and_every_deletion(tmp_path, database_ur
             rng = random.Random(seed)
             for number in range(12):
                 tenant, items = rng.choice("ab"), [Raw(b"%d" % 9**n) for n in range(rng.randrange(1, 9))]
-                name, kept = f"resp_{seed}{number:023}", responses.StoredResponse(b"{}", b"head", items)
-                responses.save(database, tenant, name, kept, now_s, now_s + rng.choice([1e4, 1e6]))
+                name, store = f"resp_{seed}{number:023}", responses.ResponseStore(database)
+                new = responses.StoredResponse(name, b"{}", b"head", items, now_s)
+                store.save(tenant, [new], now_s + rng.choice([1e4, 1e6]))
                 ledger.transcribe(call(tenant=tenant, conversation=str(seed)), [], {}, items, [])
                 with database.begin() as connection:
                     put(connection, facts, [(tenant.encode(), tenant, bytes(number), now_s + 1e4)])
                 if rng.random() < 0.3:
-                    responses.delete(database, tenant, name)
+                    store.delete(tenant, name)
 
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(work, range(3)))

@@ -62,9 +62,8 @@ def test_starts_a_year_ahead_delete_nothing_until_the_clock_is_confirmed(
     database, entry = ledger.database, call(conversation="c", turn=1, round=1)
     ledger.record(entry)
     ledger.transcribe(entry, [], {}, [Raw(b'"words"')], [])
-    responses.save(
-        database, "a", "resp_1", responses.StoredResponse(b"{}", b"", [Raw(b"1")]), now(), now() + 9 * DAY_S
-    )
+    new = responses.StoredResponse("resp_1", b"{}", b"", [Raw(b"1")], now())
+    responses.ResponseStore(database).save("a", [new], now() + 9 * DAY_S)
     asyncio.run(store_cut(database, b"history", b"terms", 1, "a", now()))
     before = tables_with(start_once(tmp_path, database_url).database, "a")
     assert {"ledger_calls", "ledger_days", "transcripts", "responses", "forced_cuts"} < before

@@ -1,6 +1,7 @@
 """Stored responses, on SQLite and on PostgreSQL."""
 
 import json
+import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -13,10 +14,11 @@ from msgspec import Raw
 from gateway.config.settings import Settings
 from gateway.ledger.tables import DAY_S
 from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
+from gateway.ledger.write.forgotten import forget_until
 from gateway.ledger.write.spill import Spill
-from gateway.state import responses
+from gateway.state import archive, responses
 from gateway.store.configured import open_configured_store
-from tests.support.dialects import Responses, call
+from tests.support.dialects import Responses, bulky_input, call
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user
 
@@ -71,12 +73,14 @@ def test_a_chain_branches_across_gateways_and_belongs_to_its_tenant(start, runni
 
     assert there.delete(first["id"]).json()["deleted"]
     assert code(here.get(first["id"])) == code(here.delete(first["id"])) == (404, "response_not_found")
+    assert code(here.post(previous_response_id=first["id"])) == (400, "previous_response_not_found")
     here.create(previous_response_id=last["id"])
     assert engine.received[-1].body["messages"][:4] == sent[1:]
 
     kept = stranger.create(input="theirs")
     forget_tenant(one.app.ledger.database, tmp_path / "data", "a")
     assert code(here.get(last["id"])) == (404, "response_not_found") and stranger.get(kept["id"]).is_success
+    assert code(here.post(previous_response_id=last["id"])) == (400, "previous_response_not_found")
     assert b"right" not in stored(one.app.ledger.database)
 
 
@@ -176,17 +180,19 @@ class Shelf:
 
     def __init__(self, database, folder):
         self.database, self.folder, self.now_s = database, folder, time.time()
+        self.store = responses.ResponseStore(database)
 
     def save(self, number, *texts):
-        kept = responses.StoredResponse(b"{}", b"head", [Raw(json.dumps(text).encode()) for text in texts])
-        responses.save(self.database, "a", f"resp_{number:024}", kept, self.now_s, self.now_s + 30 * DAY_S)
+        items = [Raw(json.dumps(text).encode()) for text in texts]
+        new = responses.StoredResponse(f"resp_{number:024}", b"{}", b"head", items, self.now_s)
+        self.store.save("a", [new], self.now_s + 30 * DAY_S)
 
     def items(self, number):
-        found = responses.load(self.database, "a", f"resp_{number:024}", True)
+        [found] = self.store.load("a", [f"resp_{number:024}"])
         return found and [json.loads(bytes(item)) for item in found.items]
 
     def delete(self, number):
-        return responses.delete(self.database, "a", f"resp_{number:024}")
+        return self.store.delete("a", f"resp_{number:024}")
 
     def wait(self, days, swept=True):
         self.now_s += days * DAY_S
@@ -222,6 +228,7 @@ def test_a_history_that_expired_or_was_forgotten_in_part_is_stored_again(shelf):
     shelf.save(2, "one", "two")
     shelf.wait(days=0)
     shelf.save(3, "one", "two", "three")
+    forget_until(shelf.database, "a", shelf.now_s - 1)
     with shelf.database.begin() as connection:
         connection.execute(responses.parts.delete().where(responses.parts.c.content == b'["one","two"]'))
     assert shelf.items(3) is None
@@ -247,3 +254,46 @@ def test_saves_and_deletes_at_once_break_no_chain(shelf):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert not stored(shelf.database)
+
+
+def test_what_a_gateway_remembers_of_a_chain_is_always_what_is_stored(shelf):
+    rng, texts, stores = random.Random(0), {}, [responses.ResponseStore(shelf.database) for _ in range(2)]
+    for number in range(60):
+        shelf.store = rng.choice(stores)
+        earlier = texts[rng.choice(list(texts)[-3:])] if texts else []
+        texts[number] = earlier + rng.choices("ab", k=rng.choice([0, 1, 2, 15])) or ["a"]
+        shelf.save(number, *texts[number])
+        if rng.random() < 0.2:
+            gone = rng.choice(list(texts))
+            assert shelf.items(gone) and shelf.delete(gone)
+            del texts[gone]
+        shelf.store = rng.choice(stores)
+        asked = rng.randint(0, number)
+        assert shelf.items(asked) == texts.get(asked)
+    shelf.store = responses.ResponseStore(shelf.database)
+    assert shelf.items(max(texts)) == texts[max(texts)] and len(texts[max(texts)]) > 64
+    with shelf.database.connect() as connection:
+        contents = connection.scalars(sqlalchemy.select(responses.parts.c.content)).all()
+    assert max(content.count(b",") for content in contents) < 15, "no history was stored twice"
+
+
+def test_a_batch_stores_all_but_the_calls_that_began_before_a_forget(shelf):
+    forget_until(shelf.database, "a", 100)
+    batch = [
+        responses.StoredResponse(f"resp_{n:024}", b"{}", b"head", [Raw(b"%d" % item)], began_s)
+        for n, (item, began_s) in enumerate([(1, 101), (2, 99), (1, 101), (3, 101)])
+    ]
+    assert shelf.store.save("a", batch, shelf.now_s + DAY_S) == [True, False, True, True]
+    assert [shelf.items(n) for n in range(4)] == [[1], None, [1], [3]]
+
+
+def test_room_is_checked_again_when_a_credit_is_used_up(start, monkeypatch):
+    monkeypatch.setattr(archive, "CREDIT_S", 3600)
+    monkeypatch.setattr(archive, "CREDIT_BYTES", 25_000)
+    checks = []
+    monkeypatch.setattr(archive, "stored_bytes", lambda *_: checks.append(None) or 0)
+    api, counts = Responses(start()[0]), []
+    for _ in range(5):
+        api.create(input=bulky_input(10_000))
+        counts.append(len(checks))
+    assert counts == [1, 1, 1, 2, 2]
