@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from tests.fakes.background import wait_until
-from tests.k8s.programs import CHART, EXAMPLES, run
+from tests.k8s.programs import CHART, EXAMPLES, ROOT, run
 
 # EndpointSlices take no loopback address, so pods get theirs from this range, which is put on `lo`.
 POD_NETWORK = "192.0.2"
@@ -93,10 +93,11 @@ class Cluster:
     def helm(self, namespace, *words, text=None):
         return run("helm", "--namespace", namespace, *words, text=text, env=self._environment)
 
-    def deploy(self, namespace, example, values=None):
-        """Install or upgrade the release `llm`."""
-        files = ["--values", EXAMPLES[example], "--values", "-"]
-        self.helm(namespace, "upgrade", "--install", "llm", CHART, *files, text=json.dumps(values or {}))
+    def deploy(self, namespace, example, values=None, root=ROOT):
+        """Install or upgrade the release `llm`, with the chart and the example of the checkout at `root`."""
+        chart, file = (root / path.relative_to(ROOT) for path in (CHART, EXAMPLES[example]))
+        files = ["--values", file, "--values", "-"]
+        self.helm(namespace, "upgrade", "--install", "llm", chart, *files, text=json.dumps(values or {}))
 
     def restricted_namespace(self, name):
         labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}

@@ -44,7 +44,11 @@ def _gpus(spec):
 
 
 class Node:
-    def __init__(self, cluster, namespace, folder, gpus, engine=FAKE_ENGINE, engine_variables=None):
+    def __init__(
+        self, cluster, namespace, folder, gpus, engine=FAKE_ENGINE, engine_variables=None, checkouts=None
+    ):
+        """`checkouts` are the code in the images with those tags. Any other has this checkout's."""
+        self._checkouts = checkouts or {}
         self.gpus, self.pods, self.ended = gpus, {}, []
         self._cluster, self._folder, self._path = cluster, folder, f"/api/v1/namespaces/{namespace}/pods"
         self._entries = {"gateway": (("-m", "warmline"), None), "engine": (engine, engine_variables)}
@@ -92,6 +96,8 @@ class Node:
             binding = {"metadata": {"name": name}, "target": {"kind": "Node", "name": "node"}}
             self._cluster.post(f"{self._path}/{name}/binding", binding)
             address, (entry, variables) = next(self._addresses), self._entries[spec["name"]]
+            if checkout := self._checkouts.get(spec["image"].rpartition(":")[2]):
+                variables = (variables or {}) | {"PYTHONPATH": str(checkout), "PYTHONDONTWRITEBYTECODE": "1"}
             container = Container(self._cluster, listed, self._folder / name, entry, address, variables)
             self.pods[name] = Pod(name, spec, address, container)
             self.pods[name].may_stop.set()

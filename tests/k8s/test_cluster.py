@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from base64 import b64decode
+from pathlib import Path
 
 import httpx
+import psycopg
 import pytest
 
 from tests.fakes.template import MODEL, encode
@@ -175,6 +177,18 @@ def helm_test(cluster, namespace, values, folder):
     return container.process.wait(), container.log.read_text()
 
 
+def namespace_with_secrets(cluster, name, database_url):
+    """Those that the highly available example expects."""
+    path = f"/api/v1/namespaces/{cluster.restricted_namespace(name)}/secrets"
+    secrets = {
+        "warmline-database": {"url": database_url},
+        "warmline-clients": {"keys": f"app:{CLIENT_KEY}\n"},
+    }
+    for secret, data in secrets.items():
+        cluster.post(path, {"metadata": {"name": secret}, "stringData": data})
+    return name
+
+
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize("engine", ["fake", "vllm"])
 def test_replacing_every_engine_and_gateway_under_load_fails_no_call(cluster, running, tmp_path, engine):
@@ -190,14 +204,7 @@ def test_replacing_every_engine_and_gateway_under_load_fails_no_call(cluster, ru
         variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "WARMLINE_VLLM": os.environ["WARMLINE_VLLM"]}
         options = {"engine": ("-m", "warmline", "engine"), "engine_variables": variables}
         output_tokens = 100
-    namespace = cluster.restricted_namespace(f"rollout-{engine}")
-    for name, data in {
-        "warmline-database": {"url": running(Postgres()).new_database()},
-        "warmline-clients": {"keys": f"app:{CLIENT_KEY}\n"},
-    }.items():
-        cluster.post(
-            f"/api/v1/namespaces/{namespace}/secrets", {"metadata": {"name": name}, "stringData": data}
-        )
+    namespace = namespace_with_secrets(cluster, f"rollout-{engine}", running(Postgres()).new_database())
     model |= {"servedName": SERVED, "replicas": 2, "lingerSeconds": 1, "rollout": {"minReadySeconds": 2}}
     values = {"gateway": {"replicas": 2, "noticeSeconds": 3}, "models": [model]}
     cluster.deploy(namespace, "highly-available", values)
@@ -232,3 +239,80 @@ def test_replacing_every_engine_and_gateway_under_load_fails_no_call(cluster, ru
     assert code == 0 and f"{SERVED}: " in output, output
     code, output = helm_test(cluster, namespace, {"models": [{"model": "absent"}]}, tmp_path / "failing")
     assert code == 1 and "absent: no whole answer (404)" in output, output
+
+
+def ports_between_gateways(cluster, namespace):
+    """Those that the installed NetworkPolicy opens to every gateway pod. Nothing here enforces it."""
+    path = f"/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies/llm-warmline"
+    labels = pod_templates(cluster, namespace)["llm-warmline"]["metadata"]["labels"]
+    return {
+        port["port"]
+        for rule in cluster.get(path)["spec"]["ingress"]
+        for peer in rule["from"]
+        if peer.keys() == {"podSelector"} and peer["podSelector"]["matchLabels"].items() <= labels.items()
+        for port in rule["ports"]
+    }
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.skipif(not os.environ.get("RELEASED"), reason="set RELEASED to a checkout of the last release")
+def test_an_upgrade_from_the_last_release_and_its_rollback_fail_no_call(cluster, running, tmp_path):
+    released, database_url = Path(os.environ["RELEASED"]).resolve(), running(Postgres()).new_database()
+    namespace = namespace_with_secrets(cluster, "from-release", database_url)
+    values = {
+        "gateway": {"noticeSeconds": 3},
+        # The engines stay, so no conversation has a reason to move.
+        "engineDefaults": {"image": "registry.example.com/engine:pinned"},
+        "models": [{"model": MODEL, "servedName": SERVED, "replicas": 2}],
+    }
+    cluster.deploy(namespace, "highly-available", values | {"images": {"tag": "released"}}, released)
+    node = running(Node(cluster, namespace, tmp_path, gpus=2, checkouts={"released": released}))
+    # A gateway that is stopping waits for its open connections.
+    headers = {"x-api-key": secret_of(cluster, namespace)["admin-key"], "connection": "close"}
+    http = running(httpx.Client(headers=headers, timeout=60, trust_env=False))
+
+    def gauge(name):
+        pages = {pod.address: http.get(f"{pod.url}/metrics").text for pod in node.serving("gateway")}
+        return {address: re.findall(rf"^{name} (\d)", page, re.M) for address, page in pages.items()}
+
+    def wait_for_three(checkout):
+        def is_done():
+            pods = [pod for pod in list(node.pods.values()) if pod.role == "gateway"]
+            sources = [pod.ready and pod.container.environment["PYTHONPATH"] for pod in pods]
+            return sources == [str(checkout)] * 3 and len(node.serving("engine")) == 2
+
+        node.until(is_done, 600)
+        node.until(lambda: list(gauge("warmline_gateways").values()) == [["3"]] * 3)
+
+    def after_more_calls():
+        before = len(calls)
+        node.until(lambda: len(calls) >= before + 24)
+        return len(calls)
+
+    wait_for_three(released)
+    running(Balancer(cluster, namespace, "llm-warmline"))
+    with streaming(Balancer.url, CLIENT_KEY, SERVED, 6, 30) as calls:
+        upgraded_at = after_more_calls()
+        cluster.deploy(namespace, "highly-available", values | {"images": {"tag": "next"}})
+        wait_for_three(ROOT)
+        [leader] = [address for address, leads in gauge("warmline_leader").items() if leads == ["1"]]
+        [port] = ports_between_gateways(cluster, namespace)
+        with psycopg.connect(database_url) as connection:
+            holders = "select application_name from pg_locks join pg_stat_activity using (pid)"
+            assert (f"warmline {leader} {port}",) in connection.execute(holders).fetchall()
+        rolled_back_at = after_more_calls()
+        cluster.helm(namespace, "rollback", "llm")
+        wait_for_three(released)
+        after_more_calls()
+
+    paths = {(call.conversation, call.replica) for call in calls}
+    print(f"{len(calls)} calls, the upgrade after {upgraded_at} and the rollback after {rolled_back_at}")
+    print(f"{len(paths) - len(dict(paths))} of {len(dict(paths))} conversations moved")
+    assert [call.fault for call in calls if call.fault] == []
+    assert [pod.role for pod in node.ended] == ["gateway"] * 6
+    assert not [
+        pod.name for pod in [*node.ended, *node.pods.values()] if "Traceback" in pod.container.log.read_text()
+    ]
+    with psycopg.connect(database_url, autocommit=True) as connection:
+        recorded = "select count(*) from ledger_calls where kind = 'client' and outcome = 'ok'"
+        node.until(lambda: connection.execute(recorded).fetchone() == (len(calls),), 30)
