@@ -12,11 +12,11 @@ from starlette.types import Receive, Scope, Send
 from gateway.cluster.address import listen
 from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
-from gateway.cluster.loads import Loads
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
 from gateway.http.admin import add_admin_routes
 from gateway.http.console.routes import add_console_routes
+from gateway.http.gauges import read_gauges
 from gateway.http.openapi import add_description_route
 from gateway.http.paths import ROUTES, Route
 from gateway.http.replicas import add_replica_routes
@@ -81,10 +81,6 @@ class Gateway:
         add_response_routes(self._api, self._archive)
         add_replica_routes(self._api, settings, self._fleet, self._membership)
         add_admin_routes(self._api, self.ledger)
-        self._telemetry.metrics.watch_ledger(self.ledger)
-        self._telemetry.metrics.in_flight.set_function(lambda: self._calls.running)
-        self._loads = Loads(self._fleet, self._admission, self.cluster)
-        self._telemetry.metrics.registry.register(self._loads)
         add_console_routes(self._api, self._fleet, self._admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -114,7 +110,8 @@ class Gateway:
         await self._calls.close(self._settings.drain_s)
 
     async def _scrape(self) -> CollectorRegistry:
-        await self._loads.refresh()
+        parts = self._fleet, self._admission, self.cluster, self.ledger
+        self._telemetry.metrics.gauges = await read_gauges(*parts, self._calls.running)
         self._telemetry.flush()
         return self._telemetry.metrics.registry
 

@@ -3,18 +3,25 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
+
+from gateway.prompt.effort import TooMuchWork, within
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Reading more than this on the event loop would stall other streams.
-_INLINE_BYTES = 65_536
+# Passes over a larger request than this would stall other streams, even if all of it has been seen before.
+_INLINE_BYTES = 2**20
 
 
-async def in_thread_if_large(size_bytes: int, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if size_bytes > _INLINE_BYTES else work()
+async def in_thread_if_long(work: Callable[[], T], size_bytes: int, max_new_bytes: int = 2**17) -> T:
+    """In place unless it reads too much that is new, since a thread costs more than most calls' work."""
+    if size_bytes <= _INLINE_BYTES:
+        with suppress(TooMuchWork):
+            return within(max_new_bytes, work)
+    return await asyncio.to_thread(work)
 
 
 class TaskSet:

@@ -14,7 +14,6 @@ from gateway.cluster.quotas import Quotas
 from gateway.cluster.server import ClusterServer
 from gateway.config.settings import Settings
 from gateway.conversation.prefix_keys import TextEnds
-from gateway.ledger.entry import Entry
 from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.background.own_calls import OwnCalls
 from gateway.pipeline.background.summaries import SummaryWriter
@@ -30,6 +29,7 @@ from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
 from gateway.state.learned_repairs import LearnedRepairs
 from gateway.state.stored_calls import StoredCalls
+from gateway.store.entry import Entry
 from gateway.store.executor import StoreExecutor
 from gateway.store.folder import Store
 from gateway.tasks import TaskSet

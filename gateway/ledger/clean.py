@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, ValidationError, convert, defstruct
 
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import FIELDS
+from gateway.store.entry import Entry
+from gateway.store.ledger_tables import FIELDS
 
 # Four of these fit a PostgreSQL index entry.
 _MAX_TEXT_BYTES = 512

@@ -1,7 +1,6 @@
 """The second stage: hash and count a request's messages, and find the call that it continues."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cache, partial
 from typing import NamedTuple, TypeVar
 
@@ -9,12 +8,12 @@ from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import FindEnds, Found
 from gateway.conversation.prefix_keys import PrefixKeys, TextBlocks, seed_for
 from gateway.misses.places import Texts
-from gateway.prompt.effort import TooMuchWork, within
 from gateway.prompt.policy import Policy
 from gateway.prompt.transcript import Inputs, Transcript
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import BadMessage
 from gateway.protocol.request import Request
+from gateway.tasks import in_thread_if_long
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.media import MediaCounter
 from gateway.upstream.model import ServedModel
@@ -22,9 +21,9 @@ from gateway.upstream.model import ServedModel
 T = TypeVar("T")
 
 # Tokenizing more than this on the event loop would stall other streams.
-_INLINE_BYTES = 16_384
-# And so would the passes over a request larger than either, even if all of it has been seen before.
-_INLINE_BODY_BYTES, _INLINE_MESSAGES = 2**20, 1000
+_INLINE_NEW_BYTES = 16_384
+# A pass over a message takes as long as one over so many bytes.
+_MESSAGE_BYTES = 1024
 
 
 class History(NamedTuple):
@@ -56,11 +55,6 @@ class HistoryReader:
         return History(transcript.prefix_keys, texts, transcript)
 
 
-async def prepared(request: Request, work: Callable[[], T]) -> T:
-    """In place if that is quick, since handing work to a thread costs more than most calls' work."""
-    if request.size_bytes <= _INLINE_BODY_BYTES and len(request.messages) <= _INLINE_MESSAGES:
-        try:
-            return within(_INLINE_BYTES, work)
-        except TooMuchWork:
-            pass
-    return await asyncio.to_thread(work)
+def prepared(request: Request, work: Callable[[], T]) -> Awaitable[T]:
+    size_bytes = max(request.size_bytes, _MESSAGE_BYTES * len(request.messages))
+    return in_thread_if_long(work, size_bytes, _INLINE_NEW_BYTES)

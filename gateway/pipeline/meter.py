@@ -1,9 +1,9 @@
 """Fill in a ledger entry's tokens and seconds from an engine's response."""
 
 from gateway.cluster.admission import Admission
-from gateway.ledger.entry import Entry
 from gateway.misses.counts import Counts
 from gateway.schedule.spans import Span
+from gateway.store.entry import Entry
 from gateway.upstream.attempt import Attempt
 
 

@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from gateway.conversation.outline import round_number
-from gateway.ledger.entry import Entry
 from gateway.ledger.write.ledger import Ledger
 from gateway.misses.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
 from gateway.misses.observed import Observer
@@ -25,6 +24,7 @@ from gateway.pipeline.meter import Meter
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
 from gateway.protocol.message import parse_message
 from gateway.state.conversations import ConversationIndex, Identity
+from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet

@@ -12,7 +12,6 @@ from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.quotas import Quotas
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
-from gateway.ledger.entry import Entry
 from gateway.pipeline.admit import Admitter
 from gateway.pipeline.backends.backend import Backend
 from gateway.pipeline.backends.provider import ProviderBackend
@@ -28,6 +27,7 @@ from gateway.prompt.tokens import ESTIMATE
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.protocol.request import Dialect
 from gateway.state.conversations import Identity
+from gateway.store.entry import Entry
 from gateway.tenants.limits import charged_tokens
 from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet

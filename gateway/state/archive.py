@@ -16,7 +16,6 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
 from gateway.config.settings import Settings
-from gateway.ledger.tables import DAY_S
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.jsontext import decode_fields
@@ -27,6 +26,7 @@ from gateway.state.responses import ResponseStore, StoredResponse
 from gateway.store.disk import folder_of, has_room_for_text, reserve_lent
 from gateway.store.errors import reason
 from gateway.store.executor import StoreExecutor
+from gateway.store.ledger_tables import DAY_S
 from gateway.store.quota import stored_bytes
 from gateway.store.scrub import empty_log
 from gateway.store.sql import is_sqlite

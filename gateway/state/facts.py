@@ -3,24 +3,14 @@
 import time
 
 from cachetools import LRUCache, TTLCache
-from sqlalchemy import Column, Connection, Float, LargeBinary, Table, Text, select
+from sqlalchemy import Connection, select
 
 from gateway.ledger.write.forgotten import is_forgotten
 from gateway.store.disk import has_room_for_text
 from gateway.store.executor import StoreExecutor
 from gateway.store.quota import stored_bytes
 from gateway.store.sql import insert
-from gateway.store.tables import metadata
-
-facts = Table(
-    "facts",
-    metadata,
-    # A keyed hash of the tenant and of all that the value depends on.
-    Column("key", LargeBinary, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    Column("value", LargeBinary, nullable=False),
-    Column("expires_s", Float, nullable=False, index=True),
-)
+from gateway.store.tables import facts
 
 _KEEP_S = 7 * 24 * 3600
 # How soon what another gateway has stored is found, if the leader did not pass it on.

@@ -19,36 +19,14 @@ import msgspec
 import sqlalchemy
 from cachetools import LRUCache
 from msgspec import Raw
-from sqlalchemy import Column, Connection, Engine, Float, LargeBinary, Table, Text, bindparam, exists, select
+from sqlalchemy import Connection, Engine, bindparam, exists, select
 from xxhash import xxh3_128_digest
 
 from gateway.ledger.write.forgotten import forgotten_until
 from gateway.prompt.memo import Memo
 from gateway.protocol.jsontext import decoder_of
 from gateway.store.sql import chunks, exclusive, lock_out_others, put
-from gateway.store.tables import metadata
-
-responses = Table(
-    "responses",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    # The hash of the first item. Only responses that have it in common share parts.
-    Column("root", LargeBinary, nullable=False),
-    Column("head", LargeBinary, nullable=False, index=True),
-    Column("input", LargeBinary, nullable=False, index=True),
-    Column("body", LargeBinary, nullable=False),
-    Column("expires_s", Float, nullable=False, index=True),
-)
-parts = Table(
-    "response_parts",
-    metadata,
-    Column("key", LargeBinary, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    Column("parent", LargeBinary, index=True),
-    Column("content", LargeBinary, nullable=False),
-    Column("expires_s", Float, nullable=False, index=True),
-)
+from gateway.store.tables import parts, responses
 
 _ID = re.compile(r"resp_[0-9a-f]{24}")
 # Parts expire at the end of a day, so that a live chain is renewed once a day and not on every call.

@@ -8,14 +8,8 @@ from typing import TypeVar
 
 import msgspec
 from sqlalchemy import (
-    Boolean,
-    Column,
     ColumnElement,
     Connection,
-    Float,
-    LargeBinary,
-    Table,
-    Text,
     bindparam,
     select,
 )
@@ -26,24 +20,10 @@ from gateway.ledger.write.forgotten import forgotten_until
 from gateway.misses.trace import Trace
 from gateway.store.executor import StoreExecutor
 from gateway.store.sql import lock_out_others, put
-from gateway.store.tables import metadata
+from gateway.store.tables import visits
 
 T = TypeVar("T")
 
-visits = Table(
-    "visits",
-    metadata,
-    Column("id", Text, primary_key=True),
-    Column("tenant", Text, nullable=False),
-    # Keyed hashes: of the history that it was sent, of that with its reply, and of the response's id.
-    Column("request", LargeBinary, nullable=False, index=True),
-    Column("answered", LargeBinary, index=True),
-    Column("response", LargeBinary, index=True),
-    Column("open", Boolean, nullable=False),
-    Column("visit", LargeBinary, nullable=False),
-    Column("trace", LargeBinary, nullable=False),
-    Column("expires_s", Float, nullable=False, index=True),
-)
 _NAMED = visits.c.id.in_(bindparam("named", expanding=True))
 _CLOSE, _DELETE = visits.update().where(_NAMED).values(open=False), visits.delete().where(_NAMED)
 

@@ -5,22 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import sqlalchemy
-from sqlalchemy import Boolean, Column, Float, LargeBinary, String, Table
 
 from gateway.config.keys import key_digest, key_id, new_key
-from gateway.store.tables import metadata
-
-api_keys = Table(
-    "api_keys",
-    metadata,
-    Column("id", String, primary_key=True),
-    Column("digest", LargeBinary, nullable=False),
-    # Not `tenant`: forgetting a tenant empties the tables that have that column.
-    Column("owner", String, nullable=False),
-    Column("admin", Boolean, nullable=False),
-    Column("created_s", Float, nullable=False),
-    Column("revoked_s", Float),
-)
+from gateway.store.tables import api_keys
 
 
 class StoredKey(NamedTuple):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sqlalchemy import Engine, select
 
-from gateway.store.secret import generated
 from gateway.store.sql import put
+from gateway.store.tables import generated
 
 HAD_KEYS = "had-keys"
 # A `no_auth` that was set beside keys is a leftover, and says nothing about their loss.

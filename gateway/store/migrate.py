@@ -1,21 +1,23 @@
 """Bring a database to the newest schema, while older gateways go on using it.
 
-`schema_version` names the latest migration that was applied. `alembic_version` names the latest that a
-gateway must know to use the database, so one that only adds tables or columns leaves it as it is.
+A schema only gains tables, and columns that have a default, so a migration adds what is missing.
+`schema_version` names the database's schema. `alembic_version` names the oldest that a gateway may have.
 """
-
-from pathlib import Path
 
 import sqlalchemy
 from sqlalchemy import Column, Connection, MetaData, String, Table, select
+from sqlalchemy.schema import CreateColumn
 
 from gateway.store.errors import StoreError
-from gateway.store.sql import exclusive, lock_out_others
+from gateway.store.ledger_tables import calls
+from gateway.store.sql import exclusive, is_sqlite, lock_out_others
+from gateway.store.tables import metadata, retention_clock, stored_text
+from gateway.store.triggers import count_text, lock_text_tables
 
-NEWEST = "quotas"
-_REQUIRED = "responses"
+# Oldest first.
+_SCHEMAS = ("responses", "quotas")
+_NEWEST, _REQUIRED = _SCHEMAS[-1], "responses"
 
-_MIGRATIONS = Path(__file__).with_name("migrations")
 VERSIONS = MetaData()
 _applied, _required = (
     Table(name, VERSIONS, Column("version_num", String(32), primary_key=True))
@@ -26,36 +28,41 @@ _applied, _required = (
 def is_newest(database: sqlalchemy.Engine) -> bool:
     with database.connect() as connection:
         return (
-            sqlalchemy.inspect(connection).has_table(_applied.name) and _read(connection, _applied) == NEWEST
+            sqlalchemy.inspect(connection).has_table(_applied.name) and _read(connection, _applied) == _NEWEST
         )
 
 
 def migrate(database: sqlalchemy.Engine, place: str) -> None:
     """In one transaction, so that gateways that start together migrate once, and a crash migrates nothing."""
-    # Alembic takes longer to import than a report takes to run.
-    from alembic import command
-    from alembic.config import Config
-    from alembic.script import ScriptDirectory
-
-    config = Config()
-    config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    known = {None, *(script.revision for script in ScriptDirectory.from_config(config).walk_revisions())}
     with exclusive(database, "migration") as connection:
         VERSIONS.create_all(connection)
         applied, required = _read(connection, _applied), _read(connection, _required)
-        if required not in known:
+        if required not in (None, *_SCHEMAS):
             raise StoreError(f"{place} was written by a newer Warmline: it needs the migration {required!r}")
-        if applied not in known:
-            return
-        if required and not applied:
-            _write(connection, _applied, required)
-        if applied != NEWEST:
+        if applied in (None, *_SCHEMAS[:-1]):
             # A running gateway's ledger writes take this and then the tables, so the reverse would deadlock.
             lock_out_others(connection, "ledger")
-        config.attributes.update(connection=connection, version_table=_applied.name)
-        command.upgrade(config, NEWEST)
-        if required != _REQUIRED:
+            if required and not is_sqlite(connection):
+                lock_text_tables(connection)
+            _add_what_is_missing(connection)
+            _write(connection, _applied, _NEWEST)
             _write(connection, _required, _REQUIRED)
+
+
+def _add_what_is_missing(connection: Connection) -> None:
+    found = sqlalchemy.inspect(connection).get_multi_columns()
+    had = {name: {each["name"] for each in columns} for (_, name), columns in found.items()}
+    metadata.create_all(connection)
+    for table in metadata.tables.values():
+        for column in table.columns:
+            if table.name in had and column.name not in had[table.name]:
+                definition = CreateColumn(column).compile(connection)
+                connection.exec_driver_sql(f"alter table {table.name} add column {definition}")
+    if stored_text.name not in had:
+        count_text(connection)
+    if retention_clock.name not in had:
+        latest = select(1, calls.c.at_s, calls.c.at_s.label("seen_s")).order_by(calls.c.at_s.desc()).limit(1)
+        connection.execute(retention_clock.insert().from_select(list(retention_clock.c), latest))
 
 
 def _read(connection: Connection, table: Table) -> str | None:

@@ -4,21 +4,11 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import sqlalchemy
-from sqlalchemy import Boolean, Column, String, Table
 
 from gateway.store.sql import put
-from gateway.store.tables import metadata
+from gateway.store.tables import replicas
 
 State = Literal["open", "cordoned", "removed"]
-
-replicas = Table(
-    "replicas",
-    metadata,
-    Column("url", String, primary_key=True),
-    Column("state", String, nullable=False),
-    # If not, the row holds only while the settings name the replica.
-    Column("added", Boolean, nullable=False),
-)
 
 
 class StoredReplica(NamedTuple):

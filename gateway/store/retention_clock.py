@@ -2,23 +2,14 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import Column, Connection, Double, Engine, Integer, Table, select
+from sqlalchemy import Connection, Engine, select
 
 from gateway.store.sql import exclusive, put
-from gateway.store.tables import metadata
+from gateway.store.tables import retention_clock
 
 MAX_STEP_S = 24 * 3600
 # Above 1, so that it catches up after a gateway was stopped for days.
 _PACE = 2
-
-retention_clock = Table(
-    "retention_clock",
-    metadata,
-    Column("id", Integer, primary_key=True, autoincrement=False),
-    Column("reached_s", Double, nullable=False),
-    # The system's time when it was last moved.
-    Column("seen_s", Double, nullable=False),
-)
 
 
 class Reading(NamedTuple):

@@ -3,18 +3,10 @@
 import hashlib
 import secrets
 
-from sqlalchemy import Column, Engine, LargeBinary, Table
+from sqlalchemy import Engine
 
 from gateway.store.sql import put
-from gateway.store.tables import metadata
-
-salts = Table(
-    "salts",
-    metadata,
-    # Of the tenant's name.
-    Column("digest", LargeBinary, primary_key=True),
-    Column("nonce", LargeBinary, nullable=False),
-)
+from gateway.store.tables import salts
 
 
 def tenant_digest(tenant: str) -> bytes:

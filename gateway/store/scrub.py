@@ -4,8 +4,9 @@ from sqlalchemy import Engine
 
 from gateway.store import sqlite
 from gateway.store.disk import folder_of, spare_bytes, unused_bytes
-from gateway.store.quota import TEXT_TABLES, stored_bytes_by_tenant
+from gateway.store.quota import stored_bytes_by_tenant
 from gateway.store.sql import is_sqlite
+from gateway.store.triggers import TEXT_COLUMNS
 
 # Writers wait for as long.
 _WAIT_MS = 100
@@ -43,6 +44,6 @@ def rewrite(database: Engine) -> None:
         # Every query of a table would queue behind this one, for as long as a backup holds that table.
         connection.exec_driver_sql("set lock_timeout = '2s'")
         try:
-            connection.exec_driver_sql(f"vacuum full {', '.join(TEXT_TABLES)}")
+            connection.exec_driver_sql(f"vacuum full {', '.join(TEXT_COLUMNS)}")
         finally:
             connection.invalidate()

@@ -4,18 +4,11 @@ import secrets
 from pathlib import Path
 
 import sqlalchemy
-from sqlalchemy import Column, LargeBinary, String, Table, select
+from sqlalchemy import select
 
 from gateway.store.errors import StoreError
 from gateway.store.sql import insert
-from gateway.store.tables import metadata
-
-generated = Table(
-    "generated",
-    metadata,
-    Column("name", String, primary_key=True),
-    Column("value", LargeBinary, nullable=False),
-)
+from gateway.store.tables import generated
 
 
 def secret_in_folder(folder: Path) -> bytes:

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from msgspec.structs import asdict
 
-from gateway.ledger.entry import Entry
 from gateway.protocol.names import printable
+from gateway.store.entry import Entry
 from gateway.telemetry.context import current_request
 
 _calls = logging.getLogger("gateway.calls")

@@ -1,24 +1,16 @@
 """Prometheus metrics. No label takes a value that a client chose, or more than a fixed number of values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from operator import attrgetter
 
-from prometheus_client import (
-    CollectorRegistry,
-    Counter,
-    Gauge,
-    Histogram,
-    ProcessCollector,
-    disable_created_metrics,
-)
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from gateway.ledger.entry import Entry
-from gateway.ledger.write.ledger import Ledger
 from gateway.misses.causes import CAUSES
 from gateway.prompt.policy import Policy
+from gateway.store.entry import Entry
 from gateway.upstream.fleet import Fleet
 
 MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
@@ -80,30 +72,7 @@ class _FirstSeen:
         return _NONE if value is None else value if value in self._values else _OTHER
 
 
-class _Replicas(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        up = GaugeMetricFamily("warmline_replica_up", "Whether a replica takes calls.", labels=["replica"])
-        for url, replica in list(self._fleet.replicas.items()):
-            up.add_metric([url], replica.up)
-        yield up
-
-
-class _Backlog(Collector):
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-
-    def collect(self) -> Iterator[Metric]:
-        pending = GaugeMetricFamily("warmline_ledger_pending_rows", "Rows not yet stored.", labels=["place"])
-        pending.add_metric(["memory"], self._ledger.waiting_rows)
-        pending.add_metric(["disk"], self._ledger.spilled_rows)
-        yield pending
-        yield CounterMetricFamily("warmline_ledger_dropped_rows", "Rows lost.", self._ledger.dropped_rows)
-
-
-class Metrics:
+class Metrics(Collector):
     def __init__(
         self, fleet: Fleet, configured_tenants: Iterable[str], policies: Mapping[str, Policy]
     ) -> None:
@@ -116,7 +85,9 @@ class Metrics:
         self._series = cache(lambda metric, *labels: metric.labels(*labels))
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
-        registry.register(_Replicas(fleet))
+        # As the latest scrape read them.
+        self.gauges: list[Metric] = []
+        registry.register(self)
         ProcessCollector(registry=registry)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -140,10 +111,9 @@ class Metrics:
         self._duration = histogram("call_duration_seconds", "Time to the end of an answer.")
         self._first_token = histogram("first_token_seconds", "Time to the first output.")
         self._queue = histogram("queue_seconds", "Time that a call waited in the gateway.")
-        self.in_flight = Gauge("warmline_calls_in_flight", "Calls in progress.", registry=registry)
 
-    def watch_ledger(self, ledger: Ledger) -> None:
-        self.registry.register(_Backlog(ledger))
+    def collect(self) -> list[Metric]:
+        return self.gauges
 
     def count_refusal(self, tenant: str | None, code: str | None) -> None:
         self._refusals.labels(self._tenants.label(tenant), code if code in _REFUSALS else _OTHER).inc()

@@ -7,7 +7,7 @@ from contextvars import Context, copy_context
 from typing import TYPE_CHECKING
 
 from gateway.config.settings import Settings, SettingsError
-from gateway.ledger.entry import Entry
+from gateway.store.entry import Entry
 from gateway.telemetry.context import current_request
 from gateway.telemetry.logs import log_call
 from gateway.telemetry.metrics import Metrics

@@ -10,8 +10,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, format_trace_id
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from gateway.ledger.entry import Entry
 from gateway.protocol.request import PATHS
+from gateway.store.entry import Entry
 from gateway.telemetry.context import RequestContext
 
 log = logging.getLogger(__name__)

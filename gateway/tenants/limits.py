@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gateway.config.tenant import Tenant
-from gateway.ledger.entry import Entry
 from gateway.protocol.errors import ApiError
+from gateway.store.entry import Entry
 
 # Nobody knows when a running call will end.
 _SLOT_WAIT_S = 1.0

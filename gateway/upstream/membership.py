@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Literal, TypeVar
 
 import sqlalchemy
@@ -14,6 +14,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from gateway.config.settings import Settings
 from gateway.protocol.errors import ApiError, invalid
 from gateway.store.errors import reason
+from gateway.store.executor import StoreExecutor
 from gateway.store.replicas import StoredReplica, forget_replica, keep_replica, stored_replicas
 from gateway.tasks import TaskSet
 from gateway.upstream.fleet import Fleet
@@ -43,8 +44,7 @@ def members(configured: Sequence[str], stored: Sequence[StoredReplica]) -> dict[
 class Membership:
     def __init__(self, settings: Settings, fleet: Fleet, database: sqlalchemy.Engine) -> None:
         self._settings, self._fleet, self._database = settings, fleet, database
-        # Its own, so that a store that hangs holds up no other work.
-        self._thread = ThreadPoolExecutor(1)
+        self._executor = StoreExecutor(database, readers=1)
         self._lock = asyncio.Lock()
         self._sources = [Source(address, settings, self._apply) for address in settings.discover]
         fleet.replicas.sources = self._sources
@@ -70,7 +70,7 @@ class Membership:
             yield
         finally:
             await loops.close()
-            self._thread.shutdown(wait=False, cancel_futures=True)
+            self._executor.close()
 
     async def change(self, action: Action, url: str) -> None:
         """In force on return. Raises `ApiError`."""
@@ -147,7 +147,4 @@ class Membership:
         )
 
     async def _stored(self, work: Callable[..., T], *arguments: object) -> T:
-        async with asyncio.timeout(_STORE_TIMEOUT_S):
-            return await asyncio.get_running_loop().run_in_executor(
-                self._thread, work, self._database, *arguments
-            )
+        return await self._executor.run(partial(work, self._database, *arguments), timeout_s=_STORE_TIMEOUT_S)

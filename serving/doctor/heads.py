@@ -5,8 +5,8 @@ import time
 from sqlalchemy import func, select
 
 from gateway.config.settings import Settings
-from gateway.ledger.tables import DAY_S, heads
 from gateway.store.folder import existing_database
+from gateway.store.ledger_tables import DAY_S, heads
 
 
 def largest_heads(settings: Settings) -> dict[str, int]:

@@ -11,8 +11,8 @@ from bench.overhead.apis import Case, compare_apis
 from bench.overhead.run import check_bounds, compare_costs
 from bench.overhead.servers import WARMLINE, Rig
 from bench.workloads.text import Filler
-from gateway.ledger.tables import calls
 from gateway.store.folder import existing_database
+from gateway.store.ledger_tables import calls
 from serving.progress import Progress
 from tests.fakes.template import MODEL
 

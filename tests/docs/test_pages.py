@@ -7,7 +7,7 @@ import pytest
 import typer.main
 from markdown_it import MarkdownIt
 
-from gateway.store.tables import whole_metadata
+from gateway.store.tables import metadata
 from tests.docs import settings_table
 from tests.docs.settings_table import ROOT
 from warmline.cli import app
@@ -85,7 +85,7 @@ def test_the_readme_lists_every_page():
 def test_the_architecture_page_names_every_package_and_table():
     named = code(ARCHITECTURE)
     packages = {f"{file.parent.relative_to(ROOT)}/" for file in ROOT.glob("[!.t]*/*/__init__.py")}
-    tables = {name for name in whole_metadata().tables if not name.startswith("ledger_")}
+    tables = {name for name in metadata.tables if not name.startswith("ledger_")}
     assert (packages | tables) - set(named) == set()
 
 

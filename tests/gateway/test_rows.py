@@ -8,7 +8,7 @@ from contextlib import suppress
 import httpx
 import pytest
 
-from gateway.ledger.tables import calls
+from gateway.store.ledger_tables import calls
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL

@@ -11,7 +11,7 @@ from gateway.ledger.write.deletion import forget_tenant
 from gateway.prompt.tokens import estimate_tokens
 from gateway.prompt.window.summary_request import summary_messages, usable_summary
 from gateway.protocol.message import parse_message
-from gateway.state.facts import facts
+from gateway.store.tables import facts
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway

@@ -7,8 +7,8 @@ import httpx
 
 from gateway.app import Gateway
 from gateway.config.settings import Settings
-from gateway.ledger.tables import calls
 from gateway.server import build_server
+from gateway.store.ledger_tables import calls
 from tests.fakes.background import free_port, wait_until
 from tests.fakes.template import MODEL
 

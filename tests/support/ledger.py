@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from sqlalchemy import func, select
 
 from gateway.config.settings import Settings
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import DAY_S, calls, days
 from gateway.ledger.write.ledger import Ledger
 from gateway.misses.causes import CAUSES
+from gateway.store.entry import Entry
 from gateway.store.folder import open_store
-from gateway.store.tables import whole_metadata
+from gateway.store.ledger_tables import DAY_S, calls, days
+from gateway.store.tables import metadata
 
 
 def new_ledger(folder, database_url=None, **settings):
@@ -62,7 +62,7 @@ def rows_by_table(ledger, tables):
 
 
 def tables_with(database, tenant):
-    owned = (table for table in whole_metadata().tables.values() if "tenant" in table.c)
+    owned = (table for table in metadata.tables.values() if "tenant" in table.c)
     with database.connect() as connection:
         return {t.name for t in owned if connection.execute(t.select().filter_by(tenant=tenant)).first()}
 

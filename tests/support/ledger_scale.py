@@ -22,10 +22,10 @@ from fastapi.testclient import TestClient
 from sqlalchemy import func, select
 
 from gateway.http.admin import add_admin_routes
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import DAY_S, calls, conversations, names, turns
 from gateway.ledger.write.rollups import add_calls
+from gateway.store.entry import Entry
 from gateway.store.folder import open_store
+from gateway.store.ledger_tables import DAY_S, calls, conversations, names, turns
 from gateway.store.sql import exclusive, is_sqlite
 from tests.support.ledger import new_ledger
 from tests.support.ledger import run as run_ledger

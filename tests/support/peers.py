@@ -23,7 +23,7 @@ import httpx
 import msgspec
 
 from bench.simulate.profile import load_profile
-from gateway.ledger.tables import calls
+from gateway.store.ledger_tables import calls
 from serving.process import Process
 from tests.contract.client import Metrics
 from tests.fakes.background import free_port

@@ -23,7 +23,7 @@ import httpx
 import psycopg
 from psycopg.rows import namedtuple_row
 
-from gateway.ledger.tables import calls
+from gateway.store.ledger_tables import calls
 from tests.fakes.background import wait_until
 from tests.support.messages import assistant, prose, user
 from tests.support.postgres import Postgres

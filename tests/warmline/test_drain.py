@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 
 import httpx
 
-from gateway.ledger.tables import calls
+from gateway.store.ledger_tables import calls
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import MODEL

@@ -13,8 +13,8 @@ from msgspec import Raw
 from typer.testing import CliRunner
 
 from gateway.http.admin import add_admin_routes
-from gateway.ledger.tables import days
 from gateway.misses.causes import CAUSES
+from gateway.store.ledger_tables import days
 from tests.fakes.background import free_port, wait_until
 from tests.support.ledger import call, new_ledger, run, store_all
 from tests.support.postgres import PASSWORD

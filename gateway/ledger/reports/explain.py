@@ -8,10 +8,10 @@ from sqlalchemy import Connection, Engine, select
 from gateway.ledger.clean import clean_text
 from gateway.ledger.reports.overview import explained
 from gateway.ledger.reports.scope import Limit, Report, shown
-from gateway.ledger.tables import BRIEF_MEASURES, FIELDS, calls, conversations, names, transcripts
 from gateway.ledger.transcripts.branches import branch_lines
 from gateway.ledger.transcripts.stored import of, read_transcript
 from gateway.protocol.names import safe_name
+from gateway.store.ledger_tables import BRIEF_MEASURES, FIELDS, calls, conversations, names, transcripts
 from gateway.store.sql import snapshot
 
 Key = tuple[str, str]

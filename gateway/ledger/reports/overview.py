@@ -6,10 +6,10 @@ from typing import Literal
 from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
-from gateway.ledger import tables
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
-from gateway.ledger.tables import BRIEF_MEASURES, DAY_S, HOUR_S, calls, days, hours, misses
 from gateway.misses.causes import CAUSES, Cause
+from gateway.store import ledger_tables as tables
+from gateway.store.ledger_tables import BRIEF_MEASURES, DAY_S, HOUR_S, calls, days, hours, misses
 
 _EXAMPLES = 3
 

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, Table, cast, func, select
 
 from gateway.ledger.clean import clean_text
-from gateway.ledger.tables import DAY_S, days
+from gateway.store.ledger_tables import DAY_S, days
 
 Report = dict[str, Any]
 Limit = Annotated[int, Meta(ge=1, le=100)]

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, select
 
-from gateway.ledger import tables
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
-from gateway.ledger.tables import MEASURES, days, heads
+from gateway.store import ledger_tables as tables
+from gateway.store.ledger_tables import MEASURES, days, heads
 
 # Calls that are counted apart in each group, by the facet that holds them.
 _APART = {

@@ -9,8 +9,8 @@ from msgspec import Raw, Struct, field
 from xxhash import xxh3_128_digest
 
 from gateway.ledger.clean import clean_text
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import HOUR_S
+from gateway.store.entry import Entry
+from gateway.store.ledger_tables import HOUR_S
 
 DIGEST_BYTES = 16
 _MAX_REMEMBERED = 200_000

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, select
 
-from gateway.ledger.tables import HOUR_S, transcript_steps, transcript_texts, transcripts
 from gateway.ledger.transcripts.exchanges import (
     DIGEST_BYTES,
     Exchange,
@@ -13,6 +12,7 @@ from gateway.ledger.transcripts.exchanges import (
     decode_step,
     step_between,
 )
+from gateway.store.ledger_tables import HOUR_S, transcript_steps, transcript_texts, transcripts
 from gateway.store.sql import chunks, insert, put
 
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Engine, Table
 from sqlalchemy.exc import OperationalError
 
-from gateway.ledger import tables
 from gateway.ledger.clean import clean_text
-from gateway.ledger.tables import DAY_S, HOUR_S
 from gateway.ledger.write.forgotten import forget_until
 from gateway.ledger.write.spill import Spill
+from gateway.store import ledger_tables as tables
 from gateway.store.delete import delete_rows
 from gateway.store.errors import StoreError
+from gateway.store.ledger_tables import DAY_S, HOUR_S
 from gateway.store.salts import renew_salt
 from gateway.store.scrub import can_rewrite_quickly, empty_log, rewrite
-from gateway.store.tables import FORCED_CUTS_KEEP_S, forced_cuts, metadata, whole_metadata
+from gateway.store.tables import FORCED_CUTS_KEEP_S, forced_cuts, metadata
 
 _HOLD_S = 120
 SCRUB_WAIT_S = 30.0
@@ -82,7 +82,7 @@ def forget_tenant(
     The database's files are rewritten if that is quick, or with `vacuum`.
     """
     tenant, deleted = clean_text(tenant), Counter[str]()
-    owned = [table for table in whole_metadata().tables.values() if "tenant" in table.c]
+    owned = [table for table in metadata.tables.values() if "tenant" in table.c]
 
     def hold_calls() -> None:
         # While tables are emptied one by one, a new call could stay in some and not in others.

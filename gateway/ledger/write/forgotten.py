@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from sqlalchemy import Connection, Engine, bindparam, select
 
-from gateway.ledger.tables import forgotten
+from gateway.store.ledger_tables import forgotten
 from gateway.store.salts import tenant_digest
 from gateway.store.sql import exclusive, lock_out_others, put, share_lock
 

@@ -18,15 +18,15 @@ from msgspec.structs import asdict
 
 from gateway.config.settings import Settings
 from gateway.ledger.clean import clean_entry
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import DAY_S
 from gateway.ledger.transcripts.exchanges import Exchange, ExchangeBuilder
 from gateway.ledger.write.deletion import Retention, sweep
 from gateway.ledger.write.loader import Loader
 from gateway.ledger.write.spill import Batch, Spill, rows_in
 from gateway.store.disk import keep_reserve, reserve_lent
+from gateway.store.entry import Entry
 from gateway.store.errors import reason
 from gateway.store.folder import Store
+from gateway.store.ledger_tables import DAY_S
 from gateway.store.retention_clock import MAX_STEP_S, advance_retention
 
 log = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ import msgspec
 from sqlalchemy import Connection, Engine, exc, select
 
 from gateway.ledger.clean import clean_entry
-from gateway.ledger.tables import DAY_S, batches, forgotten
 from gateway.ledger.transcripts.exchanges import Exchange, ExchangeBuilder
 from gateway.ledger.transcripts.stored import add_exchange
 from gateway.ledger.write.deletion import Retention
 from gateway.ledger.write.rollups import add_calls
 from gateway.ledger.write.spill import Batch, Spill, decode_batch, rows_in
 from gateway.store.disk import has_room_for_text, require_room
+from gateway.store.ledger_tables import DAY_S, batches, forgotten
 from gateway.store.quota import stored_bytes_by_tenant
 from gateway.store.retention_clock import retention_time
 from gateway.store.salts import tenant_digest

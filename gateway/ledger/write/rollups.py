@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import ColumnElement, Connection, Row, Table, bindparam, select
 
-from gateway.ledger import tables
-from gateway.ledger.entry import Entry
-from gateway.ledger.tables import BRIEF_MEASURES, DAY_S, FIELDS, HOUR_S, MEASURES
+from gateway.store import ledger_tables as tables
+from gateway.store.entry import Entry
+from gateway.store.ledger_tables import BRIEF_MEASURES, DAY_S, FIELDS, HOUR_S, MEASURES
 from gateway.store.sql import chunks, put
 
 K = TypeVar("K")

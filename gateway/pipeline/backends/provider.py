@@ -13,10 +13,11 @@ from gateway.conversation.tree import CallNode
 from gateway.pipeline.backends.backend import Wanted
 from gateway.pipeline.call import Call
 from gateway.prompt.composer import Prompt
+from gateway.prompt.effort import spend
 from gateway.prompt.transcript import parameter_marks
 from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.reply import Reply
-from gateway.tasks import in_thread_if_large
+from gateway.tasks import in_thread_if_long
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.client import Response
 from gateway.upstream.providers.failures import ProviderError, ProviderFailed, StaleThinking
@@ -58,7 +59,9 @@ class ProviderBackend:
         self._prunes_thinking |= model.binds_thinking
         self._job = job = self._job_for(prompt, wanted, fits_output)
         size_bytes = self._call.request.size_bytes
-        self._body, self._converter = await in_thread_if_large(size_bytes, partial(_translate, job))
+        self._body, self._converter = await in_thread_if_long(
+            partial(_translate, job, size_bytes), size_bytes
+        )
         self.ignored |= job.ignored
         call_node.replica, call_node.prompt_tokens = model.stand_in.url, prompt.tokens
         model.running_calls += 1
@@ -126,7 +129,8 @@ class ProviderBackend:
         return job
 
 
-def _translate(job: Job) -> tuple[bytes, ReplyConverter]:
+def _translate(job: Job, size_bytes: int) -> tuple[bytes, ReplyConverter]:
+    spend(size_bytes)
     try:
         if job.hosting.provider == "openai":
             return msgspec.json.encode(to_openai(job).body), FromOpenAI(job.name)

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.ledger.entry import Entry
 from gateway.misses.counts import Counts, counts_of
 from gateway.pipeline.meter import Meter
 from gateway.prompt.tokens import TokenCounter
 from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.request import PATHS
+from gateway.store.entry import Entry
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.client import Upstream, read_whole
 

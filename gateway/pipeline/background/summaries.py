@@ -14,7 +14,6 @@ from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import MaySummarise, Permission
 from gateway.cluster.server import SUMMARY_RETRY_S
-from gateway.ledger.entry import Entry
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.shape import ChatPromptBuilder
 from gateway.prompt.composer import Prompt
@@ -27,6 +26,7 @@ from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.state.learned_repairs import LearnedRepairs, summary_key
+from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet

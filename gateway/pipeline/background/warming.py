@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import GiveWay, MayWarm, Permission
 from gateway.conversation.tree import CallNode
-from gateway.ledger.entry import Entry
 from gateway.misses.trace import Trace
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.identify import HistoryReader
@@ -21,6 +20,7 @@ from gateway.prompt.window.foresight import least_growth, least_next_messages
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
 from gateway.state.conversations import ConversationIndex
+from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.fit import is_too_long

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from gateway.pipeline.translate.histories import translate
-from gateway.pipeline.translate.translator import Thinking, Translator, in_thread_if_new
+from gateway.pipeline.translate.translator import Thinking, Translator
 from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import Block, BlockEvent, Tokens
@@ -17,6 +17,7 @@ from gateway.protocol.messages.blocks import write_turns
 from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request
 from gateway.protocol.reading import Fields
 from gateway.protocol.request import SplitBody, split_fields
+from gateway.tasks import in_thread_if_long
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
 _SIGNATURE = "unsigned"
@@ -32,7 +33,7 @@ class MessagesTranslator(Translator):
     cut_request = f"a `{CLEAR_TOOL_USES}` edit in `context_management`"
 
     async def chat_body(self, body: bytes) -> SplitBody:
-        return await in_thread_if_new(len(body), partial(self._translate, body))
+        return await in_thread_if_long(partial(self._translate, body), len(body))
 
     def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}

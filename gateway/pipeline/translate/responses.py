@@ -10,7 +10,7 @@ from msgspec import Raw
 from gateway.pipeline.body import SMALL_BYTES
 from gateway.pipeline.inflight import Hold
 from gateway.pipeline.translate.histories import translate
-from gateway.pipeline.translate.translator import Thinking, Translator, in_thread_if_new
+from gateway.pipeline.translate.translator import Thinking, Translator
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import BlockEvent
 from gateway.protocol.chat import Json
@@ -21,6 +21,7 @@ from gateway.protocol.responses.output import Output, usage
 from gateway.protocol.responses.request import as_chat, read_request, repeated
 from gateway.protocol.responses.tools import Tools
 from gateway.state.archive import Archive
+from gateway.tasks import in_thread_if_long
 
 _PARAMS = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 _CUT_BY = {"length": "max_output_tokens", "content_filter": "content_filter"}
@@ -36,7 +37,7 @@ class ResponsesTranslator(Translator):
         self._numbers = count()
 
     async def chat_body(self, body: bytes) -> SplitBody:
-        await in_thread_if_new(len(body), partial(self._read, body))
+        await in_thread_if_long(partial(self._read, body), len(body))
         options, archive, tenant = self._options, self._archive, self._tenant
         if options.store:
             archive.require("store")
@@ -77,7 +78,7 @@ class ResponsesTranslator(Translator):
             history = translate(self._tenant, write_items, items, -len(earlier), self.ignored)
             return as_chat(self._fields, self._options, self._output.tools, history, self.ignored)
 
-        chat = await in_thread_if_new(size_bytes, write_chat)
+        chat = await in_thread_if_long(write_chat, size_bytes)
         if self._stores and not self._counts_only:
             # What it takes from the store may be stored anew, as under another first item.
             await self._archive.reserve(self._request_id, self._tenant, size_bytes)

@@ -1,16 +1,13 @@
 """One call in another dialect: its request on the way in, and its answer on the way out."""
 
-import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from gateway.prompt.capabilities import Capabilities
-from gateway.prompt.effort import TooMuchWork, within
 from gateway.protocol.answer import Answer, BlockEvent
 from gateway.protocol.chat import Json
 from gateway.protocol.chunk import Parsed
@@ -20,11 +17,6 @@ from gateway.protocol.jsontext import NULL
 from gateway.protocol.reading import Fields, read
 from gateway.protocol.request import SplitBody
 
-T = TypeVar("T")
-
-# A body up to the first size is translated in place, if no more than the second is new.
-_INLINE_BODY_BYTES, _INLINE_NEW_BYTES = 2**20, 2**17
-
 
 class Thinking(NamedTuple):
     """What a request asks for. None leaves it to the model."""
@@ -33,13 +25,6 @@ class Thinking(NamedTuple):
     effort: str | None
     # What the client calls the effort.
     effort_param: str
-
-
-async def in_thread_if_new(size_bytes: int, work: Callable[[], T]) -> T:
-    if size_bytes <= _INLINE_BODY_BYTES:
-        with suppress(TooMuchWork):
-            return within(_INLINE_NEW_BYTES, work)
-    return await asyncio.to_thread(work)
 
 
 class Translator(Encoder):

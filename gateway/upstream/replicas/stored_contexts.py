@@ -5,22 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sqlalchemy import BigInteger, Column, Connection, Double, Table, Text, select
+from sqlalchemy import Connection, select
 
 from gateway.store.executor import StoreExecutor
 from gateway.store.sql import lock_out_others, put
-from gateway.store.tables import metadata
+from gateway.store.tables import contexts
 from gateway.upstream.replicas.context import Context, settled
-
-contexts = Table(
-    "contexts",
-    metadata,
-    Column("model", Text, primary_key=True),
-    Column("tokens", BigInteger, nullable=False),
-    Column("longest_tokens", BigInteger, nullable=False),
-    Column("replicas", BigInteger, nullable=False),
-    Column("seen_s", Double, nullable=False),
-)
 
 _REFRESH_S = 30.0
 _STORE_TIMEOUT_S = 2.0

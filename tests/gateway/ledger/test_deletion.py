@@ -4,12 +4,12 @@ import pytest
 from msgspec import Raw
 from sqlalchemy import Column, Float, MetaData, Table, Text, select
 
-from gateway.ledger import tables
-from gateway.ledger.tables import DAY_S
 from gateway.ledger.write import deletion
 from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
 from gateway.ledger.write.spill import Spill
 from gateway.store import delete
+from gateway.store import ledger_tables as tables
+from gateway.store.ledger_tables import DAY_S
 from gateway.store.tables import metadata
 from tests.fakes.background import wait_until
 from tests.support.ledger import call, files_hold, new_ledger, rows_by_table, run, store_all, stored_totals
@@ -56,7 +56,6 @@ def notes(database, monkeypatch):
     table = Table("notes", theirs, Column("tenant", Text, primary_key=True), Column("expires_s", Float))
     theirs.create_all(database)
     monkeypatch.setattr(deletion, "metadata", theirs)
-    monkeypatch.setattr(deletion, "whole_metadata", lambda: theirs)
     return table
 
 

@@ -9,8 +9,8 @@ import pytest
 
 from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import report
-from gateway.ledger.tables import DAY_S, HOUR_S, MEASURES
 from gateway.misses.causes import CAUSES
+from gateway.store.ledger_tables import DAY_S, HOUR_S, MEASURES
 from tests.support.ledger import call, random_entries, store_all
 
 

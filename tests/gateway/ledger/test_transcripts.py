@@ -5,13 +5,13 @@ import pytest
 from msgspec import Raw
 from sqlalchemy import func, select
 
-from gateway.ledger import tables
 from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import transcript
-from gateway.ledger.tables import DAY_S
 from gateway.ledger.write import ledger as module
 from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
 from gateway.ledger.write.spill import Spill
+from gateway.store import ledger_tables as tables
+from gateway.store.ledger_tables import DAY_S
 from tests.support.ledger import call, new_ledger, rows_by_table, run
 
 SYSTEM = {"role": "system", "content": "Be brief."}

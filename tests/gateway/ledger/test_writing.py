@@ -8,11 +8,11 @@ import pytest
 import sqlalchemy
 from msgspec.structs import replace
 
-from gateway.ledger import tables
-from gateway.ledger.entry import Entry
 from gateway.ledger.write import ledger as module
 from gateway.ledger.write import loader, spill
+from gateway.store import ledger_tables as tables
 from gateway.store import sqlite
+from gateway.store.entry import Entry
 from tests.fakes.background import wait_until
 from tests.support.ledger import (
     call,

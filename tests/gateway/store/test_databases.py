@@ -5,25 +5,11 @@ from contextlib import nullcontext
 
 import pytest
 import sqlalchemy
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
 from gateway.store import postgres as driver
 from gateway.store.folder import StoreError, existing_database, open_store
-from gateway.store.migrate import VERSIONS
-from gateway.store.tables import whole_metadata
 from tests.support.cuts import store_cut, stored_cuts
 from tests.support.postgres import PASSWORD
-
-
-def test_the_migrations_build_exactly_the_tables_that_the_code_expects(tmp_path, database_url):
-    metadata = whole_metadata()
-    with open_store(tmp_path, None, database_url).database.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), [metadata, VERSIONS]) == []
-        # Alembic does not compare primary keys.
-        for name, table in metadata.tables.items():
-            key = sqlalchemy.inspect(connection).get_pk_constraint(name)["constrained_columns"]
-            assert key == table.primary_key.columns.keys() != []
 
 
 def test_gateways_that_start_together_migrate_once(tmp_path, database_url):

@@ -16,12 +16,12 @@ from gateway.ledger.write import deletion
 from gateway.ledger.write.deletion import forget_tenant
 from gateway.ledger.write.forgotten import is_forgotten
 from gateway.state import archive, responses
-from gateway.state.facts import Facts, facts
+from gateway.state.facts import Facts
 from gateway.store import scrub
 from gateway.store.errors import StoreError
 from gateway.store.executor import StoreExecutor
 from gateway.store.folder import open_store
-from gateway.store.tables import forced_cuts, whole_metadata
+from gateway.store.tables import facts, forced_cuts, metadata
 from tests.fakes.background import wait_until
 from tests.support.cuts import store_cut
 from tests.support.dialects import Responses
@@ -54,7 +54,7 @@ def test_a_call_that_runs_during_forget_is_answered_and_leaves_nothing(start, tm
     wait_until(lambda: "visits" in tables_with(database, "default"))
     assert len(gateway.rows(1)) == 1 and not files_hold(tmp_path, "secret words")
     with database.connect() as connection:
-        assert len(connection.execute(whole_metadata().tables["visits"].select()).all()) == 1
+        assert len(connection.execute(metadata.tables["visits"].select()).all()) == 1
 
 
 def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(database, tmp_path):
@@ -73,7 +73,6 @@ def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(data
 
 
 def test_forget_waits_for_a_write_that_has_passed_its_check(database, tmp_path):
-    whole_metadata()  # Or its imports would outlast the pause.
     with ThreadPoolExecutor(1) as pool, database.begin() as connection:
         assert not is_forgotten(connection, "a", time.time())
         forgetting = pool.submit(forget_tenant, database, tmp_path, "a")

@@ -10,13 +10,13 @@ import sqlalchemy
 from msgspec import Raw
 
 from gateway.config.settings import Settings
-from gateway.ledger import tables
 from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
 from gateway.ledger.write.spill import Spill
 from gateway.state import responses
-from gateway.state.facts import facts
+from gateway.store import ledger_tables as tables
 from gateway.store.quota import stored_bytes_by_tenant
 from gateway.store.sql import put
+from gateway.store.tables import facts
 from tests.fakes.background import wait_until
 from tests.support import release
 from tests.support.dialects import Responses, bulky_input

@@ -8,6 +8,9 @@ from types import SimpleNamespace
 
 import msgspec
 import pytest
+import sqlalchemy
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
 from typer.testing import CliRunner
 
 from gateway.conversation.tree import CallNode
@@ -17,7 +20,9 @@ from gateway.misses.trace import CacheId, Trace
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.repair.clocks import ClockWatch, _Reading
 from gateway.state.archive import _Head
-from gateway.state.stored_calls import visits
+from gateway.store.folder import open_store
+from gateway.store.migrate import VERSIONS
+from gateway.store.tables import metadata, visits
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
 from tests.support import release
@@ -118,6 +123,21 @@ def test_a_released_store_opens_whole(stored, a_minute_later, running):
     # All but the closing note, which had the time.
     assert call.cached_tokens > before["calls"][-1]["input_tokens"] - 100
     assert stored.history[-1]["content"] in http.get("/admin/transcript?conversation=kept").text
+
+
+def test_a_migrated_store_has_exactly_the_tables_that_a_new_one_has(stored):
+    def differ(_context, _found, _wanted, found_type, wanted_type):
+        return found_type.python_type is not wanted_type.python_type
+
+    database = open_store(stored.folder, None, stored.database_url).database
+    with database.connect() as connection:
+        context = MigrationContext.configure(connection, opts={"compare_type": differ})
+        assert compare_metadata(context, [metadata, VERSIONS]) == []
+        # Alembic does not compare primary keys.
+        for name, table in metadata.tables.items():
+            key = sqlalchemy.inspect(connection).get_pk_constraint(name)["constrained_columns"]
+            assert key == table.primary_key.columns.keys() != []
+    database.dispose()
 
 
 def test_commands_read_a_released_store_that_no_new_gateway_has_opened(stored, monkeypatch):

@@ -7,9 +7,9 @@ import pytest
 from msgspec import Raw
 from typer.testing import CliRunner
 
-from gateway.ledger.tables import DAY_S
 from gateway.ledger.write import ledger as module
 from gateway.state import responses
+from gateway.store.ledger_tables import DAY_S
 from gateway.store.retention_clock import Reading
 from tests.fakes.background import wait_until
 from tests.support import release

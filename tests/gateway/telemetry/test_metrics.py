@@ -3,8 +3,8 @@ from types import SimpleNamespace
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.ledger.entry import Entry
 from gateway.prompt.policy import Policy, policy_fields
+from gateway.store.entry import Entry
 from gateway.telemetry.metrics import Metrics
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
@@ -70,10 +70,11 @@ def test_labels_are_bounded_and_nothing_goes_uncounted():
     assert total(text, "calls_total", tenant="listed", model="m") == 1
 
 
-def test_the_ledgers_backlog_and_losses_are_shown():
-    metrics = Metrics(SimpleNamespace(replicas={}), [], {})
-    metrics.watch_ledger(SimpleNamespace(waiting_rows=1, spilled_rows=2, dropped_rows=3))
-    text = generate_latest(metrics.registry).decode()
+def test_the_ledgers_backlog_and_losses_are_shown(start, monkeypatch):
+    gateway, _ = start()
+    for name, rows in {"waiting_rows": 1, "spilled_rows": 2, "dropped_rows": 3}.items():
+        monkeypatch.setattr(type(gateway.app.ledger), name, rows)
+    text = gateway.http.get("/metrics").text
     assert [total(text, "ledger_pending_rows", place=place) for place in ("memory", "disk")] == [1, 2]
     assert total(text, "ledger_dropped_rows_total") == 3
 

@@ -4,7 +4,8 @@ import sqlalchemy
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings, SettingsError
 from gateway.store.folder import open_store
-from gateway.store.keys import api_keys, create_key, revoke_key
+from gateway.store.keys import create_key, revoke_key
+from gateway.store.tables import api_keys
 from gateway.tenants import key_store
 from gateway.tenants.key_store import KeyStore
 from tests.fakes.background import wait_until

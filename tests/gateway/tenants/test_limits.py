@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.tenant import Tenant
-from gateway.ledger.entry import Entry
 from gateway.protocol.errors import ApiError
+from gateway.store.entry import Entry
 from gateway.tenants.limits import Limiter, charged_tokens
 
 

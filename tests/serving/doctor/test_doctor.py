@@ -10,8 +10,8 @@ from aiohttp import web
 from tokenizers import Tokenizer, models, pre_tokenizers
 from typer.testing import CliRunner
 
-from gateway.ledger.entry import Entry
 from gateway.ledger.write.rollups import add_calls
+from gateway.store.entry import Entry
 from gateway.store.folder import open_store
 from serving.doctor import access, sharing
 from serving.doctor.cache import Reuse, judge_reuse

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gateway.ledger.tables import HOUR_S
+from gateway.store.ledger_tables import HOUR_S
 from tests.support.browser import Console, chromium
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import Error, expect
 
-from gateway.ledger.tables import DAY_S
 from gateway.misses.causes import CAUSES
+from gateway.store.ledger_tables import DAY_S
 from tests.fakes.background import wait_until
 from tests.fakes.blocks import BlockCache
 from tests.support.ledger import call, random_entries, store_all

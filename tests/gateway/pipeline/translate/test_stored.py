@@ -12,12 +12,12 @@ import sqlalchemy
 from msgspec import Raw
 
 from gateway.config.settings import Settings
-from gateway.ledger.tables import DAY_S
 from gateway.ledger.write.deletion import Retention, forget_tenant, sweep
 from gateway.ledger.write.forgotten import forget_until
 from gateway.ledger.write.spill import Spill
 from gateway.state import archive, responses
 from gateway.store.configured import open_configured_store
+from gateway.store.ledger_tables import DAY_S
 from tests.support.dialects import Responses, bulky_input, call
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user

@@ -7,7 +7,7 @@ from typing import Any, get_args, get_type_hints
 
 from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, LargeBinary, Table, Text
 
-from gateway.ledger.entry import Entry
+from gateway.store.entry import Entry
 from gateway.store.tables import metadata
 
 HOUR_S = 3600
@@ -21,7 +21,7 @@ def _kind(hint: Any) -> tuple[type, bool]:
 
 # For each field of an entry, its type and whether it may be None.
 FIELDS = {name: _kind(hint) for name, hint in get_type_hints(Entry).items()}
-_TYPES: dict[type, Any] = {bool: Boolean, int: BigInteger, float: Double, str: Text}
+_TYPES: dict[type, Any] = {bool: Boolean, int: BigInteger, float: Double, str: Text, bytes: LargeBinary}
 
 # What is summed: `calls`, and then fields of an entry.
 MEASURES = (
@@ -57,19 +57,15 @@ BRIEF_MEASURES = (
 
 _TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id"}
 _BYTES = {"digest", "body", "latest", "change"}
+# An older gateway writes its rows without these.
+_DEFAULTS = dict.fromkeys(("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens"), "0")
 
 
-def _column(name: str, **options: Any) -> Column[Any]:
-    kind: Any = (
-        Text
-        if name in _TEXT
-        else LargeBinary
-        if name in _BYTES
-        else Double
-        if name.endswith("_s")
-        else BigInteger
+def _column(name: str, kind: type | None = None, nullable: bool = False, **options: Any) -> Column[Any]:
+    kind = kind or (
+        str if name in _TEXT else bytes if name in _BYTES else float if name.endswith("_s") else int
     )
-    return Column(name, kind, nullable=False, **options)
+    return Column(name, _TYPES[kind], nullable=nullable, server_default=_DEFAULTS.get(name), **options)
 
 
 def _table(
@@ -90,7 +86,7 @@ calls = Table(
     metadata,
     Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
     *(
-        Column(name, _TYPES[kind], nullable=optional, index=name in ("at_s", "tenant", "conversation"))
+        _column(name, kind, optional, index=name in ("at_s", "tenant", "conversation"))
         for name, (kind, optional) in FIELDS.items()
     ),
 )

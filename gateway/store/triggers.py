@@ -1,15 +1,11 @@
-"""KV tiers' measures, forgotten tenants' salts, models' contexts, the retention clock and stored text."""
+"""The triggers that count each tenant's stored text, whichever gateway or operator writes it."""
 
-import sqlalchemy as sa
-from alembic import op
+from sqlalchemy import Connection
 from sqlalchemy.exc import OperationalError
 
 from gateway.store.sql import is_sqlite
 
-revision = "quotas"
-down_revision = "responses"
-
-_TEXT_COLUMNS = {
+TEXT_COLUMNS = {
     "response_parts": "content",
     "responses": "body",
     "transcript_texts": "body",
@@ -22,58 +18,23 @@ _ROW_BYTES = 200
 _LOCK_TRIES = 100
 
 
-def upgrade() -> None:
-    if not is_sqlite(op.get_bind()):
-        _lock_text_tables(op.get_bind())
-    for table in ("ledger_calls", "ledger_days"):
-        for name in ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens"):
-            kind = sa.Double if name.endswith("_s") else sa.BigInteger
-            # An older gateway writes its rows without them.
-            op.add_column(table, sa.Column(name, kind, nullable=False, server_default="0"))
-    op.create_table(
-        "salts",
-        sa.Column("digest", sa.LargeBinary, primary_key=True),
-        sa.Column("nonce", sa.LargeBinary, nullable=False),
-    )
-    op.create_table(
-        "contexts",
-        sa.Column("model", sa.Text, primary_key=True),
-        sa.Column("tokens", sa.BigInteger, nullable=False),
-        sa.Column("longest_tokens", sa.BigInteger, nullable=False),
-        sa.Column("replicas", sa.BigInteger, nullable=False),
-        sa.Column("seen_s", sa.Double, nullable=False),
-    )
-    op.add_column("forced_cuts", sa.Column("tenant", sa.Text, nullable=False, server_default=""))
-    op.create_table(
-        "retention_clock",
-        sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
-        sa.Column("reached_s", sa.Double, nullable=False),
-        sa.Column("seen_s", sa.Double, nullable=False),
-    )
-    op.execute(
-        "insert into retention_clock select 1, at_s, at_s from ledger_calls order by at_s desc limit 1"
-    )
-    op.create_table(
-        "stored_text",
-        sa.Column("owner", sa.Text, primary_key=True),
-        sa.Column("kind", sa.Text, primary_key=True),
-        sa.Column("size_bytes", sa.BigInteger, nullable=False),
-    )
-    for table, column in _TEXT_COLUMNS.items():
-        triggers = _sqlite_triggers if is_sqlite(op.get_bind()) else _postgres_triggers
-        for statement in triggers(table, column, _changes(table, column)):
-            op.execute(statement)
+def count_text(connection: Connection) -> None:
+    """Count what is stored now, and from now on."""
+    triggers = _sqlite_triggers if is_sqlite(connection) else _postgres_triggers
+    for table, column in TEXT_COLUMNS.items():
         size = f"sum({_ROW_BYTES} + length({column}))"
-        op.execute(f"insert into stored_text select tenant, '{table}', {size} from {table} group by tenant")
+        count = f"insert into stored_text select tenant, '{table}', {size} from {table} group by tenant"
+        for statement in [*triggers(table, column, _changes(table, column)), count]:
+            connection.exec_driver_sql(statement)
 
 
-def _lock_text_tables(connection: sa.Connection) -> None:
+def lock_text_tables(connection: Connection) -> None:
     """Running gateways take them in either order, so back off before PostgreSQL would see a deadlock."""
     for tries_left in reversed(range(_LOCK_TRIES)):
         try:
             with connection.begin_nested():
                 connection.exec_driver_sql("set local lock_timeout = '300ms'")
-                connection.exec_driver_sql(f"lock {', '.join(_TEXT_COLUMNS)} in share row exclusive mode")
+                connection.exec_driver_sql(f"lock {', '.join(TEXT_COLUMNS)} in share row exclusive mode")
                 connection.exec_driver_sql("set local lock_timeout to default")
             return
         except OperationalError:
