@@ -25,7 +25,7 @@ _READ_TIMEOUT_S = 1.0
 # After a failed read, calls do without the store for this long rather than each wait for it.
 _REST_S = 3.0
 # A commit costs more than its rows, so in a rush they gather for this long. A lone write does not wait.
-_COMMIT_PAUSE_S = 0.005
+_COMMIT_PAUSE_S = 0.01
 
 
 class StoreExecutor:
@@ -87,7 +87,8 @@ class StoreExecutor:
                     # Its call may have been stopped.
                     with suppress(asyncio.InvalidStateError):
                         end()
-                await asyncio.sleep(_COMMIT_PAUSE_S if writes else 0)
+                if writes and len(batch) + len(queue) > 1:
+                    await asyncio.sleep(_COMMIT_PAUSE_S)
             del self._queues[work, tenant]
 
         if (work, tenant) not in self._queues:
