@@ -9,7 +9,7 @@ from gateway.ledger.write.forgotten import is_forgotten
 from gateway.store.disk import has_room_for_text
 from gateway.store.executor import StoreExecutor
 from gateway.store.quota import stored_bytes
-from gateway.store.sql import insert
+from gateway.store.sql import put
 from gateway.store.tables import facts
 
 _KEEP_S = 7 * 24 * 3600
@@ -52,30 +52,17 @@ class Facts:
 
         return bool(await self._executor.read(read))
 
-    async def put(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
-        """`began_s` is when the call that gave the value began."""
-
-        def write(connection: Connection) -> None:
-            if is_forgotten(connection, tenant, began_s):
-                return
-            row = {"tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
-            connection.execute(
-                insert(connection, facts)
-                .values(key=key, **row)
-                .on_conflict_do_update(index_elements=["key"], set_=row)
-            )
-
-        await self._executor.write(write)
-
-    async def settle(self, tenant: str, key: bytes, value: bytes, began_s: float) -> None:
-        """Use a value only once it is stored, and only if no other was stored first."""
+    async def put(
+        self, tenant: str, key: bytes, value: bytes, began_s: float, first_wins: bool = False
+    ) -> None:
+        """`began_s` is when the call that gave it began. With `first_wins`, only what is stored is used."""
 
         def write(connection: Connection) -> bytes | None:
             if is_forgotten(connection, tenant, began_s):
                 return None
-            row = {"key": key, "tenant": tenant, "value": value, "expires_s": time.time() + _KEEP_S}
-            connection.execute(insert(connection, facts).values(row).on_conflict_do_nothing())
-            return _stored(connection, key)
+            row = key, tenant, value, time.time() + _KEEP_S
+            put(connection, facts, [row], keeping=("value", "expires_s") if first_wins else ())
+            return _stored(connection, key) if first_wins else None
 
         if (winner := await self._executor.write(write)) is not None:
             self.hold(key, winner)

@@ -52,7 +52,7 @@ class LearnedRepairs:
         return Written(texts, previous.summarised, previous.written, drafts)
 
     async def keep_summary(self, tenant: str, key: bytes, text: str, began_s: float) -> None:
-        await self._facts.settle(tenant, key, text.encode(), began_s)
+        await self._facts.put(tenant, key, text.encode(), began_s, first_wins=True)
         # Text goes through the store alone.
         self._tell(key, None)
 

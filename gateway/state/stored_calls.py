@@ -156,12 +156,5 @@ def _write(rows: Sequence[Row], connection: Connection) -> bool:
 def _values(row: Row) -> tuple[object, ...]:
     call_node, pack = row.call_node, msgspec.msgpack.encode
     keys = row.request, row.answered, row.response
-    return (
-        call_node.id,
-        row.tenant,
-        *keys,
-        call_node.open,
-        pack(call_node),
-        pack(row.trace),
-        call_node.at_s + _KEEP_S,
-    )
+    packed = pack(call_node), pack(row.trace)
+    return call_node.id, row.tenant, *keys, call_node.open, *packed, call_node.at_s + _KEEP_S

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import sqlalchemy
 
@@ -10,27 +10,17 @@ from gateway.config.keys import key_digest, key_id, new_key
 from gateway.store.tables import api_keys
 
 
-class StoredKey(NamedTuple):
-    id: str
-    digest: bytes
-    owner: str
-    admin: bool
-    created_s: float
-    revoked_s: float | None
-
-
 def create_key(database: sqlalchemy.Engine, tenant: str, admin: bool = False) -> str:
     key = new_key()
-    row = StoredKey(key_id(key), key_digest(key), tenant, admin, time.time(), None)
+    row = key_id(key), key_digest(key), tenant, admin, time.time(), None
     with database.begin() as connection:
-        connection.execute(api_keys.insert().values(row._asdict()))
+        connection.execute(api_keys.insert().values(row))
     return key
 
 
-def stored_keys(database: sqlalchemy.Engine) -> Sequence[StoredKey]:
+def stored_keys(database: sqlalchemy.Engine) -> Sequence[sqlalchemy.Row[*tuple[Any, ...]]]:
     with database.connect() as connection:
-        rows = connection.execute(api_keys.select().order_by(api_keys.c.created_s))
-        return [StoredKey(*row) for row in rows]
+        return connection.execute(api_keys.select().order_by(api_keys.c.created_s)).all()
 
 
 def revoke_key(database: sqlalchemy.Engine, key_or_id: str) -> bool:

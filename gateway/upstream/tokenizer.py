@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ import tokenizers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
 from gateway.prompt.tokens import ESTIMATE, Tokenizer
+from gateway.tasks import TaskSet
 
 log = logging.getLogger(__name__)
 
@@ -51,35 +52,22 @@ class Tokenizers:
 
     def __init__(self) -> None:
         self._tokenizers: dict[str, Tokenizer] = {}
-        # The latest try, when the next is due, and the pause before the one after that.
-        self._retries: dict[str, tuple[asyncio.Future[Tokenizer] | None, float, float]] = {}
+        self._retries = TaskSet()
 
     async def get(self, source: str) -> Tokenizer:
         """Only the first try is waited for."""
         if source not in self._tokenizers:
             self._tokenizers[source] = await asyncio.to_thread(tokenizer_or_estimate, source)
-            self._retries[source] = None, time.monotonic() + FIRST_RETRY_S, FIRST_RETRY_S
-        if self._tokenizers[source] is ESTIMATE:
-            self._retry(source)
+            self._retries.start(self._keep_trying(source))
         return self._tokenizers[source]
 
-    def _retry(self, source: str) -> None:
-        tried, due_s, pause_s = self._retries[source]
-        if tried and not tried.done():
-            return
-        if tried and tried.result() is not ESTIMATE:
-            self._tokenizers[source] = tried.result()
-        elif time.monotonic() >= due_s:
-            tried = asyncio.get_running_loop().run_in_executor(None, _quietly, source)
+    async def _keep_trying(self, source: str) -> None:
+        pause_s = FIRST_RETRY_S
+        while self._tokenizers[source] is ESTIMATE:
+            await asyncio.sleep(pause_s)
             pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
-            self._retries[source] = tried, time.monotonic() + pause_s, pause_s
-
-
-def _quietly(source: str) -> Tokenizer:
-    try:
-        return load_tokenizer(source)
-    except NoTokenizer:
-        return ESTIMATE
+            with suppress(NoTokenizer):
+                self._tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
 
 
 def _own(source: str) -> Tokenizer:

@@ -133,7 +133,7 @@ def _translate(job: Job, size_bytes: int) -> tuple[bytes, ReplyConverter]:
     spend(size_bytes)
     try:
         if job.hosting.provider == "openai":
-            return msgspec.json.encode(to_openai(job).body), FromOpenAI(job.name)
+            return msgspec.json.encode(to_openai(job)), FromOpenAI(job.name)
         body, prefix = to_anthropic(job)
         return msgspec.json.encode(body), FromAnthropic(job.name, prefix)
     except msgspec.DecodeError as error:

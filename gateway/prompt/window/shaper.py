@@ -13,6 +13,7 @@ from gateway.conversation.prefix_keys import link
 from gateway.prompt.edits import Edits
 from gateway.prompt.memo import Memo
 from gateway.prompt.policy import Policy
+from gateway.prompt.repair.inline import joined
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.fold import Window, fold_window
@@ -20,15 +21,7 @@ from gateway.prompt.window.limits import Limits, limits_for
 from gateway.prompt.window.notices import Notices, notice_memo
 from gateway.prompt.window.shorten import shorten_request, shorten_result
 from gateway.prompt.window.summary import Written
-from gateway.protocol.message import (
-    BLANK_USER,
-    Content,
-    Role,
-    as_parts,
-    parse_message,
-    role_of,
-    with_content,
-)
+from gateway.protocol.message import BLANK_USER, Role, as_parts, parse_message, role_of, with_content
 
 # Finding where to cut a text counts parts of it several times.
 _SHORTENING_PASSES = 4
@@ -150,7 +143,7 @@ class Shaper:
             contents.insert(pinned.index(window.document) + 1 if window.document else bool(pinned), summary)
         if not contents:
             return systems, tail_start
-        return [*systems, with_content(users[-1] if users else BLANK_USER, _joined(contents))], tail_start
+        return [*systems, with_content(users[-1] if users else BLANK_USER, joined(contents))], tail_start
 
     def _shorten(self, transcript: Transcript, index: int, max_tokens: int) -> _Shortened:
         raw, text_tokens = transcript.raw_history[index], transcript.history[index].text_tokens
@@ -179,10 +172,3 @@ def _whole(transcript: Transcript, window: Window, written: Written) -> Shaped:
     return Shaped(
         [*head.raw_messages, *transcript.raw_history], roles, head.tokens + window.tokens, window, drafts
     )
-
-
-def _joined(contents: Sequence[Content]) -> Content:
-    texts = [content for content in contents if isinstance(content, str)]
-    if len(texts) == len(contents):
-        return "\n\n".join(texts)
-    return [part for content in contents if content for part in as_parts(content)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -37,12 +37,6 @@ _IDLE: Json = _PLAIN_SAMPLING | {
     "continue_final_message": False,
     "add_generation_prompt": True,
 }
-
-
-class Translated(NamedTuple):
-    body: Json
-    # A hash of all that the provider will read, for the signatures of its thinking.
-    prefix: str = ""
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ from gateway.protocol.chat import Json
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import role_of
 from gateway.upstream.providers.anthropic_messages import AnthropicMessages
-from gateway.upstream.providers.job import Job, Translated, an_object, mark_places, non_empty
+from gateway.upstream.providers.job import Job, an_object, mark_places, non_empty
 
 _DEFAULT_OUTPUT_TOKENS = 16_384
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -15,7 +15,8 @@ _EFFORTS = {"minimal": "low"} | {name: name for name in ("low", "medium", "high"
 _TIERS = {"auto": "auto", "default": "standard_only", "flex": "standard_only"}
 
 
-def to_anthropic(job: Job) -> Translated:
+def to_anthropic(job: Job) -> tuple[Json, str]:
+    """Also a hash of all that the provider will read, for the signatures of its thinking."""
     known = _SAMPLING if job.hosting.api_version < _NO_SAMPLING_VERSION else ()
     options = job.options(known)
     tools = [_tool(function) for function in job.functions(options.pop("tools", []))]
@@ -52,7 +53,7 @@ def to_anthropic(job: Job) -> Translated:
         "service_tier": _chosen(options, "service_tier", _TIERS, job),
         "stream": job.stream,
     }
-    return Translated(job.passed(options, known) | non_empty(body), prompt.prefix)
+    return job.passed(options, known) | non_empty(body), prompt.prefix
 
 
 def _chosen(options: Json, name: str, words: dict[str, str], job: Job) -> str | None:

@@ -11,7 +11,6 @@ from gateway.protocol.message import as_parts
 from gateway.upstream.providers.job import (
     REASONING,
     Job,
-    Translated,
     an_object,
     image_of,
     mark_places,
@@ -54,7 +53,7 @@ _MAX_CALL_ID_CHARS = 40
 _MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
-def to_openai(job: Job) -> Translated:
+def to_openai(job: Job) -> Json:
     options = job.options(FIELDS)
     body: Json = {"model": job.hosting.model or job.name, "messages": list(_messages(job))}
     _close(body["messages"], job)
@@ -71,7 +70,7 @@ def to_openai(job: Job) -> Translated:
         job.ignored.add("thinking")
     if job.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
-    return Translated(job.passed(options, FIELDS) | body | {"prompt_cache_key": job.cache_key})
+    return job.passed(options, FIELDS) | body | {"prompt_cache_key": job.cache_key}
 
 
 def _messages(job: Job) -> Iterator[Json]:

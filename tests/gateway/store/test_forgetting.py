@@ -61,7 +61,7 @@ def test_lessons_summaries_and_forced_cuts_are_deleted_and_not_stored_again(data
     async def store(began_s):
         with closing(StoreExecutor(database)) as executor:
             await Facts(executor, 1000).put("a", b"lesson", b"value", began_s)
-            await Facts(executor, 1000).settle("a", b"summary", b"text", began_s)
+            await Facts(executor, 1000).put("a", b"summary", b"text", began_s, first_wins=True)
         await store_cut(database, b"history", b"terms", 1, "a", began_s)
 
     asyncio.run(store(began_s := time.time()))

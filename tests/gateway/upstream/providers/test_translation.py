@@ -45,7 +45,7 @@ def job_for(provider, messages=(), fields=None, **own):
 
 
 def sent(provider, job):
-    body = json.loads(json.dumps((to_openai if provider is OPENAI else to_anthropic)(job).body))
+    body = json.loads(json.dumps(to_openai(job) if provider is OPENAI else to_anthropic(job)[0]))
     provider.admit(body, {"anthropic-version": job.hosting.api_version})
     return body
 
@@ -190,15 +190,15 @@ def test_the_client_is_told_of_reasoning_that_is_not_sent(provider, answer):
 @pytest.mark.parametrize("answer", THOUGHTS)
 def test_a_server_that_takes_reasoning_back_can_be_sent_it(name, answer):
     job = job_for(OPENAI, [user("Is it?"), answer, user("Why?")], pass_fields=name)
-    assert (to_openai(job).body["messages"][1][name], job.ignored) == ("So.", set())
+    assert (to_openai(job)["messages"][1][name], job.ignored) == ("So.", set())
 
 
 def test_the_client_is_told_of_signed_thinking_that_is_left_out():
     answer = assistant("Yes.") | {"reasoning_signature": seal(Thought(Thinking("So.", "s"), "another"))}
     job = job_for(ANTHROPIC, [user("Is it?"), answer, user("Why?")])
-    assert "So." in json.dumps(to_anthropic(job).body) and not job.ignored
+    assert "So." in json.dumps(to_anthropic(job)[0]) and not job.ignored
     job.prunes_thinking = True
-    assert "So." not in json.dumps(to_anthropic(job).body) and job.ignored == {"messages.reasoning"}
+    assert "So." not in json.dumps(to_anthropic(job)[0]) and job.ignored == {"messages.reasoning"}
 
 
 @pytest.mark.parametrize(
