@@ -88,6 +88,7 @@ async def saturate(leader, address, replicas, options):
         conversations = [group.create_task(converse(number)) for number in range(options.conversations)]
         await asyncio.sleep(2)
         calls, started_s, before_s = 0, time.monotonic(), cpu_s([leader])
+        own_s = time.process_time()
         await asyncio.sleep(options.seconds)
         seconds, after_s = time.monotonic() - started_s, cpu_s([leader])
         for conversation in conversations:
@@ -95,6 +96,7 @@ async def saturate(leader, address, replicas, options):
     return {
         "calls_a_second": round(calls / seconds),
         "leader_cores": round((after_s[0] - before_s[0]) / seconds, 2),
+        "followers_cores": round((time.process_time() - own_s) / seconds, 2),
         "cpu_us_a_call": round(1e6 * (after_s[0] - before_s[0]) / calls),
         "on_the_loop_us": round(1e6 * (after_s[1] - before_s[1]) / calls),
     }
