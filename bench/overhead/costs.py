@@ -13,7 +13,7 @@ from bench.workloads.text import Filler
 from serving.meters import CpuMeter
 
 # A gateway writes its records behind the calls, and that work counts.
-SETTLE_S = 0.5
+SETTLE_S = 1.4
 _STREAM_CHUNKS, _CHUNK_MS = 400, 5
 
 # Does some work, and gives its units and the latency of each call.

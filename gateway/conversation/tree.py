@@ -1,14 +1,13 @@
 """The conversation tree: which earlier call a new one continues."""
 
+import secrets
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 from msgspec import Struct, field
 
 from gateway.conversation.prefix_keys import PrefixKeys
-from gateway.protocol.names import new_id
 
 _CALLS_PER_KEY = 64
 _MAX_ASIDES = 1000
@@ -26,7 +25,7 @@ class CallNode(Struct, weakref=True, tag_field="version", tag=1):
     head: bytes = field(name="head")
     family: bytes = field(name="family")
     at_s: float = field(name="at_s")
-    id: str = field(name="id", default_factory=partial(new_id, 8))
+    id: str = field(name="id", default_factory=lambda: secrets.token_hex(8))
     # The call that this one continues or branches from.
     parent: str | None = field(name="parent", default=None)
     # Until the call is placed, these are its predecessor's: where the conversation is warm, and how much.
@@ -69,7 +68,7 @@ class ConversationTree:
             and not self._asides.get(prefix_keys.family)
         ):
             previous = self._latest([session_key])
-        conversation = previous.conversation if previous else new_id(8)
+        conversation = previous.conversation if previous else secrets.token_hex(8)
         call_node = CallNode(conversation, session, prefix_keys.head, prefix_keys.family, now_s)
         if previous:
             call_node.parent = previous.id

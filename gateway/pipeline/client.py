@@ -1,6 +1,7 @@
 """The client's end of one call, over raw ASGI."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Mapping
 from typing import Any
 
@@ -10,7 +11,6 @@ from gateway.pipeline.body import read_body
 from gateway.pipeline.inflight import Hold
 from gateway.pipeline.translate.translator import Translator
 from gateway.protocol.errors import ApiError, ClientLeft
-from gateway.protocol.names import new_id
 from gateway.protocol.sse import encode_event
 
 _STREAM_HEADERS = {
@@ -32,7 +32,7 @@ class Client:
         self.request_headers = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]
         }
-        self.request_id = new_id(12)
+        self.request_id = secrets.token_hex(12)
         # They go out with whatever answer comes, and can be changed until then.
         self.response_headers: dict[str, str] = {"x-request-id": self.request_id}
         # The names of what the request gave and that has no effect, beside the translator's.

@@ -54,7 +54,7 @@ def system_messages(parts: Sequence[Part]) -> list[Raw]:
     return [Raw(msgspec.json.encode({"role": "system", "content": _content(parts)}))]
 
 
-class History:
+class HistoryWriter:
     """Chat messages, from the pieces into which a dialect splits them."""
 
     def __init__(self) -> None:

@@ -38,7 +38,8 @@ class ChatEncoder(Encoder):
     """It passes on the engine's own bytes wherever it can."""
 
     def __init__(self, request: Request) -> None:
-        self._request, self._renaming, self._has_begun = request, request.renaming, False
+        self._request, self._has_begun = request, False
+        self._renaming = {"model": request.alias} if request.alias else {}
         # The latest finish and the usage after it. They wait for the end if there are fields to add to them.
         self._held: list[Parsed] = []
 

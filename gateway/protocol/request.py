@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gateway.protocol.errors import ApiError, invalid, too_large
 from gateway.protocol.jsontext import NULL, decode_fields, decoder_of, mend_surrogates, respell
 from gateway.protocol.names import safe_name
+from gateway.protocol.reading import missing, read, read_options
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -113,11 +114,6 @@ class Request(Struct, frozen=True):
     # The tools whose results the client wants never cleared.
     kept_tools: frozenset[str] = frozenset()
 
-    @property
-    def renaming(self) -> dict[str, str]:
-        """The fields to set in a response."""
-        return {"model": self.alias} if self.alias else {}
-
     def aimed_at(self, model: str) -> "Request":
         """The request for the served model that its own name stands for."""
         if model == self.model:
@@ -163,9 +159,7 @@ def decode_request(
         if fields.get(name, NULL) != NULL and name not in allowed_fields:
             message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
             raise ApiError(400, message, code="unsupported_parameter", param=name)
-    options = _Options(
-        **{name: _field(fields, name, kind) for name, kind in _OPTIONS if name in fields or name == "model"}
-    )
+    options = read_options(fields, _Options)
     usage = options.stream_options or _StreamOptions()
     session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
     # Headers are read as Latin-1, and the operator will search for what the client meant.
@@ -201,7 +195,6 @@ def decode_request(
     )
 
 
-_OPTIONS = [(field.name, field.type) for field in msgspec.structs.fields(_Options)]
 _TOOLS = list[_Tool] | None
 _STREAM_OPTIONS = dict[str, Raw] | None
 _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
@@ -232,11 +225,8 @@ def check_count(name: str, count: int) -> None:
 
 def _field(fields: Mapping[str, Raw], name: str, kind: Any) -> Any:
     if name not in fields:
-        raise ApiError(400, f"`{name}` is required.", code="missing_required_parameter", param=name)
-    try:
-        return decoder_of(kind)(fields[name])
-    except msgspec.DecodeError as error:
-        raise invalid(name, f"`{name}` is invalid: {error}") from None
+        raise missing(name)
+    return read(fields[name], kind, name)
 
 
 def _is_batch(options: _Options, headers: Mapping[str, str]) -> bool:

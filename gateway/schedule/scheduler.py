@@ -161,10 +161,6 @@ class Scheduler:
         """Whether no call runs there, and none waits."""
         return not self._queue and not (url in self.states and self.states[url].running_calls)
 
-    @property
-    def waiting_calls(self) -> int:
-        return len(self._queue)
-
     def load(self, url: str, now_s: float) -> Load:
         if (state := self.states.get(url)) is None:
             return Load()

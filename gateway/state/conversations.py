@@ -100,7 +100,7 @@ class ConversationIndex:
 
     async def trace_under(self, response: bytes) -> Trace | None:
         node_id = self._ids.get(response)
-        return await (self._trace(node_id) if node_id else self._stored.trace_of_response(response))
+        return await (self._trace(node_id) if node_id else self._stored.trace(response=response))
 
     def keep(
         self,

@@ -109,16 +109,12 @@ class StoredCalls:
 
         return await self._executor.read(read) or []
 
-    async def trace(self, node_id: str) -> Trace | None:
-        return await self._trace(visits.c.id == node_id)
-
-    async def trace_of_response(self, response: bytes) -> Trace | None:
-        return await self._trace(visits.c.response == response)
-
-    async def _trace(self, which: ColumnElement[bool]) -> Trace | None:
-        packed = await self._executor.read(
-            lambda connection: connection.scalar(select(visits.c.trace).where(which))
+    async def trace(self, node_id: str | None = None, response: bytes | None = None) -> Trace | None:
+        """By a call's id, or else by the hash of its response's id."""
+        query = select(visits.c.trace).where(
+            visits.c.id == node_id if node_id else visits.c.response == response
         )
+        packed = await self._executor.read(lambda connection: connection.scalar(query))
         return _unpacked(packed, Trace) if packed else None
 
 

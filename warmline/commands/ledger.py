@@ -80,7 +80,7 @@ class Source:
             reported(self.command, NotFound),
             reported(self.command, BadQuery, exit_code=2),
         ):
-            if waiting := sum(map(rows_in, Spill(folder).overdue())):
+            if waiting := sum(map(rows_in, Spill(folder).left_behind())):
                 typer.echo(
                     f"{waiting:,} rows are left out until a gateway loads them from {folder}.", err=True
                 )

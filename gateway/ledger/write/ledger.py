@@ -32,7 +32,8 @@ from gateway.store.retention_clock import MAX_STEP_S, advance_retention
 log = logging.getLogger(__name__)
 
 SPILL_INTERVAL_S = 0.2
-RETRY_INTERVAL_S = 1.0
+# A transaction costs as much as fifty rows, and spilled rows are safe already.
+LOAD_INTERVAL_S = 1.0
 SWEEP_INTERVAL_S = 600.0
 # How long a shutdown waits for the database. What is left is loaded at the next start.
 CLOSE_TIMEOUT_S = 5.0
@@ -180,8 +181,6 @@ class Ledger:
                     self._spilled_rows += rows
                 else:
                     self._lose(rows)
-                if not self._failing:
-                    self._load_due.set()
 
     def _keep_loading(self) -> None:
         last_pass = False
@@ -202,7 +201,7 @@ class Ledger:
             for flush in flushes:
                 flush.set()
             if not self._closing.is_set():
-                self._load_due.wait(RETRY_INTERVAL_S)
+                self._load_due.wait(LOAD_INTERVAL_S)
 
     def _load(self) -> None:
         keep_reserve(self._folder)

@@ -30,6 +30,7 @@ Wanted = Callable[[str, float], bool]
 MAX_HELD_BYTES = 64 * 2**20
 # Enough to revoke a key, however many shutdowns have each taken half.
 _KEPT_BYTES = 2**19
+_LOADED_WITHIN_S = 2.0
 
 
 class Batch(Struct, tag_field="version", tag=1):
@@ -85,9 +86,13 @@ class Spill:
     def files(self) -> list[str]:
         return [path.name for path in self._folder.glob("[0-9]*-*-[0-9]*.batch")]
 
-    def overdue(self) -> list[str]:
-        """The files that a running gateway would have loaded by now."""
-        return [name for name in self.files() if name < f"{time.time_ns() - 2 * 10**9:020}"]
+    def left_behind(self) -> list[str]:
+        """Wait for a running gateway to load the files that are here now. Gives those that none has."""
+        names, deadline_s = set(self.files()), time.monotonic() + _LOADED_WITHIN_S
+        while names and time.monotonic() < deadline_s:
+            time.sleep(0.05)
+            names &= set(self.files())
+        return list(names)
 
     def names(self) -> list[str]:
         """Oldest first."""

@@ -9,10 +9,10 @@ from xxhash import xxh3_128_digest
 
 from gateway.prompt.effort import spend
 from gateway.prompt.memo import Memo
-from gateway.protocol.chat import History
+from gateway.protocol.chat import HistoryWriter
 
 # Adds a dialect's entries to a history. It takes the first one's place in the request, for its errors.
-Writer = Callable[[History, Sequence[Raw], int], None]
+Writer = Callable[[HistoryWriter, Sequence[Raw], int], None]
 
 # Those after the last whole run are translated on every call.
 RUN_ENTRIES = 24
@@ -41,11 +41,11 @@ def translate(tenant: str, write: Writer, entries: Sequence[Raw], first: int, ig
         # One message can be made of more entries than a run has.
         start, length = start + run.entries, RUN_ENTRIES if run.entries else 2 * length
     spend(sum(map(len, entries[start:])))
-    write(history := History(), entries[start:], first + start)
+    write(history := HistoryWriter(), entries[start:], first + start)
     ignored |= history.ignored
     return messages + history.messages()
 
 
 def _settled(write: Writer, entries: Sequence[Raw], first: int) -> _Run:
-    write(history := History(), entries, first)
+    write(history := HistoryWriter(), entries, first)
     return _Run(history.settled_entries, history.messages()[: history.settled_messages], history.ignored)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import History, image_part, present, system_messages, text_part
+from gateway.protocol.chat import HistoryWriter, image_part, present, system_messages, text_part
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
 from gateway.protocol.reading import read, type_of, unknown_kind, unsupported
@@ -78,7 +78,7 @@ def system_prompt(system: Blocks) -> list[Raw]:
     return system_messages(_parts(system, "system")) if system else []
 
 
-def write_turns(history: History, raw_turns: Sequence[Raw], start: int) -> None:
+def write_turns(history: HistoryWriter, raw_turns: Sequence[Raw], start: int) -> None:
     """`start` is the first one's place in the request."""
     turns = [read(raw, _Turn, f"messages[{n}]") for n, raw in enumerate(raw_turns, start)]
     if any(turn.output_config for turn in turns):
@@ -108,7 +108,7 @@ def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
         yield type_of(raw, place), raw, place
 
 
-def _add_reply(history: History, blocks: Blocks, param: str) -> None:
+def _add_reply(history: HistoryWriter, blocks: Blocks, param: str) -> None:
     history.reply(blocks if isinstance(blocks, str) else "")
     for kind, raw, place in _each(blocks, param):
         if kind == "text":
@@ -125,7 +125,7 @@ def _add_reply(history: History, blocks: Blocks, param: str) -> None:
             raise unknown_kind(place, "an assistant's blocks", kind)
 
 
-def _add_results(history: History, blocks: Blocks, param: str) -> list[Part]:
+def _add_results(history: HistoryWriter, blocks: Blocks, param: str) -> list[Part]:
     """Gives what the user said beside them."""
     if isinstance(blocks, str):
         return [text_part(blocks)]

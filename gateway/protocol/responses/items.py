@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import SIGNED, History, image_part, text_part
+from gateway.protocol.chat import SIGNED, HistoryWriter, image_part, text_part
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
 from gateway.protocol.reading import read, unknown_kind, unsupported
@@ -74,7 +74,7 @@ class UnresolvedReference(Exception):
     """An item stands for a stored one, which must take its place first."""
 
 
-def write_items(history: History, items: Sequence[Raw], start: int) -> None:
+def write_items(history: HistoryWriter, items: Sequence[Raw], start: int) -> None:
     """`start` is the first one's place in `input`. Those before 0 come from `previous_response_id`."""
     previous = None
     for index, raw in enumerate(items, start):
@@ -104,7 +104,7 @@ def write_items(history: History, items: Sequence[Raw], start: int) -> None:
         previous = kind
 
 
-def _add_message(history: History, message: _Message, param: str) -> None:
+def _add_message(history: HistoryWriter, message: _Message, param: str) -> None:
     parts = _parts(message.content, param)
     if message.role != "assistant":
         return history.say(message.role, parts)
@@ -113,7 +113,7 @@ def _add_message(history: History, message: _Message, param: str) -> None:
     return history.reply("".join(part["text"] for part in parts))
 
 
-def _add_reasoning(history: History, reasoning: _Reasoning) -> None:
+def _add_reasoning(history: HistoryWriter, reasoning: _Reasoning) -> None:
     signature = reasoning.encrypted_content or ""
     history.think("\n\n".join(part.text for part in reasoning.content or reasoning.summary or ()), signature)
     if signature and not signature.startswith(SIGNED):

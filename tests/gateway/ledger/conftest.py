@@ -6,7 +6,7 @@ from tests.support.ledger import new_ledger, run
 
 @pytest.fixture(autouse=True)
 def _quick_retries(monkeypatch):
-    monkeypatch.setattr(module, "RETRY_INTERVAL_S", 0.05)
+    monkeypatch.setattr(module, "LOAD_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

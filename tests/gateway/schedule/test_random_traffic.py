@@ -23,7 +23,7 @@ class Traffic:
         for _ in range(steps):
             self.rng.choices([self.call, self.answer, self.leave, self.upset], [10, 8, 1, self.upsets])[0]()
             self.pass_time(self.rng.expovariate(2))
-            assert self.scheduler.waiting_calls == len(self.waiting)
+            assert len(self.scheduler._queue) == len(self.waiting)
 
     def call(self):
         rng, name = self.rng, self.rng.choice(["", *map(str, range(25))])

@@ -7,7 +7,7 @@ import pytest
 from msgspec import Raw
 
 from gateway.pipeline.translate import histories
-from gateway.protocol.chat import SIGNED, History
+from gateway.protocol.chat import SIGNED, HistoryWriter
 from gateway.protocol.errors import ApiError
 from gateway.protocol.messages.blocks import write_turns
 from gateway.protocol.responses.items import write_items
@@ -47,7 +47,7 @@ def test_runs_change_nothing(monkeypatch, write, kinds):
     monkeypatch.setattr(histories, "RUN_ENTRIES", 3)
     for seed in range(300):
         entries = raws(random.Random(seed).choices(kinds, k=seed % 40))
-        write(whole := History(), entries, 0)
+        write(whole := HistoryWriter(), entries, 0)
         assert histories.translate("a", write, entries, 0, ignored := set()) == whole.messages()
         assert ignored == whole.ignored
 
