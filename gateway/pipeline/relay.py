@@ -56,7 +56,7 @@ class Relay:
                 attempt = await backend.begin(self._builder.prompt, wanted, self._fits_output)
                 try:
                     self._record.on_attempt(attempt)
-                    posting = backend.post(attempt)
+                    posting = backend.post(attempt, {})
                     self._describe(attempt)
                     async with posting as response:
                         taken = await take(attempt, response)

@@ -1,7 +1,8 @@
 """What the retry loop needs of a model's servers, be they replicas or a provider's."""
 
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from gateway.prompt.composer import Prompt
 from gateway.protocol.errors import ApiError, ReplicaFailed
@@ -9,7 +10,8 @@ from gateway.upstream.attempt import Attempt
 from gateway.upstream.client import Response
 
 # The answer as the client asked for it, or whole, or whole and with the model kept from calling a tool.
-Wanted = Literal["as_asked", "whole", "text"]
+# Or the rest of a stream that broke off.
+Wanted = Literal["as_asked", "whole", "text", "rest"]
 
 
 class Backend(Protocol):
@@ -29,7 +31,8 @@ class Backend(Protocol):
     async def begin(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Attempt:
         """With `fits_output`, the answer's limit is what the context leaves."""
 
-    def post(self, attempt: Attempt) -> AbstractAsyncContextManager[Response]: ...
+    def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
+        """`changes` are fields for the rest of an answer, which only a replica is asked for."""
 
     def on_first_token(self) -> None: ...
 

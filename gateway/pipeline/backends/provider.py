@@ -3,8 +3,10 @@
 import asyncio
 import hmac
 import logging
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec import Raw, structs
@@ -67,7 +69,7 @@ class ProviderBackend:
         model.running_calls += 1
         return Attempt(model.stand_in.url, _with_parameters(prompt, job), Reply("messages"), job.stream)
 
-    def post(self, attempt: Attempt) -> AbstractAsyncContextManager[Response]:
+    def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
         headers = self._model.headers(self._call.tenant)
         return self._providers.post(self._model.hosting, headers, self._body, self._converter)
 

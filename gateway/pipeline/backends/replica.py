@@ -2,8 +2,10 @@
 
 import logging
 import time
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from typing import Any
 
 from gateway.pipeline.admit import Admitter
 from gateway.pipeline.backends.backend import Wanted
@@ -51,11 +53,11 @@ class ReplicaBackend:
     async def begin(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Attempt:
         request, self._wanted, self._fits_output = self._call.request, wanted, fits_output
         self._lease = lease = await self._admitter.enter(prompt, self._replicas, self._is_first)
-        self._is_first, streamed = False, request.stream and wanted == "as_asked"
+        self._is_first, streamed = False, request.stream and wanted in ("as_asked", "rest")
         reply = Reply(request.prompt_field)
         return Attempt(lease.replica, prompt, reply, streamed, lease.other_calls, reach=lease.reach)
 
-    def post(self, attempt: Attempt) -> AbstractAsyncContextManager[Response]:
+    def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
         call, request, replica = self._call, self._call.request, self._fleet.replicas[attempt.replica]
         # Such a server can have taken its URL while the call waited for its place.
         if self._needs_vllm and not replica.is_vllm:
@@ -63,8 +65,8 @@ class ReplicaBackend:
         opening = OPENING if self._wanted == "text" else ""
         ending, ignored = ending_fields(request, attempt.prompt, call.model.capabilities, opening)
         self.ignored.update(ignored)
-        fields = {**attempt.prompt.changed_fields, **ending}
-        if self._wanted != "as_asked":
+        fields = {**attempt.prompt.changed_fields, **ending, **changes}
+        if self._wanted in ("whole", "text"):
             fields |= {"stream": None, "stream_options": None}
         if self._fits_output:
             fields |= {"max_tokens": None, "max_completion_tokens": None}
@@ -102,7 +104,7 @@ class ReplicaBackend:
 
     @property
     def _needs_vllm(self) -> bool:
-        return self._call.request.salted or self._wanted == "text"
+        return self._call.request.salted or self._wanted in ("text", "rest")
 
     def _replicas(self) -> list[str]:
         model = self._call.request.model
