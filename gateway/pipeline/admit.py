@@ -1,7 +1,7 @@
 """The fourth stage: get a call its place on a replica, and tell the scheduler how it ended."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -30,7 +30,6 @@ class Admitter:
     _call: Call
     _identity: Identity
     _seed: bytes
-    _keep_alive: Callable[[], Awaitable[None]]
     # Told of the replica that the call is about to use, and of the call that it continues.
     _on_placed: Callable[[str, str | None], None]
     waited_s: float = 0.0
@@ -39,11 +38,9 @@ class Admitter:
         call, call_node, previous = self._call, self._identity.call_node, self._identity.previous
         if is_first and previous and previous.fingerprint.model != call.request.model:
             call_node.replica, call_node.prompt_tokens = previous.homes.get(call.request.model), 0
-        # Clients compact at an overflow that comes as a status, and not at one inside a stream.
-        may_open = call.request.stream and prompt.tokens <= call.model.offered_tokens
-        keep_alive, since_s = self._keep_alive if may_open else None, time.monotonic()
+        since_s = time.monotonic()
         try:
-            lease = await self._admission.enter(self._request(prompt), replicas, keep_alive)
+            lease = await self._admission.enter(self._request(prompt), replicas)
         finally:
             self.waited_s += time.monotonic() - since_s
         call_node.replica, call_node.prompt_tokens = lease.replica, prompt.tokens

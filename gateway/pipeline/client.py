@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from starlette.types import Message, Receive, Scope, Send
@@ -20,6 +20,8 @@ _STREAM_HEADERS = {
 }
 # The key in a scope of what the connection calls when it is lost. It then leaves None there.
 ON_DISCONNECT = "warmline.on_disconnect"
+# The longest silence of a stream. It is well within the minute after which proxies commonly drop a response.
+KEEP_ALIVE_S = 10.0
 
 
 class Client:
@@ -42,6 +44,10 @@ class Client:
         # A stream is open from its first keep-alive, and streaming from its first event.
         self._is_open = self.streaming = self._ended = self._has_left = False
         self._task: asyncio.Task[Any] | None = None
+        # Whether nothing was written since the timer last fired, and the keep-alive that is being written.
+        self._is_quiet = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._keeping: asyncio.Task[None] | None = None
 
     @property
     def response_id(self) -> str | None:
@@ -60,6 +66,8 @@ class Client:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         task, self._task, self._scope[ON_DISCONNECT] = self._task, None, None
+        if self._timer:
+            self._timer.cancel()
         if self._has_left and task and not task.uncancel() and kind is asyncio.CancelledError:
             raise ClientLeft from None
 
@@ -70,21 +78,26 @@ class Client:
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
         if events or last:
+            if self._keeping:
+                await asyncio.wait([self._keeping])
             if not self._is_open:
                 await self._open_stream()
             await self._write(events, last)
 
-    async def keep_alive(self) -> None:
-        """This sends the headers as they stand, and any later error can only be an event."""
-        if not self._is_open:
-            await self._open_stream()
-        await self._write(b": waiting\n\n", last=False)
+    def keep_alive(self, may_open: Callable[[], bool]) -> None:
+        """Until the `with` block ends, send a comment whenever the stream is quiet.
+
+        The first sends the headers as they stand, and any later error can only be an event.
+        """
+        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_S / 2, self._on_timer, may_open)
 
     async def send_error(self, error: ApiError) -> None:
         # Its frames refer to it and to the request, which would stay in memory until the collector came.
         error.__traceback__ = error.__context__ = error.__cause__ = None
         translator = self.translator
         error = translator.own_words(error) if translator else error
+        if self._keeping:
+            await asyncio.wait([self._keeping])
         if self._is_open:
             self.streaming = True
             # No [DONE] follows: a client that skips the error must not take the answer for whole.
@@ -107,6 +120,20 @@ class Client:
         if self._task and not self._ended:
             self._has_left = self._task.cancel()
 
+    def _on_timer(self, may_open: Callable[[], bool]) -> None:
+        if self._is_quiet and not (self._keeping or self._ended) and (self._is_open or may_open()):
+            self._keeping = asyncio.create_task(self._send_comment())
+        self._is_quiet = True
+        self.keep_alive(may_open)
+
+    async def _send_comment(self) -> None:
+        try:
+            if not self._is_open:
+                await self._open_stream()
+            await self._write(b": waiting\n\n", last=False)
+        finally:
+            self._keeping = None
+
     async def _open_stream(self) -> None:
         self._is_open = True
         await self._start(200, _STREAM_HEADERS)
@@ -118,7 +145,7 @@ class Client:
         return self._send({"type": "http.response.start", "status": status, "headers": _encoded(headers)})
 
     def _write(self, body: bytes, last: bool) -> Awaitable[None]:
-        self._ended = last
+        self._ended, self._is_quiet = last, False
         return self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
 

@@ -32,10 +32,12 @@ class Relay:
         self._request, self._model, self._builder = call.request, call.model, builder
         self._backend, self._client, self._record = backend, client, record
         self._encoder: Encoder = client.translator or ChatEncoder(call.request)
-        self._fits_output = False
+        self._fits_output = self._is_accepted = False
 
     async def deliver(self) -> None:
         trip = self._builder.prompt.trip
+        if self._request.stream:
+            self._client.keep_alive(self._may_open)
         try:
             if trip and trip.enforced:
                 attempt = await self._deliver_text()
@@ -59,6 +61,7 @@ class Relay:
                     posting = backend.post(attempt, {})
                     self._describe(attempt)
                     async with posting as response:
+                        self._is_accepted = response.status == 200
                         taken = await take(attempt, response)
                 except BaseException as failure:
                     attempt.end(isinstance(failure, ApiError | ReplicaFailed))
@@ -78,6 +81,10 @@ class Relay:
                     raise
                 # Another replica may have room for the answer.
                 self._fits_output &= isinstance(failure, ApiError)
+
+    def _may_open(self) -> bool:
+        """Clients compact at an overflow that comes as a status, and not at one inside a stream."""
+        return self._is_accepted or self._builder.prompt.tokens <= self._model.offered_tokens
 
     def _describe(self, attempt: Attempt) -> None:
         prompt, headers = attempt.prompt, self._client.response_headers

@@ -77,7 +77,7 @@ class Pipeline:
                 # Admit and relay, again for each attempt.
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
                 await self.quotas.reserve(slot, max(0, new_tokens))
-                backend = self._backend(call, identity, history.prefix_keys.seed, client)
+                backend = self._backend(call, identity, history.prefix_keys.seed)
                 await Relay(call, builder, backend, client, record).deliver()
             entry.outcome = "ok"
         except ClientLeft:
@@ -124,11 +124,11 @@ class Pipeline:
         self.recorder.write(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)))
         await client.send_error(error)
 
-    def _backend(self, call: Call, identity: Identity, seed: bytes, client: Client) -> Backend:
+    def _backend(self, call: Call, identity: Identity, seed: bytes) -> Backend:
         if hosted := self.fleet.hosted.get(call.request.model):
             return ProviderBackend(self.upstream.providers, hosted, call, identity.call_node, seed)
         give_way = self.recorder.warmer.give_way
-        admitter = Admitter(self.admission, call, identity, seed, client.keep_alive, give_way)
+        admitter = Admitter(self.admission, call, identity, seed, give_way)
         return ReplicaBackend(self.fleet, self.upstream, admitter, call)
 
 

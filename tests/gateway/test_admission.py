@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from aiohttp import web
 
-from gateway.cluster import admission
+from gateway.pipeline import client
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
@@ -90,7 +90,7 @@ def test_a_wait_past_its_bound_ends_in_service_or_for_batch_behind_interactive_i
 
 
 def test_a_waiting_stream_gets_keep_alives_that_the_sdk_reads_past(full, sdk, monkeypatch):
-    monkeypatch.setattr(admission, "KEEP_ALIVE_S", 0.1)
+    monkeypatch.setattr(client, "KEEP_ALIVE_S", 0.1)
     replica = full()
     body = {"model": MODEL, "messages": replica.messages("raw"), "stream": True}
     with replica.gateway.http.stream("POST", "/v1/chat/completions", json=body) as response:
