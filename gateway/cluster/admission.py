@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -18,11 +18,8 @@ from gateway.upstream.fleet import Fleet
 
 # How soon a waiting call learns that replicas have come or gone.
 _LOOK_AGAIN_S = 0.5
-# Well within the minute after which proxies commonly drop a silent response.
-KEEP_ALIVE_S = 10.0
 
 Replicas = Callable[[], Sequence[str]]
-KeepAlive = Callable[[], Awaitable[None]] | None
 
 
 @dataclass(slots=True)
@@ -41,16 +38,14 @@ class Admission:
         self._running: dict[Lease, int] = {}
         cluster.on(m.Waiting, self._note_waiting)
 
-    async def enter(
-        self, request: SchedulingRequest, replicas: Replicas, keep_alive: KeepAlive = None
-    ) -> Lease:
+    async def enter(self, request: SchedulingRequest, replicas: Replicas) -> Lease:
         """`replicas` says where the call may go now, or raises if nowhere. Hand the lease to `leave`."""
         cluster, number = self._cluster, self._cluster.next_number()
         answer = cluster.post(number, m.Place(request, list(replicas())))
         try:
             word = await answer
             if waiter := self._waiting.get(number):
-                word = await self._wait(number, waiter, replicas, keep_alive)
+                word = await self._wait(number, waiter, replicas)
             placed = expect(word, m.Placed)
             is_gone = waiter and placed.replica not in replicas()
         except BaseException:
@@ -60,7 +55,7 @@ class Admission:
             self._waiting.pop(number, None)
         if is_gone:
             cluster.end(number, m.End())
-            return await self.enter(request, replicas, keep_alive)
+            return await self.enter(request, replicas)
         cluster.open[number] = running = m.Running(request, placed.replica)
         on_prefilled = partial(self._prefilled, number, running)
         lease = Lease(placed.replica, placed.other_calls, reach=placed.reach, on_prefilled=on_prefilled)
@@ -101,16 +96,11 @@ class Admission:
             loads[url] = load._replace(running_calls=running[url], waiting_calls=waiting[url])
         return loads
 
-    async def _wait(
-        self, number: int, waiter: _Waiter, replicas: Replicas, keep_alive: KeepAlive
-    ) -> m.Message:
-        answer, spoke_s = waiter.answer, time.monotonic()
+    async def _wait(self, number: int, waiter: _Waiter, replicas: Replicas) -> m.Message:
+        answer = waiter.answer
         while not (await asyncio.wait([answer], timeout=_LOOK_AGAIN_S))[0] and not answer.done():
             waiter.asked.replicas = list(replicas())
             self._cluster.tell(number, waiter.asked)
-            if keep_alive and not answer.done() and time.monotonic() - spoke_s >= KEEP_ALIVE_S:
-                await keep_alive()
-                spoke_s = time.monotonic()
         return answer.result()
 
     def _note_waiting(self, number: int, waiting: m.Waiting) -> None:
