@@ -149,6 +149,8 @@ class CallRecord:
             # A provider's time is not the operator's GPU time.
             if not self._call.model.is_hosted:
                 recorder.meter.learn(attempt, diagnosis.counts)
+            if attempt.reply.has_bad_usage:
+                log.warning("%s sent usage that cannot be true; the call is estimated", attempt.replica)
             self._fill(row, attempt, diagnosis)
             if attempt.output_s is not None:
                 digests = {parse_message(reply).digest() for reply in self._replies}

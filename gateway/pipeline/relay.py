@@ -5,16 +5,21 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+import msgspec
+
+from gateway.misses.counts import max_count, usage_of
 from gateway.pipeline.backends.backend import Backend, Wanted
 from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
 from gateway.pipeline.record import CallRecord
 from gateway.pipeline.shape import PromptBuilder
 from gateway.prompt.composer import Prompt
-from gateway.protocol.chunk import Parsed, parse_chunk
+from gateway.protocol.chunk import BAD_USAGE, Parsed, parse_chunk
 from gateway.protocol.encoder import ChatEncoder, Encoder
 from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed
+from gateway.protocol.jsontext import decode_fields
 from gateway.protocol.removal import Removed, overflow_advice
+from gateway.protocol.reply import Reply
 from gateway.protocol.sse import DONE
 from gateway.protocol.text_only import TextAnswer
 from gateway.upstream.attempt import Attempt
@@ -57,6 +62,7 @@ class Relay:
             try:
                 attempt = await backend.begin(self._builder.prompt, wanted, self._fits_output)
                 try:
+                    attempt.reply.max_count = max_count(attempt.prompt.tokens, self._model.counter)
                     self._record.on_attempt(attempt)
                     posting = backend.post(attempt, {})
                     self._describe(attempt)
@@ -102,7 +108,7 @@ class Relay:
         if not self._request.stream or response.status != 200:
             whole = await read_whole(response, reply)
             await self._on_first_token(attempt)
-            await self._send_whole(whole)
+            await self._send_whole(self._mended(reply, whole))
             return attempt
         unsent: list[Parsed] = []
         while events := await response.events():
@@ -116,28 +122,28 @@ class Relay:
             except (ApiError, ReplicaFailed):
                 # What came before the failure is the client's, if it has seen the start.
                 if client.streaming and unsent:
-                    await client.send_events(encode(unsent, False))
+                    await client.send_events(encode(self._told(reply, unsent), False))
                 raise
             if data == DONE:
                 if not reply.has_output:
                     raise ReplicaFailed("ended a stream that had no answer")
                 await response.finish()
-                await self._send_last(unsent)
+                await self._send_last(self._told(reply, unsent))
                 return attempt
             if reply.has_output:
-                await client.send_events(encode(unsent, False))
+                await client.send_events(encode(self._told(reply, unsent), False))
                 unsent.clear()
         raise ReplicaFailed("closed a stream before its end")
 
     async def _deliver_text(self) -> Attempt:
         """The answer is read whole, because what has been streamed cannot be taken back."""
-        attempt, body = await self._with_retries("whole", _read)
+        attempt, body = await self._with_retries("whole", self._read)
         answer = TextAnswer(body, self._request.tool_names)
         await self._tell_miss(attempt)
         # Not at first, since at Anthropic a new tool choice costs the cached history.
         if not answer.is_whole and self._backend.can_force_text:
             with suppress(ApiError):
-                attempt, body = await self._with_retries("text", _read)
+                attempt, body = await self._with_retries("text", self._read)
                 answer = TextAnswer(body, self._request.tool_names, self._backend.opening)
         self._record.on_answer(answer.messages())
         if self._request.stream:
@@ -145,6 +151,25 @@ class Relay:
         else:
             await self._send_whole((parse_chunk(body := answer.whole()), body))
         return attempt
+
+    async def _read(self, attempt: Attempt, response: Response) -> tuple[Attempt, bytes]:
+        _, body = self._mended(attempt.reply, await read_whole(response, attempt.reply))
+        attempt.output_s = time.monotonic()
+        return attempt, body
+
+    def _told(self, reply: Reply, chunks: list[Parsed]) -> list[Parsed]:
+        """The chunks as the client is to have them."""
+        return [self._mended(reply, chunk) for chunk in chunks] if reply.has_bad_usage else chunks
+
+    def _mended(self, reply: Reply, parsed: Parsed) -> Parsed:
+        """With the gateway's own count in the place of usage that cannot be true."""
+        chunk, data = parsed
+        if chunk.usage is not BAD_USAGE:
+            return parsed
+        # Counting goes over the whole text, so a stream is counted only at its end.
+        is_end = reply.finish_reason or any(choice.message for choice in chunk.choices or ())
+        usage = usage_of(reply, self._builder.prompt.tokens, self._model.counter) if is_end else None
+        return parse_chunk(data := msgspec.json.encode({**decode_fields(data), "usage": usage})), data
 
     def _on_first_token(self, attempt: Attempt) -> Awaitable[None]:
         self._backend.on_first_token()
@@ -180,12 +205,6 @@ class Relay:
         if (tokens := self._builder.prompt.tokens) > context_tokens:
             explained.sizes = f"{tokens} tokens > {context_tokens} maximum. "
         return explained
-
-
-async def _read(attempt: Attempt, response: Response) -> tuple[Attempt, bytes]:
-    _, body = await read_whole(response, attempt.reply)
-    attempt.output_s = time.monotonic()
-    return attempt, body
 
 
 def _removed(prompt: Prompt) -> Removed | None:

@@ -1,19 +1,23 @@
 """A chunk of an engine's stream, or its whole reply. It is parsed once, and each API encodes from that."""
 
-from typing import Any
+from contextlib import suppress
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gateway.protocol.errors import EngineError, ReplicaFailed
-from gateway.protocol.jsontext import UNREADABLE
+from gateway.protocol.jsontext import UNREADABLE, decode_fields
+
+MAX_COUNT = 2**31
+_Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
 
 
 class _PromptDetails(Struct):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
     # vLLM's name for what it has newly cached, and OpenAI's.
-    created_cache_tokens: int | None = None
-    cache_write_tokens: int | None = None
+    created_cache_tokens: _Count | None = None
+    cache_write_tokens: _Count | None = None
 
     @property
     def written_tokens(self) -> int | None:
@@ -21,14 +25,18 @@ class _PromptDetails(Struct):
 
 
 class _CompletionDetails(Struct):
-    reasoning_tokens: int | None = None
+    reasoning_tokens: _Count | None = None
 
 
 class Usage(Struct):
-    prompt_tokens: int = 0
-    completion_tokens: int | None = None
+    prompt_tokens: _Count = 0
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _PromptDetails | None = None
     completion_tokens_details: _CompletionDetails | None = None
+
+
+# Stands in a chunk for figures that cannot be true.
+BAD_USAGE = Usage()
 
 
 class _FunctionDelta(Struct):
@@ -78,6 +86,11 @@ def parse_chunk(data: bytes) -> Chunk:
     try:
         return _decode(data)
     except UNREADABLE:
+        # An answer is worth having without its usage.
+        with suppress(*UNREADABLE):
+            chunk = _decode(msgspec.json.encode({**decode_fields(data), "usage": None}))
+            chunk.usage = BAD_USAGE
+            return chunk
         raise ReplicaFailed("sent a malformed reply") from None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from gateway.protocol.chunk import Choice, Chunk, Delta, parse_chunk
+from gateway.protocol.chunk import BAD_USAGE, MAX_COUNT, Choice, Chunk, Delta, Usage, parse_chunk
 from gateway.protocol.errors import EngineError, ReplicaFailed, from_engine
 
 
@@ -45,6 +45,8 @@ class Reply:
         self.cached_tokens: int | None = None
         self.output_tokens: int | None = None
         self.counts_reasoning: bool | None = None
+        # The most input or output that one choice can have. Usage that cannot be true is left out.
+        self.max_count, self.has_bad_usage = MAX_COUNT, False
 
     def add(self, data: bytes) -> Chunk:
         """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
@@ -55,14 +57,18 @@ class Reply:
             # Its text stays out of the log, since it may quote the prompt.
             raise ReplicaFailed("sent an error inside a 200") if isinstance(error, ReplicaFailed) else error
         self.id = self.id or chunk.id
-        if chunk.usage:
-            self.input_tokens, self.output_tokens = chunk.usage.prompt_tokens, chunk.usage.completion_tokens
-            self.counts_reasoning = chunk.usage.completion_tokens_details is not None
-            # Only some chunks carry the details.
-            if details := chunk.usage.prompt_tokens_details:
-                self.cached_tokens, self.cache_write_tokens = details.cached_tokens, details.written_tokens
         for choice in chunk.choices or ():
             self._add_choice(choice)
+        if chunk.usage and not self._add_usage(chunk.usage):
+            chunk.usage, self.has_bad_usage, self.output_tokens = BAD_USAGE, True, None
+        return chunk
+
+    def add_whole(self, data: bytes) -> Chunk:
+        chunk = self.add(data)
+        if not chunk.choices:
+            raise ReplicaFailed("sent a reply with no choices")
+        if not all(map(self._is_answer, chunk.choices)):
+            raise ReplicaFailed("sent a choice with no answer")
         return chunk
 
     @property
@@ -72,6 +78,34 @@ class Reply:
     def messages(self) -> list[bytes]:
         """Each choice, as a client would send it back."""
         return [msgspec.json.encode(said.message()) for _, said in sorted(self._choices.items())]
+
+    def _is_answer(self, choice: Choice) -> bool:
+        """An empty one will do, if the engine says that it ended so."""
+        if self.prompt_field == "prompt":
+            return choice.text is not None and bool(choice.text or choice.finish_reason)
+        if not (said := choice.message):
+            return False
+        calls = said.tool_calls or ()
+        has_text = said.content or said.refusal or said.reasoning or said.reasoning_content
+        is_named = all(call.function and call.function.name for call in calls)
+        return is_named and bool(choice.finish_reason or has_text or calls)
+
+    def _add_usage(self, usage: Usage) -> bool:
+        """False, with nothing taken, if it cannot be true."""
+        input_tokens, output_tokens = usage.prompt_tokens, usage.completion_tokens
+        cached, written = self.cached_tokens, self.cache_write_tokens
+        # Only some chunks carry the details.
+        if details := usage.prompt_tokens_details:
+            cached, written = details.cached_tokens, details.written_tokens
+        most = self.max_count * (len(self._choices) or 1)
+        if not 0 < input_tokens <= most or (output_tokens or 0) > most:
+            return False
+        if (cached or 0) > input_tokens or (written or 0) > input_tokens:
+            return False
+        self.input_tokens, self.output_tokens = input_tokens, output_tokens
+        self.cached_tokens, self.cache_write_tokens = cached, written
+        self.counts_reasoning = usage.completion_tokens_details is not None
+        return True
 
     def _add_choice(self, choice: Choice) -> None:
         if choice.finish_reason in ("abort", "error"):

@@ -44,9 +44,7 @@ async def read_whole(response: Response, reply: Reply) -> Parsed:
     body = await response.read()
     if response.status != 200:
         raise from_engine(response.status, error_in(body), reply.prompt_field)
-    if not (chunk := reply.add(body)).choices:
-        raise ReplicaFailed("sent a reply with no choices")
-    return chunk, body
+    return reply.add_whole(body), body
 
 
 class _ReplicaResponse:

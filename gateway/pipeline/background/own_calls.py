@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from gateway.misses.counts import Counts, counts_of
+from gateway.misses.counts import Counts, counts_of, max_count
 from gateway.pipeline.meter import Meter
 from gateway.prompt.tokens import TokenCounter
 from gateway.protocol.errors import ApiError, ReplicaFailed
@@ -39,6 +39,7 @@ class OwnCalls:
 
     async def send(self, entry: Entry, attempt: Attempt, body: bytes, counter: TokenCounter) -> bool:
         """Whether the attempt's reply is whole."""
+        attempt.reply.max_count = max_count(attempt.prompt.tokens, counter)
         try:
             async with self.upstream.post(attempt, PATHS["chat"], body) as response:
                 await read_whole(response, attempt.reply)

@@ -64,7 +64,7 @@ def _check(response: httpx.Response) -> None:
     try:
         if response.status_code != 200:
             raise from_engine(response.status_code, error_in(response.content), "prompt")
-        if not Reply("prompt").add(response.content).choices:
-            raise ReplicaFailed("sent a reply with no choices")
+        is_chat = response.url.path.endswith(PATHS["chat"])
+        Reply("messages" if is_chat else "prompt").add_whole(response.content)
     except ApiError:
         pass  # It dislikes the call, which shows that it reads calls.
