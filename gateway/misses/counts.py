@@ -37,7 +37,7 @@ def counts_of(reply: Reply, input_tokens: int, expected_cached_tokens: int, coun
     """`input_tokens` is the engine's count, or failing that the gateway's."""
     cached_tokens, output_tokens = reply.cached_tokens, reply.output_tokens
     # An engine that finishes a call without naming cached tokens does not report them, or had none.
-    if cached_tokens is None and output_tokens is not None and reply.finish_reason:
+    if cached_tokens is None and output_tokens is not None and reply.finish_reason and not reply.has_broken:
         cached_tokens = 0
     estimated = None in (reply.input_tokens, cached_tokens, output_tokens)
     if output_tokens is None:

@@ -51,7 +51,7 @@ class Recorder:
     rechecks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
     def record(self, entry: Entry, record: "CallRecord | None", has_streamed: bool) -> list[Entry]:
-        """Gives the rows, and never raises. `record` is None for a call that was never identified."""
+        """Gives the rows to charge, and never raises. `record` is None for a call never identified."""
         rows = None
         try:
             if record:
@@ -130,7 +130,7 @@ class CallRecord:
         return prompt_cache_diagnostics(miss, before.left_tokens)
 
     def close(self, has_streamed: bool) -> list[Entry]:
-        """Write a row for each attempt, and give them. The call's own entry is the last."""
+        """Write a row for each attempt, the call's own entry last. Gives those that the tenant pays for."""
         recorder, entry, attempts = self._recorder, self._entry, self._attempts
         # A call that failed has no reply for a later one to continue.
         self._identity.call_node.open &= entry.outcome == "ok" or has_streamed
@@ -159,7 +159,9 @@ class CallRecord:
                 recorder.tasks.start(self._write_after_recheck(row, attempt))
             else:
                 recorder.write(row)
-        return rows
+        # A broken attempt's work was done again by the next, whose prompt holds what the client had of it.
+        last = max((n for n, attempt in enumerate(attempts) if attempt.accepted), default=0)
+        return [row for n, row in enumerate(rows) if n >= last or not attempts[n].reply.has_broken]
 
     def follow_up(self) -> None:
         recorder, call, entry, builder = self._recorder, self._call, self._entry, self._builder
@@ -203,15 +205,17 @@ class CallRecord:
 
     def _fill(self, entry: Entry, attempt: Attempt, diagnosis: Diagnosis) -> None:
         prompt, (counts, comparison, miss) = attempt.prompt, diagnosis
+        begun_tokens = attempt.reply.begun_tokens
         entry.edits, entry.guard = str(prompt.edits), str(prompt.trip) if prompt.trip else None
         entry.capped_tokens = prompt.capped_tokens
         entry.cut_tokens = max(0, prompt.edits.tokens_removed - prompt.capped_tokens)
-        if attempt.streamed and attempt.output_s is not None:
+        if attempt.streamed and attempt.output_s is not None and not begun_tokens:
             entry.first_token_ms = _ms(attempt.output_s - self._call.started_s)
         if attempt.accepted:
             entry.head_tokens = min(prompt.head_tokens, counts.input_tokens)
         if attempt.accepted and entry is self._entry:
-            entry.distinct_tokens = comparison.distinct_tokens if comparison else counts.input_tokens
+            distinct_tokens = comparison.distinct_tokens if comparison else counts.input_tokens
+            entry.distinct_tokens = max(0, distinct_tokens - begun_tokens)
             self._observe(attempt, diagnosis)
         if miss:
             entry.cause, entry.lost_tokens = miss.change.cause, miss.lost_tokens
@@ -245,7 +249,7 @@ class CallRecord:
         self._trace = trace = Trace(
             fingerprint=attempt.prompt.fingerprint,
             cache=cache_id(self._recorder.fleet.server(attempt.replica), attempt.prompt, attempt.started_s),
-            input_tokens=input_tokens,
+            input_tokens=max(0, input_tokens - attempt.reply.begun_tokens),
             held_tokens=attempt.held_tokens,
             turn=self._turn(),
             homes={

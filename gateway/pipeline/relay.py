@@ -3,15 +3,18 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from math import inf
 from typing import TypeVar
 
 import msgspec
+from msgspec import structs
 
 from gateway.misses.counts import max_count, usage_of
 from gateway.pipeline.backends.backend import Backend, Wanted
 from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
 from gateway.pipeline.record import CallRecord
+from gateway.pipeline.resume import plan_rests
 from gateway.pipeline.shape import PromptBuilder
 from gateway.prompt.composer import Prompt
 from gateway.protocol.chunk import BAD_USAGE, Parsed, parse_chunk
@@ -20,10 +23,13 @@ from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed
 from gateway.protocol.jsontext import decode_fields
 from gateway.protocol.removal import Removed, overflow_advice
 from gateway.protocol.reply import Reply
+from gateway.protocol.sampling import choice_count, output_limit
+from gateway.protocol.splice import Diverged, Rest, Splice, not_resumed
 from gateway.protocol.sse import DONE
 from gateway.protocol.text_only import TextAnswer
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.client import Response, read_whole
+from gateway.upstream.fleet import Fleet
 
 T = TypeVar("T")
 
@@ -31,45 +37,59 @@ T = TypeVar("T")
 class Relay:
     """For one call."""
 
+    # The latest attempt that gave output, and the chunk that it did so with.
+    _heard: tuple[Attempt, bytes]
+
     def __init__(
-        self, call: Call, builder: PromptBuilder, backend: Backend, client: Client, record: CallRecord
+        self,
+        call: Call,
+        builder: PromptBuilder,
+        backend: Backend,
+        client: Client,
+        record: CallRecord,
+        fleet: Fleet,
     ) -> None:
+        self._call, self._fleet = call, fleet
         self._request, self._model, self._builder = call.request, call.model, builder
         self._backend, self._client, self._record = backend, client, record
         self._encoder: Encoder = client.translator or ChatEncoder(call.request)
         self._fits_output = self._is_accepted = False
+        # Once a stream has broken off.
+        self._splice: Splice | None = None
 
     async def deliver(self) -> None:
         trip = self._builder.prompt.trip
         if self._request.stream:
             self._client.keep_alive(self._may_open)
         try:
-            if trip and trip.enforced:
-                attempt = await self._deliver_text()
-            else:
-                attempt = await self._with_retries("as_asked", self._relay)
+            reply = await (self._deliver_text() if trip and trip.enforced else self._deliver_answer())
         except ContextOverflow as overflow:
             if self._request.dialect != "chat":
                 raise
             raise await self._explained(overflow) from None
         finally:
             self._record.on_waited(self._backend.waited_s)
-        await self._builder.served(attempt.reply.input_tokens or 0)
+        await self._builder.served(reply.input_tokens or 0)
 
-    async def _with_retries(self, wanted: Wanted, take: Callable[[Attempt, Response], Awaitable[T]]) -> T:
+    async def _with_retries(
+        self, wanted: Wanted, take: Callable[[Attempt, Response], Awaitable[T]], rest: Rest | None = None
+    ) -> T:
+        """Raises `ReplicaFailed` if a replica breaks off a stream that the client has seen."""
         backend, client = self._backend, self._client
         while True:
+            is_seen = False
             try:
-                attempt = await backend.begin(self._builder.prompt, wanted, self._fits_output)
+                attempt = await self._begin(wanted, rest)
                 try:
-                    attempt.reply.max_count = max_count(attempt.prompt.tokens, self._model.counter)
                     self._record.on_attempt(attempt)
-                    posting = backend.post(attempt, {})
+                    posting = backend.post(attempt, rest.changes if rest else {})
                     self._describe(attempt)
                     async with posting as response:
                         self._is_accepted = response.status == 200
                         taken = await take(attempt, response)
                 except BaseException as failure:
+                    is_seen = client.streaming and attempt.reply.has_output
+                    attempt.reply.has_broken = isinstance(failure, Exception)
                     attempt.end(isinstance(failure, ApiError | ReplicaFailed))
                     backend.end(attempt, failure)
                     raise
@@ -80,13 +100,67 @@ class Relay:
                 # One call's limit for a long answer must not cut the history of every later call.
                 is_chat = self._request.dialect == "chat"
                 self._fits_output = overflow.counts_output and is_chat and not self._fits_output
-                if client.streaming or not (self._fits_output or await self._builder.cut_deeper()):
+                if is_seen or not (self._fits_output or (not rest and await self._builder.cut_deeper())):
                     raise
             except (ApiError, ReplicaFailed) as failure:
-                if not await backend.recovers(failure, client.streaming):
+                if (is_seen and isinstance(failure, ReplicaFailed)) or not await backend.recovers(
+                    failure, is_seen
+                ):
                     raise
                 # Another replica may have room for the answer.
                 self._fits_output &= isinstance(failure, ApiError)
+
+    async def _begin(self, wanted: Wanted, rest: Rest | None) -> Attempt:
+        prompt = self._builder.prompt
+        if rest:
+            prompt = structs.replace(prompt, tokens=prompt.tokens + rest.begun_tokens)
+        attempt = await self._backend.begin(prompt, wanted, self._fits_output)
+        attempt.reply.max_count = max_count(prompt.tokens, self._model.counter)
+        if rest and self._splice:
+            self._splice.begin(rest, attempt.reply)
+        return attempt
+
+    async def _deliver_answer(self) -> Reply:
+        try:
+            return await self._with_retries("as_asked", self._relay)
+        except ReplicaFailed as failure:
+            attempt, chunk = self._heard
+            self._splice = splice = Splice(attempt.reply, chunk)
+            try:
+                await self._resume(splice, failure)
+            finally:
+                self._record.on_answer(splice.told.messages())
+            return splice.told
+
+    async def _resume(self, splice: Splice, failure: ReplicaFailed) -> None:
+        prompt, told, limit = self._builder.prompt, splice.told, output_limit(self._request) or inf
+        # Running usage counts one choice alone.
+        has_one_choice = choice_count(self._request) == 1
+        while not (has_one_choice and (told.finish_reason or (told.output_tokens or 0) >= limit)):
+            rests = await plan_rests(self._fleet, self._call, prompt, told, self._heard[0].replica)
+            if not await self._backend.recovers(failure, is_streaming=not rests):
+                raise not_resumed()
+            try:
+                return await self._relay_rest(rests)
+            except ReplicaFailed as again:
+                failure = again
+        # Only the stream's end is missing, and no replica is needed for that.
+        chunks = [] if told.finish_reason else [splice.finish("length")]
+        if not told.has_totals:
+            chunks.append(splice.totals(usage_of(told, prompt.tokens, self._model.counter)))
+        return await self._send_last(chunks)
+
+    async def _relay_rest(self, rests: Sequence[Rest]) -> None:
+        for rest in rests:
+            try:
+                await self._with_retries("rest", self._relay, rest)
+                return
+            except Diverged:
+                continue
+            except ApiError as error:
+                # The client did not write this request, so it has nothing to fix.
+                raise not_resumed() if error.status == 400 else error from None
+        raise not_resumed()
 
     def _may_open(self) -> bool:
         """Clients compact at an overflow that comes as a status, and not at one inside a stream."""
@@ -102,14 +176,14 @@ class Relay:
         self._client.ignored |= self._backend.ignored
         self._encoder.removed = _removed(prompt)
 
-    async def _relay(self, attempt: Attempt, response: Response) -> Attempt:
+    async def _relay(self, attempt: Attempt, response: Response) -> Reply:
         """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
         reply, client, encode = attempt.reply, self._client, self._encoder.events
         if not self._request.stream or response.status != 200:
             whole = await read_whole(response, reply)
             await self._on_first_token(attempt)
             await self._send_whole(self._mended(reply, whole))
-            return attempt
+            return reply
         unsent: list[Parsed] = []
         while events := await response.events():
             try:
@@ -118,6 +192,7 @@ class Relay:
                         break
                     unsent.append((reply.add(data), data))
                     if attempt.output_s is None and reply.has_output:
+                        self._heard = attempt, data
                         await self._on_first_token(attempt)
             except (ApiError, ReplicaFailed):
                 # What came before the failure is the client's, if it has seen the start.
@@ -129,13 +204,13 @@ class Relay:
                     raise ReplicaFailed("ended a stream that had no answer")
                 await response.finish()
                 await self._send_last(self._told(reply, unsent))
-                return attempt
+                return reply
             if reply.has_output:
                 await client.send_events(encode(self._told(reply, unsent), False))
                 unsent.clear()
         raise ReplicaFailed("closed a stream before its end")
 
-    async def _deliver_text(self) -> Attempt:
+    async def _deliver_text(self) -> Reply:
         """The answer is read whole, because what has been streamed cannot be taken back."""
         attempt, body = await self._with_retries("whole", self._read)
         answer = TextAnswer(body, self._request.tool_names)
@@ -150,7 +225,7 @@ class Relay:
             await self._send_last([(parse_chunk(data), data) for data in answer.chunks()])
         else:
             await self._send_whole((parse_chunk(body := answer.whole()), body))
-        return attempt
+        return attempt.reply
 
     async def _read(self, attempt: Attempt, response: Response) -> tuple[Attempt, bytes]:
         _, body = self._mended(attempt.reply, await read_whole(response, attempt.reply))
@@ -159,6 +234,8 @@ class Relay:
 
     def _told(self, reply: Reply, chunks: list[Parsed]) -> list[Parsed]:
         """The chunks as the client is to have them."""
+        if splice := self._splice:
+            reply, chunks = splice.told, splice.joined(chunks)
         return [self._mended(reply, chunk) for chunk in chunks] if reply.has_bad_usage else chunks
 
     def _mended(self, reply: Reply, parsed: Parsed) -> Parsed:

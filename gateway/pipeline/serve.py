@@ -78,7 +78,7 @@ class Pipeline:
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
                 await self.quotas.reserve(slot, max(0, new_tokens))
                 backend = self._backend(call, identity, history.prefix_keys.seed)
-                await Relay(call, builder, backend, client, record).deliver()
+                await Relay(call, builder, backend, client, record, self.fleet).deliver()
             entry.outcome = "ok"
         except ClientLeft:
             pass

@@ -47,6 +47,10 @@ class Reply:
         self.counts_reasoning: bool | None = None
         # The most input or output that one choice can have. Usage that cannot be true is left out.
         self.max_count, self.has_bad_usage = MAX_COUNT, False
+        # Whether a stream's closing usage has come, and whether the reply ended in a failure.
+        self.has_totals = self.has_broken = False
+        # Of the input, the start of this same answer, which another engine wrote.
+        self.begun_tokens = 0
 
     def add(self, data: bytes) -> Chunk:
         """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
@@ -59,8 +63,10 @@ class Reply:
         self.id = self.id or chunk.id
         for choice in chunk.choices or ():
             self._add_choice(choice)
-        if chunk.usage and not self._add_usage(chunk.usage):
-            chunk.usage, self.has_bad_usage, self.output_tokens = BAD_USAGE, True, None
+        if chunk.usage:
+            self.has_totals = not chunk.choices
+            if not self._add_usage(chunk.usage):
+                chunk.usage, self.has_bad_usage, self.output_tokens = BAD_USAGE, True, None
         return chunk
 
     def add_whole(self, data: bytes) -> Chunk:

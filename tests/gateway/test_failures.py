@@ -97,11 +97,15 @@ def test_a_failure_that_the_client_has_not_seen_is_retried_elsewhere(start, stre
         ),
     ],
 )
-def test_a_failure_after_output_ends_the_stream_with_an_error(start, sdk, seen, ending):
+def test_a_failure_after_output_that_cannot_be_resumed_ends_the_stream_with_an_error(
+    start, sdk, seen, ending
+):
     gateway, failing, other = start(replicas=2)
     was_seen = threading.Event()
     failing.script.append(streams(ROLE, seen, then=ending, after=was_seen))
-    stream = sdk(gateway).chat.completions.create(model=MODEL, messages=[user("hi")], stream=True)
+    # Plain text would be resumed, but not with a seed.
+    fields = {"seed": 1} if seen == saying(content="Half") else {}
+    stream = sdk(gateway).chat.completions.create(model=MODEL, messages=[user("hi")], stream=True, **fields)
     # The engine is still waiting, so these were not held back until its end.
     assert [next(stream).to_dict() for _ in range(2)] == [ROLE, seen]
     was_seen.set()

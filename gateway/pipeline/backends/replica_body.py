@@ -11,7 +11,7 @@ from gateway.protocol.message import role_of
 from gateway.protocol.request import Request
 from gateway.upstream.replicas.health import Replica
 
-_CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
+CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def ending_fields(
@@ -22,14 +22,14 @@ def ending_fields(
     if opening:
         begun = [*messages, {"role": "assistant", "content": opening}]
         if capabilities.continues:
-            return {"messages": begun, **_CONTINUED}, []
-        return {"messages": [*begun, CONTINUE], **dict.fromkeys(_CONTINUED)}, []
+            return {"messages": begun, **CONTINUED}, []
+        return {"messages": [*begun, CONTINUE], **dict.fromkeys(CONTINUED)}, []
     if not (request.translated and messages and role_of(messages[-1]) == "assistant"):
         return {}, []
     is_begun = request.fields.get("continue_final_message") == Raw(b"true")
     if capabilities.continues if is_begun else "answer_last" not in capabilities.refused:
         return {}, []
-    return {"messages": [*messages, CONTINUE], **dict.fromkeys(_CONTINUED)}, ["prefill"] if is_begun else []
+    return {"messages": [*messages, CONTINUE], **dict.fromkeys(CONTINUED)}, ["prefill"] if is_begun else []
 
 
 def usage_options(request: Request, capabilities: Capabilities, replica: Replica) -> tuple[str, ...]:

@@ -68,7 +68,11 @@ class Renderer:
     timeout_s: float | None = None
 
     async def ids(self, messages: Messages, **fields: Any) -> list[int]:
-        return (await self._ask("/tokenize", {"messages": messages, **fields}, _Tokenized)).tokens
+        return await self.tokenize(messages=messages, **fields)
+
+    async def tokenize(self, **fields: Any) -> list[int]:
+        """For `messages`, or a raw `prompt`."""
+        return (await self._ask("/tokenize", fields, _Tokenized)).tokens
 
     async def text(self, ids: list[int]) -> str:
         return (await self._ask("/detokenize", {"tokens": ids}, _Detokenized)).prompt
