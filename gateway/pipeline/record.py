@@ -23,6 +23,7 @@ from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_mi
 from gateway.pipeline.meter import Meter
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
 from gateway.protocol.message import parse_message
+from gateway.protocol.sampling import choice_count, output_limit
 from gateway.state.conversations import ConversationIndex, Identity
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -225,6 +226,15 @@ class CallRecord:
         elif attempt.accepted and comparison is None:
             entry.cause = "cold"
         self._recorder.meter.charge(entry, attempt, counts)
+        if not (attempt.streamed or attempt.reply.has_output or attempt.reply.has_broken):
+            entry.output_tokens = self._abandoned_tokens(attempt, entry.prefill_s)
+
+    def _abandoned_tokens(self, attempt: Attempt, prefill_s: float) -> int:
+        """An estimate, since an engine tells nothing of a whole answer that is stopped."""
+        request, rate = self._call.request, self._recorder.fleet.server(attempt.replica).decode_rate
+        tokens = round(rate.tokens_per_s * (attempt.ended_s - attempt.started_s - prefill_s))
+        room_tokens = self._call.model.offered_tokens - attempt.prompt.tokens
+        return max(0, min(tokens, room_tokens, output_limit(request) or tokens)) * choice_count(request)
 
     def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:
         if (shadow := self._builder.shadow) is None:

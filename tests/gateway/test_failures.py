@@ -204,4 +204,5 @@ def test_a_client_that_leaves_aborts_the_call_and_frees_its_load(start, caplog, 
     wait_until(lambda: engine.received[0].aborted and gateway.is_idle())
     [call] = logged_calls(caplog)
     assert call["outcome"] == "stopped"
-    assert (call["output_tokens"] > 0) == (when == "streaming")
+    # The output of a whole answer is estimated from its time.
+    assert when == "not streaming" or (call["output_tokens"] > 0) == (when == "streaming")

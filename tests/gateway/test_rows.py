@@ -3,12 +3,13 @@
 import asyncio
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
 
 from gateway.store.ledger_tables import calls
+from gateway.upstream.replicas.decode_rate import DecodeRate
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
@@ -35,16 +36,52 @@ def test_a_stream_stopped_mid_answer_is_counted_from_the_engines_running_usage(s
     assert row.output_tokens >= 9 and row.cached_tokens > 0
 
 
-def test_a_call_stopped_before_any_usage_is_estimated(start):
-    gateway, engine = start()
-    talk = Talk(gateway).after(2)
-    engine.script.append(lambda _: asyncio.sleep(60))
-    body = {"model": MODEL, "messages": [*talk.messages, user(prose(900))]}
+@contextmanager
+def leaving(gateway, body):
+    """Send a call, and hang up at the block's end."""
     request = gateway.http.build_request("POST", "/v1/chat/completions", json=body)
     head = f"POST {request.url.path} HTTP/1.1\r\nhost: 127.0.0.1\r\n"
     head += f"content-length: {len(request.content)}\r\n\r\n"
     with socket.create_connection((request.url.host, request.url.port)) as client:
         client.sendall(head.encode() + request.content)
+        yield
+
+
+def test_a_whole_answer_that_is_abandoned_is_charged_at_the_replicas_rate_up_to_its_limit(start):
+    gateway, engine = start()
+    rate = gateway.app._fleet.replicas[engine.url].decode_rate
+    engine.script.append(lambda _: asyncio.sleep(60))
+    with leaving(gateway, {"model": MODEL, "messages": [user("Go on.")], "max_tokens": 4800, "n": 2}):
+        wait_until(lambda: engine.received)
+        engine.metrics.generated.inc(10**12)
+        wait_until(lambda: rate.tokens_per_s > 10**9)
+    [row] = gateway.rows(1, outcome="stopped")
+    assert (row.output_tokens, row.estimated) == (9600, True)
+
+
+@pytest.mark.parametrize(
+    ("readings", "tokens_per_s"),
+    [
+        pytest.param([(500, 0), (500, 0)], 20, id="unknown"),
+        pytest.param([(0, 4), (400, 4), (800, 4)], 50, id="shared by its calls"),
+        pytest.param([(0, 4), (400, 4), (0, 0), (0, 0)], 50, id="restarted, then idle"),
+        pytest.param([(0, 0), (60, 0)], 30, id="short calls between readings"),
+        pytest.param([(500, 1), (500, 1)], 0, id="still prefilling"),
+    ],
+)
+def test_a_replicas_rate_is_for_each_call(readings, tokens_per_s):
+    rate = DecodeRate()
+    for number, (generated_tokens, busy_calls) in enumerate(readings):
+        rate.counted(generated_tokens, busy_calls, 2.0 * number)
+    assert rate.tokens_per_s == pytest.approx(tokens_per_s)
+
+
+def test_a_call_stopped_before_any_usage_is_estimated(start):
+    gateway, engine = start()
+    talk = Talk(gateway).after(2)
+    engine.script.append(lambda _: asyncio.sleep(60))
+    body = {"model": MODEL, "messages": [*talk.messages, user(prose(900))], "stream": True}
+    with leaving(gateway, body):
         wait_until(lambda: len(engine.received) == 3)
     [row] = gateway.rows(1, outcome="stopped")
     assert (row.estimated, row.output_tokens, row.cause) == (True, 0, None)

@@ -15,6 +15,7 @@ from xxhash import xxh32_intdigest
 from gateway.protocol.request import PATHS
 from gateway.schedule.tiers import Tiers
 from gateway.upstream.replicas.dates import Dates, Shape
+from gateway.upstream.replicas.decode_rate import DecodeRate
 from gateway.upstream.replicas.hang_detector import HangDetector
 from gateway.upstream.replicas.metrics import Figures, read_figures
 from gateway.upstream.replicas.outlier_detector import OutlierDetector
@@ -80,6 +81,7 @@ class Replica:
     dates: Dates = field(default_factory=Dates)
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
+    decode_rate: DecodeRate = field(default_factory=DecodeRate)
     # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
     is_vllm: bool = False
     # Whether it has a reasoning parser, as the usage of its latest chat answer showed. None before the first.
@@ -236,6 +238,8 @@ class Replica:
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
             self.kv_tokens, self.tiers, self.ranks = figures.kv_tokens, figures.tiers, figures.ranks
+            if figures.generated_tokens is not None:
+                self.decode_rate.counted(figures.generated_tokens, figures.busy_calls, time.monotonic())
             if figures.prompt_tokens:
                 self.had_disk = bool(figures.tiers and figures.tiers.has_disk)
         if figures and figures.started_ms:

@@ -18,7 +18,8 @@ _SAMPLE = re.compile(
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
 
 _NUMBER = re.compile(r"[0-9]{1,20}(\.[0-9]+)?")
-_WORK = ("prompt_tokens_total", "generation_tokens_total", "kv_cache_usage_perc")
+_GENERATED = "generation_tokens_total"
+_WORK = ("prompt_tokens_total", _GENERATED, "kv_cache_usage_perc")
 # A file system, or an object store.
 _DISK_TIER = re.compile(r"\d+:(fs|obj)")
 _MOST_RANKS = 1024
@@ -39,6 +40,7 @@ class Figures(NamedTuple):
     work: tuple[float, ...] = ()
     gpu_tokens: int | None = None
     tiers: Tiers | None = None
+    generated_tokens: int | None = None
 
     @property
     def block_tokens(self) -> int | None:
@@ -78,6 +80,7 @@ def read_figures(page: str, rank: int = 0) -> Figures:
         cache_config=config,
         ranks=len(engines),
         work=work,
+        generated_tokens=round(sums[_GENERATED]) if _GENERATED in sums else None,
         gpu_tokens=gpu_tokens or None,
         tiers=Tiers(
             gpu_tokens or None,
