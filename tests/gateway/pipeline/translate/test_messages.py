@@ -267,8 +267,12 @@ def test_a_hosted_models_signature_goes_out_and_comes_back(api, client, engine):
     [
         ({"stop_reason": "END"}, "stop_sequence", "END"),
         ({"stop_reason": 2}, "end_turn", None),
-        ({"finish": "length", "usage": {"completion_tokens": 100}}, "max_tokens", None),
-        ({"finish": "length", "usage": {"completion_tokens": 7}}, "model_context_window_exceeded", None),
+        ({"finish": "length", "usage": {"prompt_tokens": 9, "completion_tokens": 100}}, "max_tokens", None),
+        (
+            {"finish": "length", "usage": {"prompt_tokens": 9, "completion_tokens": 7}},
+            "model_context_window_exceeded",
+            None,
+        ),
         ({"finish": "content_filter"}, "refusal", None),
     ],
 )

@@ -17,6 +17,7 @@ from tests.support.messages import user
 from tests.support.talk import Talk
 
 HI = [user("hi")]
+WHOLE = {"choices": [{"message": {"content": "Done."}, "finish_reason": "stop"}]}
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_a_replica_that_hangs_while_healthy_loses_its_conversation_once(start, i
 def test_a_stream_that_stalls_alone_ends_with_an_error_and_ejects_nothing(start, impatient):
     gateway, engine, other = start(replicas=2)
     engine.script.append(stalls(saying(content="Half")))
-    text = gateway.chat(HI, stream=True).text
+    text = gateway.chat(HI, stream=True, seed=1).text
     assert "Half" in text and last_error(text) == "replica_failed"
     assert all(gateway.replicas_up()) and not other.received
 
@@ -80,7 +81,8 @@ def test_a_frozen_process_ends_its_stream_and_gives_up_the_call_that_showed_noth
     gateway, frozen, other = start(replicas=2, token_s=0.01)
     talk = Talk(gateway).after(1)
     body = {"model": MODEL, "messages": [*talk.messages, user("go")], "stream": True, "ignore_eos": True}
-    with gateway.http.stream("POST", "/v1/chat/completions", json=body | {"max_tokens": 9999}) as stream:
+    body |= {"max_tokens": 9999, "seed": 1}
+    with gateway.http.stream("POST", "/v1/chat/completions", json=body) as stream:
         assert stream.headers["x-warmline-replica"] == frozen.url
         with frozen.frozen():
             assert served_by(gateway.chat([*talk.messages, user("or this")])) == other.url
@@ -97,7 +99,7 @@ def test_slow_work_that_shows_in_the_counters_is_no_hang(start, impatient, sign)
         for _ in range(40):
             getattr(engine.metrics, sign).inc()
             await asyncio.sleep(0.05)
-        return web.json_response(saying(content="done"))
+        return web.json_response(WHOLE)
 
     engine.fault = slow
     assert served_by(gateway.chat(HI))
@@ -158,12 +160,12 @@ def test_the_last_replica_is_still_tried(start):
     engine.fault = answers(500, ERROR)
     wait_until(lambda: gateway.chat(HI).status_code == 502 and states(gateway)[0][0] == "down")
     assert gateway.chat(HI).status_code == 502
-    engine.script.append(answers(200, saying(content="fine")))
+    engine.script.append(answers(200, WHOLE))
     engine.fault, engine.reply = None, lambda _: 1 / 0
     assert served_by(gateway.chat(HI))
 
 
-def test_killing_the_busiest_of_four_fails_no_call_that_had_shown_nothing(start):
+def test_killing_the_busiest_of_four_fails_no_call(start):
     gateway, *engines = start(replicas=4)
     talks = [Talk(gateway, name=f"t{n}").after(1) for n in range(9)]
     homes = [served_by(talk.responses[0]) for talk in talks]
@@ -190,7 +192,7 @@ def test_killing_the_busiest_of_four_fails_no_call_that_had_shown_nothing(start)
         wait_until(lambda: len(busiest.received) == calls_before + 1 + len(waiting))
         busiest.stop()
         assert busiest.url not in {served_by(call.result()) for call in (unseen, *whole)}
-        assert "Half" in opened.result().text and last_error(opened.result().text) == "replica_failed"
+        assert "Half" in opened.result().text and opened.result().text.endswith("data: [DONE]\n\n")
 
     busiest.script.clear()
     busiest.restart()
@@ -198,4 +200,4 @@ def test_killing_the_busiest_of_four_fails_no_call_that_had_shown_nothing(start)
     for talk in others:
         assert served_by(talk.ask()) == served_by(talk.responses[1])
     assert wait_until(gateway.is_idle)
-    assert len(gateway.rows(1, outcome="replica_failed")) == 1
+    assert not gateway.rows(outcome="replica_failed")
