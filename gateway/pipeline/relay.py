@@ -103,9 +103,8 @@ class Relay:
                 if is_seen or not (self._fits_output or (not rest and await self._builder.cut_deeper())):
                     raise
             except (ApiError, ReplicaFailed) as failure:
-                if (is_seen and isinstance(failure, ReplicaFailed)) or not await backend.recovers(
-                    failure, is_seen
-                ):
+                has_broken_off = is_seen and isinstance(failure, ReplicaFailed)
+                if has_broken_off or not await backend.recovers(failure, is_seen):
                     raise
                 # Another replica may have room for the answer.
                 self._fits_output &= isinstance(failure, ApiError)
