@@ -169,6 +169,12 @@ class Learned(Message, tag="learned"):
     value: bytes | None
 
 
+class Quarantined(Message, tag="quarantined"):
+    """The key of a request that is refused. All are sent it, so that the next leader refuses it too."""
+
+    key: bytes
+
+
 class Forced(Message, tag="forced"):
     """A cut on its way to the store. All are sent it."""
 

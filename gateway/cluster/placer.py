@@ -71,6 +71,10 @@ class Placer:
                 ended_s = min(time.monotonic(), trace.ended_s + clock_gap_s)
                 self.scheduler.restore(request, replica.url, sequel, ended_s)
 
+    def prefilled(self, placement: Placement) -> None:
+        if lease := placement.ticket.lease:
+            lease.prefilled()
+
     def end(self, placement: Placement, outcome: Outcome) -> None:
         if lease := placement.ticket.lease:
             lease.release(time.monotonic(), outcome)

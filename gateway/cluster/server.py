@@ -114,8 +114,8 @@ class ClusterServer:
             case m.Place():
                 tell = partial(self._tell_placement, session, number, message.request)
                 session.placements[number] = self.placer.place(message, tell)
-            case m.Prefilled() if placement and placement.ticket.lease:
-                placement.ticket.lease.prefilled()
+            case m.Prefilled() if placement:
+                self.placer.prefilled(placement)
             case m.End():
                 self._end(session, number, message)
             case m.Identify():
@@ -150,7 +150,7 @@ class ClusterServer:
                 return m.Permission(is_first)
             case m.MayWarm():
                 return self._may_warm(session, message)
-            case m.Learned() | m.Forced():
+            case m.Learned() | m.Forced() | m.Quarantined():
                 # The sender too: if two gateways learn at once, all must end with the same value.
                 for each in self.sessions:
                     each.send(0, message)

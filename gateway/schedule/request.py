@@ -2,8 +2,21 @@
 
 from collections.abc import Collection, Hashable
 from enum import Enum
+from typing import Literal
 
 from msgspec import Struct
+
+# How an answer comes. The rest is that of a stream which broke off.
+Form = Literal["whole", "stream", "rest"]
+
+
+class Copy(Struct, frozen=True, array_like=True):
+    """One sending of a request. All have the same key, whatever their API, and streamed or not."""
+
+    key: bytes
+    form: Form
+    # For how long the quarantine has held it back.
+    held_s: float = 0.0
 
 
 class SchedulingRequest(Struct, frozen=True):
@@ -22,6 +35,7 @@ class SchedulingRequest(Struct, frozen=True):
     head_tokens: int = 0
     # Its id in the conversation tree. Empty for a call of the gateway's own.
     call: str = ""
+    copy: Copy | None = None
 
 
 class Sequel(Enum):
@@ -43,3 +57,7 @@ class Outcome(Struct, frozen=True):
     output_tokens: int | None = None
     # Whether a round is only inferred, as no tool was called. The last call of a loop then looks the same.
     guessed: bool = False
+    # Whether the replica crashed under it.
+    has_crashed: bool = False
+    # The time that a token took to decode, where the call shows it.
+    token_s: float | None = None
