@@ -1,6 +1,7 @@
 """Put the request path together, and take it apart so that nothing is lost."""
 
 import socket
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 
@@ -8,7 +9,8 @@ from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.election import Election
-from gateway.cluster.messages import Forced, Learned
+from gateway.cluster.guarded_placer import GuardedPlacer
+from gateway.cluster.messages import Forced, Learned, Quarantined
 from gateway.cluster.placer import Placer
 from gateway.cluster.quotas import Quotas
 from gateway.cluster.server import ClusterServer
@@ -24,6 +26,7 @@ from gateway.pipeline.meter import Meter
 from gateway.pipeline.record import Recorder
 from gateway.pipeline.serve import Pipeline
 from gateway.pipeline.shape import PromptBuilders
+from gateway.schedule.quarantine import Quarantine
 from gateway.schedule.scheduler import Scheduler
 from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
@@ -67,9 +70,10 @@ async def running_pipeline(
         return await facts.is_full(tenant, settings.tenant(tenant).quota_bytes)
 
     def new_placer() -> Placer:
-        return Placer(fleet, Scheduler(settings.max_wait_s, costs=admission.costs))
+        scheduler = Scheduler(settings.max_wait_s, costs=admission.costs)
+        return GuardedPlacer(fleet, scheduler, quarantine, lambda key: cluster.tell(0, Quarantined(key)))
 
-    upstream = Upstream(settings.replica_headers, fleet.replicas)
+    upstream, quarantine = Upstream(settings.replica_headers, fleet), Quarantine()
     executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
@@ -83,6 +87,7 @@ async def running_pipeline(
         store.database, executor, duties, lambda key, depth: cluster.tell(0, Forced(key, depth))
     )
     cluster.on(Learned, lambda _, told: repairs.hear(told.key, told.value))
+    cluster.on(Quarantined, lambda _, told: quarantine.refuse(told.key, time.monotonic()))
     cluster.on(Forced, lambda _, told: cuts.hold(told.key, told.depth))
     histories, builders = HistoryReader(store.secret, cluster, fleet), PromptBuilders(repairs, cuts, fleet)
     own_calls = OwnCalls(upstream, meter, write)

@@ -1,5 +1,6 @@
 """The fourth stage: get a call its place on a replica, and tell the scheduler how it ended."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,12 +8,14 @@ from dataclasses import dataclass
 import msgspec
 
 from gateway.cluster.admission import Admission, Replicas
-from gateway.conversation.prefix_keys import link
+from gateway.cluster.guarded_placer import HELD
+from gateway.conversation.prefix_keys import PrefixKeys, link
 from gateway.misses.changes import first_change
 from gateway.pipeline.call import Call
 from gateway.pipeline.diagnose import cache_id
 from gateway.prompt.composer import Prompt
-from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
+from gateway.protocol.errors import ApiError
+from gateway.schedule.request import Copy, Form, Outcome, SchedulingRequest, Sequel
 from gateway.schedule.ticket import Lease
 from gateway.state.conversations import Identity
 from gateway.upstream.attempt import Attempt
@@ -20,6 +23,15 @@ from gateway.upstream.replicas.health import Replica
 
 # No person reads an answer and replies as soon as this.
 _MACHINE_PAUSE_S = 2.0
+_ASK_AGAIN_S = 0.05
+# What the hashes of a prompt already cover, and what may differ between two sendings of one request.
+_NOT_IN_KEY = frozenset(
+    {
+        *("model", "messages", "prompt", "tools", "stream", "stream_options", "seed", "truncation"),
+        *("max_tokens", "max_completion_tokens", "user", "safety_identifier", "metadata", "store"),
+        *("service_tier", "prompt_cache_key", "prompt_cache_options", "cache_salt"),
+    }
+)
 
 
 @dataclass(slots=True)
@@ -29,28 +41,32 @@ class Admitter:
     _admission: Admission
     _call: Call
     _identity: Identity
-    _seed: bytes
+    _keys: PrefixKeys
     # Told of the replica that the call is about to use, and of the call that it continues.
     _on_placed: Callable[[str, str | None], None]
     waited_s: float = 0.0
 
-    async def enter(self, prompt: Prompt, replicas: Replicas, is_first: bool) -> Lease:
+    async def enter(self, prompt: Prompt, replicas: Replicas, form: Form, is_first: bool) -> Lease:
         call, call_node, previous = self._call, self._identity.call_node, self._identity.previous
         if is_first and previous and previous.fingerprint.model != call.request.model:
             call_node.replica, call_node.prompt_tokens = previous.homes.get(call.request.model), 0
-        since_s = time.monotonic()
+        since_s, held_s = time.monotonic(), 0.0
         try:
-            lease = await self._admission.enter(self._request(prompt), replicas)
+            while not (lease := await self._place(self._request(prompt, form, held_s), replicas)):
+                await asyncio.sleep(_ASK_AGAIN_S)
+                held_s = time.monotonic() - since_s
         finally:
             self.waited_s += time.monotonic() - since_s
         call_node.replica, call_node.prompt_tokens = lease.replica, prompt.tokens
         self._on_placed(lease.replica, call_node.parent)
         return lease
 
-    def leave(self, lease: Lease, attempt: Attempt, replica: Replica) -> None:
-        reply, previous = attempt.reply, self._identity.previous
-        if reply.finish_reason is None:
-            return self._admission.leave(lease, Outcome())
+    def leave(self, lease: Lease, attempt: Attempt, replica: Replica, has_crashed: bool) -> None:
+        reply, previous, token_s = attempt.reply, self._identity.previous, attempt.token_s
+        if token_s:
+            replica.pace.observe(self._identity.call_node.id, token_s)
+        if reply.finish_reason is None or has_crashed:
+            return self._admission.leave(lease, Outcome(has_crashed=has_crashed, token_s=token_s))
         # A miss that the prompt itself explains says nothing about how much the replica holds.
         changed = previous and (
             first_change(previous, attempt.prompt, self._call.model.template)
@@ -59,14 +75,27 @@ class Admitter:
         guessed = not reply.has_calls and self._loops_on_text(attempt.prompt)
         sequel = Sequel.ROUND if reply.has_calls or guessed else Sequel.TURN
         cached_tokens = None if changed else reply.cached_tokens
-        outcome = Outcome(sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed)
+        outcome = Outcome(
+            sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed, token_s=token_s
+        )
         return self._admission.leave(lease, outcome)
 
-    def _request(self, prompt: Prompt) -> SchedulingRequest:
+    async def _place(self, request: SchedulingRequest, replicas: Replicas) -> Lease | None:
+        """None if the quarantine holds it back for now."""
+        try:
+            return await self._admission.enter(request, replicas)
+        except ApiError as refusal:
+            if refusal.code != HELD:
+                raise
+            return None
+
+    def _request(self, prompt: Prompt, form: Form, held_s: float) -> SchedulingRequest:
         call_node, fingerprint = self._identity.call_node, prompt.fingerprint
         head = msgspec.msgpack.encode((fingerprint.model, fingerprint.systems, fingerprint.tools))
         # It is stored with the call, so that a new leader knows which conversations share a head.
-        call_node.cached_head = link(self._seed, head), prompt.head_tokens
+        call_node.cached_head = link(self._keys.seed, head), prompt.head_tokens
+        fields = self._call.request.fields
+        options = msgspec.json.encode([(name, fields[name]) for name in sorted(fields.keys() - _NOT_IN_KEY)])
         return SchedulingRequest(
             call_node.conversation,
             prompt.tokens,
@@ -79,6 +108,7 @@ class Admitter:
             self._call.batch,
             *call_node.cached_head,
             call_node.id,
+            Copy(link(self._keys.request + call_node.cached_head[0], options), form, held_s),
         )
 
     def _loops_on_text(self, prompt: Prompt) -> bool:

@@ -12,6 +12,7 @@ from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.quotas import Quotas
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
+from gateway.conversation.prefix_keys import PrefixKeys
 from gateway.pipeline.admit import Admitter
 from gateway.pipeline.backends.backend import Backend
 from gateway.pipeline.backends.provider import ProviderBackend
@@ -77,7 +78,7 @@ class Pipeline:
                 # Admit and relay, again for each attempt.
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
                 await self.quotas.reserve(slot, max(0, new_tokens))
-                backend = self._backend(call, identity, history.prefix_keys.seed)
+                backend = self._backend(call, identity, history.prefix_keys)
                 await Relay(call, builder, backend, client, record, self.fleet).deliver()
             entry.outcome = "ok"
         except ClientLeft:
@@ -124,11 +125,11 @@ class Pipeline:
         self.recorder.write(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)))
         await client.send_error(error)
 
-    def _backend(self, call: Call, identity: Identity, seed: bytes) -> Backend:
+    def _backend(self, call: Call, identity: Identity, keys: PrefixKeys) -> Backend:
         if hosted := self.fleet.hosted.get(call.request.model):
-            return ProviderBackend(self.upstream.providers, hosted, call, identity.call_node, seed)
+            return ProviderBackend(self.upstream.providers, hosted, call, identity.call_node, keys.seed)
         give_way = self.recorder.warmer.give_way
-        admitter = Admitter(self.admission, call, identity, seed, give_way)
+        admitter = Admitter(self.admission, call, identity, keys, give_way)
         return ReplicaBackend(self.fleet, self.upstream, admitter, call)
 
 

@@ -39,6 +39,7 @@ _OUTCOMES = {
         name: name
         for name in (
             "replica_failed",
+            "request_quarantined",
             "no_replica_available",
             "overloaded",
             "shutting_down",

@@ -2,10 +2,15 @@
 
 import time
 from dataclasses import dataclass, field
+from math import inf
 
 from gateway.prompt.composer import Prompt
 from gateway.protocol.reply import Reply
 from gateway.schedule.tiers import NO_REACH, Reach
+from gateway.upstream.replicas.pace import TIMED_TOKENS
+
+# An engine prefills at least this many tokens in the time that it takes to decode one.
+_PREFILL_SPEEDUP = 50
 
 
 @dataclass(slots=True)
@@ -27,8 +32,24 @@ class Attempt:
     held_tokens: int | None = None
     # Where a replica with KV tiers is thought to have the prompt.
     reach: Reach = NO_REACH
+    # The most that the engine may generate without showing any: an answer that comes whole, or a tool call.
+    hidden_tokens: float = inf
+    # False where its count of tokens is not that of one sequence, from its start to its end.
+    is_timed: bool = False
+
+    @property
+    def token_s(self) -> float | None:
+        """The time that a token took to decode, if the ended attempt shows it."""
+        reply, tokens = self.reply, self.reply.output_tokens or 0
+        if tokens < TIMED_TOKENS or self.output_s is None or not self.is_timed:
+            return None
+        if self.streamed:
+            return (self.ended_s - self.output_s) / (tokens - 1)
+        new_tokens = self.prompt.tokens - (reply.cached_tokens or 0)
+        return (self.output_s - self.started_s) / tokens if new_tokens <= _PREFILL_SPEEDUP * tokens else None
 
     def end(self, has_failed: bool) -> None:
         self.ended_s = time.monotonic()
         if has_failed:
+            self.is_timed = False
             self.accepted = self.reply.has_output or self.reply.input_tokens is not None

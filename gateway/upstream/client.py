@@ -15,15 +15,22 @@ from gateway.protocol.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnrea
 from gateway.protocol.reply import Reply
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
+from gateway.upstream.fleet import Fleet
 from gateway.upstream.providers.wire import Providers
 from gateway.upstream.replicas.hang_detector import OpenCall
 from gateway.upstream.replicas.health import Replica
-from gateway.upstream.replicas.watchdog import BUSY_STATUSES
+from gateway.upstream.replicas.watchdog import BUSY_STATUSES, HANGS
 
 # vLLM closes a connection after five idle seconds; a call must not race that.
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
 _BROKE = "broke the connection"
+# How vLLM ends its calls when it is told to stop.
+_ABORTED = "ended the call with 'abort'"
+
+
+class ReplicaCrashed(ReplicaFailed):
+    """The replica went down, unasked, while it had the call."""
 
 
 class Response(Protocol):
@@ -51,11 +58,12 @@ class _ReplicaResponse:
     """A wait on it raises `ReplicaFailed` if the watchdog gives the call up."""
 
     def __init__(
-        self, attempt: Attempt, replica: Replica, post: Callable[[], Awaitable[ClientResponse]]
+        self, attempt: Attempt, fleet: Fleet, replica: Replica, post: Callable[[], Awaitable[ClientResponse]]
     ) -> None:
-        self.status = 0
+        self.status, self._fleet = 0, fleet
         self._attempt, self._replica, self._post, self._parser = attempt, replica, post, EventParser()
         self._flight = OpenCall(attempt.prompt.tokens, attempt.streamed, time.monotonic(), self._abort)
+        self._flight.hidden_tokens = 0 if attempt.streamed else attempt.hidden_tokens
         self._deadline, self._cause = asyncio.timeout(None), ""
         self._http: ClientResponse
 
@@ -66,15 +74,15 @@ class _ReplicaResponse:
                 self._http = await self._post()
         except BaseException as error:
             if isinstance(error, TimeoutError) and self._deadline.expired():
-                self._end(ReplicaFailed(self._cause))
-            self._end(error)
+                await self._end(ReplicaFailed(self._cause))
+            await self._end(error)
             raise
         self.status = self._http.status
         return self
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._http.release()
-        self._end(error)
+        await self._end(error)
 
     async def read(self) -> bytes:
         body = await self._http.read()
@@ -88,7 +96,7 @@ class _ReplicaResponse:
         self._flight.held = False
         while chunk := await self._http.content.readany():
             if events := self._parser.feed(chunk):
-                self._flight.held = True
+                self._flight.held, self._flight.hidden_tokens = True, self._attempt.hidden_tokens
                 return events
         return []
 
@@ -104,7 +112,7 @@ class _ReplicaResponse:
         elif not self._deadline.expired():
             self._deadline.reschedule(0)
 
-    def _end(self, error: BaseException | None) -> None:
+    async def _end(self, error: BaseException | None) -> None:
         """Tell the replica how the call went, and raise a failure in the gateway's terms."""
         replica, flight = self._replica, self._flight
         try:
@@ -117,16 +125,23 @@ class _ReplicaResponse:
                 raise ReplicaDeclined(str(error)) from None
             elif isinstance(error, aiohttp.ClientError | ReplicaFailed):
                 replica.outlier_detector.failed()
-                raise ReplicaFailed(str(error) if isinstance(error, ReplicaFailed) else _BROKE) from None
+                cause, flight.held = str(error) if isinstance(error, ReplicaFailed) else _BROKE, True
+                raise (ReplicaCrashed if await self._has_crashed(cause) else ReplicaFailed)(cause) from None
         finally:
             replica.hang_detector.open_calls.discard(flight)
             # The two would stay in a cycle, with the request's body, until the collector came.
             del self._flight
 
+    async def _has_crashed(self, cause: str) -> bool:
+        replica, fleet = self._replica, self._fleet
+        if cause == _ABORTED or fleet.replicas.is_retiring(replica):
+            return False
+        return cause == HANGS or await fleet.was_lost(replica, self._attempt.started_s)
+
 
 class Upstream:
-    def __init__(self, headers: Mapping[str, str], replicas: Mapping[str, Replica]) -> None:
-        self._replicas, self.providers = replicas, Providers()
+    def __init__(self, headers: Mapping[str, str], fleet: Fleet) -> None:
+        self._fleet, self.providers = fleet, Providers()
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             # An answer may take any time, as long as the replica shows progress.
@@ -137,11 +152,11 @@ class Upstream:
 
     def post(self, attempt: Attempt, path: str, body: bytes) -> AbstractAsyncContextManager[Response]:
         """Leaving the block early closes the connection, and the engine then aborts the call."""
-        replica = self._replicas[attempt.replica]
+        replica = self._fleet.replicas[attempt.replica]
         replica.last_model, replica.last_path = attempt.prompt.fingerprint.model, path
         url, headers = replica.server_url + path, replica.headers
         post = partial(self._session.post, url, data=body, headers=headers, allow_redirects=False)
-        return _ReplicaResponse(attempt, replica, post)
+        return _ReplicaResponse(attempt, self._fleet, replica, post)
 
     async def close(self) -> None:
         await self._session.close()

@@ -112,6 +112,13 @@ class Fleet:
             with suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(replica.recheck(self._http, since_s), _RECHECK_TIMEOUT_S)
 
+    async def was_lost(self, replica: Replica, since_s: float) -> bool:
+        """Whether it has gone down or restarted since then, by a health check that begins now."""
+        if self._http and not self._http.is_closed:
+            with suppress(RuntimeError):
+                await replica.inspect(self._http, since_s)
+        return replica.lost_s >= since_s
+
     async def watch(self, contexts: Contexts) -> None:
         """Probe the replicas until cancelled."""
         async with httpx.AsyncClient(

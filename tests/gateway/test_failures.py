@@ -131,12 +131,13 @@ def test_a_request_that_fails_everywhere_is_tried_on_three_replicas_and_marks_no
     assert all(gateway.replicas_up())
 
 
-def test_an_engines_refusal_is_not_retried(start):
-    gateway, *engines = start(replicas=2)
-    engines[0].script.append(answers(400, {"error": {"message": "bad seed", "param": "seed", "code": 400}}))
+def test_an_engines_refusal_that_a_peer_shares_is_passed_on(start):
+    gateway, *engines = start(replicas=3)
+    for engine in engines:
+        engine.script.append(answers(400, {"error": {"message": "bad seed", "param": "seed", "code": 400}}))
     error = gateway.chat([user("hi")], stream=True).json()["error"]
     assert error == {"message": "bad seed", "type": "invalid_request_error", "param": "seed", "code": None}
-    assert not engines[1].received
+    assert sum(len(engine.received) for engine in engines) == 2
 
 
 def test_a_conversation_moves_once_when_its_replica_dies(start):

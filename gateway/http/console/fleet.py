@@ -34,7 +34,7 @@ def replica_row(replica: Replica, fleet: Fleet) -> dict[str, object]:
     if replica.up and fleet.models.keys() & replica.cards:
         state = "cordoned" if replica.cordoned else "up"
     else:
-        state = "down" if replica.fault else "starting"
+        state = "down" if replica.outlier_detector.fault else "starting"
     return {
         "url": replica.url,
         "state": state,

@@ -19,7 +19,9 @@ from gateway.upstream.replicas.decode_rate import DecodeRate
 from gateway.upstream.replicas.hang_detector import HangDetector
 from gateway.upstream.replicas.metrics import Figures, read_figures
 from gateway.upstream.replicas.outlier_detector import OutlierDetector
+from gateway.upstream.replicas.pace import Pace
 from gateway.upstream.replicas.ranks import MetricsPage, rank_headers, split_rank
+from gateway.upstream.replicas.refusals import Refusals
 from gateway.upstream.replicas.rendering import NotRendered, Renderer, said
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,8 @@ class Replica:
     page: MetricsPage = field(init=False)
     outlier_detector: OutlierDetector = field(default_factory=OutlierDetector)
     hang_detector: HangDetector = field(default_factory=HangDetector)
+    refusals: Refusals = field(default_factory=Refusals)
+    pace: Pace = field(default_factory=Pace)
     # A cordoned replica keeps its conversations, and drains as they end.
     cordoned: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
@@ -82,6 +86,8 @@ class Replica:
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
     decode_rate: DecodeRate = field(default_factory=DecodeRate)
+    # When it was last found down or restarted.
+    lost_s: float = -inf
     # Any other server is sent no field that the gateway adds, and is asked for no metrics or tokens.
     is_vllm: bool = False
     # Whether it has a reasoning parser, as the usage of its latest chat answer showed. None before the first.
@@ -102,6 +108,9 @@ class Replica:
     _read_s: float = -inf
     # When a health check last made one.
     _sought_s: float = -inf
+    # The calls that fail together share one health check. The latest began then.
+    _inspecting: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _inspected_s: float = -inf
 
     def __post_init__(self) -> None:
         self.server_url, self.rank = split_rank(self.url)
@@ -117,15 +126,20 @@ class Replica:
 
     @property
     def fault(self) -> str | None:
-        return self.outlier_detector.fault
+        """Why it is down, or how it falls short of its peers while it is up."""
+        return self.outlier_detector.fault or self.refusals.fault or self.pace.fault
+
+    @property
+    def queued_calls(self) -> int:
+        return self._figures.queued_calls if self._figures else 0
 
     @property
     def accepts_new(self) -> bool:
         return not self.cordoned
 
     def weight(self, now_s: float) -> float:
-        """Its share of new conversations, from 0.1 when it has just come back to 1. The time is monotonic."""
-        return self.outlier_detector.weight(now_s)
+        """Its share of new conversations: 1, unless it is slow or just back. The time is monotonic."""
+        return self.outlier_detector.weight(now_s) / self.pace.slowness
 
     @property
     def base_model(self) -> str | None:
@@ -165,15 +179,33 @@ class Replica:
             self.outlier_detector.check_passed(time.monotonic())
             self.log_change()
 
+    async def inspect(self, http: httpx.AsyncClient, since_s: float) -> None:
+        """Bring `lost_s` up to date, for a call that began at `since_s` and has just failed."""
+        failed_s = time.monotonic()
+        async with self._inspecting:
+            if self.lost_s < since_s and self._inspected_s < failed_s:
+                self._inspected_s, timeouts = time.monotonic(), self._timeouts
+                await self.probe(http)
+                if self._timeouts > timeouts:
+                    self.lost_s = time.monotonic()
+
     def mark_down(self, fault: str) -> None:
+        self.lost_s = time.monotonic()
         self._was_lost |= self.outlier_detector.answers
         self.outlier_detector.check_failed(fault, time.monotonic())
         self.log_change()
 
+    def refused_wrongly(self, features: frozenset[str]) -> None:
+        self.refusals.blamed(features, self.outlier_detector.first_rest_s, time.monotonic())
+
     def log_change(self) -> None:
         if (self.up, self.fault) != self._logged:
-            self._logged = self.up, self.fault
-            if self.up:
+            was_up, self._logged = self._logged[0], (self.up, self.fault)
+            if self.up and self.fault:
+                log.warning("replica %s gets fewer calls: %s", self.url, self.fault)
+            elif self.up and was_up:
+                log.info("replica %s does as well as its peers again", self.url)
+            elif self.up:
                 log.info("replica %s is up%s", self.url, "" if self.is_vllm else "; it is not vLLM")
             elif self.fault:
                 log.warning("waiting for replica %s: %s", self.url, self.fault)
@@ -248,6 +280,7 @@ class Replica:
             self.boot = max(self.boot + 1, round(time.time() * 1000))
         self._was_lost = False
         if self.boot != boot and (boot or before):
+            self.lost_s, self.refusals, self.pace = time.monotonic(), Refusals(), Pace()
             self.hang_detector.restarted()
             self.outlier_detector.restarted(time.monotonic())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
 from math import inf
@@ -11,10 +12,13 @@ import httpx
 
 from gateway.tasks import TaskSet
 from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.pace import Pace, compare
 from gateway.upstream.replicas.pool import ReplicaPool
-from gateway.upstream.replicas.watchdog import end_stuck_calls, send_trial
+from gateway.upstream.replicas.watchdog import end_stuck_calls, needs_trial, send_trial, time_decoding
 
 _TICK_S = 0.25
+# In health checks' intervals: how often a slow replica is timed.
+_TIMING_GAP = 5
 
 
 class HealthChecker:
@@ -53,13 +57,24 @@ class HealthChecker:
                 replica.outlier_detector.cut_rest_short()
             if needed or now_s - self._checked_s.get(url, -inf) >= self._interval_s:
                 self._start(f"check {url}", partial(self._check, replica))
+        self._compare_paces(now_s)
         for replica in self._pool.with_leaving():
             end_stuck_calls(replica, now_s)
-            if replica.outlier_detector.wants_trial(now_s) or replica.hang_detector.is_quiet(now_s):
+            if needs_trial(replica, now_s):
                 self._start(f"trial {replica.url}", partial(send_trial, replica, self._http))
             replica.log_change()
         if now_s >= self._learn_at_s:
             self._start("learn", self._learn_models)
+
+    def _compare_paces(self, now_s: float) -> None:
+        by_model: defaultdict[str | None, list[Pace]] = defaultdict(list)
+        for url, replica in self._pool.items():
+            if replica.up:
+                by_model[replica.base_model].append(pace := replica.pace)
+                if pace.fault and now_s - pace.timed_s >= _TIMING_GAP * self._interval_s:
+                    self._start(f"time {url}", partial(time_decoding, replica, self._http))
+        for peers in by_model.values():
+            compare(peers)
 
     def _start(self, job: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         if job not in self._running:

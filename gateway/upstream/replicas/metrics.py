@@ -41,6 +41,8 @@ class Figures(NamedTuple):
     gpu_tokens: int | None = None
     tiers: Tiers | None = None
     generated_tokens: int | None = None
+    # Of the busy calls, those in its queue.
+    queued_calls: int = 0
 
     @property
     def block_tokens(self) -> int | None:
@@ -76,6 +78,7 @@ def read_figures(page: str, rank: int = 0) -> Figures:
     return Figures(
         started_ms=round(sums["process_start_time_seconds"] * 1000),
         busy_calls=round(sums["num_requests_running"] + sums["num_requests_waiting"]),
+        queued_calls=round(sums["num_requests_waiting"]),
         prompt_tokens=round(sums["prompt_tokens_total"]),
         cache_config=config,
         ranks=len(engines),

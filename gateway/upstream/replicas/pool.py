@@ -72,6 +72,16 @@ class ReplicaPool(dict[str, Replica]):
         has_disk = any(other.had_disk and other.base_model == replica.base_model for other in others)
         return replica.tiers._replace(has_disk=has_disk)
 
+    def suited_to(self, features: frozenset[str], urls: list[str], now_s: float) -> list[str]:
+        """Without those that refuse such calls. Never under half, or a flaky client could empty the fleet."""
+        suited = [url for url in urls if not self[url].refusals.rests_from(features, now_s)]
+        return suited if 2 * len(suited) >= len(urls) else urls
+
+    def is_retiring(self, replica: Replica) -> bool:
+        """Whether its end is expected, as that of a pod in a rollout is."""
+        model = replica.base_model
+        return replica.cordoned and any(not r.cordoned and r.base_model == model for r in self.values())
+
     def with_leaving(self) -> list[Replica]:
         """The members, then the former ones that still have calls open."""
         return [

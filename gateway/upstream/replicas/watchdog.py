@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import httpx
 
@@ -10,19 +11,34 @@ from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
 from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.pace import TIMED_TOKENS
 from gateway.upstream.replicas.rendering import said
 
 TRIAL_AGENT = "warmline-trial"
 BUSY_STATUSES = (429, 503)
+HANGS = "hangs"
+_COUNT = "Count from 1 to 100."
 
 
 def end_stuck_calls(replica: Replica, now_s: float) -> None:
-    if (stuck := replica.hang_detector.take_hung(now_s, replica.outlier_detector.answers)) is not None:
+    hang_detector = replica.hang_detector
+    if (stuck := hang_detector.take_hung(now_s, replica.outlier_detector.answers)) is not None:
         replica.outlier_detector.eject("it hangs", now_s)
         for flight in stuck:
-            flight.abort("hangs")
-    for flight in replica.hang_detector.lost(now_s, replica.busy_calls):
+            flight.abort(HANGS)
+    for flight in hang_detector.lost(now_s, replica.busy_calls):
         flight.abort("stopped working on the call")
+    for flight in hang_detector.passed_over(now_s, replica.queued_calls, replica.pace.worst_token_s):
+        flight.abort("served later calls and never this one")
+
+
+def needs_trial(replica: Replica, now_s: float) -> bool:
+    hang_detector = replica.hang_detector
+    return (
+        replica.outlier_detector.wants_trial(now_s)
+        or hang_detector.is_quiet(now_s)
+        or (not replica.queued_calls and hang_detector.has_unexplained_wait(now_s))
+    )
 
 
 async def send_trial(replica: Replica, http: httpx.AsyncClient) -> None:
@@ -30,7 +46,7 @@ async def send_trial(replica: Replica, http: httpx.AsyncClient) -> None:
     hang_detector, outlier_detector = replica.hang_detector, replica.outlier_detector
     if not outlier_detector.wants_trial(time.monotonic()):
         await replica.read_counters(http)
-        if not hang_detector.is_quiet(time.monotonic()):
+        if not needs_trial(replica, time.monotonic()):
             return
     sent_s, may_be_busy = time.monotonic(), True
     if hang_detector.is_quiet(sent_s):
@@ -50,11 +66,26 @@ async def send_trial(replica: Replica, http: httpx.AsyncClient) -> None:
         outlier_detector.trial_passed(time.monotonic())
 
 
-async def _send(replica: Replica, http: httpx.AsyncClient) -> httpx.Response:
-    prompt = {"messages": [said("user")]} if replica.last_path == PATHS["chat"] else {"prompt": "a"}
+async def time_decoding(replica: Replica, http: httpx.AsyncClient) -> None:
+    """A slow replica gets few calls, and none of them might show that it has recovered."""
+    pace, reply = replica.pace, Reply("prompt")
+    pace.timed_s = sent_s = time.monotonic()
+    with suppress(TimeoutError, httpx.HTTPError, ReplicaFailed, ApiError):
+        async with asyncio.timeout(replica.hang_detector.timeouts.unsure_s):
+            reply.add((await _send(replica, http, 2 * TIMED_TOKENS)).content)
+    if (tokens := reply.output_tokens or 0) >= TIMED_TOKENS:
+        pace.observe(f"trial {sent_s}", (time.monotonic() - sent_s) / tokens)
+
+
+async def _send(replica: Replica, http: httpx.AsyncClient, tokens: int = 1) -> httpx.Response:
+    is_chat = replica.last_path == PATHS["chat"]
+    prompt: dict[str, object] = {"messages": [said("user")]} if is_chat else {"prompt": "a"}
+    if tokens > 1:
+        prompt = {"messages": [{"role": "user", "content": _COUNT}]} if is_chat else {"prompt": _COUNT}
+        prompt |= {"ignore_eos": True} if replica.is_vllm else {}
     return await http.post(
         replica.server_url + replica.last_path,
-        json={"model": replica.called_model(), **prompt, "max_tokens": 1},
+        json={"model": replica.called_model(), **prompt, "max_tokens": tokens},
         headers={"user-agent": TRIAL_AGENT, **replica.headers},
         timeout=None,
     )

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 from aiohttp import web
@@ -75,6 +76,40 @@ def test_a_stream_that_stalls_alone_ends_with_an_error_and_ejects_nothing(start,
     text = gateway.chat(HI, stream=True, seed=1).text
     assert "Half" in text and last_error(text) == "replica_failed"
     assert all(gateway.replicas_up()) and not other.received
+
+
+@contextmanager
+def kept_busy(gateway, talk):
+    body = {"model": MODEL, "messages": [*talk.messages, user("go")], "stream": True, "ignore_eos": True}
+    with gateway.http.stream("POST", "/v1/chat/completions", json=body | {"max_tokens": 9999}):
+        yield
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_that_hangs_on_a_busy_replica_is_served_by_another(start, impatient, stream):
+    gateway, busy, other = start(replicas=2, token_s=0.01)
+    talk = Talk(gateway).after(1)
+    with kept_busy(gateway, talk):
+        busy.script.append(never_answers)
+        assert (
+            served_by(gateway.chat([*talk.messages, user("more")], stream=stream, max_tokens=1)) == other.url
+        )
+        assert wait_until(lambda: busy.received[2].aborted) and states(gateway) == [("up", None)] * 2
+
+
+def test_a_call_that_waits_its_turn_on_a_busy_replica_is_left_there(start, impatient):
+    gateway, busy, _ = start(replicas=2, token_s=0.01)
+    talk = Talk(gateway).after(1)
+
+    async def in_turn(_):
+        # By the third trial call behind it, a call that had been passed would have been given up.
+        while len(busy.trials) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        return web.json_response({"choices": [{"message": {"content": "Done."}, "finish_reason": "stop"}]})
+
+    with kept_busy(gateway, talk):
+        busy.fault = in_turn
+        assert served_by(gateway.chat([*talk.messages, user("more")], max_tokens=1)) == busy.url
 
 
 def test_a_frozen_process_ends_its_stream_and_gives_up_the_call_that_showed_nothing(start, impatient):

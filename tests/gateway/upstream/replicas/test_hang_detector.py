@@ -81,3 +81,34 @@ def test_clients_that_give_up_early_do_not_hide_a_hang():
     hang_detector.asked(5)
     hang_detector.open_calls = {latest := OpenCall(0, True, 24, print)}
     assert (hang_detector.take_hung(24, True), hang_detector.take_hung(25, True)) == (None, [latest])
+
+
+def given_up_s(passed_s=0, streamed=True, hidden_tokens=0, tokens=0, queued_until_s=0, token_s=0.02):
+    """When a call with no output is given up on a busy replica. Later calls are served from `passed_s` on."""
+    hang_detector = HangDetector()
+    hang_detector.prefilled(10_000, 1)
+    hang_detector.open_calls = {OpenCall(tokens, streamed, -10, print, hidden_tokens=hidden_tokens)}
+    for now_s in range(3600):
+        hang_detector.heard(OpenCall(0, True, now_s if now_s >= passed_s else -11, print), now_s)
+        if hang_detector.passed_over(now_s, int(now_s < queued_until_s), token_s):
+            return now_s
+    return None
+
+
+PASSED = {
+    "a stream that later calls pass": ({}, 60),
+    "one that waits its turn for an hour": ({"passed_s": 3600}, None),
+    "time in the queue does not count": ({"passed_s": 1000}, 1060),
+    "a long prefill": ({"tokens": 100_000}, 160),
+    "an engine that never has an empty queue": ({"queued_until_s": 3600}, 600),
+    "a tool call that a parser holds back": ({"hidden_tokens": 100_000}, 660),
+    "a short answer that comes whole": ({"streamed": False, "hidden_tokens": 100}, 80),
+    "the same at a speed not yet known": ({"streamed": False, "hidden_tokens": 100, "token_s": None}, 160),
+    "a long one": ({"streamed": False, "hidden_tokens": 100_000}, None),
+}
+
+
+@pytest.mark.parametrize("case", PASSED)
+def test_a_call_with_no_output_on_a_busy_replica(case):
+    facts, at_s = PASSED[case]
+    assert given_up_s(**facts) == (at_s and pytest.approx(at_s, abs=1))
