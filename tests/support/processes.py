@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from tests.fakes.background import free_port, wait_until
-from tests.fakes.engine import FakeEngine
+from tests.fakes.faulty import FaultyEngine
 
 
 class Child:
@@ -76,7 +76,8 @@ def gateway_process(folder, replica_urls, **settings):
 
 
 if __name__ == "__main__":
-    engine = FakeEngine(token_s=float(sys.argv[2]))
+    engine = FaultyEngine(token_s=float(sys.argv[2]))
+    engine.crash = lambda: os._exit(1)
     engine.port, engine.received = int(sys.argv[1]), deque(maxlen=0)
     with engine:
         signal.pause()
