@@ -18,6 +18,7 @@ from gateway.prompt.composer import Prompt
 from gateway.protocol.errors import ApiError, ReplicaDeclined, ReplicaFailed, ReplicaUnreachable, unavailable
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
+from gateway.protocol.sampling import choice_count, output_limit
 from gateway.protocol.text_only import OPENING
 from gateway.schedule.request import Form
 from gateway.schedule.ticket import Lease
@@ -63,12 +64,11 @@ class ReplicaBackend:
         self._lease = lease = await self._admitter.enter(prompt, self._replicas, form, self._is_first)
         self._is_first, reply = False, Reply(request.prompt_field)
         attempt = Attempt(lease.replica, prompt, reply, streamed, lease.other_calls, reach=lease.reach)
-        attempt.is_timed = form != "rest" and self._count("n") <= 1
+        attempt.is_timed = form != "rest" and choice_count(request) == 1
         if streamed and not request.tools and "include_reasoning" not in request.fields:
             attempt.hidden_tokens = 0
         else:
-            limit = self._count("max_completion_tokens") or self._count("max_tokens")
-            attempt.hidden_tokens = min(limit or inf, self._call.model.offered_tokens)
+            attempt.hidden_tokens = min(output_limit(request) or inf, self._call.model.offered_tokens)
         return attempt
 
     def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
@@ -138,11 +138,6 @@ class ReplicaBackend:
             raise unavailable(f"No replica of `{model}` is up.")
         replicas = pool.suited_to(self._features, replicas, time.monotonic())
         return self._opinion.peers(replicas, pool) if self._opinion else replicas
-
-    def _count(self, name: str) -> float:
-        """Of a field that the decoder has found to be a whole number or null."""
-        raw = bytes(self._call.request.fields.get(name, b""))
-        return float(raw) if raw.isdigit() else 0
 
     def _asks_a_peer(self, error: ApiError) -> bool:
         if self._opinion:
