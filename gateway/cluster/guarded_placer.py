@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gateway.cluster.messages import Message, Place, Placed, Refused, Running
 from gateway.cluster.placer import Placement, Placer
 from gateway.protocol.errors import ApiError
@@ -46,7 +48,8 @@ class GuardedPlacer(Placer):
         call = _Guarded(copy, asked.replicas, time.monotonic() - copy.held_s)
         if not (allowed := self._allowed(call)):
             raise self._refusal(call)
-        placement = super().place(Place(asked.request, allowed), lambda word: tell(self._checked(call, word)))
+        asked = asked if allowed is asked.replicas else replace(asked, replicas=allowed)
+        placement = super().place(asked, lambda word: tell(self._checked(call, word)))
         self._guarded[placement] = call
         return placement
 

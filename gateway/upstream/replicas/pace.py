@@ -10,6 +10,8 @@ TIMED_TOKENS = 8
 _KEPT_SAMPLES, _LEAST_SAMPLES = 4, 3
 # A full batch or a long context alone can slow a sound replica by less than this.
 _SLOW_FACTOR = 4.0
+# From here on, a conversation gains more by moving than its cache is worth.
+_UNFIT_FACTOR = 10.0
 # Differences below this are noise, and no reader would notice them.
 _LEAST_SLOW_TOKEN_S = 0.005
 
@@ -26,6 +28,10 @@ class Pace:
     @property
     def fault(self) -> str | None:
         return "it decodes far more slowly than its peers" if self.slowness > 1 else None
+
+    @property
+    def is_unfit(self) -> bool:
+        return self.slowness >= _UNFIT_FACTOR
 
     @property
     def worst_token_s(self) -> float | None:

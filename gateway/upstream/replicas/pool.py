@@ -73,8 +73,12 @@ class ReplicaPool(dict[str, Replica]):
         return replica.tiers._replace(has_disk=has_disk)
 
     def suited_to(self, features: frozenset[str], urls: list[str], now_s: float) -> list[str]:
-        """Without those that refuse such calls. Never under half, or a flaky client could empty the fleet."""
-        suited = [url for url in urls if not self[url].refusals.rests_from(features, now_s)]
+        """Without those that refuse such calls or are far too slow.
+
+        Never under half, or a client with flaky requests could empty the fleet.
+        """
+        replicas = map(self.__getitem__, urls)
+        suited = [r.url for r in replicas if not (r.pace.is_unfit or r.refusals.rests_from(features, now_s))]
         return suited if 2 * len(suited) >= len(urls) else urls
 
     def is_retiring(self, replica: Replica) -> bool:

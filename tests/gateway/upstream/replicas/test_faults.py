@@ -105,7 +105,7 @@ def test_a_call_that_waits_its_turn_on_a_busy_replica_is_left_there(start, impat
         # By the third trial call behind it, a call that had been passed would have been given up.
         while len(busy.trials) < 3:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        return web.json_response({"choices": [{"message": {"content": "Done."}, "finish_reason": "stop"}]})
+        return web.json_response(WHOLE)
 
     with kept_busy(gateway, talk):
         busy.fault = in_turn

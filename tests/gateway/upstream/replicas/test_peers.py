@@ -6,6 +6,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gateway.upstream.replicas.pace import Pace, compare
+from gateway.upstream.replicas.pool import ReplicaPool
 from gateway.upstream.replicas.refusals import Refusals
 from tests.fakes.background import wait_until
 from tests.gateway.test_failures import ERROR, answers
@@ -62,6 +63,15 @@ def test_a_refusal_stands_if_no_peer_can_answer(faulty):
     gateway, wrong, failing = faulty(2)
     wrong.parses_tools, failing.fault = False, answers(500, ERROR)
     assert "tool choice requires" in gateway.chat([user("hi")], tools=TOOLS).json()["error"]["message"]
+
+
+def test_one_that_is_far_too_slow_gets_no_calls_unless_most_are():
+    pool = ReplicaPool(2)
+    pool.set_servers(dict.fromkeys("abc", False))
+    pool["a"].pace.slowness, pool["b"].pace.slowness = 30, 5
+    assert pool.suited_to(frozenset(), [*"abc"], 0) == [*"bc"]
+    pool["b"].pace.slowness = 30
+    assert pool.suited_to(frozenset(), [*"abc"], 0) == [*"abc"]
 
 
 def test_only_what_all_of_its_refusals_share_is_kept_from_it():
