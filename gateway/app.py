@@ -29,7 +29,7 @@ from gateway.protocol.errors import ApiError
 from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
 from gateway.store.file_guard import FileGuard
-from gateway.tasks import TaskSet
+from gateway.tasks import TaskSet, current_tenant
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.authenticator import Authenticator
@@ -116,6 +116,7 @@ class Gateway:
         return self._telemetry.metrics.registry
 
     async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
+        current_tenant.set(caller.tenant)
         route = ROUTES.get(scope["path"]) if scope["method"] == "POST" else None
         try:
             client.hold = hold = Hold(self.inflight, caller.tenant)

@@ -16,7 +16,7 @@ from gateway.http.connection import Connection
 from gateway.http.connection_limiter import ConnectionLimiter
 from gateway.http.descriptors import make_room_for, max_connections
 from gateway.runtime import tune_interpreter
-from gateway.telemetry.logs import configure_logs
+from gateway.telemetry.logs import configure_logs, flush_logs
 from gateway.upstream.tokenizer import NoTokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,8 @@ class _Server(uvicorn.Server):
         while not (drain.done() or self.force_exit):
             await asyncio.wait([drain], timeout=0.1)
         await super().shutdown(sockets)
+        # uvicorn now raises the signal again, which ends the process with no exit handlers.
+        flush_logs()
 
     async def _give_notice(self) -> None:
         """Balancers hear of a stop late, and move no open connection. So serve on, but close each after use.

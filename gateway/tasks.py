@@ -3,7 +3,10 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar, copy_context
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from gateway.prompt.effort import TooMuchWork, within
@@ -14,6 +17,10 @@ T = TypeVar("T")
 
 # Passes over a larger request than this would stall other streams, even if all of it has been seen before.
 _INLINE_BYTES = 2**20
+_RESTART_S = 1.0
+
+# Whom the running task works for.
+current_tenant: ContextVar[str | None] = ContextVar("current_tenant", default=None)
 
 
 async def in_thread_if_long(work: Callable[[], T], size_bytes: int, max_new_bytes: int = 2**17) -> T:
@@ -21,7 +28,19 @@ async def in_thread_if_long(work: Callable[[], T], size_bytes: int, max_new_byte
     if size_bytes <= _INLINE_BYTES:
         with suppress(TooMuchWork):
             return within(max_new_bytes, work)
-    return await asyncio.to_thread(work)
+    return await in_thread(work, size_bytes)
+
+
+async def in_thread(work: Callable[[], T], size_bytes: int) -> T:
+    """Each tenant has a thread for large requests and one for the rest, so a flood delays only its like."""
+    thread = _thread(current_tenant.get(), size_bytes > _INLINE_BYTES)
+    return await asyncio.get_running_loop().run_in_executor(thread, copy_context().run, work)
+
+
+@lru_cache(64)
+def _thread(_tenant: str | None, _is_large: bool) -> ThreadPoolExecutor:
+    """One that drops out of the cache ends when its work is done."""
+    return ThreadPoolExecutor(1, "tenant")
 
 
 class TaskSet:
@@ -36,6 +55,19 @@ class TaskSet:
         task = asyncio.create_task(work)
         self.adopt(task)
         return task
+
+    def keep_running(self, loop: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """For work that lasts as long as the gateway. It is started again if it fails."""
+
+        async def supervise() -> None:
+            while True:
+                try:
+                    return await loop()
+                except Exception:
+                    log.exception("a background loop failed, and is started again")
+                await asyncio.sleep(_RESTART_S)
+
+        self.start(supervise())
 
     def adopt(self, task: asyncio.Task[None] | None) -> None:
         if task:

@@ -4,6 +4,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
@@ -70,7 +71,9 @@ async def running_pipeline(
         return await facts.is_full(tenant, settings.tenant(tenant).quota_bytes)
 
     def new_placer() -> Placer:
-        scheduler = Scheduler(settings.max_wait_s, costs=admission.costs)
+        scheduler = Scheduler(
+            settings.max_wait_s, costs=admission.costs, max_unstreamed_wait_s=settings.max_unstreamed_wait_s
+        )
         return GuardedPlacer(fleet, scheduler, quarantine, lambda key: cluster.tell(0, Quarantined(key)))
 
     upstream, quarantine = Upstream(settings.replica_headers, fleet), Quarantine()
@@ -105,10 +108,10 @@ async def running_pipeline(
         stack.push_async_callback(loops.close)
         stack.push_async_callback(duties.close, _GRACE_S)
         stack.push_async_callback(background.close)
-        loops.start(fleet.watch(Contexts(executor)))
-        loops.start(stored_calls.keep_writing())
+        loops.keep_running(partial(fleet.watch, Contexts(executor)))
+        loops.keep_running(stored_calls.keep_writing)
         if listener:
-            loops.start(cuts.keep_reading())
+            loops.keep_running(cuts.keep_reading)
         yield Pipeline(
             settings,
             fleet,

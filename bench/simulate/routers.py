@@ -107,7 +107,7 @@ class Warmline(RoundRobin):
         if lease.send_now:
             sent = self.clock.event()
             lease.on_sent = sent.succeed
-            left_s = ticket.submitted_s + self.scheduler.max_wait_s - self.clock.now
+            left_s = ticket.deadline_s - self.clock.now
             yield sent | self.clock.timeout(max(0.0, left_s))
         if lease.send_now:
             lease.send_now()

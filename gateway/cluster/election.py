@@ -89,8 +89,8 @@ class Election:
         address = partial(advertised, self._settings.cluster_host, listener.getsockname()[:2])
         lock, thread = Lock(self._store.database, address), ThreadPoolExecutor(1)
         accepting = await asyncio.get_running_loop().create_server(self._accept, sock=listener)
-        self._tasks.start(self._watch(lock, thread))
-        self._tasks.start(self._keep_reporting())
+        self._tasks.keep_running(partial(self._watch, lock, thread))
+        self._tasks.keep_running(self._keep_reporting)
         try:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._settled.wait(), _STARTING_S)

@@ -12,7 +12,7 @@ from gateway.schedule.request import Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Load
 from gateway.schedule.tiers import Reach
 from gateway.state.conversations import Kept, Located
-from gateway.tenants.limits import Balances
+from gateway.tenants.limits import Balances, Cost
 
 VERSION = 1
 
@@ -48,6 +48,10 @@ class Admit(Message, tag="admit"):
 
 class Reserve(Message, tag="reserve"):
     slot: int
+    cost: Cost
+
+
+class Reserved(Message, tag="reserved"):
     tokens: int
 
 
@@ -110,6 +114,7 @@ class End(Message, tag="end"):
 
     outcome: Outcome | None = None
     used_tokens: int = 0
+    output_tokens: int = 0
     # The call in the conversation tree, if it left no reply to continue.
     failed_call: str | None = None
 

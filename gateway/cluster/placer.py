@@ -33,8 +33,8 @@ class Placer:
 
     def place(self, asked: Place, tell: Callable[[Message], None]) -> Placement:
         self._follow_fleet(asked.replicas)
-        ticket = self.scheduler.submit(asked.request, asked.replicas, now_s := time.monotonic())
-        self._report(placement := Placement(ticket, tell, now_s + self.scheduler.max_wait_s))
+        ticket = self.scheduler.submit(asked.request, asked.replicas, time.monotonic())
+        self._report(placement := Placement(ticket, tell, ticket.deadline_s))
         self._advance()
         return placement
 

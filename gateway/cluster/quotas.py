@@ -4,8 +4,9 @@ from collections.abc import Callable
 from functools import cache
 
 from gateway.cluster.client import ClusterClient
-from gateway.cluster.messages import Admit, End, Permission, Reserve
+from gateway.cluster.messages import Admit, End, Permission, Reserve, Reserved
 from gateway.config.tenant import Tenant
+from gateway.tenants.limits import Cost
 
 
 class Quotas:
@@ -21,13 +22,13 @@ class Quotas:
         self._cluster.open[slot] = Admit(tenant, held_tokens=0)
         return slot
 
-    async def reserve(self, slot: int, tokens: int) -> None:
+    async def reserve(self, slot: int, cost: Cost) -> None:
         """Raises 429 if others took the balance meanwhile."""
         held = self._cluster.open.get(slot)
-        if isinstance(held, Admit) and self._tenants(held.tenant).tokens_per_minute:
-            await self._cluster.ask(Reserve(slot, tokens), Permission)
-            self._cluster.open[slot] = Admit(held.tenant, tokens)
+        if isinstance(held, Admit) and (self._tenants(held.tenant).tokens_per_minute or cost.prompts > 1):
+            given = await self._cluster.ask(Reserve(slot, cost), Reserved)
+            self._cluster.open[slot] = Admit(held.tenant, given.tokens)
 
-    def close(self, slot: int, used_tokens: int) -> None:
+    def close(self, slot: int, used_tokens: int, output_tokens: int = 0) -> None:
         if slot:
-            self._cluster.end(slot, End(used_tokens=used_tokens))
+            self._cluster.end(slot, End(used_tokens=used_tokens, output_tokens=output_tokens))

@@ -134,8 +134,8 @@ class ClusterServer:
                 return self._admit(session, number, message.tenant)
             case m.Reserve():
                 if slot := session.slots.get(message.slot):
-                    slot.reserve(message.tokens, now_s)
-                return m.Permission()
+                    slot.reserve(message.cost, now_s)
+                return m.Reserved(slot.reserved_tokens if slot else 0)
             case m.Sync() if session.syncs:
                 session.syncs.pop(0).set_result(None)
             case m.FindTrace():
@@ -171,7 +171,7 @@ class ClusterServer:
         if placement := session.placements.pop(number, None):
             self.placer.end(placement, end.outcome or Outcome())
         if slot := session.slots.pop(number, None):
-            slot.close(end.used_tokens, time.monotonic())
+            slot.close(end.used_tokens, time.monotonic(), end.output_tokens)
         if end.failed_call and (call_node := self._index.tree.node(end.failed_call)):
             call_node.open = False
 

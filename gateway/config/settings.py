@@ -140,6 +140,8 @@ class Settings(BaseSettings):
     """Time between [health checks](replicas.md#failures)."""
     max_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
     """The longest that a call [waits for room](scheduling.md)."""
+    max_unstreamed_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 45.0
+    """The same for a call that is not streamed, which proxies may cut after a silent minute."""
     drain_s: Annotated[int, Field(ge=0)] = 30
     """How long calls in progress get [after SIGTERM](replicas.md#stopping-the-gateway)."""
     notice_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0

@@ -1,9 +1,12 @@
 """The order of a JSON value's keys, apart from the value. It holds no text, so it can be remembered."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
+
+from gateway.protocol.packed import unpacked
 
 # Numbers stay as they were spelled.
 decode_verbatim = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
@@ -17,8 +20,11 @@ def order_of(value: Any) -> bytes:
 
 
 def in_order(value: Any, order: bytes) -> Any:
-    """`value` with its keys in `order`, which must come from a value that is equal to it."""
-    return _arranged(value, iter(msgspec.msgpack.decode(order, type=list[int]))) if order else value
+    """`value` with its keys in `order`. It stays as it is unless that came from a value equal to it."""
+    try:
+        return _arranged(value, iter(unpacked(order, list[int]) or ())) if order else value
+    except ValueError:
+        return value
 
 
 def _add_ranks(value: Any, found: list[int]) -> None:
@@ -40,6 +46,9 @@ def _arranged(value: Any, ranks: Iterator[int]) -> Any:
     if not isinstance(value, dict):
         return value
     keys = sorted(value)
-    wanted = [keys[next(ranks)] for _ in keys] if len(keys) > 1 else keys
+    own_ranks = list(islice(ranks, len(keys)) if len(keys) > 1 else range(len(keys)))
+    if sorted(own_ranks) != list(range(len(keys))):
+        raise ValueError("the order is another value's")
+    wanted = [keys[rank] for rank in own_ranks]
     children = {key: _arranged(value[key], ranks) for key in keys}
     return type(value)({key: children[key] for key in wanted})

@@ -94,7 +94,7 @@ class Admitter:
         head = msgspec.msgpack.encode((fingerprint.model, fingerprint.systems, fingerprint.tools))
         # It is stored with the call, so that a new leader knows which conversations share a head.
         call_node.cached_head = link(self._keys.seed, head), prompt.head_tokens
-        fields = self._call.request.fields
+        request, fields = self._call.request, self._call.request.fields
         options = msgspec.json.encode([(name, fields[name]) for name in sorted(fields.keys() - _NOT_IN_KEY)])
         return SchedulingRequest(
             call_node.conversation,
@@ -109,6 +109,8 @@ class Admitter:
             *call_node.cached_head,
             call_node.id,
             Copy(link(self._keys.request + call_node.cached_head[0], options), form, held_s),
+            request.sequences,
+            request.max_output_tokens,
         )
 
     def _loops_on_text(self, prompt: Prompt) -> bool:

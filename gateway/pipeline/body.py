@@ -1,12 +1,13 @@
 """Read a request's body, within the limits on its size, its speed and the values in it."""
 
-import asyncio
+from functools import partial
 
 from starlette.types import Receive, Scope
 
 from gateway.pipeline.inflight import Hold
 from gateway.protocol.errors import ClientLeft, too_large
 from gateway.protocol.jsontext import MAX_VALUES, has_too_many_values
+from gateway.tasks import in_thread
 
 # The key under which the connection leaves in a scope the error for a body that is too slow or badly framed.
 BODY_FAULT = "warmline.body_fault"
@@ -34,7 +35,9 @@ async def read_body(scope: Scope, receive: Receive, declared_bytes: int, max_byt
             if not message.get("more_body"):
                 body = b"".join(chunks)
                 chunks.clear()
-                if size_bytes > 2 * MAX_VALUES and await asyncio.to_thread(has_too_many_values, body):
+                if size_bytes > 2 * MAX_VALUES and await in_thread(
+                    partial(has_too_many_values, body), size_bytes
+                ):
                     raise too_large(f"The body's JSON is over the limit of {MAX_VALUES:,} values.")
                 return body
             if BODY_FAULT in scope:

@@ -40,4 +40,5 @@ class Decoder:
         model, hosted = self.fleet.models[request.model], self.fleet.hosted.get(request.model)
         provider = hosted.hosting.provider if hosted else None
         fields = translator.fitted(request.fields, model.offered_tokens, model.capabilities, provider)
-        return replace(request, fields=fields)
+        limit = request.max_output_tokens if "max_tokens" in fields else None
+        return replace(request, fields=fields, max_output_tokens=limit)

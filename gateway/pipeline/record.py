@@ -23,7 +23,6 @@ from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_mi
 from gateway.pipeline.meter import Meter
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
 from gateway.protocol.message import parse_message
-from gateway.protocol.sampling import choice_count, output_limit
 from gateway.state.conversations import ConversationIndex, Identity
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -234,7 +233,7 @@ class CallRecord:
         request, rate = self._call.request, self._recorder.fleet.server(attempt.replica).decode_rate
         tokens = round(rate.tokens_per_s * (attempt.ended_s - attempt.started_s - prefill_s))
         room_tokens = self._call.model.offered_tokens - attempt.prompt.tokens
-        return max(0, min(tokens, room_tokens, output_limit(request) or tokens)) * choice_count(request)
+        return max(0, min(tokens, room_tokens, request.max_output_tokens or tokens)) * request.sequences
 
     def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:
         if (shadow := self._builder.shadow) is None:

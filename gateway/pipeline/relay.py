@@ -23,7 +23,6 @@ from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed
 from gateway.protocol.jsontext import decode_fields
 from gateway.protocol.removal import Removed, overflow_advice
 from gateway.protocol.reply import Reply
-from gateway.protocol.sampling import choice_count, output_limit
 from gateway.protocol.splice import Diverged, Rest, Splice, not_resumed
 from gateway.protocol.sse import DONE
 from gateway.protocol.text_only import TextAnswer
@@ -132,9 +131,9 @@ class Relay:
             return splice.told
 
     async def _resume(self, splice: Splice, failure: ReplicaFailed) -> None:
-        prompt, told, limit = self._builder.prompt, splice.told, output_limit(self._request) or inf
+        prompt, told, limit = self._builder.prompt, splice.told, self._request.max_output_tokens or inf
         # Running usage counts one choice alone.
-        has_one_choice = choice_count(self._request) == 1
+        has_one_choice = self._request.sequences == 1
         while not (has_one_choice and (told.finish_reason or (told.output_tokens or 0) >= limit)):
             rests = await plan_rests(self._fleet, self._call, prompt, told, self._heard[0].replica)
             if not await self._backend.recovers(failure, is_streaming=not rests):

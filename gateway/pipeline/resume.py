@@ -16,7 +16,7 @@ from gateway.prompt.composer import Prompt
 from gateway.protocol.chat import present
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
-from gateway.protocol.sampling import can_resume, count_in, output_limit
+from gateway.protocol.sampling import can_resume, count_in
 from gateway.protocol.splice import Rest
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.rendering import NotRendered, Renderer, said
@@ -46,7 +46,7 @@ async def plan_rests(fleet: Fleet, call: Call, prompt: Prompt, told: Reply, brok
 async def _exact_rests(renderer: Renderer, call: Call, prompt: Prompt, text: str) -> list[Rest]:
     """Those whose prompt is the first one's tokens and then exactly the text. Only the template knows."""
     request, rests = call.request, []
-    sent, limit = _prompt_fields(call, prompt), output_limit(request)
+    sent, limit = _prompt_fields(call, prompt), request.max_output_tokens
     ids = await renderer.tokenize(**sent)
     lead = max(0, len(ids) - _LEAD_TOKENS)
     # Templates trim white space at the end, and tokenizers join it otherwise than before a word.

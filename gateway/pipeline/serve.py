@@ -29,7 +29,8 @@ from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_de
 from gateway.protocol.request import Dialect
 from gateway.state.conversations import Identity
 from gateway.store.entry import Entry
-from gateway.tenants.limits import charged_tokens
+from gateway.tasks import in_thread
+from gateway.tenants.limits import Cost, charged_tokens
 from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet
 
@@ -77,7 +78,11 @@ class Pipeline:
                 await builder.shape(identity.previous)
                 # Admit and relay, again for each attempt.
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
-                await self.quotas.reserve(slot, max(0, new_tokens))
+                if slot:
+                    cost = Cost(
+                        max(0, new_tokens), request.prompts, request.sequences, request.max_output_tokens
+                    )
+                    await self.quotas.reserve(slot, cost)
                 backend = self._backend(call, identity, history.prefix_keys)
                 await Relay(call, builder, backend, client, record, self.fleet).deliver()
             entry.outcome = "ok"
@@ -98,7 +103,7 @@ class Pipeline:
             if identity:
                 self.conversations.close(identity.call_node)
             if slot:
-                self.quotas.close(slot, sum(map(charged_tokens, rows)))
+                self.quotas.close(slot, sum(map(charged_tokens, rows)), entry.output_tokens)
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
@@ -112,7 +117,7 @@ class Pipeline:
             history = await self.histories.read(tenant, request, self.fleet.models[request.model], policy)
             transcript = history.transcript
             assert transcript and client.translator
-            tokens = await asyncio.to_thread(lambda: transcript.tokens)
+            tokens = await in_thread(lambda: transcript.tokens, request.size_bytes)
             await client.send_json(200, msgspec.json.encode(client.translator.count(tokens)))
         except ClientLeft:
             pass

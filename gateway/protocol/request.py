@@ -39,7 +39,8 @@ _PARAMETERS = (
 )
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PRIORITY_HEADER = "x-warmline-priority"
-MAX_FIELDS = 1000
+MAX_FIELDS, MAX_SEQUENCES = 1000, 1024
+_COMPLETIONS_MAX_TOKENS = 16
 MAX_COUNTS = {"messages": 50_000, "input": 50_000, "tools": 5000}
 
 Positive = Annotated[int, Meta(ge=1)]
@@ -105,6 +106,10 @@ class Request(Struct, frozen=True):
     tool_names: Sequence[str] = ()
     # A raw prompt's JSON without its last byte, so that a longer prompt starts with a shorter one.
     prompt: bytes = b""
+    # The raw prompts that it holds, the answers that it asks for in all, and the limit on each answer.
+    prompts: int = 1
+    sequences: int = 1
+    max_output_tokens: int | None = None
     # The client's name for `model`, if that is another.
     alias: str | None = None
     # Whether it may only go where a `cache_salt` keeps its tenant apart.
@@ -174,6 +179,10 @@ def decode_request(
         messages = _field(fields, "messages", _MESSAGES)
     check_count("messages", len(messages))
     check_count("tools", len(tools or ()))
+    prompts = 1 if chat else _count_prompts(fields)
+    if (sequences := prompts * (options.n or 1)) > MAX_SEQUENCES:
+        message = f"The prompts times `n` come to {sequences:,} answers, over the limit of {MAX_SEQUENCES:,}."
+        raise too_large(message, "prompt")
     return Request(
         dialect=dialect,
         fields=fields,
@@ -191,7 +200,10 @@ def decode_request(
         messages=messages,
         tools=fields["tools"] if tools else None,
         tool_names=[tool.function.name for tool in tools or ()],
-        prompt=b"" if chat else _prompt(fields),
+        prompt=b"" if chat else bytes(fields["prompt"])[:-1],
+        prompts=prompts,
+        sequences=sequences,
+        max_output_tokens=_output_limit(options, chat),
     )
 
 
@@ -236,7 +248,14 @@ def _is_batch(options: _Options, headers: Mapping[str, str]) -> bool:
     return priority.lower() == "batch"
 
 
-def _prompt(fields: Mapping[str, Raw]) -> bytes:
-    if not _field(fields, "prompt", str | list[Raw]):
+def _output_limit(options: _Options, chat: bool) -> int | None:
+    if chat:
+        return options.max_completion_tokens or options.max_tokens
+    return _COMPLETIONS_MAX_TOKENS if options.max_tokens is None else options.max_tokens
+
+
+def _count_prompts(fields: Mapping[str, Raw]) -> int:
+    """A list of numbers is one prompt, in token ids."""
+    if not (prompt := _field(fields, "prompt", str | list[Raw])):
         raise invalid("prompt", "`prompt` must not be empty.")
-    return bytes(fields["prompt"])[:-1]
+    return len(prompt) if isinstance(prompt, list) and memoryview(prompt[0])[0] in b'"[' else 1

@@ -1,14 +1,12 @@
-"""What a request asks of generation: how much of it, and whether another engine could take it over."""
+"""Whether another engine could take a request's generation over."""
 
 from contextlib import suppress
 
 import msgspec
-from msgspec import Raw
 
 from gateway.protocol.jsontext import NULL, decoder_of, respell
 from gateway.protocol.request import Request
 
-_COMPLETIONS_MAX_TOKENS = 16
 # With any value of these, the next token depends on the text so far, and not on where the prompt ended.
 _STATELESS = frozenset(
     {
@@ -43,22 +41,6 @@ def can_resume(request: Request) -> bool:
     others = ((name, raw) for name, raw in request.fields.items() if name not in _STATELESS and raw != NULL)
     is_text = request.dialect == "chat" or request.prompt.startswith(b'"')
     return is_text and all(name in _NEUTRAL and respell(raw) in _NEUTRAL[name] for name, raw in others)
-
-
-def output_limit(request: Request) -> int | None:
-    """For each choice."""
-    if request.dialect == "chat":
-        return count_in(request, "max_completion_tokens") or count_in(request, "max_tokens")
-    limit = count_in(request, "max_tokens")
-    return _COMPLETIONS_MAX_TOKENS if limit is None else limit
-
-
-def choice_count(request: Request) -> int:
-    prompts = []
-    if request.prompt.startswith(b"["):
-        # A list of numbers is one prompt.
-        prompts = [raw for raw in decoder_of(list[Raw])(request.fields["prompt"]) if bytes(raw)[0] in b'"[']
-    return (count_in(request, "n") or 1) * (len(prompts) or 1)
 
 
 def count_in(request: Request, name: str) -> int | None:

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from gateway.schedule.request import SchedulingRequest
+
 # Counts are in whole blocks and a template may re-render a reply, so a small shortfall is no miss.
 _SLACK_TOKENS, _SLACK_SHARE = 512, 0.1
 _CORRECTION_GAIN, _CORRECTION_FADING = 0.25, 0.01
@@ -24,7 +26,7 @@ class Capacity:
 
     reported_tokens: int | None = None
     tokens: float = math.inf
-    # What a call generates, and what a round of a tool loop adds in all.
+    # What one answer takes, and what a round of a tool loop adds in all.
     output_tokens: float = 0.0
     round_tokens: float = 0.0
     # The share of moves that found their cache. No metric says whether a disk tier is shared.
@@ -40,6 +42,9 @@ class Capacity:
     def counted(self, engine_tokens: int | None) -> float:
         """A size that the engine gives, as the gateway would count it. An unknown one is endless."""
         return (engine_tokens or math.inf) * self._per_engine_token
+
+    def output_of(self, request: SchedulingRequest) -> int:
+        return round(min(self.output_tokens, request.max_output_tokens or math.inf)) * request.sequences
 
     def margin_tokens(self, agents: int) -> float:
         return min(_MARGIN_ROUNDS * agents * self.round_tokens, _MARGIN_SHARE * self.tokens)

@@ -23,6 +23,8 @@ _RESTING_WEIGHT = 0.25
 _POPULAR_HEAD = 4
 # A disk that takes more than this many times a short prompt's prefill is worth waiting for a claim to avoid.
 _SLOWEST_DISK = 4.0
+# A small call takes at most this many tokens and this share of the cache, and all that run this share.
+_SMALL_TOKENS, _SMALL_SHARE, _ALL_SMALL_SHARE = 1024, 1 / 20, 1 / 10
 
 
 class ReplicaState:
@@ -32,7 +34,7 @@ class ReplicaState:
         self.capacity, self.residency, self.backlog = Capacity(), Residency(tenant_tokens), Backlog()
         # With tiers, `residency` is all that it has in memory, of which the GPU has a part.
         self.offload = Offload(url)
-        self.running_calls = 0
+        self.running_calls = self._small_tokens = 0
         self.last_call_s = self.last_release_s = -math.inf
 
     def resident(self, request: SchedulingRequest) -> Resident | None:
@@ -109,7 +111,9 @@ class ReplicaState:
         if not pinned.conversations or not (self.residency.looping or ticket.in_progress):
             # There is no claim to protect, and one call in the engine's own queue keeps it busy.
             return pinned.tokens - self.room_tokens
-        wanted = pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_tokens
+        wanted: float = (
+            pinned.head_to_add(ticket.head) + ticket.own_tokens + capacity.output_of(ticket.request)
+        )
         if (resident := self.resident(ticket.request)) and resident.zone in (Zone.RUNNING, Zone.HELD):
             if pinned.conversations == 1:
                 return 0
@@ -119,10 +123,15 @@ class ReplicaState:
             wanted += capacity.headroom_tokens(agents) * (1 + cold_share) / 2
         return pinned.tokens + wanted + capacity.margin_tokens(agents) - self.room_tokens
 
+    def takes_as_small(self, ticket: Ticket) -> bool:
+        tokens, room_tokens = self._added_tokens(ticket), self.room_tokens
+        is_small = tokens <= min(_SMALL_TOKENS, _SMALL_SHARE * room_tokens)
+        return is_small and self._small_tokens + tokens <= _ALL_SMALL_SHARE * room_tokens
+
     def keeps(self, ticket: Ticket, resident: Resident) -> bool:
         """Whether work in progress may go on. If not all can, the highest ranks yield at their next call."""
         active, capacity = self.residency.active, self.capacity
-        room = self.room_tokens - capacity.output_tokens - ticket.own_tokens
+        room = self.room_tokens - capacity.output_of(ticket.request) - ticket.own_tokens
         safe_room = room - capacity.margin_tokens(active.conversations)
         if active.tokens + active.head_to_add(ticket.head) - resident.tokens * resident.active <= safe_room:
             return True
@@ -147,8 +156,14 @@ class ReplicaState:
         return self.last_release_s + self.miss_s(int(lost_tokens), 0)
 
     def start(
-        self, ticket: Ticket, now_s: float, on_release: Callable[[Allocation, float, Outcome], None]
+        self,
+        ticket: Ticket,
+        now_s: float,
+        on_release: Callable[[Allocation, float, Outcome], None],
+        is_small: bool,
     ) -> Allocation:
+        small_tokens = self._added_tokens(ticket) if is_small else 0
+        self._small_tokens += small_tokens
         request, backlog, before = ticket.request, self.backlog, self.resident(ticket.request)
         warm_tokens = self.warm_tokens(ticket)
         if ticket.head in self.residency.cached.heads:
@@ -162,7 +177,7 @@ class ReplicaState:
         backlog.until_s = now_s + backlog.wait_s(now_s) + queued_s
         backlog.tokens += new_tokens
         backlog.seconds += queued_s
-        tokens = self._unshared_tokens(ticket) + round(self.capacity.output_tokens)
+        tokens = self._unshared_tokens(ticket) + self.capacity.output_of(request)
         resident = self.residency.start(request.conversation or ticket, request.tenant, ticket.head, tokens)
         resident.rank = ticket.rank
         self.residency.evict_down_to(self.capacity.tokens)
@@ -179,6 +194,7 @@ class ReplicaState:
             new_tokens,
             queued_s,
             on_release,
+            small_tokens,
             reach=reach,
         )
         self.offload.start(ticket, lease, tokens)
@@ -189,13 +205,16 @@ class ReplicaState:
         request, resident, capacity = lease.request, lease.resident, self.capacity
         self.running_calls -= 1
         self.last_release_s = now_s
+        self._small_tokens -= lease.small_tokens
+        # The conversation goes on with one of its answers, and nothing keeps the others in the cache.
+        output_tokens = (outcome.output_tokens or 0) // request.sequences
         if outcome.output_tokens is not None:
-            capacity.saw_output(outcome.output_tokens)
+            capacity.saw_output(output_tokens)
         if outcome.prompt_tokens:
             capacity.saw_prompt(request.prompt_tokens, outcome.prompt_tokens)
         if outcome.prompt_tokens and outcome.cached_tokens is not None:
             self._saw_cached(lease, outcome.cached_tokens * request.prompt_tokens // outcome.prompt_tokens)
-        tokens = max(0, request.prompt_tokens - resident.head.tokens + (outcome.output_tokens or 0))
+        tokens = max(0, request.prompt_tokens - resident.head.tokens + output_tokens)
         self.residency.finish(resident, tokens, outcome, now_s, claim_s)
         self.residency.evict_down_to(capacity.tokens)
         self.offload.finish(lease, tokens, now_s)
@@ -223,6 +242,10 @@ class ReplicaState:
 
     def _disk_ratio(self) -> float:
         return self.offload.disk_ratio(self.prefill_s(1, 0))
+
+    def _added_tokens(self, ticket: Ticket) -> int:
+        head_tokens = self.residency.cached.head_to_add(ticket.head)
+        return max(1, head_tokens + ticket.own_tokens + self.capacity.output_of(ticket.request))
 
     def _unshared_tokens(self, ticket: Ticket) -> int:
         """Samples of one prompt hold one copy of it."""

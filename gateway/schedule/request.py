@@ -36,6 +36,9 @@ class SchedulingRequest(Struct, frozen=True):
     # Its id in the conversation tree. Empty for a call of the gateway's own.
     call: str = ""
     copy: Copy | None = None
+    # The answers that it asks for, and the limit on each.
+    sequences: int = 1
+    max_output_tokens: int | None = None
 
 
 class Sequel(Enum):

@@ -40,6 +40,15 @@ class Rules:
         other = self._cheapest(ticket, states(), now_s, pressed=True)
         return other if other and wait_s > other.move_s(ticket, now_s) else home
 
+    def place_small(
+        self, ticket: Ticket, states: Iterable[ReplicaState], now_s: float
+    ) -> ReplicaState | None:
+        """For an interactive call that has no room, but would evict next to nothing."""
+        takers = (
+            () if ticket.request.batch else (s for s in open_to(ticket, states) if s.takes_as_small(ticket))
+        )
+        return min(takers, key=lambda state: state.price(ticket, now_s), default=None)
+
     def next_for(self, state: ReplicaState) -> tuple[Ticket | None, float]:
         """The call that the replica takes next, and when: at once if it fits, else when claims give way."""
         tickets = sorted(self._queue.front(state.url), key=lambda ticket: self._order_at(state, ticket))

@@ -6,6 +6,9 @@ from collections.abc import Collection, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from cachetools import LRUCache
+from msgspec.structs import replace
+
 from gateway.schedule.claims import Claims
 from gateway.schedule.cost import CostModel
 from gateway.schedule.replica_state import ReplicaState
@@ -18,6 +21,8 @@ from gateway.schedule.wait_queue import WaitQueue
 
 _LEAST_WEIGHT = 0.01
 _UNUSED_S = 600.0
+# How long a client may take to send a call again.
+_RETRY_GAP_S = 120.0
 
 
 class Load(NamedTuple):
@@ -32,6 +37,12 @@ class Load(NamedTuple):
     resident_tokens: int = 0
 
 
+class _Place(NamedTuple):
+    turn: int
+    first_try_s: float
+    last_try_s: float
+
+
 class Scheduler:
     """Call `advance` once `next_due_s` has come, which any other method may bring forward."""
 
@@ -40,8 +51,12 @@ class Scheduler:
         max_wait_s: float = 120.0,
         max_waiting_calls: int = 4096,
         costs: defaultdict[str, CostModel] | None = None,
+        max_unstreamed_wait_s: float = 45.0,
     ) -> None:
         self.max_wait_s, self._max_waiting_calls = max_wait_s, max_waiting_calls
+        self._max_unstreamed_wait_s = min(max_wait_s, max_unstreamed_wait_s)
+        # By key, the requests that have waited and not been answered.
+        self._unanswered: LRUCache[bytes, _Place] = LRUCache(2 * max_waiting_calls)
         self.costs = defaultdict(CostModel) if costs is None else costs
         self._tenant_tokens: Counter[str] = Counter()
         self.states: dict[str, ReplicaState] = {}
@@ -95,8 +110,12 @@ class Scheduler:
         ticket = self._ticket(request, now_s)
         if home:
             self._welcome_back(ticket, home)
+        if self._unanswered and request.copy:
+            self._keep_place(ticket, request.copy.key)
         if state := self.rules.place(ticket, home, lambda: map(self.state, replicas), now_s):
             self._admit(ticket, state, now_s)
+        elif state := self.rules.place_small(ticket, map(self.state, replicas), now_s):
+            self._admit(ticket, state, now_s, is_small=True)
         else:
             self._leave_home(request)
             self._enqueue(ticket, replicas)
@@ -107,7 +126,7 @@ class Scheduler:
         self._lapse_claims(now_s)
         self._queue.reorder()
         decided = []
-        while (oldest := next(iter(self._queue), None)) and oldest.submitted_s + self.max_wait_s <= now_s:
+        while (oldest := next(iter(self._queue), None)) and oldest.deadline_s <= now_s:
             self._queue.remove(oldest)
             self._end_wait(oldest, now_s)
             decided.append(oldest)
@@ -121,7 +140,7 @@ class Scheduler:
         """None while no call waits. It may lie in the past."""
         if not (oldest := next(iter(self._queue), None)):
             return None
-        due_s = min(oldest.submitted_s + self.max_wait_s, self.claims.next_lapse_s, *self._offers_s.values())
+        due_s = min(oldest.deadline_s, self.claims.next_lapse_s, *self._offers_s.values())
         return max(oldest.submitted_s, due_s)
 
     def withdraw(self, ticket: Ticket) -> None:
@@ -180,7 +199,20 @@ class Scheduler:
 
     def _ticket(self, request: SchedulingRequest, now_s: float) -> Ticket:
         head = CachedHead(request.head, min(request.head_tokens, request.prompt_tokens))
-        return Ticket(request, now_s, (request.batch, self._next_turn()), head)
+        # An answer that is not streamed is silent while it waits, so a proxy may cut it.
+        is_silent = request.copy and request.copy.form == "whole"
+        wait_s = self._max_unstreamed_wait_s if is_silent else self.max_wait_s
+        return Ticket(request, now_s, (request.batch, self._next_turn()), head, now_s + wait_s)
+
+    def _keep_place(self, ticket: Ticket, key: bytes) -> None:
+        """A retry has the rank of its first try, and all its tries together wait no longer than one may."""
+        request = ticket.request
+        place = self._unanswered.pop(key, None)
+        if place and ticket.submitted_s - place.last_try_s <= self.max_wait_s + _RETRY_GAP_S:
+            self._unanswered[key] = place._replace(last_try_s=ticket.submitted_s)
+            ticket.rank = request.batch, min(ticket.rank[1], place.turn)
+            if not request.batch:
+                ticket.deadline_s = min(ticket.deadline_s, place.first_try_s + self.max_wait_s)
 
     def _next_turn(self) -> int:
         self._turns += 1
@@ -202,6 +234,10 @@ class Scheduler:
         else:
             ticket.replicas = frozenset(replicas)
             queue.add(ticket)
+            if copy := ticket.request.copy:
+                self._unanswered.setdefault(
+                    copy.key, _Place(ticket.rank[1], ticket.submitted_s, ticket.submitted_s)
+                )
             self._offer_roomy(ticket.replicas)
 
     def _fill(self, state: ReplicaState, now_s: float) -> Iterator[Ticket]:
@@ -230,10 +266,10 @@ class Scheduler:
     def _refuse(self, ticket: Ticket) -> None:
         ticket.retry_after_s = max(1.0, self.max_wait_s / 4)
 
-    def _admit(self, ticket: Ticket, state: ReplicaState, now_s: float) -> None:
+    def _admit(self, ticket: Ticket, state: ReplicaState, now_s: float, is_small: bool = False) -> None:
         if state.url != ticket.request.warm_on:
             self._leave_home(ticket.request, for_good=True)
-        ticket.lease = state.start(ticket, now_s, partial(self._release, state))
+        ticket.lease = state.start(ticket, now_s, partial(self._release, state), is_small)
 
     def _leave_home(self, request: SchedulingRequest, for_good: bool = False) -> None:
         home = self.states.get(request.warm_on or "")
@@ -245,6 +281,11 @@ class Scheduler:
 
     def _release(self, state: ReplicaState, lease: Allocation, now_s: float, outcome: Outcome) -> None:
         head, claim_s = lease.resident.head, 0.0
+        if self._unanswered and lease.request.copy and outcome.sequel is not Sequel.NOTHING:
+            self._unanswered.pop(lease.request.copy.key, None)
+        if lease.small_tokens:
+            # Or an agent would get past admission by starting small.
+            outcome = replace(outcome, sequel=Sequel.NOTHING, guessed=False)
         if outcome.sequel is Sequel.ROUND and self.states.get(state.url) is state:
             tokens = lease.request.prompt_tokens - head.tokens
             claim_s = self.claims.length_s(state, head, tokens)

@@ -50,6 +50,8 @@ class Allocation(Lease):
     queued_tokens: int
     queued_s: float
     on_release: Callable[["Allocation", float, Outcome], None] | None
+    # Its size, if it was let in without room for being small.
+    small_tokens: int = 0
     # The rest is for a replica with tiers.
     on_gpu: Resident | None = None
     # While it waits for room on the GPU: what ends the wait, and what to tell when it is over.
@@ -77,6 +79,8 @@ class Ticket:
     # Whether it is batch work, and the order in which turns began. The lowest goes first.
     rank: tuple[bool, int]
     head: CachedHead
+    # When it has waited its longest.
+    deadline_s: float
     # Whether it goes on with a turn.
     in_progress: bool = False
     # Where it may go, while it waits.

@@ -1,8 +1,8 @@
 """The calls that wait: interactive before batch, the tenant that holds least first, then the oldest turn."""
 
 import heapq
-from bisect import insort
-from collections import Counter, OrderedDict
+from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from operator import attrgetter
@@ -13,12 +13,13 @@ from gateway.schedule.ticket import Ticket
 _WINDOW = 8
 
 _Lane = tuple[bool, str]
+_deadline_s = attrgetter("deadline_s")
 
 
 class WaitQueue:
     def __init__(self, tenant_tokens: Counter[str]) -> None:
         self._tenant_tokens = tenant_tokens
-        self._by_arrival: OrderedDict[Ticket, None] = OrderedDict()
+        self._by_deadline: list[Ticket] = []
         # Each set of replicas has a line of its own, so that one model's calls never hold up another's.
         self._pools: dict[frozenset[str], dict[_Lane, list[Ticket]]] = {}
         self._leading: dict[frozenset[str], list[list[Ticket]]] = {}
@@ -26,24 +27,25 @@ class WaitQueue:
         self.by_tenant: Counter[str] = Counter()
 
     def __len__(self) -> int:
-        return len(self._by_arrival)
+        return len(self._by_deadline)
 
     def __contains__(self, ticket: Ticket) -> bool:
-        return ticket in self._by_arrival
+        return ticket in self._by_home.get(ticket.request.warm_on, ())
 
     def __iter__(self) -> Iterator[Ticket]:
-        """The longest waiting first."""
-        return iter(self._by_arrival)
+        """The one whose wait ends soonest first."""
+        return iter(self._by_deadline)
 
     def add(self, ticket: Ticket) -> None:
-        self._by_arrival[ticket] = None
+        insort(self._by_deadline, ticket, key=_deadline_s)
         self._by_home.setdefault(ticket.request.warm_on, {})[ticket] = None
         self.by_tenant[ticket.request.tenant] += 1
         self._join_pool(ticket)
 
     def remove(self, ticket: Ticket) -> None:
         home, tenant = ticket.request.warm_on, ticket.request.tenant
-        del self._by_arrival[ticket], self._by_home[home][ticket]
+        start = bisect_left(self._by_deadline, ticket.deadline_s, key=_deadline_s)
+        del self._by_deadline[self._by_deadline.index(ticket, start)], self._by_home[home][ticket]
         if not self._by_home[home]:
             del self._by_home[home]
         self.by_tenant[tenant] -= 1

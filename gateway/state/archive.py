@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -78,12 +78,11 @@ class Archive:
     async def conversation(self, tenant: str, previous_id: str) -> list[Raw]:
         """The input and the output of the previous response."""
         self.require("previous_response_id")
-        if not (
-            found := await self._needed(self._executor.run_batched(self._store.load, tenant, previous_id))
-        ):
-            message = f"The previous response {_gone(previous_id)}"
-            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
-        return _input(found) + _output(found.body)
+        if found := await self._needed(self._executor.run_batched(self._store.load, tenant, previous_id)):
+            with suppress(msgspec.DecodeError):
+                return _input(found) + _output(found.body)
+        message = f"The previous response {_gone(previous_id)}"
+        raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
 
     async def resolved(self, tenant: str, items: Sequence[Raw]) -> list[Raw]:
         """With each reference replaced by the output item that it names."""
@@ -120,13 +119,10 @@ class Archive:
         return await self._needed(self._executor.run_batched(self._save, tenant, new, writes=True))
 
     async def response(self, tenant: str, response_id: str) -> bytes:
-        found = await self._retrieve(tenant, response_id, with_items=False)
-        head = msgspec.json.decode(found.head, type=_Head)
-        body = decode_fields(found.body)
-        return msgspec.json.encode({**body, "instructions": head.instructions, "tools": head.tools})
+        return await self._retrieve(tenant, response_id, _whole, with_items=False)
 
     async def input_items(self, tenant: str, response_id: str) -> list[Raw]:
-        return _input(await self._retrieve(tenant, response_id, with_items=True))
+        return await self._retrieve(tenant, response_id, _input, with_items=True)
 
     async def delete(self, tenant: str, response_id: str) -> None:
         deleting = self._executor.run(partial(self._delete, tenant, response_id), writes=True)
@@ -142,12 +138,15 @@ class Archive:
             self._scrubbing.cancel()
         self._executor.close()
 
-    async def _retrieve(self, tenant: str, response_id: str, with_items: bool) -> StoredResponse:
+    async def _retrieve(
+        self, tenant: str, response_id: str, use: Callable[[StoredResponse], T], with_items: bool
+    ) -> T:
         self.require("response_id")
         loading = self._executor.run(partial(self._store.load, tenant, [response_id], with_items))
-        if not (found := (await self._needed(loading))[0]):
-            raise _not_found(response_id)
-        return found
+        if found := (await self._needed(loading))[0]:
+            with suppress(msgspec.DecodeError):
+                return use(found)
+        raise _not_found(response_id)
 
     def _room(self, tenant: str, sizes_bytes: list[int]) -> list[tuple[int, bool, bool]]:
         """What the tenant has stored, and whether the disk has room for each size and for a credit too."""
@@ -183,7 +182,10 @@ class Archive:
         self.require(f"input[{min(names)}]")
         origins, whole = {n: origin_of(name) or ("", 0) for n, name in names.items()}, list(items)
         bodies = self._store.bodies(tenant, {response_id for response_id, _ in origins.values()})
-        outputs = {response_id: _output(body) for response_id, body in bodies}
+        outputs = {}
+        for response_id, body in bodies:
+            with suppress(msgspec.DecodeError):
+                outputs[response_id] = _output(body)
         for index, (response_id, place) in origins.items():
             if place >= len(outputs.get(response_id, ())):
                 message = f"The output item {_gone(names[index])}"
@@ -211,6 +213,11 @@ def _to_store(response: Json, items: Sequence[Raw], began_s: float) -> StoredRes
     return StoredResponse(response["id"], msgspec.json.encode(body), head, items[start:], began_s)
 
 
+def _whole(found: StoredResponse) -> bytes:
+    head, body = msgspec.json.decode(found.head, type=_Head), decode_fields(found.body)
+    return msgspec.json.encode({**body, "instructions": head.instructions, "tools": head.tools})
+
+
 def _input(found: StoredResponse) -> list[Raw]:
     return [*msgspec.json.decode(found.head, type=_Head).leading, *found.items]
 
@@ -232,7 +239,7 @@ def _over_quota(used_bytes: int, quota_mb: int, is_passing: bool) -> ApiError:
 
 
 def _gone(name: str) -> str:
-    return f"`{name[:100]}` was not found. It was never stored, has expired or was deleted."
+    return f"`{name[:100]}` was not found. It was never stored, has expired, was deleted or is damaged."
 
 
 def _not_found(response_id: str) -> ApiError:

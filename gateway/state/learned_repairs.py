@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 
@@ -11,6 +12,7 @@ from gateway.prompt.policy import Policy
 from gateway.prompt.repair.stabilise import Shared, Stable, has_new_stamps, has_new_tools
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.summary import Written
+from gateway.protocol.packed import unpacked
 from gateway.state.facts import Facts
 from gateway.tasks import TaskSet
 
@@ -26,7 +28,7 @@ class LearnedRepairs:
         if not has_new_stamps(transcript, previous):
             return Shared(order)
         clocks = await self._facts.get(_clocks_key(transcript))
-        return Shared(order, msgspec.msgpack.decode(clocks, type=frozenset[bytes]) if clocks else frozenset())
+        return Shared(order, (clocks and unpacked(clocks, frozenset[bytes])) or frozenset())
 
     def learn(self, tenant: str, transcript: Transcript, shared: Shared, stable: Stable) -> None:
         """Pass on what one conversation has shown to the new ones with its head."""
@@ -48,7 +50,8 @@ class LearnedRepairs:
         for covered in (previous.written, *drafts):
             is_there = 0 < covered <= len(transcript.chain)
             if is_there and (text := await self._facts.get(summary_key(transcript, policy, covered))):
-                texts[covered] = text.decode()
+                with suppress(UnicodeDecodeError):
+                    texts[covered] = text.decode()
         return Written(texts, previous.summarised, previous.written, drafts)
 
     async def keep_summary(self, tenant: str, key: bytes, text: str, began_s: float) -> None:

@@ -123,8 +123,8 @@ class ResponseStore:
         found: dict[str, StoredResponse] = {}
         with self._database.connect() as connection:
             for response_id, body, head, key, parent, content in _live(connection, _WITH_PARTS, tenant, ids):
-                # A part is missing if the response is being deleted.
-                with suppress(KeyError):
+                # A part is missing if the response is being deleted. A damaged one is as good as missing.
+                with suppress(KeyError, msgspec.DecodeError):
                     items = self._input(connection, key, {key: (parent, content)}) if with_items else ()
                     found[response_id] = StoredResponse(response_id, body, head, items)
         return list(map(found.get, ids))

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeVar
 
 import msgspec
 from sqlalchemy import (
@@ -18,11 +17,10 @@ from gateway.conversation.prefix_keys import PrefixKeys
 from gateway.conversation.tree import CallNode
 from gateway.ledger.write.forgotten import forgotten_until
 from gateway.misses.trace import Trace
+from gateway.protocol.packed import unpacked
 from gateway.store.executor import StoreExecutor
 from gateway.store.sql import lock_out_others, put
 from gateway.store.tables import visits
-
-T = TypeVar("T")
 
 _NAMED = visits.c.id.in_(bindparam("named", expanding=True))
 _CLOSE, _DELETE = visits.update().where(_NAMED).values(open=False), visits.delete().where(_NAMED)
@@ -103,7 +101,7 @@ class StoredCalls:
             query = select(visits.c.tenant, visits.c.visit, visits.c.trace).where(is_recent, visits.c.open)
             calls: dict[str, LatestCall] = {}
             for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_LATEST)):
-                if (node := _unpacked(row.visit, CallNode)) and (trace := _unpacked(row.trace, Trace)):
+                if (node := unpacked(row.visit, CallNode)) and (trace := unpacked(row.trace, Trace)):
                     calls.setdefault(node.conversation, (row.tenant, node, trace))
             return sorted(calls.values(), key=lambda call: call[2].ended_s)
 
@@ -115,25 +113,17 @@ class StoredCalls:
             visits.c.id == node_id if node_id else visits.c.response == response
         )
         packed = await self._executor.read(lambda connection: connection.scalar(query))
-        return _unpacked(packed, Trace) if packed else None
+        return unpacked(packed, Trace) if packed else None
 
 
 def _found(connection: Connection, which: ColumnElement[bool]) -> list[tuple[CallNode, list[bytes]]]:
     query = select(visits.c.visit, visits.c.open, visits.c.request, visits.c.answered).where(which)
     found = []
     for row in connection.execute(query.order_by(visits.c.expires_s.desc()).limit(_MAX_FOUND)):
-        if call_node := _unpacked(row.visit, CallNode):
+        if call_node := unpacked(row.visit, CallNode):
             call_node.open = row.open
             found.append((call_node, [key for key in (row.request, row.answered) if key]))
     return found[::-1]
-
-
-def _unpacked(packed: bytes, kind: type[T]) -> T | None:
-    """None for another version or a damaged value, which then costs a miss and fails no call."""
-    try:
-        return msgspec.msgpack.decode(packed, type=kind)
-    except msgspec.DecodeError:
-        return None
 
 
 def _write(rows: Sequence[Row], connection: Connection) -> bool:
@@ -141,7 +131,12 @@ def _write(rows: Sequence[Row], connection: Connection) -> bool:
     lock_out_others(connection, "visits")
     until_s = forgotten_until(connection, (row.tenant for row in rows))
     rows = [row for row in rows if row.call_node.at_s > until_s.get(row.tenant, -1)]
-    put(connection, visits, map(_values, rows), keeping=("tenant", "request", "open", "expires_s"))
+    put(
+        connection,
+        visits,
+        filter(None, map(_values, rows)),
+        keeping=("tenant", "request", "open", "expires_s"),
+    )
     if parents := [row.call_node.parent for row in rows if row.call_node.parent]:
         connection.execute(_CLOSE, {"named": parents})
     if replaced := [row.replaces for row in rows if row.replaces]:
@@ -151,6 +146,10 @@ def _write(rows: Sequence[Row], connection: Connection) -> bool:
 
 def _values(row: Row) -> tuple[object, ...]:
     call_node, pack = row.call_node, msgspec.msgpack.encode
+    try:
+        packed = pack(call_node), pack(row.trace)
+    except (OverflowError, ValueError):
+        # One such row must not hold up all that come after it.
+        return ()
     keys = row.request, row.answered, row.response
-    packed = pack(call_node), pack(row.trace)
     return call_node.id, row.tenant, *keys, call_node.open, *packed, call_node.at_s + _KEEP_S

@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-_READ_TIMEOUT_S = 1.0
+# How long the store may answer no read at all, and how long one read may wait behind others.
+_READ_TIMEOUT_S, _LONGEST_READ_S = 1.0, 5.0
 # After a failed read, calls do without the store for this long rather than each wait for it.
 _REST_S = 3.0
 # A commit costs more than its rows, so in a rush they gather for this long. A lone write does not wait.
@@ -37,18 +38,32 @@ class StoreExecutor:
         self._readers, self._writers = ThreadPoolExecutor(readers), ThreadPoolExecutor(writers)
         self._queues: dict[Hashable, dict[asyncio.Future[Any], Any]] = {}
         self._batching = TaskSet()
-        self._rest_until_s = 0.0
+        self._rest_until_s = self._read_s = 0.0
         self._writes_fail = False
 
     async def read(self, work: Callable[[Connection], T]) -> T | None:
-        if time.monotonic() < self._rest_until_s:
+        def timed() -> T:
+            result = self._in_transaction(work)
+            self._read_s = time.monotonic()
+            return result
+
+        if (began_s := time.monotonic()) < self._rest_until_s:
             return None
+        reading = asyncio.get_running_loop().run_in_executor(self._readers, timed)
         try:
-            return await self.run(partial(self._in_transaction, work), timeout_s=_READ_TIMEOUT_S)
+            while not (await asyncio.wait([reading], timeout=_READ_TIMEOUT_S))[0]:
+                # A read that waits behind others, which are being answered, shows no fault of the store.
+                if time.monotonic() - self._read_s >= _READ_TIMEOUT_S:
+                    raise TimeoutError
+                if time.monotonic() - began_s >= _LONGEST_READ_S:
+                    return None
+            return reading.result()
         except (TimeoutError, SQLAlchemyError) as error:
             self._rest_until_s = time.monotonic() + _REST_S
             log.warning("the store cannot be read, which may cost cache misses: %s", reason(error))
             return None
+        finally:
+            reading.cancel()
 
     async def write(self, work: Callable[[Connection], T]) -> T | None:
         def if_room(connection: Connection) -> T:

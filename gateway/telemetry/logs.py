@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from gateway.protocol.names import printable
 from gateway.store.entry import Entry
 from gateway.telemetry.context import current_request
+from gateway.telemetry.stderr import StderrHandler
 
 _calls = logging.getLogger("gateway.calls")
 
@@ -61,7 +62,7 @@ class TextFormatter(logging.Formatter):
 def configure_logs(style: Literal["auto", "json", "text"]) -> None:
     """Send all that the process has to say through one formatter, to stderr."""
     as_text = style == "text" or (style == "auto" and sys.stderr.isatty())
-    handler = logging.StreamHandler()
+    handler = StderrHandler()
     handler.setFormatter(TextFormatter() if as_text else JsonFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.getLogger("gateway").setLevel(logging.INFO)
@@ -74,6 +75,11 @@ def configure_logs(style: Literal["auto", "json", "text"]) -> None:
     sys.excepthook = lambda _kind, error, _stack: _log_uncaught(error)
     threading.excepthook = lambda failure: _log_uncaught(failure.exc_value)
     sys.unraisablehook = lambda failure: _log_uncaught(failure.exc_value)
+
+
+def flush_logs() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def _log_uncaught(error: BaseException | None) -> None:

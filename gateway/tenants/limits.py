@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gateway.config.tenant import Tenant
 from gateway.protocol.errors import ApiError
@@ -10,6 +11,19 @@ from gateway.store.entry import Entry
 
 # Nobody knows when a running call will end.
 _SLOT_WAIT_S = 1.0
+# What an answer is expected to take: before a tenant has had any, and at least. The expectation follows a
+# longer answer at once, and a shorter one by this share.
+_FIRST_OUTPUT_TOKENS, _LEAST_OUTPUT_TOKENS, _OUTPUT_FADING = 4096, 256, 0.1
+
+
+class Cost(NamedTuple):
+    """What is known of a call's cost before it runs."""
+
+    prefill_tokens: int
+    # Each prompt counts as a request.
+    prompts: int = 1
+    sequences: int = 1
+    max_output_tokens: int | None = None
 
 
 def charged_tokens(entry: Entry) -> int:
@@ -49,6 +63,9 @@ class _Account:
     tokens: _Bucket
     concurrency: int
     running_calls: int = 0
+    # Expected of one answer, and set aside for all that are in progress.
+    output_tokens: float = _FIRST_OUTPUT_TOKENS
+    reserved_output_tokens: int = 0
 
     def check(self, now_s: float) -> None:
         full = 0 < self.concurrency <= self.running_calls
@@ -60,7 +77,12 @@ class _Account:
 
     def token_wait(self, now_s: float) -> tuple[float, str, int, str]:
         # Any balance admits any prompt. Waiting for room for all of a large one, small ones would starve it.
-        return self.tokens.wait_s(now_s), "token", self.tokens.per_minute, "tokens a minute"
+        if wait_s := self.tokens.wait_s(now_s):
+            # What is set aside for answers may come back at any moment.
+            wait_s = max(
+                min(wait_s, _SLOT_WAIT_S), wait_s - self.reserved_output_tokens * 60 / self.tokens.per_minute
+            )
+        return wait_s, "token", self.tokens.per_minute, "tokens a minute"
 
 
 def _refuse_for_longest(*waits: tuple[float, str, int, str]) -> None:
@@ -80,25 +102,35 @@ class Reservation:
 
     def __init__(self, account: _Account, reserved_tokens: int = 0) -> None:
         account.running_calls += 1
-        self._account, self._open = account, True
+        self._account, self._open, self._cost, self._output_tokens = account, True, Cost(0), 0
         self.tenant, self.reserved_tokens = account.tenant, reserved_tokens
 
-    def reserve(self, tokens: int, now_s: float) -> None:
-        """Set aside what the call is expected to prefill. Raises 429 if others took the balance meanwhile."""
+    def reserve(self, cost: Cost, now_s: float) -> None:
+        """Set aside what the call is expected to use. Raises 429 if others took the balance meanwhile."""
+        account = self._account
         try:
-            _refuse_for_longest(self._account.token_wait(now_s))
+            _refuse_for_longest(account.token_wait(now_s))
         except ApiError:
-            self._account.requests.take(-1, now_s)
+            account.requests.take(-1, now_s)
             raise
-        self._account.tokens.take(tokens, now_s)
-        self.reserved_tokens += tokens
+        output_tokens = round(min(account.output_tokens, cost.max_output_tokens or math.inf)) * cost.sequences
+        self._cost, self._output_tokens = cost, output_tokens
+        self.reserved_tokens = cost.prefill_tokens + output_tokens
+        account.reserved_output_tokens += output_tokens
+        account.requests.take(cost.prompts - 1, now_s)
+        account.tokens.take(self.reserved_tokens, now_s)
 
-    def close(self, used_tokens: int, now_s: float) -> None:
+    def close(self, used_tokens: int, now_s: float, output_tokens: int = 0) -> None:
         """Free the slot, and charge what was used in place of what was reserved. Only the first counts."""
-        if self._open:
-            self._open = False
-            self._account.running_calls -= 1
-            self._account.tokens.take(used_tokens - self.reserved_tokens, now_s)
+        if not self._open:
+            return
+        self._open, account = False, self._account
+        account.running_calls -= 1
+        account.reserved_output_tokens -= self._output_tokens
+        account.tokens.take(used_tokens - self.reserved_tokens, now_s)
+        if each_tokens := output_tokens / self._cost.sequences:
+            faded = account.output_tokens + _OUTPUT_FADING * (each_tokens - account.output_tokens)
+            account.output_tokens = max(each_tokens, faded, _LEAST_OUTPUT_TOKENS)
 
 
 class Limiter:

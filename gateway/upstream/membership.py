@@ -60,8 +60,8 @@ class Membership:
     async def following(self) -> AsyncIterator[None]:
         """Take up what is discovered, and what is changed through other gateways."""
         loops = TaskSet()
-        for work in (self._follow(), *(source.follow() for source in self._sources)):
-            loops.start(work)
+        for work in (self._follow, *(source.follow for source in self._sources)):
+            loops.keep_running(work)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_ANSWER_S):

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from gateway.protocol.request import decode_request
-from gateway.protocol.sampling import can_resume, choice_count
+from gateway.protocol.sampling import can_resume
 from gateway.tenants.limits import charged_tokens
 from tests.fakes.answers import Answer
 from tests.fakes.background import wait_until
@@ -281,4 +281,4 @@ def test_which_requests_can_be_resumed(fields, resumes):
 
 def test_choices_are_counted_over_all_prompts():
     prompts = "a", [1, 2, 3], ["a", "b"], [[1], [2], [3]]
-    assert [choice_count(decoded(prompt=prompt, n=2)) for prompt in prompts] == [2, 2, 4, 6]
+    assert [decoded(prompt=prompt, n=2).sequences for prompt in prompts] == [2, 2, 4, 6]

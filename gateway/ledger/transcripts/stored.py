@@ -1,6 +1,7 @@
 """Transcripts in the store: each text once for a tenant, and each call as its change from the last."""
 
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, Table, select
@@ -14,6 +15,8 @@ from gateway.ledger.transcripts.exchanges import (
 )
 from gateway.store.ledger_tables import HOUR_S, transcript_steps, transcript_texts, transcripts
 from gateway.store.sql import chunks, insert, put
+
+log = logging.getLogger(__name__)
 
 
 def add_exchange(connection: Connection, exchange: Exchange) -> None:
@@ -31,8 +34,8 @@ def add_exchange(connection: Connection, exchange: Exchange) -> None:
     # All of a conversation stays while any of it is used. Renewing an hour ahead makes that rare work.
     used_s = old.used_s if old and old.used_s >= exchange.at_s else exchange.at_s + HOUR_S
     if old and used_s > old.used_s:
-        for change in connection.scalars(select(transcript_steps.c.change).where(own_steps)):
-            used += decode_step(change).new_digests
+        for earlier in _steps(connection, *key):
+            used += earlier.new_digests
         connection.execute(transcript_steps.update().where(own_steps).values(used_s=used_s))
     _renew(connection, exchange.tenant, used, used_s)
 
@@ -51,8 +54,7 @@ def read_transcript(
     """Its steps, and their texts by digest."""
     if not connection.scalar(select(transcripts.c.steps).where(of(transcripts, tenant, conversation))):
         return [], {}
-    changes = select(transcript_steps.c.change).where(of(transcript_steps, tenant, conversation))
-    steps = [decode_step(change) for change in connection.scalars(changes.order_by(transcript_steps.c.step))]
+    steps = list(_steps(connection, tenant, conversation))
     texts = transcript_texts.c
     bodies = select(texts.digest, texts.body).where(texts.tenant == tenant)
     return steps, {
@@ -64,6 +66,15 @@ def read_transcript(
 
 def of(table: Table, tenant: str, conversation: str) -> ColumnElement[bool]:
     return (table.c.tenant == tenant) & (table.c.conversation == conversation)
+
+
+def _steps(connection: Connection, tenant: str, conversation: str) -> Iterator[TranscriptStep]:
+    """Up to any that is damaged, since each builds on the one before."""
+    changes = select(transcript_steps.c.change).where(of(transcript_steps, tenant, conversation))
+    try:
+        yield from map(decode_step, connection.scalars(changes.order_by(transcript_steps.c.step)).all())
+    except msgspec.DecodeError:
+        log.warning("the transcript of %s ends early, at a call whose row is damaged", conversation)
 
 
 def _renew(connection: Connection, tenant: str, digests: Iterable[bytes], used_s: float) -> None:

@@ -166,7 +166,10 @@ class Ledger:
         while not self._closing.is_set():
             self._spill_due.wait(SPILL_INTERVAL_S)
             self._spill_due.clear()
-            self._spill_queue()
+            try:
+                self._spill_queue()
+            except Exception:
+                log.exception("a batch of ledger rows is lost")
 
     def _spill_queue(self) -> None:
         with self._spilling:

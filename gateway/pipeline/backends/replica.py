@@ -18,7 +18,6 @@ from gateway.prompt.composer import Prompt
 from gateway.protocol.errors import ApiError, ReplicaDeclined, ReplicaFailed, ReplicaUnreachable, unavailable
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
-from gateway.protocol.sampling import choice_count, output_limit
 from gateway.protocol.text_only import OPENING
 from gateway.schedule.request import Form
 from gateway.schedule.ticket import Lease
@@ -64,11 +63,11 @@ class ReplicaBackend:
         self._lease = lease = await self._admitter.enter(prompt, self._replicas, form, self._is_first)
         self._is_first, reply = False, Reply(request.prompt_field)
         attempt = Attempt(lease.replica, prompt, reply, streamed, lease.other_calls, reach=lease.reach)
-        attempt.is_timed = form != "rest" and choice_count(request) == 1
+        attempt.is_timed = form != "rest" and request.sequences == 1
         if streamed and not request.tools and "include_reasoning" not in request.fields:
             attempt.hidden_tokens = 0
         else:
-            attempt.hidden_tokens = min(output_limit(request) or inf, self._call.model.offered_tokens)
+            attempt.hidden_tokens = min(request.max_output_tokens or inf, self._call.model.offered_tokens)
         return attempt
 
     def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
