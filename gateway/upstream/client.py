@@ -18,15 +18,15 @@ from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.providers.wire import Providers
 from gateway.upstream.replicas.hang_detector import OpenCall
-from gateway.upstream.replicas.health import Replica
+from gateway.upstream.replicas.health import UNREACHABLE, Replica
 from gateway.upstream.replicas.watchdog import BUSY_STATUSES, HANGS
 
 # vLLM closes a connection after five idle seconds; a call must not race that.
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
 _BROKE = "broke the connection"
-# How vLLM ends its calls when it is told to stop.
-_ABORTED = "ended the call with 'abort'"
+# How vLLM ends its calls when it is told to stop. A stream that has had no token just ends.
+_STOPPED = ("ended the call with 'abort'", "ended a stream that had no answer")
 
 
 class ReplicaCrashed(ReplicaFailed):
@@ -119,7 +119,7 @@ class _ReplicaResponse:
             if error is None:
                 _note_success(replica, self._attempt, flight)
             elif isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-                replica.mark_down("it cannot be reached")
+                replica.mark_down(UNREACHABLE)
                 raise ReplicaUnreachable("could not be reached") from error
             elif isinstance(error, ReplicaFailed) and _declined(replica, self.status):
                 raise ReplicaDeclined(str(error)) from None
@@ -134,7 +134,7 @@ class _ReplicaResponse:
 
     async def _has_crashed(self, cause: str) -> bool:
         replica, fleet = self._replica, self._fleet
-        if cause == _ABORTED or fleet.replicas.is_retiring(replica):
+        if cause in _STOPPED or replica.was_closing(time.monotonic()) or fleet.replicas.is_retiring(replica):
             return False
         return cause == HANGS or await fleet.was_lost(replica, self._attempt.started_s)
 

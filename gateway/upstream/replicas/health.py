@@ -26,6 +26,9 @@ from gateway.upstream.replicas.rendering import NotRendered, Renderer, said
 
 log = logging.getLogger(__name__)
 
+UNREACHABLE = "it cannot be reached"
+# A crash ends a server's calls within this time of closing its port.
+_CRASH_S = 1.0
 # A busy engine can be slow to answer. Giving up on it too soon would cool every conversation on it.
 _TIMEOUTS_UNTIL_DOWN = 3
 # How often to look for a new rendering, and for a /metrics that was not there.
@@ -97,6 +100,8 @@ class Replica:
     last_path: str = PATHS["chat"]
     _logged: tuple[bool, str | None] = (False, None)
     _timeouts: int = 0
+    # Since when it has taken no connection.
+    _closed_s: float = inf
     _has_health: bool = True
     _figures: Figures | None = None
     _has_metrics: bool = True
@@ -170,12 +175,12 @@ class Replica:
             hint = "; check `replica_api_key`" if status in (401, 403) else ""
             self.mark_down(f"{error.request.url.path} answers {status}{hint}")
         except httpx.HTTPError:
-            self.mark_down("it cannot be reached")
+            self.mark_down(UNREACHABLE)
         except msgspec.DecodeError as error:
             self.mark_down(f"/v1/models is not a list of models: {error}")
         else:
             await self._keep_current(http)
-            self._timeouts = 0
+            self._timeouts, self._closed_s = 0, inf
             self.outlier_detector.check_passed(time.monotonic())
             self.log_change()
 
@@ -191,9 +196,14 @@ class Replica:
 
     def mark_down(self, fault: str) -> None:
         self.lost_s = time.monotonic()
+        self._closed_s = min(self._closed_s, self.lost_s) if fault == UNREACHABLE else inf
         self._was_lost |= self.outlier_detector.answers
         self.outlier_detector.check_failed(fault, time.monotonic())
         self.log_change()
+
+    def was_closing(self, now_s: float) -> bool:
+        """Whether its calls have outlasted its port, as they do when a server is told to stop."""
+        return now_s - self._closed_s > _CRASH_S
 
     def refused_wrongly(self, features: frozenset[str]) -> None:
         self.refusals.blamed(features, self.outlier_detector.first_rest_s, time.monotonic())

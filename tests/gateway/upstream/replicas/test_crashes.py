@@ -6,15 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from aiohttp import web
 
+from gateway.upstream.replicas.health import UNREACHABLE, Replica
 from tests.fakes.background import wait_until
 from tests.fakes.faulty import POISON
 from tests.fakes.template import MODEL
 from tests.gateway.tenants.test_tenancy import KEYED, KEYS, A, B, code
-from tests.gateway.test_failures import ABORT, ERROR, answers, never_answers
+from tests.gateway.test_failures import ABORT, ERROR, ROLE, answers, never_answers, saying, streams
+from tests.gateway.test_resume import begun
+from tests.gateway.upstream.replicas.test_faults import stalls
 from tests.support.messages import system, user
-from tests.support.sockets import DIALECTS, MESSAGES, request_for
+from tests.support.sockets import CHAT, DIALECTS, MESSAGES, request_for
 
 QUARANTINED = 400, "request_quarantined"
 
@@ -74,6 +76,29 @@ def test_concurrent_copies_cost_two_replicas_and_every_other_call_is_served(faul
     assert crashes(engines) == 2 and wait_until(gateway.is_idle)
 
 
+def test_a_stream_that_has_got_further_outlives_a_second_kill(faulty):
+    def reply(body):
+        return text.removeprefix(begun(body))
+
+    text = " ".join(["word"] * 40)
+    gateway, *engines = faulty(3, reply=reply, token_s=0.03)
+    engines[0].script.append(stalls(saying(content="word")))
+    body, lines = request_for(CHAT, stream=True), []
+    with gateway.http.stream("POST", CHAT, json=body) as response:
+        for line in response.iter_lines():
+            lines.append(line)
+            if "word" in line and "".join(lines).count("word") in (1, 30):
+                next(engine for engine in engines if engine.received and not engine.crashes).crash()
+    assert ("".join(lines).count("word"), lines[-2], crashes(engines)) == (40, "data: [DONE]", 2)
+
+
+def test_calls_that_outlast_a_closed_port_meet_no_crash():
+    replica = Replica("http://engine")
+    for fault, is_closing in ((UNREACHABLE, True), ("/health answers 503", False)):
+        replica.mark_down(fault)
+        assert [replica.was_closing(replica.lost_s + later_s) for later_s in (0, 5)] == [False, is_closing]
+
+
 def test_a_failure_that_leaves_the_engine_up_is_no_crash(faulty):
     gateway, *engines = faulty(2)
     for engine in engines:
@@ -81,25 +106,25 @@ def test_a_failure_that_leaves_the_engine_up_is_no_crash(faulty):
     assert [gateway.chat([user("hi")]).status_code for _ in range(2)] == [502, 200]
 
 
-@pytest.mark.parametrize("sign", ["cordoned", "aborts"])
+@pytest.mark.parametrize("sign", ["cordoned", "aborts", "ends the stream"])
 def test_a_call_that_a_rollout_cuts_off_twice_is_served(faulty, sign):
     gateway, *engines = faulty(4)
     stopped = []
 
     def stops(engine):
-        async def handler(_):
+        async def handler(request):
             stopped.append(engine)
             for other in engines if len(stopped) == 2 else ():
                 other.script.clear()
-            if sign == "aborts":
+            if sign != "cordoned":
                 engine.healthy = False
-                return web.json_response(ABORT)
+                return await streams(ABORT if sign == "aborts" else ROLE, then=b"data: [DONE]\n\n")(request)
             await asyncio.to_thread(gateway.http.post, "/admin/replicas/cordon", json={"url": engine.url})
             engine.crash()
-            return await never_answers(_)
+            return await never_answers(request)
 
         return handler
 
     for engine in engines:
         engine.script.append(stops(engine))
-    assert (gateway.chat([user("hi")]).status_code, len(stopped)) == (200, 2)
+    assert (gateway.chat([user("hi")], stream=True).status_code, len(stopped)) == (200, 2)
