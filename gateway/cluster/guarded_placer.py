@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # The code of a refusal that only means "ask again soon". No client sees it.
 HELD = "held"
+QUARANTINED = "request_quarantined"
 
 
 @dataclass(slots=True)
@@ -107,4 +108,4 @@ class GuardedPlacer(Placer):
             "Two engines crashed while they were working on this request, so it is refused for "
             f"{math.ceil(left_s)} more seconds. Change the request. Other requests are not affected."
         )
-        return ApiError(400, message, code="request_quarantined", headers={"x-should-retry": "false"})
+        return ApiError(400, message, code=QUARANTINED, headers={"x-should-retry": "false"})

@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import structs
 
+from gateway.cluster.guarded_placer import QUARANTINED
 from gateway.misses.counts import max_count, usage_of
 from gateway.pipeline.backends.backend import Backend, Wanted
 from gateway.pipeline.call import Call
@@ -19,7 +20,7 @@ from gateway.pipeline.shape import PromptBuilder
 from gateway.prompt.composer import Prompt
 from gateway.protocol.chunk import BAD_USAGE, Parsed, parse_chunk
 from gateway.protocol.encoder import ChatEncoder, Encoder
-from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed
+from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed, ReplicaStopped
 from gateway.protocol.jsontext import decode_fields
 from gateway.protocol.removal import Removed, overflow_advice
 from gateway.protocol.reply import Reply
@@ -157,7 +158,7 @@ class Relay:
                 continue
             except ApiError as error:
                 # The client did not write this request, so it has nothing to fix.
-                raise not_resumed() if error.status == 400 else error from None
+                raise not_resumed() if error.status == 400 and error.code != QUARANTINED else error from None
         raise not_resumed()
 
     def _may_open(self) -> bool:
@@ -199,7 +200,7 @@ class Relay:
                 raise
             if data == DONE:
                 if not reply.has_output:
-                    raise ReplicaFailed("ended a stream that had no answer")
+                    raise ReplicaStopped("ended a stream that had no answer")
                 await response.finish()
                 await self._send_last(self._told(reply, unsent))
                 return reply

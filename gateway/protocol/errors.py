@@ -79,6 +79,10 @@ class ReplicaUnreachable(ReplicaFailed):
     """The call never reached the replica."""
 
 
+class ReplicaStopped(ReplicaFailed):
+    """It ended the call as vLLM does when it is told to stop, which is no crash."""
+
+
 class ReplicaDeclined(ReplicaFailed):
     """The replica is sound, but full, or no longer has the adapter."""
 

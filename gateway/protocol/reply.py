@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from gateway.protocol.chunk import BAD_USAGE, MAX_COUNT, Choice, Chunk, Delta, Usage, parse_chunk
-from gateway.protocol.errors import EngineError, ReplicaFailed, from_engine
+from gateway.protocol.errors import EngineError, ReplicaFailed, ReplicaStopped, from_engine
 
 
 @dataclass(slots=True)
@@ -115,7 +115,8 @@ class Reply:
 
     def _add_choice(self, choice: Choice) -> None:
         if choice.finish_reason in ("abort", "error"):
-            raise ReplicaFailed(f"ended the call with {choice.finish_reason!r}")
+            kind = ReplicaStopped if choice.finish_reason == "abort" else ReplicaFailed
+            raise kind(f"ended the call with {choice.finish_reason!r}")
         delta, said = choice.delta or choice.message or Delta(choice.text), self._choices[choice.index]
         reasoning = delta.reasoning or delta.reasoning_content
         self.has_output |= bool(choice.finish_reason or delta.content or reasoning or delta.tool_calls)

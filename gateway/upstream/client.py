@@ -11,7 +11,13 @@ import aiohttp
 from aiohttp import ClientResponse
 
 from gateway.protocol.chunk import Parsed, error_in
-from gateway.protocol.errors import ReplicaDeclined, ReplicaFailed, ReplicaUnreachable, from_engine
+from gateway.protocol.errors import (
+    ReplicaDeclined,
+    ReplicaFailed,
+    ReplicaStopped,
+    ReplicaUnreachable,
+    from_engine,
+)
 from gateway.protocol.reply import Reply
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
@@ -25,8 +31,6 @@ from gateway.upstream.replicas.watchdog import BUSY_STATUSES, HANGS
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
 _BROKE = "broke the connection"
-# How vLLM ends its calls when it is told to stop. A stream that has had no token just ends.
-_STOPPED = ("ended the call with 'abort'", "ended a stream that had no answer")
 
 
 class ReplicaCrashed(ReplicaFailed):
@@ -126,7 +130,8 @@ class _ReplicaResponse:
             elif isinstance(error, aiohttp.ClientError | ReplicaFailed):
                 replica.outlier_detector.failed()
                 cause, flight.held = str(error) if isinstance(error, ReplicaFailed) else _BROKE, True
-                raise (ReplicaCrashed if await self._has_crashed(cause) else ReplicaFailed)(cause) from None
+                has_crashed = not isinstance(error, ReplicaStopped) and await self._has_crashed(cause)
+                raise (ReplicaCrashed if has_crashed else ReplicaFailed)(cause) from None
         finally:
             replica.hang_detector.open_calls.discard(flight)
             # The two would stay in a cycle, with the request's body, until the collector came.
@@ -134,7 +139,7 @@ class _ReplicaResponse:
 
     async def _has_crashed(self, cause: str) -> bool:
         replica, fleet = self._replica, self._fleet
-        if cause in _STOPPED or replica.was_closing(time.monotonic()) or fleet.replicas.is_retiring(replica):
+        if replica.was_closing(time.monotonic()) or fleet.replicas.is_retiring(replica):
             return False
         return cause == HANGS or await fleet.was_lost(replica, self._attempt.started_s)
 
