@@ -43,10 +43,12 @@ class Attempt:
         reply, tokens = self.reply, self.reply.output_tokens or 0
         if tokens < TIMED_TOKENS or self.output_s is None or not self.is_timed:
             return None
-        if self.streamed:
+        if not self.hidden_tokens:
             return (self.ended_s - self.output_s) / (tokens - 1)
+        # Most tokens may have been written before any was shown, so the time counts from the start.
         new_tokens = self.prompt.tokens - (reply.cached_tokens or 0)
-        return (self.output_s - self.started_s) / tokens if new_tokens <= _PREFILL_SPEEDUP * tokens else None
+        took_s = (self.ended_s if self.streamed else self.output_s) - self.started_s
+        return took_s / tokens if new_tokens <= _PREFILL_SPEEDUP * tokens else None
 
     def end(self, has_failed: bool) -> None:
         self.ended_s = time.monotonic()

@@ -5,6 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from typer.testing import CliRunner
 
+from gateway.prompt.composer import Prompt
+from gateway.prompt.fingerprint import PromptFingerprint
+from gateway.protocol.reply import Reply
+from gateway.upstream.attempt import Attempt
 from gateway.upstream.replicas.pace import Pace, compare
 from gateway.upstream.replicas.pool import ReplicaPool
 from gateway.upstream.replicas.refusals import Refusals
@@ -102,6 +106,24 @@ def test_slowness(token_ms, slowness):
     paces = [Pace(samples={f"{n}": ms / 1000 for n, ms in enumerate(each)}) for each in token_ms]
     compare(paces)
     assert [pace.slowness for pace in paces] == pytest.approx(slowness)
+
+
+@pytest.mark.parametrize(
+    ("hidden_tokens", "output_s", "prompt_tokens", "token_s"),
+    [
+        pytest.param(0, 1.0, 100, 2 / 100, id="shown as it is written"),
+        pytest.param(4096, 2.999, 100, 3 / 101, id="held back until its end"),
+        pytest.param(4096, 2.999, 100_000, None, id="held back, after a long prefill"),
+    ],
+)
+def test_a_stream_that_a_parser_holds_back_is_not_taken_for_fast(
+    hidden_tokens, output_s, prompt_tokens, token_s
+):
+    prompt, reply = Prompt(prompt_tokens, PromptFingerprint("m")), Reply("messages")
+    reply.output_tokens = 101
+    times = {"started_s": 0.0, "output_s": output_s, "ended_s": 3.0}
+    attempt = Attempt("a", prompt, reply, True, **times, hidden_tokens=hidden_tokens, is_timed=True)
+    assert attempt.token_s == pytest.approx(token_s)
 
 
 @pytest.mark.parametrize("stream", [False, True])
