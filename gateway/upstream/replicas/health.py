@@ -189,8 +189,10 @@ class Replica:
         failed_s = time.monotonic()
         async with self._inspecting:
             if self.lost_s < since_s and self._inspected_s < failed_s:
-                self._inspected_s, timeouts = time.monotonic(), self._timeouts
+                began_s, timeouts = time.monotonic(), self._timeouts
                 await self.probe(http)
+                # Not before: if this call's client leaves, the next call must make the check.
+                self._inspected_s = began_s
                 if self._timeouts > timeouts:
                     self.lost_s = time.monotonic()
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import openai
 import pytest
 
@@ -78,18 +80,48 @@ def test_concurrent_copies_cost_two_replicas_and_every_other_call_is_served(faul
 
 def test_a_stream_that_has_got_further_outlives_a_second_kill(faulty):
     def reply(body):
-        return text.removeprefix(begun(body))
+        return "One two three.".removeprefix(begun(body))
 
-    text = " ".join(["word"] * 40)
-    gateway, *engines = faulty(3, reply=reply, token_s=0.03)
-    engines[0].script.append(stalls(saying(content="word")))
-    body, lines = request_for(CHAT, stream=True), []
-    with gateway.http.stream("POST", CHAT, json=body) as response:
-        for line in response.iter_lines():
-            lines.append(line)
-            if "word" in line and "".join(lines).count("word") in (1, 30):
-                next(engine for engine in engines if engine.received and not engine.crashes).crash()
-    assert ("".join(lines).count("word"), lines[-2], crashes(engines)) == (40, "data: [DONE]", 2)
+    gateway, first, *others = faulty(3, reply=reply)
+    first.script.append(stalls(saying(content="One")))
+    for engine in others:
+        engine.script.append(stalls(saying(content=" two")))
+    began_s = time.monotonic()
+    with gateway.http.stream("POST", CHAT, json=request_for(CHAT, stream=True)) as response:
+        lines = response.iter_lines()
+        assert any("One" in line for line in lines)
+        first.crash()
+        assert any(" two" in line for line in lines)
+        # Past its probation, however long the first part took.
+        time.sleep(2 * (time.monotonic() - began_s) + 0.6)
+        for engine in others:
+            engine.script.clear()
+        next(engine for engine in others if engine.received).crash()
+        rest = [*filter(None, lines)]
+    assert " three." in "".join(rest) and rest[-1] == "data: [DONE]"
+
+
+def test_a_client_that_leaves_during_a_health_check_hides_no_crash_from_the_other_calls():
+    replica, asked = Replica("http://engine"), []
+
+    async def dead(request):
+        asked.append(request)
+        if len(asked) == 1:
+            calls[0].cancel()
+            await asyncio.Event().wait()
+        raise httpx.ConnectError("refused")
+
+    async def fail_together():
+        async with httpx.AsyncClient(transport=httpx.MockTransport(dead)) as http:
+            # They wait as they would behind an earlier call's check.
+            async with replica._inspecting:
+                calls.extend(asyncio.create_task(replica.inspect(http, began_s)) for _ in range(2))
+                await asyncio.sleep(0)
+            await asyncio.wait(calls)
+
+    calls, began_s = [], time.monotonic()
+    asyncio.run(fail_together())
+    assert replica.lost_s >= began_s
 
 
 def test_calls_that_outlast_a_closed_port_meet_no_crash():
