@@ -21,13 +21,38 @@ from tests.support.talk import calling
 _CLIENTS = 24
 
 
+async def _send(port, body, sent_bytes=None):
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {len(body)}\r\n\r\n"
+    _, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(head.encode() + body[:sent_bytes])
+    return writer
+
+
+async def _leave_while_waiting(gateway, port):
+    """On a busy machine, the others may all be gone before any has had to wait."""
+
+    def count_calls():
+        loads = gateway.loads()
+        return sum(replica["running_calls"] for replica in loads["replicas"]), loads["waiting_calls"]
+
+    writers, endless = [], {"model": MODEL, "stream": True, "ignore_eos": True, "max_tokens": 5000}
+    while not count_calls()[1]:
+        body = json.dumps(endless | {"messages": [user(prose(5000, f"filler {len(writers)}"))]}).encode()
+        writers.append(await _send(port, body))
+        await asyncio.to_thread(wait_until, lambda: sum(count_calls()) == len(writers))
+    # The ledger counts whole milliseconds.
+    await asyncio.sleep(0.002)
+    writers.pop().close()
+    await asyncio.to_thread(wait_until, lambda: not count_calls()[1])
+    for writer in writers:
+        writer.close()
+
+
 async def _leave(port, rng):
     rounds = [message for n in range(rng.randrange(4)) for message in tool_round(prose(600, n), tag=f"r{n}")]
     messages = [user(prose(1500, rng.randrange(40))), *rounds]
     body = json.dumps({"model": MODEL, "messages": messages, "stream": rng.random() < 0.7}).encode()
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\ncontent-length: {len(body)}\r\n\r\n"
-    _, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(head.encode() + (body if rng.random() < 0.95 else body[:100]))
+    writer = await _send(port, body, None if rng.random() < 0.95 else 100)
     await asyncio.sleep(rng.expovariate(1 / 0.08))
     writer.transport.abort() if rng.random() < 0.5 else writer.close()
 
@@ -41,6 +66,7 @@ def disconnect(calls, seed=0):
             for _ in left:
                 await _leave(port, rng)
 
+        await _leave_while_waiting(gateway, port)
         await asyncio.gather(*(client() for _ in range(_CLIENTS)))
 
     with ExitStack() as stack:
