@@ -106,6 +106,7 @@ class Gateway:
 
     async def drain(self) -> None:
         """Take no new call, and give those in progress `drain_s` to finish."""
+        log.info("stopping, with %d calls in progress", self._calls.running)
         self._stopping.set()
         await self._calls.close(self._settings.drain_s)
 

@@ -136,6 +136,8 @@ class Election:
                 following.add_done_callback(lambda _: self._hurry.set())
                 return
         if not holder.is_own:
+            if self._client.is_leader:
+                log.warning("this gateway is no longer the leader")
             self._client.is_leader = False
             self._leader = holder, self._tasks.start(self._follow(holder))
         elif not self._client.is_leader:
@@ -157,6 +159,10 @@ class Election:
         finally:
             self._server.release()
             self._settled.set()
+
+    def _decide_alone(self) -> None:
+        log.warning("there is no leader, so this gateway places and limits alone meanwhile")
+        self._decide_here()
 
     def _decide_here(self) -> None:
         self._end_handover()
@@ -192,7 +198,7 @@ class Election:
             connection.close()
             if has_joined:
                 self._client.attach(None, is_following=True)
-                self._handover = loop.call_later(_HANDOVER_S, self._decide_here)
+                self._handover = loop.call_later(_HANDOVER_S, self._decide_alone)
                 self._hurry.set()
         if has_joined:
             log.info("the leader is lost: %s", why)

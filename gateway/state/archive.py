@@ -200,7 +200,7 @@ class Archive:
             self._credits.clear()
             log.warning("stored responses cannot be reached: %s", reason(error))
             message = (
-                "The store of responses is away. A call with `store: false` and no stored item needs none."
+                "The database cannot be reached. Try again, or send `store: false` and the whole history."
             )
             raise ApiError(503, message, code="store_unavailable", headers={"retry-after": "1"}) from None
 

@@ -89,7 +89,9 @@ class StoredCalls:
         def read(connection: Connection) -> list[tuple[CallNode, list[bytes]]]:
             earlier = [*prefix_keys.predecessors[:1], *prefix_keys.ancestors[-_ANCESTORS:]]
             answered = _found(connection, visits.c.answered == prefix_keys.answered)
-            return answered or _found(connection, visits.c.request.in_(earlier))
+            return answered or _found(
+                connection, visits.c.request.in_(earlier) | visits.c.answered.in_(earlier)
+            )
 
         return await self._executor.read(read) or []
 

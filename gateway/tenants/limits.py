@@ -10,7 +10,7 @@ from gateway.protocol.errors import ApiError
 from gateway.store.entry import Entry
 
 # Nobody knows when a running call will end.
-_SLOT_WAIT_S = 1.0
+_SLOT_WAIT_S, _RESERVED_WAIT_S = 1.0, 15.0
 # What an answer is expected to take: before a tenant has had any, and at least. The expectation follows a
 # longer answer at once, and a shorter one by this share.
 _FIRST_OUTPUT_TOKENS, _LEAST_OUTPUT_TOKENS, _OUTPUT_FADING = 4096, 256, 0.1
@@ -78,10 +78,9 @@ class _Account:
     def token_wait(self, now_s: float) -> tuple[float, str, int, str]:
         # Any balance admits any prompt. Waiting for room for all of a large one, small ones would starve it.
         if wait_s := self.tokens.wait_s(now_s):
-            # What is set aside for answers may come back at any moment.
-            wait_s = max(
-                min(wait_s, _SLOT_WAIT_S), wait_s - self.reserved_output_tokens * 60 / self.tokens.per_minute
-            )
+            # What is set aside for answers may come back, but nobody knows when.
+            unreserved_s = wait_s - self.reserved_output_tokens * 60 / self.tokens.per_minute
+            wait_s = max(min(wait_s, _RESERVED_WAIT_S), unreserved_s)
         return wait_s, "token", self.tokens.per_minute, "tokens a minute"
 
 

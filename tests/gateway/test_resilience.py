@@ -31,7 +31,7 @@ from tests.fakes.template import MODEL
 from tests.support.cuts import stored_cuts
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, system, user
-from tests.support.talk import TOOLS
+from tests.support.talk import TOOLS, Talk
 
 VALUES = {
     "facts": ["value"],
@@ -73,6 +73,18 @@ def test_a_damaged_row_costs_a_miss_or_gives_a_clear_error(running, tmp_path, ta
         gateway.http.get(f"/v1/responses/{stored}").status_code,
     ]
     assert statuses == ([400, 404] if table.startswith("response") else [200, 200])
+
+
+def test_a_conversation_is_found_by_its_first_call_when_the_second_was_never_stored(running, tmp_path):
+    urls = [running(FakeEngine()).url for _ in range(2)]
+    with RunningGateway(urls, tmp_path) as gateway:
+        talk = Talk(gateway.wait_for_replicas()).after(1)
+    with RunningGateway(urls, tmp_path) as gateway:
+        gateway.app._pipeline.conversations._stored.save = lambda _: None
+        talk.gateway = gateway.wait_for_replicas()
+        talk.after(1)
+    talk.gateway = running(RunningGateway(urls, tmp_path)).wait_for_replicas()
+    assert talk.after(1).stayed()
 
 
 @pytest.mark.parametrize("ranks", [[0, 0], [5, 1], [1], [-1, 0]])

@@ -219,6 +219,8 @@ class Replica:
                 log.info("replica %s does as well as its peers again", self.url)
             elif self.up:
                 log.info("replica %s is up%s", self.url, "" if self.is_vllm else "; it is not vLLM")
+            elif self.fault and was_up:
+                log.warning("replica %s is down: %s", self.url, self.fault)
             elif self.fault:
                 log.warning("waiting for replica %s: %s", self.url, self.fault)
 

@@ -88,11 +88,11 @@ def test_a_burst_is_held_to_the_output_that_it_may_generate(limit, cost, calls):
     assert len(admitted(limited(tokens_per_minute=limit), cost)) == calls
 
 
-def test_what_is_set_aside_follows_the_tenants_answers_and_delays_no_retry():
+def test_what_is_set_aside_follows_the_tenants_answers():
     limiter = limited(tokens_per_minute=10_000)
     slots = admitted(limiter, Cost(0))
     assert len(slots) == 3
-    assert refusal(limiter.admit, "a", 0) == ("token_limit_exceeded", 1)
+    assert refusal(limiter.admit, "a", 0) == ("token_limit_exceeded", 14)
     for _ in range(20):
         for slot in slots:
             slot.close(0, 0, output_tokens=50)
@@ -101,6 +101,12 @@ def test_what_is_set_aside_follows_the_tenants_answers_and_delays_no_retry():
     for slot in slots:
         slot.close(0, 0, output_tokens=5000)
     assert len(admitted(limiter, Cost(0))) == 2
+
+
+def test_a_client_is_not_told_to_wait_long_for_tokens_that_may_come_back():
+    limiter = limited(tokens_per_minute=600)
+    admitted(limiter, Cost(0))
+    assert refusal(limiter.admit, "a", 0) == ("token_limit_exceeded", 15)
 
 
 def test_each_raw_prompt_counts_as_a_request():

@@ -161,7 +161,7 @@ def test_a_request_that_fails_everywhere_ejects_nothing_however_often_it_comes(s
     gateway, *engines = start(replicas=2, reply=reply)
     assert {gateway.chat([user("poison")]).status_code for _ in range(8)} == {502}
     wait_until(lambda: all(engine.trials for engine in engines))
-    assert all(gateway.replicas_up()) and "waiting for replica" not in caplog.text
+    assert all(gateway.replicas_up()) and "is down" not in caplog.text
 
 
 def test_a_replica_that_is_only_full_is_not_ejected(start):
