@@ -70,7 +70,7 @@ class ClusterServer:
         for placement in sorted(session.placements.values(), key=lambda each: bool(each.ticket.lease)):
             self.placer.end(placement, Outcome())
         for slot in filter(None, session.slots.values()):
-            slot.close(slot.reserved_tokens, time.monotonic())
+            slot.close(slot.prefill_tokens, time.monotonic())
         for sync in session.syncs:
             sync.set_result(None)
         for each in (session.placements, session.slots, session.histories, session.syncs):

@@ -232,7 +232,7 @@ class CallRecord:
         """An estimate, since an engine tells nothing of a whole answer that is stopped."""
         request, rate = self._call.request, self._recorder.fleet.server(attempt.replica).decode_rate
         tokens = round(rate.tokens_per_s * (attempt.ended_s - attempt.started_s - prefill_s))
-        room_tokens = self._call.model.offered_tokens - attempt.prompt.tokens
+        room_tokens = self._call.model.offered_tokens - attempt.prompt.tokens // request.prompts
         return max(0, min(tokens, room_tokens, request.max_output_tokens or tokens)) * request.sequences
 
     def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:

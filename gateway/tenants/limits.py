@@ -104,6 +104,11 @@ class Reservation:
         self._account, self._open, self._cost, self._output_tokens = account, True, Cost(0), 0
         self.tenant, self.reserved_tokens = account.tenant, reserved_tokens
 
+    @property
+    def prefill_tokens(self) -> int:
+        """What a call is charged if its end is never told."""
+        return self.reserved_tokens - self._output_tokens
+
     def reserve(self, cost: Cost, now_s: float) -> None:
         """Set aside what the call is expected to use. Raises 429 if others took the balance meanwhile."""
         account = self._account

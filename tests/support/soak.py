@@ -202,8 +202,10 @@ def keep_stopping(postgres, stopping):
 
 def audit(seen, rows):
     """What is wrong, in words."""
-    by_id = defaultdict(list)
-    for row in rows:
+    by_id, first_inputs = defaultdict(list), {}
+    for row in sorted(rows, key=lambda row: row.input_tokens):
+        if row.kind == "client" and row.output_tokens:
+            first_inputs.setdefault(row.request_id, row.input_tokens)
         if row.kind == "client" and row.outcome != "retried":
             by_id[row.request_id].append(row)
     if len(by_id) != len(seen):
@@ -212,7 +214,14 @@ def audit(seen, rows):
         if len(own) > 1 or own[0].outcome == "internal_error":
             yield f"{request_id} has the rows {[row.outcome for row in own]}"
     for each in (each for each in seen if each.request_id):
-        found = [(row.outcome, row.output_tokens) for row in by_id.get(each.request_id, ())]
+        # The start of a resumed answer is input to the replica that went on with it.
+        found = [
+            (
+                row.outcome,
+                row.output_tokens + row.input_tokens - first_inputs.get(row.request_id, row.input_tokens),
+            )
+            for row in by_id.get(each.request_id, ())
+        ]
         if not found or (each.ending == "answered" and found != [("ok", each.output_tokens)]):
             yield f"{each} has the rows {found}"
 
