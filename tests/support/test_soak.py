@@ -7,14 +7,17 @@ from tests.support.soak import Seen, audit
 SEEN = [Seen("answered", "a", 7), Seen("left in the body")]
 
 
-def row(request_id, outcome, output_tokens=0):
-    return SimpleNamespace(kind="client", request_id=request_id, outcome=outcome, output_tokens=output_tokens)
+def row(request_id, outcome, output_tokens=0, input_tokens=10):
+    tokens = {"input_tokens": input_tokens, "output_tokens": output_tokens}
+    return SimpleNamespace(kind="client", request_id=request_id, outcome=outcome, **tokens)
 
 
 @pytest.mark.parametrize(
     ("rows", "is_sound"),
     [
         ([row("a", "retried"), row("a", "ok", 7), row("b", "stopped")], True),
+        ([row("a", "retried", 5), row("a", "ok", 3, 14), row("b", "stopped")], True),
+        ([row("a", "retried", 5), row("a", "ok", 3, 15), row("b", "stopped")], False),
         ([row("a", "ok", 7)], False),
         ([row("c", "ok", 7), row("b", "stopped")], False),
         ([row("a", "ok", 6), row("b", "stopped")], False),
