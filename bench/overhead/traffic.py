@@ -67,7 +67,8 @@ class Caller:
 @asynccontextmanager
 async def calling(server: Server, model: str) -> AsyncIterator[Caller]:
     connector, headers = (
-        aiohttp.TCPConnector(limit=0),
+        # A server may close a connection after five idle seconds, just as a call goes out on it.
+        aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
         {"content-type": "application/json", **bearer(server.api_key)},
     )
     async with aiohttp.ClientSession(connector=connector, headers=headers) as session:
