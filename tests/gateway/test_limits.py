@@ -305,7 +305,7 @@ def test_whole_answers_that_are_not_read_share_a_limit(start, running):
     socks = [running(connect(gateway.url, whole(CHAT, request_for(CHAT)))) for _ in range(2)]
     gateway.rows(2)
     connections = gateway._server.server_state.connections
-    wait_until(lambda: sum(bool(connection.unsent_bytes) for connection in connections.copy()) == 1)
+    wait_until(lambda: sum(bool(each.transport.get_write_buffer_size()) for each in connections.copy()) == 1)
     read = []
     for sock in socks:
         with suppress(IncompleteRead, ConnectionResetError):
