@@ -12,6 +12,7 @@ from gateway.protocol.request import Dialect, Request, decode_request
 from gateway.tenants.catalog import model_named, needs_salt
 from gateway.tenants.isolation import isolate
 from gateway.upstream.fleet import Fleet
+from gateway.upstream.model import context_lengths
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +31,28 @@ class Decoder:
         return replace(request, translated=True, kept_tools=translator.kept_tools)
 
     def scoped(self, as_sent: Request, caller: Caller, translator: Translator | None = None) -> Request:
-        """The request as its tenant may send it, and with a translator as its model can take it."""
+        """The request as its tenant may send it, and as its model can take it."""
         request = isolate(as_sent, self.secret, caller)
         request = request.aimed_at(model_named(as_sent.model, self.settings, self.fleet, caller))
         if needs_salt(self.settings, caller):
             request = replace(request, salted=True)
-        if not translator:
+        if request.dialect != "chat":
             return request
         model, hosted = self.fleet.models[request.model], self.fleet.hosted.get(request.model)
         provider = hosted.hosting.provider if hosted else None
+        # Clients ask for long answers whatever the model, and an engine refuses a limit over its context.
+        limit = request.max_output_tokens or 0
+        if limit >= model.offered_tokens and limit >= self._engine_context_tokens(request.model):
+            request = request.without_output_limit()
+        # OpenAI's chat API has that choice itself.
+        if request.tools and (request.translated or provider != "openai"):
+            request = request.with_allowed_tools()
+        if not translator:
+            return request
         fields = translator.fitted(request.fields, model.offered_tokens, model.capabilities, provider)
-        limit = request.max_output_tokens if "max_tokens" in fields else None
-        return replace(request, fields=fields, max_output_tokens=limit)
+        return replace(request, fields=fields)
+
+    def _engine_context_tokens(self, model: str) -> int:
+        """It is more than clients are offered if `context_tokens` is set. 0 if no replica states one."""
+        listings = [replica.cards for replica in self.fleet.replicas.values()]
+        return min(context_lengths(model, listings), default=0)

@@ -92,7 +92,7 @@ class Composer(Struct, frozen=True):
         return Prompt(
             tokens=shaped.tokens + note_tokens,
             fingerprint=_fingerprint(stable, policy, shaped, passing_tokens, any(edits)),
-            messages=messages if edits.changes_messages else None,
+            messages=messages if edits.changes_messages or transcript.is_mended else None,
             tools=transcript.head.raw_tools if edits.tools_reordered else None,
             edits=edits,
             trip=trip,

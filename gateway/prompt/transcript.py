@@ -17,7 +17,7 @@ from gateway.prompt.repair.instructions import Instructions, read_instructions
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
 from gateway.protocol.jsontext import respell
-from gateway.protocol.message import BadMessage, Message, parse_message, role_of
+from gateway.protocol.message import BadMessage, Message, parse_message, role_of, with_mended_arguments
 
 
 class Inputs(Struct, frozen=True):
@@ -63,6 +63,8 @@ class Transcript(Struct, frozen=True):
     history: Sequence[Message]
     chain: Sequence[bytes]
     prefix_keys: PrefixKeys
+    # Whether `raw_history` differs from what was sent, by lone surrogates in calls' arguments.
+    is_mended: bool = False
 
     @property
     def tokens(self) -> int:
@@ -88,19 +90,25 @@ class Reader:
         instructions = self._instructions.get(
             (seed, digest, patterns), partial(_read_instructions, raw_head, patterns), sum(map(len, raw_head))
         )
-        raw_history = inputs.messages[len(raw_head) :]
+        raw_history = list(inputs.messages[len(raw_head) :])
         known = self._messages.recent([seed + digest for digest in map(xxh3_128_digest, raw_history)])
         history = [
             message or self._message(seed, index, inputs.messages[index])
             for index, message in enumerate(known, len(raw_head))
         ]
+        broken = [index for index, message in enumerate(history) if message.has_lone_surrogate]
+        for index in broken:
+            raw_history[index] = self._mended(seed, raw_history[index])
+            history[index] = self._message(seed, len(raw_head) + index, raw_history[index])
         head = self._head(seed, raw_head, inputs)
         chain = hash_chain(seed, history)
         setting = [inputs.model, head.tools and head.tools.digest, head.parameters]
         exactly = msgspec.msgpack.encode([digest, head.tools and head.tools.order, *setting])
         family = msgspec.msgpack.encode([instructions.skeleton, *setting])
         prefix_keys = chat_prefix_keys(seed, link(seed, exactly), link(seed, family), history, chain)
-        return Transcript(inputs.model, head, instructions, digest, raw_history, history, chain, prefix_keys)
+        return Transcript(
+            inputs.model, head, instructions, digest, raw_history, history, chain, prefix_keys, bool(broken)
+        )
 
     def tools(self, seed: bytes, raw: Raw) -> ToolSet:
         def read() -> ToolSet:
@@ -116,6 +124,9 @@ class Reader:
     def arguments_in_order(self, seed: bytes, raw: Raw, order: bytes) -> Raw:
         key = (seed, xxh3_128_digest(raw), xxh3_128_digest(order))
         return self._reordered.get(key, partial(with_argument_order, raw, order), len(raw))
+
+    def _mended(self, seed: bytes, raw: Raw) -> Raw:
+        return self._reordered.get(seed + xxh3_128_digest(raw), partial(with_mended_arguments, raw), len(raw))
 
     def _head(self, seed: bytes, raw_head: Sequence[Raw], inputs: Inputs) -> Head:
         tools = self.tools(seed, inputs.tools) if inputs.tools else None

@@ -52,6 +52,10 @@ def has_too_many_values(text: bytes | str, most: int = MAX_VALUES) -> bool:
     return False
 
 
+def has_lone_surrogate(text: str) -> bool:
+    return "\\u" in text and bool(_LONE_SURROGATE.search(text.encode().replace(b"\\\\", b"__")))
+
+
 def mend_surrogates(text: bytes) -> bytes:
     """Replace each lone surrogate escape, left by a client that cut a string inside an emoji, by U+FFFD."""
     mended = bytearray(text)

@@ -7,7 +7,14 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
-from gateway.protocol.jsontext import canonical, decode_fields, has_too_many_values, respell
+from gateway.protocol.jsontext import (
+    canonical,
+    decode_fields,
+    has_lone_surrogate,
+    has_too_many_values,
+    mend_surrogates,
+    respell,
+)
 
 Part = dict[str, Any]
 Content = str | list[Part]
@@ -117,6 +124,12 @@ class WireMessage(Struct):
     def calls(self) -> list[ToolCall]:
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
+    @property
+    def has_lone_surrogate(self) -> bool:
+        """Arguments are JSON inside a string, so the body's own mending does not reach their escapes."""
+        arguments = (call.function.arguments for call in self.calls)
+        return any(isinstance(text, str) and has_lone_surrogate(text) for text in arguments)
+
     def digest(self) -> bytes:
         """A hash of what the message means. It leaves out what SDKs add, drop or respell on the way back."""
         name = None if self.kind == "tool" else self.name or None
@@ -152,6 +165,8 @@ class Message(Struct, frozen=True, gc=False):
     # A hash of each image or clip that it holds.
     inline_media: tuple[bytes, ...] = ()
     call_names: tuple[str, ...] = ()
+    # In a call's arguments.
+    has_lone_surrogate: bool = False
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)
@@ -187,3 +202,21 @@ def with_content(message: Raw, content: Content) -> Raw:
     """The message with other content, and every other field as the client wrote it."""
     fields = decode_fields(message)
     return Raw(msgspec.json.encode({**fields, "content": content}))
+
+
+def with_mended_arguments(message: Raw) -> Raw:
+    """With U+FFFD for each lone surrogate in its calls' arguments, which no tokenizer takes."""
+
+    def mended(function: Raw) -> Raw | dict[str, Any]:
+        fields = decode_fields(function)
+        if not bytes(fields.get("arguments", b"")).startswith(b'"'):
+            return function
+        arguments = msgspec.json.decode(fields["arguments"])
+        return {**fields, "arguments": mend_surrogates(arguments.encode()).decode()}
+
+    fields: dict[str, Any] = decode_fields(message)
+    if calls := msgspec.json.decode(fields.get("tool_calls", b"null"), type=list[dict[str, Raw]] | None):
+        fields["tool_calls"] = [{**call, "function": mended(call["function"])} for call in calls]
+    else:
+        fields["function_call"] = mended(fields["function_call"])
+    return Raw(msgspec.json.encode(fields))

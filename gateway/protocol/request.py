@@ -12,6 +12,7 @@ from gateway.protocol.errors import ApiError, invalid, too_large
 from gateway.protocol.jsontext import NULL, decode_fields, decoder_of, mend_surrogates, respell
 from gateway.protocol.names import safe_name
 from gateway.protocol.reading import missing, read, read_options
+from gateway.protocol.tool_choice import NamedTool, with_allowed_tools, with_checked_choice
 
 Dialect = Literal["chat", "completions"]
 PATHS: dict[Dialect, str] = {"chat": "/v1/chat/completions", "completions": "/v1/completions"}
@@ -40,6 +41,7 @@ _PARAMETERS = (
 _SESSION_HEADERS = ("x-session-id", "x-session-affinity", "x-claude-code-session-id", "session-id")
 _PRIORITY_HEADER = "x-warmline-priority"
 MAX_FIELDS, MAX_SEQUENCES = 1000, 1024
+_OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens")
 _COMPLETIONS_MAX_TOKENS = 16
 MAX_COUNTS = {"messages": 50_000, "input": 50_000, "tools": 5000}
 
@@ -67,14 +69,6 @@ class _Options(Struct):
     service_tier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_options: _CacheOptions | None = None
-
-
-class _ToolFunction(Struct):
-    name: str
-
-
-class _Tool(Struct):
-    function: _ToolFunction
 
 
 class SplitBody(NamedTuple):
@@ -126,6 +120,16 @@ class Request(Struct, frozen=True):
         fields = {**self.fields, "model": Raw(msgspec.json.encode(model))}
         return replace(self, fields=fields, model=model, alias=self.model)
 
+    def without_output_limit(self) -> "Request":
+        fields = {name: raw for name, raw in self.fields.items() if name not in _OUTPUT_LIMITS}
+        return replace(self, fields=fields, max_output_tokens=None)
+
+    def with_allowed_tools(self) -> "Request":
+        fields, names = with_allowed_tools(self.fields, self.tool_names)
+        if fields is self.fields:
+            return self
+        return replace(self, fields=fields, tools=fields.get("tools"), tool_names=names)
+
     @property
     def prompt_field(self) -> str:
         return "messages" if self.dialect == "chat" else "prompt"
@@ -150,7 +154,10 @@ class Request(Struct, frozen=True):
         """A field that `changes` sets to None is left out. `usage` names stream options to turn on."""
         fields = {**self.fields, "truncation": None, **changes}
         body = {name: value for name, value in fields.items() if value is not None}
-        if usage and self.stream and "stream" in body:
+        if not (self.stream and "stream" in body):
+            # Clients set it once for all their calls, and engines refuse it for a whole answer.
+            body.pop("stream_options", None)
+        elif usage:
             options = decoder_of(_STREAM_OPTIONS)(self.fields.get("stream_options", NULL))
             body["stream_options"] = {**(options or {}), **dict.fromkeys(usage, True)}
         return msgspec.json.encode(body)
@@ -179,6 +186,9 @@ def decode_request(
         messages = _field(fields, "messages", _MESSAGES)
     check_count("messages", len(messages))
     check_count("tools", len(tools or ()))
+    tool_names = [tool.function.name for tool in tools or ()]
+    if chat:
+        fields = with_checked_choice(fields, tool_names)
     prompts = 1 if chat else _count_prompts(fields)
     if (sequences := prompts * (options.n or 1)) > MAX_SEQUENCES:
         message = f"The prompts times `n` come to {sequences:,} answers, over the limit of {MAX_SEQUENCES:,}."
@@ -199,7 +209,7 @@ def decode_request(
         size_bytes=sum(map(len, fields.values())),
         messages=messages,
         tools=fields["tools"] if tools else None,
-        tool_names=[tool.function.name for tool in tools or ()],
+        tool_names=tool_names,
         prompt=b"" if chat else bytes(fields["prompt"])[:-1],
         prompts=prompts,
         sequences=sequences,
@@ -207,7 +217,7 @@ def decode_request(
     )
 
 
-_TOOLS = list[_Tool] | None
+_TOOLS = list[NamedTool] | None
 _STREAM_OPTIONS = dict[str, Raw] | None
 _MESSAGES = Annotated[list[Raw], Meta(min_length=1)]
 

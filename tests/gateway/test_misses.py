@@ -116,7 +116,7 @@ def test_a_call_that_failed_left_nothing_to_lose(start):
     gateway, _ = start()
     talk = Talk(gateway).after(2)
     question = user(prose(3000))
-    assert gateway.chat([*talk.messages, question], max_tokens=10**7).status_code == 400
+    assert gateway.chat([*talk.messages, question], continue_final_message=True).status_code == 400
     assert not miss_in(talk.say(question))
 
 

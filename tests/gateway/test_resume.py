@@ -267,7 +267,7 @@ def decoded(**fields):
         ({"n": 2}, False),
         ({"stop": "."}, False),
         ({"include_reasoning": False}, False),
-        ({"tool_choice": "required"}, False),
+        ({"tools": [{"function": {"name": "a"}}], "tool_choice": "required"}, False),
         ({"response_format": {"type": "json_object"}}, False),
         ({"structured_outputs": {"regex": "a+"}}, False),
         ({"prompt": "a"}, True),

@@ -115,7 +115,7 @@ def test_refusals_have_rows_with_no_tokens(start):
     responses = [
         gateway.chat([]),
         gateway.chat([user("a")], model="none"),
-        gateway.chat([user("a")], max_tokens=10**7),
+        gateway.chat([user("a")], continue_final_message=True),
     ]
     rows = [gateway.row_of(response) for response in responses]
     assert [(row.outcome, row.input_tokens, row.cause) for row in rows] == [

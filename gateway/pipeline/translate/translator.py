@@ -56,9 +56,6 @@ class Translator(Encoder):
     ) -> Fields:
         """The chat request's fields for the model that it is going to. `provider` is a hosted one's."""
         fields, thinking = dict(chat), self._thinking
-        # Clients ask for long answers whatever the model, and an engine refuses a limit over its context.
-        if (msgspec.json.decode(chat.get("max_tokens", b"null")) or 0) >= context_tokens:
-            del fields["max_tokens"]
         added = capabilities.thinking_fields(thinking.is_on, thinking.effort)
         if (
             thinking.effort

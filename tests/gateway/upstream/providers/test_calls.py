@@ -139,9 +139,9 @@ def test_an_overflow_cuts_deeper_and_one_that_cannot_is_named(host, kind):
 
 def test_a_wish_for_a_long_answer_cuts_no_history(host):
     gateway, provider = host(FakeAnthropic(context_tokens=8000), context_tokens=8000)
-    response = gateway.chat([user("One."), assistant("Two."), user("Three.")], model="far", max_tokens=64_000)
+    response = gateway.chat([user("One."), assistant("Two."), user("Three.")], model="far", max_tokens=7999)
     assert response.headers["x-warmline-edits"] == "none"
-    assert [body["max_tokens"] for body in provider.bodies] == [64_000, 1000]
+    assert [body["max_tokens"] for body in provider.bodies] == [7999, 1000]
 
 
 @pytest.mark.parametrize("stream", [False, True])

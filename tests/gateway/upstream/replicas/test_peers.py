@@ -57,8 +57,10 @@ def test_one_that_is_mended_gets_such_calls_again(faulty):
 def test_a_bad_request_gets_its_400_from_two_replicas_and_counts_against_none(faulty):
     gateway, *engines = faulty(4)
     for number in range(12):
-        error = gateway.chat([user(f"{number}")], max_tokens=10**9, stream=number % 2 == 0).json()["error"]
-        assert (error["param"], error["code"]) == ("max_tokens", None)
+        error = gateway.chat([user(f"{number}")], continue_final_message=True, stream=number % 2 == 0).json()[
+            "error"
+        ]
+        assert error["code"] is None and "Cannot set both" in error["message"]
     assert sum(len(engine.received) for engine in engines) == 24
     assert set(listed(gateway, "fault")) == {None} and all(gateway.replicas_up())
 
