@@ -4,7 +4,7 @@ from typing import Any
 
 from gateway.misses.causes import Cause
 from gateway.misses.comparison import Miss
-from gateway.misses.places import Place
+from gateway.protocol.places import Place
 
 _REASONS: dict[Cause, str] = {
     "model_changed": "model_changed",

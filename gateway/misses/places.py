@@ -1,15 +1,15 @@
-"""Name the place of a change as the client would: which message or tool, and which character."""
+"""Name the place of a change in the chat request: which message or tool, and which character."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import msgspec
 from msgspec import Raw
 
 from gateway.conversation.order import decode_verbatim
 from gateway.misses.changes import Change
 from gateway.protocol.message import parse_message
+from gateway.protocol.places import Place, compact
 
 
 class Texts(NamedTuple):
@@ -20,12 +20,8 @@ class Texts(NamedTuple):
     head: Sequence[Raw]
     tools: Raw | None
     history: Sequence[Raw]
-
-
-class Place(NamedTuple):
-    name: str | None = None
-    # Counted from 0: in a message's text, or in the compact JSON of a tool or a message's calls.
-    character: int | None = None
+    # Before their order was repaired.
+    written_tools: Raw | None = None
 
 
 def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
@@ -33,7 +29,7 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
     if index is None:
         return Place(change.part)
     if change.part == "tools":
-        return Place(f"tools[{index}]", before and _difference(_tool(before, index), _tool(after, index)))
+        return _in_tools(index, before, after)
     if change.part == "head":
         return _in_head(index, before, after)
     name = f"messages[{len(after.written_head) + index}]"
@@ -43,7 +39,7 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
     for suffix, old_text, new_text in (
         ("", old.text, new.text),
         (".reasoning", old.thought, new.thought),
-        (".tool_calls", *(_compact([call.function for call in wire.calls]) for wire in (old, new))),
+        (".tool_calls", *(compact([call.function for call in wire.calls]) for wire in (old, new))),
     ):
         if old_text != new_text:
             return Place(name + suffix, _difference(old_text, new_text))
@@ -78,13 +74,24 @@ def _in_written(character: int, sent: str, written: str) -> int | None:
     return None
 
 
-def _tool(texts: Texts, index: int) -> str:
-    tools = decode_verbatim(texts.tools) if texts.tools else []
-    return _compact(tools[index]) if index < len(tools) else ""
+def _in_tools(index: int, before: Texts | None, after: Texts) -> Place:
+    sent = decode_verbatim(after.tools) if after.tools else []
+    character = before and _difference(_tool(before.tools, index), _tool(after.tools, index))
+    if index >= len(sent) or after.written_tools in (None, after.tools):
+        return Place(f"tools[{index}]", character)
+    # They were sent in another conversation's order, and perhaps their keys too.
+    written = decode_verbatim(after.written_tools)
+    names = [tool["function"]["name"] for tool in written]
+    position = names.index(sent[index]["function"]["name"])
+    is_same = character is not None and compact(written[position]).startswith(
+        compact(sent[index])[:character]
+    )
+    return Place(f"tools[{position}]", character if is_same else None)
 
 
-def _compact(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def _tool(tools: Raw | None, index: int) -> str:
+    decoded = decode_verbatim(tools) if tools else []
+    return compact(decoded[index]) if index < len(decoded) else ""
 
 
 def _difference(old: str, new: str) -> int | None:

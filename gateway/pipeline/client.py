@@ -49,11 +49,6 @@ class Client:
         self._timer: asyncio.TimerHandle | None = None
         self._keeping: asyncio.Task[None] | None = None
 
-    @property
-    def response_id(self) -> str | None:
-        """What the client knows the answer by, where that is not the engine's id."""
-        return self.translator.response_id if self.translator else None
-
     def read_body(self, max_bytes: int) -> Awaitable[bytes]:
         declared_bytes = int(self.request_headers.get("content-length", 0))
         return read_body(self._scope, self._receive, declared_bytes, max_bytes, self.hold)

@@ -51,7 +51,7 @@ class HistoryReader:
             raise invalid(f"messages[{error.index}]", str(error)) from None
         transcript = await self._media.counted(transcript, inputs.parameters)
         head = transcript.head.raw_messages
-        texts = Texts(head, head, request.tools, transcript.raw_history)
+        texts = Texts(head, head, request.tools, transcript.raw_history, request.tools)
         return History(transcript.prefix_keys, texts, transcript)
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gateway.conversation.outline import round_number
 from gateway.ledger.write.ledger import Ledger
+from gateway.misses.changes import Change
 from gateway.misses.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
 from gateway.misses.observed import Observer
 from gateway.misses.places import place_of
@@ -22,7 +23,9 @@ from gateway.pipeline.call import Call
 from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_miss
 from gateway.pipeline.meter import Meter
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
+from gateway.pipeline.translate.translator import Translator
 from gateway.protocol.message import parse_message
+from gateway.protocol.places import Place
 from gateway.state.conversations import ConversationIndex, Identity
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -73,14 +76,15 @@ class CallRecord:
     _call: Call
     _identity: Identity
     _builder: PromptBuilder
-    # What the client knows the answer by, where that is not the engine's id.
-    _response_id: str | None
+    _translator: Translator | None
     _attempts: list[Attempt] = field(default_factory=list)
     _replies: Sequence[bytes] = ()
     # Of the attempt that gave the first output, if that was the whole answer.
     _diagnosed: tuple[Attempt, Diagnosis] | None = None
     # What the call leaves for the next one.
     _trace: Trace | None = None
+    # The header and the ledger ask for the same one.
+    _placed: tuple[Change, Place] | None = None
 
     def on_attempt(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
@@ -112,8 +116,7 @@ class CallRecord:
         recorder.conversations.keep_texts(builder.prefix_keys, identity.call_node, builder.texts, size_bytes)
         if not (miss := diagnosis.miss):
             return None
-        place = place_of(miss.change, identity.previous_texts, builder.texts)
-        return miss_header(miss, place, attempt.reply.cached_tokens is not None)
+        return miss_header(miss, self._place(miss.change), attempt.reply.cached_tokens is not None)
 
     async def diagnostics(self) -> Mapping[str, Any] | None:
         """For a client that asked for them, once every engine has given its usage."""
@@ -188,6 +191,13 @@ class CallRecord:
     def _diagnose(self, attempt: Attempt, before: Trace | None) -> Diagnosis:
         return diagnose_miss(attempt, before, self._call.model, self._recorder.fleet.server(attempt.replica))
 
+    def _place(self, change: Change) -> Place:
+        """In the terms of the API that the client used."""
+        if not self._placed or self._placed[0] != change:
+            place = place_of(change, self._identity.previous_texts, self._builder.texts)
+            self._placed = change, self._translator.own_place(place) if self._translator else place
+        return self._placed[1]
+
     def _describe(self) -> None:
         entry, builder, prompt = self._entry, self._builder, self._builder.prompt
         entry.conversation, entry.name = self._identity.call_node.conversation, self._call.request.name
@@ -219,9 +229,7 @@ class CallRecord:
             self._observe(attempt, diagnosis)
         if miss:
             entry.cause, entry.lost_tokens = miss.change.cause, miss.lost_tokens
-            entry.place, entry.character = place_of(
-                miss.change, self._identity.previous_texts, self._builder.texts
-            )
+            entry.place, entry.character = self._place(miss.change)
         elif attempt.accepted and comparison is None:
             entry.cause = "cold"
         self._recorder.meter.charge(entry, attempt, counts)
@@ -270,7 +278,7 @@ class CallRecord:
             shadow=builder.shadow.fingerprint if builder.shadow else None,
             shadow_tokens=self._shadow_tokens(attempt, input_tokens),
         )
-        response_id = self._response_id or attempt.reply.id
+        response_id = self._translator.response_id if self._translator else attempt.reply.id
         self._recorder.conversations.keep(
             call.tenant, builder.prefix_keys, identity.call_node, trace, response_id, replies
         )

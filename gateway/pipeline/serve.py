@@ -74,7 +74,7 @@ class Pipeline:
                 _describe(client, call, identity)
                 # Shape.
                 builder = self.builders.for_call(call, history, policy)
-                record = CallRecord(self.recorder, entry, call, identity, builder, client.response_id)
+                record = CallRecord(self.recorder, entry, call, identity, builder, translator)
                 await builder.shape(identity.previous)
                 # Admit and relay, again for each attempt.
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens

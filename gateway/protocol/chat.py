@@ -1,23 +1,33 @@
 """Write a chat request. Every dialect writes it here, so that one conversation gives one prompt."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from gateway.protocol.message import Content, Part
+from gateway.protocol.places import CallPiece, Origin, Piece
 from gateway.protocol.request import SplitBody
 
 Json = dict[str, Any]
 # How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.
 SIGNED = "wl1."
-_REPLY_TEXTS = ("content", "reasoning", "reasoning_signature")
 _ONLY_IMAGES = "The result is in the images that follow."
 
 
 def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
+
+
+def text_piece(text: str, place: str) -> Piece:
+    return Piece(text_part(text), place)
+
+
+def label(text: str, place: str) -> Piece:
+    """Words of the gateway's about what stood at this place."""
+    return Piece(text_part(text), place, is_verbatim=False)
 
 
 def image_part(url: str, detail: str | None = None) -> Part:
@@ -50,8 +60,27 @@ def chat_body(fields: Mapping[str, Any], messages: Sequence[Raw], stream: bool) 
     return SplitBody({name: Raw(msgspec.json.encode(value)) for name, value in whole.items()}, messages)
 
 
-def system_messages(parts: Sequence[Part]) -> list[Raw]:
-    return [Raw(msgspec.json.encode({"role": "system", "content": _content(parts)}))]
+@dataclass(slots=True)
+class _Reply:
+    """The pieces of an assistant message that is still being added to."""
+
+    place: str
+    content: list[Piece] = field(default_factory=list)
+    reasoning: list[Piece] = field(default_factory=list)
+    signature: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+    call_ids: list[str] = field(default_factory=list)
+
+    def message(self) -> Json:
+        pairs = zip(self.call_ids, self.calls, strict=True)
+        calls = [{"id": call_id, "type": "function", "function": call.function} for call_id, call in pairs]
+        more = {
+            "reasoning": _text(self.reasoning, ""),
+            "reasoning_signature": self.signature,
+            "tool_calls": calls,
+        }
+        given = {name: value for name, value in more.items() if value}
+        return {"role": "assistant", "content": _text(self.content, ""), **given}
 
 
 class HistoryWriter:
@@ -60,71 +89,91 @@ class HistoryWriter:
     def __init__(self) -> None:
         # The names of hints that were given and have no effect.
         self.ignored: set[str] = set()
-        # The place of the entry that is being added, or 0 if later ones could change those before it.
+        # The position of the entry that is being added, or 0 if later ones could change those before it.
         self.entry = 0
+        # Its place in the request.
+        self.place = ""
         # So many entries gave so many messages, whatever follows them.
         self.settled_entries = self.settled_messages = 0
         self._messages: list[Json] = []
-        # The pieces of each field of the assistant message that is still being added to.
-        self._reply: dict[str, list[Any]] = {}
+        self._origins: list[Origin] = []
+        self._reply: _Reply | None = None
         # Many templates render no image in a tool message, so these wait for the round's last result.
-        self._images: list[Part] = []
+        self._images: list[Piece] = []
 
-    def say(self, role: str, parts: Sequence[Part]) -> None:
+    def say(self, role: str, pieces: Sequence[Piece]) -> None:
         self.end_reply()
         if role == "user":
-            parts, self._images = [*self._images, *parts], []
+            pieces, self._images = [*self._images, *pieces], []
         self._show_images()
-        self._messages.append({"role": role, "content": _content(parts)})
+        self._add({"role": role, "content": _content(pieces)}, Origin(self.place, pieces))
 
-    def reply(self, text: str) -> None:
-        self._add_to_reply("content", text)
+    def reply(self, pieces: Sequence[Piece]) -> None:
+        self._open_reply().content += pieces
 
-    def think(self, text: str, signature: str) -> None:
-        if text:
-            self._add_to_reply("reasoning", text)
+    def think(self, pieces: Sequence[Piece], signature: str) -> None:
+        if any(piece.part["text"] for piece in pieces):
+            self._open_reply().reasoning += pieces
         if signature.startswith(SIGNED):
-            self._add_to_reply("reasoning_signature", signature)
+            self._open_reply().signature += signature
 
-    def call(self, call_id: str, name: str, arguments: str) -> None:
-        function = {"name": name, "arguments": arguments}
-        self._add_to_reply("tool_calls", {"id": call_id, "type": "function", "function": function})
+    def call(
+        self, call_id: str, name: str, arguments: str, place: str, measure: Callable[[str], int | None] = len
+    ) -> None:
+        reply = self._open_reply()
+        reply.call_ids.append(call_id)
+        reply.calls.append(CallPiece({"name": name, "arguments": arguments}, place, measure))
 
-    def result(self, call_id: str, parts: Sequence[Part]) -> None:
+    def result(self, call_id: str, pieces: Sequence[Piece], place: str) -> None:
         self.end_reply()
-        images = [part for part in parts if part["type"] != "text"]
-        text = "\n".join(part["text"] for part in parts if part["type"] == "text")
+        images = [piece for piece in pieces if piece.part["type"] != "text"]
+        texts = [piece for piece in pieces if piece.part["type"] == "text"]
         self._images += images
-        content = _ONLY_IMAGES if images and not text else text
-        self._messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
+        if images and not _text(texts, "\n"):
+            texts = [label(_ONLY_IMAGES, place)]
+        message = {"role": "tool", "tool_call_id": call_id, "content": _text(texts, "\n")}
+        self._add(message, Origin(place, texts))
 
     def end_reply(self) -> None:
         if reply := self._reply:
-            texts = {name: "".join(reply[name]) for name in _REPLY_TEXTS if name in reply}
-            calls = present({"tool_calls": reply.get("tool_calls")})
-            self._messages.append({"role": "assistant", "content": "", **texts, **calls})
-            self._reply = {}
+            self._add(reply.message(), Origin(reply.place, reply.content, reply.reasoning, reply.calls, ""))
+            self._reply = None
 
     def messages(self) -> list[Raw]:
-        self.end_reply()
-        self._show_images()
+        self._end()
         return [Raw(msgspec.json.encode(message)) for message in self._messages]
 
-    def _add_to_reply(self, name: str, piece: str | Json) -> None:
+    def origins(self) -> list[Origin]:
+        self._end()
+        return self._origins
+
+    def _end(self) -> None:
+        self.end_reply()
+        self._show_images()
+
+    def _add(self, message: Json, origin: Origin) -> None:
+        self._messages.append(message)
+        self._origins.append(origin)
+
+    def _open_reply(self) -> _Reply:
         if not self._reply:
             self._show_images()
             if self.entry:
                 self.settled_entries, self.settled_messages = self.entry, len(self._messages)
-        self._reply.setdefault(name, []).append(piece)
+            self._reply = _Reply(self.place)
+        return self._reply
 
     def _show_images(self) -> None:
-        if self._images:
-            self._messages.append({"role": "user", "content": self._images})
+        if images := self._images:
+            self._add({"role": "user", "content": _content(images)}, Origin(images[0].place, images))
             self._images = []
 
 
-def _content(parts: Sequence[Part]) -> Content:
-    if len(parts) == 1 and parts[0]["type"] == "text":
-        text: str = parts[0]["text"]
-        return text
-    return list(parts) or ""
+def _text(pieces: Sequence[Piece], gap: str) -> str:
+    return gap.join([piece.part["text"] for piece in pieces])
+
+
+def _content(pieces: Sequence[Piece]) -> Content:
+    if len(pieces) == 1 and pieces[0].part["type"] == "text":
+        return _text(pieces, "")
+    return [piece.part for piece in pieces] or ""

@@ -6,15 +6,15 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
-from gateway.pipeline.translate.histories import translate
+from gateway.pipeline.translate.histories import TranslatedHistory
 from gateway.pipeline.translate.translator import Thinking, Translator
 from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import Block, BlockEvent, Tokens
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
-from gateway.protocol.messages.blocks import write_turns
-from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request
+from gateway.protocol.messages.blocks import write_system, write_turns
+from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request, read_tools
 from gateway.protocol.reading import Fields
 from gateway.protocol.request import SplitBody, split_fields
 from gateway.tasks import in_thread_if_long
@@ -57,10 +57,12 @@ class MessagesTranslator(Translator):
         self._raw_thinking = fields["thinking"] if options.thinking else None
         # No template thinks only between tools. vLLM's own Messages route takes that for off too.
         is_on = options.thinking.type in ("enabled", "adaptive") if options.thinking else None
-        self._thinking = Thinking(is_on, options.output_config.effort, "output_config.effort")
+        self._thinking = Thinking(is_on, options.output_config.effort, "output_config.effort", "thinking")
         self.kept_tools = frozenset(name for edit in options.clearing for name in edit.exclude_tools or ())
-        history = translate(self._tenant, write_turns, options.messages, 0, self.ignored)
-        return as_chat(fields, options, history, self.ignored)
+        write_system(self._head, options.system)
+        messages = self._chat_messages(TranslatedHistory(self._tenant, write_turns, options.messages, 0))
+        self._tools = list(read_tools(options.tools, self.ignored))
+        return as_chat(fields, options, self._tools, messages, self.ignored)
 
     async def _finish(self) -> Json:
         content = [_whole_block(block) for block in self._answer.blocks]

@@ -9,14 +9,15 @@ from msgspec import Raw
 
 from gateway.pipeline.body import SMALL_BYTES
 from gateway.pipeline.inflight import Hold
-from gateway.pipeline.translate.histories import translate
+from gateway.pipeline.translate.histories import TranslatedHistory
 from gateway.pipeline.translate.translator import Thinking, Translator
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import BlockEvent
-from gateway.protocol.chat import Json
+from gateway.protocol.chat import Json, text_piece
 from gateway.protocol.errors import ApiError, too_large
+from gateway.protocol.places import Place
 from gateway.protocol.request import SplitBody, check_count, split_fields
-from gateway.protocol.responses.items import UnresolvedReference, write_items
+from gateway.protocol.responses.items import EARLIER, UnresolvedReference, write_items
 from gateway.protocol.responses.output import Output, usage
 from gateway.protocol.responses.request import as_chat, read_request, repeated
 from gateway.protocol.responses.tools import Tools
@@ -56,12 +57,25 @@ class ResponsesTranslator(Translator):
         param = _PARAMS.get(error.param or "") if error.code != "unsupported_parameter" else None
         return ApiError(error.status, error.message, code=error.code, param=param) if param else error
 
+    def own_place(self, place: Place) -> Place:
+        name, character = super().own_place(place)
+        if name and name.startswith(EARLIER):
+            return Place(EARLIER)
+        return Place(
+            "input" if name == "input[0]" and isinstance(self._options.input, str) else name, character
+        )
+
     def _read(self, body: bytes) -> None:
         self._fields = split_fields(body)
         self._other_bytes = len(body) - len(self._fields.get("input", b""))
         spend(self._other_bytes)
         self._options = read_request(self._fields)
-        self._thinking = Thinking(None, self._options.reasoning.effort, "reasoning.effort")
+        self._thinking = Thinking(
+            None, self._options.reasoning.effort, "reasoning.effort", "reasoning.effort"
+        )
+        if instructions := self._options.instructions:
+            self._head.place = "instructions"
+            self._head.say("system", [text_piece(instructions, "instructions")])
         self._output = Output(self._request_id, Tools(self._options.tools, self.ignored))
 
     async def _translate(self, earlier: list[Raw], own: list[Raw]) -> SplitBody:
@@ -75,8 +89,10 @@ class ResponsesTranslator(Translator):
         size_bytes = self._other_bytes + items_bytes
 
         def write_chat() -> SplitBody:
-            history = translate(self._tenant, write_items, items, -len(earlier), self.ignored)
-            return as_chat(self._fields, self._options, self._output.tools, history, self.ignored)
+            messages = self._chat_messages(TranslatedHistory(self._tenant, write_items, items, -len(earlier)))
+            chat = as_chat(self._fields, self._options, self._output.tools, messages, self.ignored)
+            self._tools = self._output.tools.shown
+            return chat
 
         chat = await in_thread_if_long(write_chat, size_bytes)
         if self._stores and not self._counts_only:

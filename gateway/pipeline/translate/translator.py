@@ -1,21 +1,24 @@
 """One call in another dialect: its request on the way in, and its answer on the way out."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
+from gateway.pipeline.translate.histories import TranslatedHistory
 from gateway.prompt.capabilities import Capabilities
 from gateway.protocol.answer import Answer, BlockEvent
-from gateway.protocol.chat import Json
+from gateway.protocol.chat import HistoryWriter, Json
 from gateway.protocol.chunk import Parsed
 from gateway.protocol.encoder import Encoder
 from gateway.protocol.errors import ApiError
 from gateway.protocol.jsontext import NULL
+from gateway.protocol.places import Place, in_tool
 from gateway.protocol.reading import Fields, read
 from gateway.protocol.request import SplitBody
+from gateway.protocol.tools import Tool
 
 
 class Thinking(NamedTuple):
@@ -25,6 +28,20 @@ class Thinking(NamedTuple):
     effort: str | None
     # What the client calls the effort.
     effort_param: str
+    # What it calls the field that turns thinking on and off.
+    switch_param: str
+
+    def parameters(self, chat: Fields, capabilities: Capabilities) -> dict[str, str]:
+        """The client's names for the chat fields that thinking becomes, but for those that it sent itself."""
+        is_switched = self.is_on is not None
+        by_switch = is_switched and not capabilities.switch and not (self.is_on and self.effort)
+        names = {
+            "reasoning_effort": self.switch_param if by_switch else self.effort_param,
+            "chat_template_kwargs": self.switch_param
+            if is_switched or self.effort != "none"
+            else self.effort_param,
+        }
+        return {name: own for name, own in names.items() if chat.get(name, NULL) == NULL}
 
 
 class Translator(Encoder):
@@ -34,6 +51,9 @@ class Translator(Encoder):
     kept_tools: frozenset[str] = frozenset()
     # Known once the request is read.
     _thinking: Thinking
+    _history: TranslatedHistory
+    # Those of the chat request.
+    _tools: Sequence[Tool]
 
     def __init__(self, request_id: str, tenant: str, counts_only: bool) -> None:
         self.response_id = self.id_prefix + request_id
@@ -42,6 +62,10 @@ class Translator(Encoder):
         self.ignored: set[str] = set()
         self._answer = Answer(request_id)
         self._has_begun = False
+        # The system message that a field of the request gave, if one did.
+        self._head = HistoryWriter()
+        # By chat field, the client's field that decides it.
+        self._parameters: dict[str, str] = {}
 
     @abstractmethod
     async def chat_body(self, body: bytes) -> SplitBody:
@@ -65,6 +89,7 @@ class Translator(Encoder):
             self.ignored.add(thinking.effort_param)
         if thinking.is_on is not None and not added:
             self.ignored.add("thinking")
+        self._parameters = thinking.parameters(chat, capabilities)
         if (name := "chat_template_kwargs") in added and chat.get(name, NULL) != NULL:
             added[name] |= read(chat[name], dict[str, Raw], name)
         return fields | {name: Raw(msgspec.json.encode(value)) for name, value in added.items()}
@@ -93,6 +118,32 @@ class Translator(Encoder):
     def own_words(self, error: ApiError) -> ApiError:
         """An error about the chat request, as one about the request that was sent."""
         return error
+
+    def own_place(self, place: Place) -> Place:
+        """A place in the chat request, as one in the request that was sent. Only a miss pays for it."""
+        if not (found := place.in_chat()):
+            return Place(self._parameters.get(place.name or "", place.name))
+        name, index, field = found
+        if name == "tools":
+            return self._tool_place(index, place.character)
+        head = self._head.origins()
+        # A system message that was taken away has no place but the first.
+        index = min(index, len(head) + len(self._history.messages) - 1)
+        origin = head[index] if index < len(head) else self._history.origin(index - len(head))
+        return origin.locate(field, place.character)
+
+    def _tool_place(self, index: int, character: int | None) -> Place:
+        if index < len(self._tools):
+            tool = self._tools[index]
+            return Place(tool.place, character and in_tool(character, tool.definition, tool.written))
+        # It is gone from the end. After a namespace, that may be the namespace's end or the list's.
+        last = Place(self._tools[-1].place).in_chat() if self._tools else ("tools", -1)
+        return Place(f"tools[{last[1] + 1}]" if last else "tools")
+
+    def _chat_messages(self, history: TranslatedHistory) -> list[Raw]:
+        self._history = history
+        self.ignored |= history.ignored
+        return self._head.messages() + history.messages
 
     def _encoded(self, events: Iterable[Json]) -> bytes:
         # JSON that was kept as it was written may hold line breaks, which only stand between its tokens.

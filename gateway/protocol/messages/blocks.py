@@ -7,9 +7,10 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import HistoryWriter, image_part, present, system_messages, text_part
+from gateway.protocol.chat import HistoryWriter, image_part, label, present, text_piece
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
+from gateway.protocol.places import Piece, compact_length
 from gateway.protocol.reading import read, type_of, unknown_kind, unsupported
 
 Blocks = str | list[Raw]
@@ -74,8 +75,10 @@ class _ToolReference(Struct):
     tool_name: str
 
 
-def system_prompt(system: Blocks) -> list[Raw]:
-    return system_messages(_parts(system, "system")) if system else []
+def write_system(head: HistoryWriter, system: Blocks) -> None:
+    if system:
+        head.place = "system"
+        head.say("system", _pieces(system, "system", ""))
 
 
 def write_turns(history: HistoryWriter, raw_turns: Sequence[Raw], start: int) -> None:
@@ -87,19 +90,21 @@ def write_turns(history: HistoryWriter, raw_turns: Sequence[Raw], start: int) ->
     in_force = (n for n, turn in enumerate(turns) if turn.clear_at != "next_user_message" or n >= last_user)
     # In this API, turns of one role in a row are one turn.
     for role, group in groupby(in_force, lambda n: turns[n].role):
-        parts: list[Part] = []
+        said: list[Piece] = []
         for n in group:
-            content, param = turns[n].content, f"messages[{start + n}].content"
+            content, place = turns[n].content, f"messages[{start + n}]"
+            if not said:
+                history.place = place
             if role == "assistant":
                 # A later user turn can still clear those that follow the last.
                 history.entry = n if n < last_user else 0
-                _add_reply(history, content, param)
+                _add_reply(history, content, place)
             elif role == "user":
-                parts += _add_results(history, content, param)
+                said += _add_results(history, content, place)
             elif content:
-                history.say(role, _parts(content, param))
-        if parts:
-            history.say(role, parts)
+                history.say(role, _pieces(content, place))
+        if said:
+            history.say(role, said)
 
 
 def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
@@ -108,65 +113,67 @@ def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
         yield type_of(raw, place), raw, place
 
 
-def _add_reply(history: HistoryWriter, blocks: Blocks, param: str) -> None:
-    history.reply(blocks if isinstance(blocks, str) else "")
-    for kind, raw, place in _each(blocks, param):
+def _add_reply(history: HistoryWriter, blocks: Blocks, turn: str) -> None:
+    history.reply([text_piece(blocks, turn)] if isinstance(blocks, str) else [])
+    for kind, raw, place in _each(blocks, f"{turn}.content"):
         if kind == "text":
-            history.reply(read(raw, _Text, place).text)
+            history.reply([text_piece(read(raw, _Text, place).text, place)])
         elif kind == "thinking":
             thought = read(raw, _Thinking, place)
-            history.think(thought.thinking, thought.signature or "")
+            history.think([text_piece(thought.thinking, place)], thought.signature or "")
         elif kind == "tool_use":
             use = read(raw, _ToolUse, place)
-            history.call(use.id, use.name, msgspec.json.encode(use.input).decode())
+            history.call(use.id, use.name, msgspec.json.encode(use.input).decode(), place, compact_length)
         elif kind == "redacted_thinking":
             history.ignored.add(kind)
         else:
             raise unknown_kind(place, "an assistant's blocks", kind)
 
 
-def _add_results(history: HistoryWriter, blocks: Blocks, param: str) -> list[Part]:
+def _add_results(history: HistoryWriter, blocks: Blocks, turn: str) -> list[Piece]:
     """Gives what the user said beside them."""
     if isinstance(blocks, str):
-        return [text_part(blocks)]
+        return [text_piece(blocks, turn)]
     if not blocks:
-        raise invalid(param, f"`{param}` must not be empty.")
-    said: list[Part] = []
-    for kind, raw, place in _each(blocks, param):
+        raise invalid(f"{turn}.content", f"`{turn}.content` must not be empty.")
+    said: list[Piece] = []
+    for kind, raw, place in _each(blocks, f"{turn}.content"):
         if kind == "tool_result":
             result = read(raw, _ToolResult, place)
-            parts = _parts(result.content or "", f"{place}.content")
-            history.result(result.tool_use_id, _as_error(parts) if result.is_error else parts)
+            pieces = _pieces(result.content or "", place)
+            history.result(result.tool_use_id, _as_error(pieces, place) if result.is_error else pieces, place)
         else:
-            said += _block_parts(kind, raw, place)
+            said += _block_pieces(kind, raw, place)
     return said
 
 
-def _as_error(parts: list[Part]) -> list[Part]:
+def _as_error(pieces: list[Piece], place: str) -> list[Piece]:
     """Chat has no flag for a tool that failed, so the text must say it."""
-    says_so = parts and parts[0].get("text", "").startswith(_ERROR)
-    return parts if says_so else [text_part(f"{_ERROR}:"), *parts]
+    says_so = pieces and pieces[0].part.get("text", "").startswith(_ERROR)
+    return pieces if says_so else [label(f"{_ERROR}:", place), *pieces]
 
 
-def _parts(blocks: Blocks, param: str) -> list[Part]:
+def _pieces(blocks: Blocks, place: str, field: str = ".content") -> list[Piece]:
     if isinstance(blocks, str):
-        return [text_part(blocks)]
-    return [part for block in _each(blocks, param) for part in _block_parts(*block)]
+        return [text_piece(blocks, place)]
+    return [piece for block in _each(blocks, place + field) for piece in _block_pieces(*block)]
 
 
-def _block_parts(kind: str | None, raw: Raw, place: str) -> list[Part]:
+def _block_pieces(kind: str | None, raw: Raw, place: str) -> list[Piece]:
     if kind == "text":
-        return [text_part(read(raw, _Text, place).text)]
+        return [text_piece(read(raw, _Text, place).text, place)]
     if kind == "image":
-        return [_image(read(raw, _Attachment, place).source, f"{place}.source")]
+        return [Piece(_image(read(raw, _Attachment, place).source, f"{place}.source"), place)]
     if kind == "document":
         return _document(read(raw, _Attachment, place), place)
     if kind == "search_result":
         found = read(raw, _SearchResult, place)
         labels = _labels({"Title": found.title, "Source": found.source}, found.citations, place)
-        return [*labels, *(text_part(block.text) for block in found.content)]
+        return labels + [
+            text_piece(each.text, f"{place}.content[{n}]") for n, each in enumerate(found.content)
+        ]
     if kind == "tool_reference":
-        return [text_part(f"The tool `{read(raw, _ToolReference, place).tool_name}` is available.")]
+        return [label(f"The tool `{read(raw, _ToolReference, place).tool_name}` is available.", place)]
     raise unknown_kind(place, "blocks", kind)
 
 
@@ -179,7 +186,7 @@ def _image(source: _Source, place: str) -> Part:
     return image_part(f"data:{source.media_type};base64,{source.data}" if inline else source.url)
 
 
-def _document(document: _Attachment, place: str) -> list[Part]:
+def _document(document: _Attachment, place: str) -> list[Piece]:
     source = document.source
     if source.type not in ("text", "content"):
         raise unknown_kind(f"{place}.source", "documents", source.type, "Send the document's text.")
@@ -189,10 +196,10 @@ def _document(document: _Attachment, place: str) -> list[Part]:
     for kind, _, inner in _each(blocks, f"{place}.source.content"):
         if kind not in ("text", "image"):
             raise unknown_kind(inner, "a document's blocks", kind)
-    return [*labels, *_parts(blocks, f"{place}.source.content")]
+    return [*labels, *_pieces(blocks, place, ".source.content")]
 
 
-def _labels(values: dict[str, Any], citations: _Citations | None, place: str) -> list[Part]:
+def _labels(values: dict[str, Any], citations: _Citations | None, place: str) -> list[Piece]:
     if citations and citations.enabled:
         raise unsupported(f"{place}.citations", "citations")
-    return [text_part(f"{label}: {value}") for label, value in present(values).items()]
+    return [label(f"{name}: {value}", place) for name, value in present(values).items()]

@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 from gateway.protocol.chat import Json, chat_body, function_tool, named_choice, schema_format
 from gateway.protocol.errors import invalid
 from gateway.protocol.jsontext import NULL, decode_fields
-from gateway.protocol.messages.blocks import Blocks, system_prompt
+from gateway.protocol.messages.blocks import Blocks
 from gateway.protocol.reading import (
     Fields,
     missing,
@@ -22,6 +22,7 @@ from gateway.protocol.reading import (
     unsupported,
 )
 from gateway.protocol.request import SplitBody, check_count
+from gateway.protocol.tools import Tool
 
 _UNSERVED = {
     "container": "containers",
@@ -140,8 +141,10 @@ def read_request(fields: Fields, counts_only: bool) -> MessagesOptions:
     return options
 
 
-def as_chat(fields: Fields, options: MessagesOptions, history: list[Raw], ignored: set[str]) -> SplitBody:
-    messages, config = system_prompt(options.system) + history, options.output_config
+def as_chat(
+    fields: Fields, options: MessagesOptions, tools: Sequence[Tool], messages: list[Raw], ignored: set[str]
+) -> SplitBody:
+    config = options.output_config
     if config.task_budget:
         ignored.add("output_config.task_budget")
     # Until the model is known to take one.
@@ -156,7 +159,7 @@ def as_chat(fields: Fields, options: MessagesOptions, history: list[Raw], ignore
         **({"truncation": "auto"} if options.clearing else {}),
         **others(fields, MessagesOptions.__struct_fields__, _UNSERVED, _HINTS),
         **_prefill(messages),
-        **_tool_fields(list(_tools(options.tools, ignored)), options.tool_choice),
+        **_tool_fields([tool.definition for tool in tools], options.tool_choice),
     }
     wanted = {
         "max_tokens": options.max_tokens,
@@ -179,7 +182,7 @@ def _prefill(messages: list[Raw]) -> Json:
     return {}
 
 
-def _tools(raw_tools: Sequence[Raw], ignored: set[str]) -> Iterator[Json]:
+def read_tools(raw_tools: Sequence[Raw], ignored: set[str]) -> Iterator[Tool]:
     for index, raw in enumerate(raw_tools):
         param = f"tools[{index}]"
         if (kind := type_of(raw, param)) not in (None, "custom"):
@@ -191,7 +194,7 @@ def _tools(raw_tools: Sequence[Raw], ignored: set[str]) -> Iterator[Json]:
             description = f"{description or ''}\n\nExamples of input: {examples}".lstrip()
         if tool.defer_loading:
             ignored.add("tools.defer_loading")
-        yield function_tool(tool.name, description, tool.input_schema, tool.strict)
+        yield Tool(function_tool(tool.name, description, tool.input_schema, tool.strict), param, raw)
 
 
 def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:

@@ -6,13 +6,16 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import SIGNED, HistoryWriter, image_part, text_part
+from gateway.protocol.chat import SIGNED, HistoryWriter, image_part, label, text_part, text_piece
 from gateway.protocol.errors import invalid
 from gateway.protocol.message import Part
+from gateway.protocol.places import Piece, unescaped_length
 from gateway.protocol.reading import read, unknown_kind, unsupported
 from gateway.protocol.responses.tools import INPUT, flat_name
 
 _Content = str | list[Raw]
+# The place of every item that the client did not send in this request.
+EARLIER = "previous_response_id"
 
 
 class Heading(Struct):
@@ -78,25 +81,27 @@ def write_items(history: HistoryWriter, items: Sequence[Raw], start: int) -> Non
     """`start` is the first one's place in `input`. Those before 0 come from `previous_response_id`."""
     previous = None
     for index, raw in enumerate(items, start):
-        param = f"input[{index}]" if index >= 0 else "previous_response_id"
-        history.entry, kind = index - start, read(raw, Heading, param).kind
+        param = f"input[{index}]" if index >= 0 else EARLIER
+        history.entry, history.place, kind = index - start, param, read(raw, Heading, param).kind
         if kind == "message":
             # A reply's reasoning, text and calls are one message, but two texts in a row are two.
             if previous == kind:
                 history.end_reply()
-            _add_message(history, read(raw, _Message, param), f"{param}.content")
+            _add_message(history, read(raw, _Message, param), param)
         elif kind == "reasoning":
-            _add_reasoning(history, read(raw, _Reasoning, param))
+            _add_reasoning(history, read(raw, _Reasoning, param), param)
         elif kind == "function_call":
             call = read(raw, _Call, param)
-            history.call(call.call_id, flat_name(call.name, call.namespace), call.arguments)
+            history.call(call.call_id, flat_name(call.name, call.namespace), call.arguments, param)
         elif kind == "custom_tool_call":
             custom = read(raw, _CustomCall, param)
             arguments = msgspec.json.encode({INPUT: custom.input}).decode()
-            history.call(custom.call_id, flat_name(custom.name, custom.namespace), arguments)
+            history.call(
+                custom.call_id, flat_name(custom.name, custom.namespace), arguments, param, _input_length
+            )
         elif kind in ("function_call_output", "custom_tool_call_output"):
             result = read(raw, _Output, param)
-            history.result(result.call_id, _parts(result.output, f"{param}.output"))
+            history.result(result.call_id, _pieces(result.output, param, "output"), param)
         elif kind == "item_reference":
             raise UnresolvedReference
         else:
@@ -105,25 +110,33 @@ def write_items(history: HistoryWriter, items: Sequence[Raw], start: int) -> Non
 
 
 def _add_message(history: HistoryWriter, message: _Message, param: str) -> None:
-    parts = _parts(message.content, param)
+    pieces = _pieces(message.content, param, "content")
     if message.role != "assistant":
-        return history.say(message.role, parts)
-    if any(part["type"] != "text" for part in parts):
-        raise unsupported(param, "images from the assistant")
-    return history.reply("".join(part["text"] for part in parts))
+        return history.say(message.role, pieces)
+    if any(piece.part["type"] != "text" for piece in pieces):
+        raise unsupported(f"{param}.content", "images from the assistant")
+    return history.reply(pieces)
 
 
-def _add_reasoning(history: HistoryWriter, reasoning: _Reasoning) -> None:
-    signature = reasoning.encrypted_content or ""
-    history.think("\n\n".join(part.text for part in reasoning.content or reasoning.summary or ()), signature)
+def _add_reasoning(history: HistoryWriter, reasoning: _Reasoning, param: str) -> None:
+    signature, pieces = reasoning.encrypted_content or "", []
+    for index, part in enumerate(reasoning.content or reasoning.summary or ()):
+        place = f"{param}.{'content' if reasoning.content else 'summary'}[{index}]"
+        pieces += [text_piece(part.text, place), label("\n\n", place)]
+    history.think(pieces[:-1], signature)
     if signature and not signature.startswith(SIGNED):
         history.ignored.add("input.encrypted_content")
 
 
-def _parts(content: _Content, param: str) -> list[Part]:
+def _input_length(arguments_start: str) -> int:
+    return unescaped_length(arguments_start.removeprefix(f'{{"{INPUT}":"'))
+
+
+def _pieces(content: _Content, param: str, field: str) -> list[Piece]:
     if isinstance(content, str):
-        return [text_part(content)]
-    return [_part(raw, f"{param}[{index}]") for index, raw in enumerate(content)]
+        return [text_piece(content, param)]
+    places = (f"{param}.{field}[{index}]" for index in range(len(content)))
+    return [Piece(_part(raw, place), place) for raw, place in zip(content, places, strict=True)]
 
 
 def _part(raw: Raw, param: str) -> Part:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.protocol.chat import Json, chat_body, present, schema_format, system_messages, text_part
+from gateway.protocol.chat import Json, chat_body, present, schema_format
 from gateway.protocol.errors import invalid
 from gateway.protocol.jsontext import NULL
 from gateway.protocol.reading import Fields, others, read_options, refuse_set, unsupported
@@ -117,14 +117,11 @@ def read_request(fields: Fields) -> ResponsesOptions:
 
 
 def as_chat(
-    fields: Fields, options: ResponsesOptions, tools: Tools, history: list[Raw], ignored: set[str]
+    fields: Fields, options: ResponsesOptions, tools: Tools, messages: list[Raw], ignored: set[str]
 ) -> SplitBody:
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
     compared = options.prompt_cache_options.comparison_response_id
-    messages = (
-        system_messages([text_part(options.instructions)]) + history if options.instructions else history
-    )
     wanted = {
         **tools.chat_fields(options.tool_choice, options.parallel_tool_calls),
         "max_tokens": options.max_output_tokens,

@@ -10,6 +10,7 @@ from xxhash import xxh32_hexdigest
 from gateway.protocol.chat import Json, function_tool, named_choice
 from gateway.protocol.errors import invalid
 from gateway.protocol.reading import read, type_of, unknown_kind
+from gateway.protocol.tools import Tool
 
 # A custom tool takes free text, and a model is offered it as a function of one string.
 INPUT = "input"
@@ -71,7 +72,9 @@ class Tools:
     def __init__(self, raw_tools: Sequence[Raw], ignored: set[str]) -> None:
         self._ignored = ignored
         # Both by the name that the model sees.
-        self._functions: dict[str, Json] = {}
+        self._functions: dict[str, Tool] = {}
+        # Those that the model is shown, once `chat_fields` has applied the choice.
+        self.shown: list[Tool] = []
         self._offered: dict[str, Offered] = {}
         for index, raw in enumerate(raw_tools):
             param = f"tools[{index}]"
@@ -89,11 +92,10 @@ class Tools:
         functions, chosen = self._choose(choice) if choice else (list(self._functions.values()), None)
         if not functions and chosen == "required":
             raise invalid("tool_choice", "`tool_choice` asks for a tool that `tools` does not have.")
-        return (
-            {"tools": functions, "tool_choice": chosen, "parallel_tool_calls": parallel} if functions else {}
-        )
+        self.shown, tools = functions, [tool.definition for tool in functions]
+        return {"tools": tools, "tool_choice": chosen, "parallel_tool_calls": parallel} if tools else {}
 
-    def _choose(self, choice: Raw) -> tuple[list[Json], str | Json]:
+    def _choose(self, choice: Raw) -> tuple[list[Tool], str | Json]:
         functions, param = list(self._functions.values()), "tool_choice"
         if bytes(choice).startswith(b'"'):
             if (mode := read(choice, str, param)) not in ("auto", "required", "none"):
@@ -136,5 +138,5 @@ class Tools:
         texts = (preface if is_first else None, tool.description, grammar, output)
         description = "\n\n".join(filter(None, texts)) or tool.description
         parameters = _INPUT_SCHEMA if kind == "custom" else tool.parameters
-        self._functions[name] = function_tool(name, description, parameters, tool.strict)
+        self._functions[name] = Tool(function_tool(name, description, parameters, tool.strict), param, raw)
         self._offered[name] = Offered(tool.name, namespace, kind == "custom")

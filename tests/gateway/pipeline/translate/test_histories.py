@@ -48,8 +48,9 @@ def test_runs_change_nothing(monkeypatch, write, kinds):
     for seed in range(300):
         entries = raws(random.Random(seed).choices(kinds, k=seed % 40))
         write(whole := HistoryWriter(), entries, 0)
-        assert histories.translate("a", write, entries, 0, ignored := set()) == whole.messages()
-        assert ignored == whole.ignored
+        in_runs = histories.TranslatedHistory("a", write, entries, 0)
+        assert (in_runs.messages, in_runs.ignored) == (whole.messages(), whole.ignored)
+        assert list(map(in_runs.origin, range(len(in_runs.messages)))) == whole.origins()
 
 
 def test_a_tenant_has_only_the_end_of_its_own_history_translated_again():
@@ -61,7 +62,7 @@ def test_a_tenant_has_only_the_end_of_its_own_history_translated_again():
 
     def translated(tenant, length):
         counts.clear()
-        assert len(histories.translate(tenant, write, entries[:length], 0, set())) == length
+        assert len(histories.TranslatedHistory(tenant, write, entries[:length], 0).messages) == length
         return sum(counts)
 
     assert translated("a", 998) >= 998
@@ -75,5 +76,5 @@ def test_an_error_names_its_place_in_the_request(write, name, place):
     entries = [user("q"), assistant("a")] * 50
     entries[place] = {"role": "nobody", "content": ""}
     with pytest.raises(ApiError) as refusal:
-        histories.translate("a", write, raws(entries), 0, set())
+        histories.TranslatedHistory("a", write, raws(entries), 0)
     assert refusal.value.param == f"{name}[{place}]"
