@@ -189,7 +189,7 @@ class Relay:
                 for data in events:
                     if data == DONE:
                         break
-                    unsent.append((reply.add(data), data))
+                    unsent.append(reply.add(data))
                     if attempt.output_s is None and reply.has_output:
                         self._heard = attempt, data
                         await self._on_first_token(attempt)

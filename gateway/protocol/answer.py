@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-import msgspec
-
 from gateway.protocol.chunk import CallDelta, Chunk, Usage
-from gateway.protocol.jsontext import decode_fields
+from gateway.protocol.jsontext import is_whole_object
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -41,13 +39,7 @@ class Block:
 
     @property
     def is_object(self) -> bool:
-        if not self.pieces or self.pieces[-1].rstrip()[-1:] not in "}":
-            return False
-        try:
-            decode_fields(self.text)
-        except (msgspec.DecodeError, RecursionError):
-            return False
-        return True
+        return is_whole_object(self.pieces)
 
 
 class BlockEvent(NamedTuple):
@@ -57,11 +49,11 @@ class BlockEvent(NamedTuple):
 
 
 class Answer:
-    def __init__(self, serial: str) -> None:
-        """`serial` is for the ids of calls that the engine gave none."""
-        self._serial = serial
+    """It takes chunks from `Reply`, which has told their calls apart and given each an id."""
+
+    def __init__(self) -> None:
         self.blocks: list[Block] = []
-        self._calls: dict[int, Block] = {}
+        self._calls: dict[int | None, Block] = {}
         # The first block that is not closed, and how many of its pieces are told: None before it opens.
         self._live = 0
         self._told: int | None = None
@@ -89,8 +81,8 @@ class Answer:
                 if delta.reasoning_signature:
                     self._last("reasoning").signature += delta.reasoning_signature
                 self._write("text", delta.content or delta.refusal)
-                for position, piece in enumerate(delta.tool_calls or ()):
-                    self._write_call(position if piece.index is None else piece.index, piece)
+                for piece in delta.tool_calls or ():
+                    self._write_call(piece)
 
     def steps(self, ended: bool = False) -> Iterator[BlockEvent]:
         """What is new. An engine may interleave its calls, so later blocks wait for a call to be whole."""
@@ -120,10 +112,9 @@ class Answer:
             self.blocks.append(Block(kind, len(self.blocks)))
         return self.blocks[-1]
 
-    def _write_call(self, index: int, piece: CallDelta) -> None:
-        if not (block := self._calls.get(index)):
-            call_id = piece.id or f"call_{self._serial}{index}"
-            block = self._calls[index] = Block("call", len(self.blocks), call_id=call_id)
+    def _write_call(self, piece: CallDelta) -> None:
+        if not (block := self._calls.get(piece.index)):
+            block = self._calls[piece.index] = Block("call", len(self.blocks), call_id=piece.id or "")
             self.blocks.append(block)
         # Only white space can follow the arguments of a call that is closed.
         if piece.function and block.index >= self._live:

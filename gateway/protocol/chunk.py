@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from gateway.protocol.errors import EngineError, ReplicaFailed
-from gateway.protocol.jsontext import UNREADABLE, decode_fields
+from gateway.protocol.jsontext import UNREADABLE, decode_fields, decoder_of
 
 MAX_COUNT = 2**31
 _Count = Annotated[int, Meta(ge=0, le=MAX_COUNT)]
@@ -39,7 +39,7 @@ class Usage(Struct):
 BAD_USAGE = Usage()
 
 
-class _FunctionDelta(Struct):
+class FunctionDelta(Struct):
     name: str | None = None
     arguments: str | None = None
 
@@ -47,7 +47,8 @@ class _FunctionDelta(Struct):
 class CallDelta(Struct):
     index: int | None = None
     id: str | None = None
-    function: _FunctionDelta | None = None
+    type: str | None = None
+    function: FunctionDelta | None = None
 
 
 class Delta(Struct):
@@ -92,6 +93,32 @@ def parse_chunk(data: bytes) -> Chunk:
             chunk.usage = BAD_USAGE
             return chunk
         raise ReplicaFailed("sent a malformed reply") from None
+
+
+def with_calls_of(chunk: Chunk, data: bytes) -> bytes:
+    """The chunk's bytes with its tool calls as they now stand in it. Unknown fields stay as they came."""
+    fields = decode_fields(data)
+    try:
+        choices = decoder_of(list[dict[str, Any]])(fields["choices"])
+    except UNREADABLE:
+        raise ReplicaFailed("sent a malformed reply") from None
+    for choice, written in zip(chunk.choices or (), choices, strict=True):
+        said, name = (choice.delta, "delta") if choice.delta else (choice.message, "message")
+        if said and said.tool_calls:
+            pairs = zip(said.tool_calls, written[name]["tool_calls"], strict=True)
+            written[name]["tool_calls"] = [_spelled(*pair, is_whole=not choice.delta) for pair in pairs]
+    return msgspec.json.encode({**fields, "choices": choices})
+
+
+def _spelled(call: CallDelta, written: dict[str, Any], is_whole: bool) -> dict[str, Any]:
+    spelled = msgspec.to_builtins(call) | {"index": None if is_whole else call.index}
+    spelled["function"] = _laid_over(written.get("function") or {}, spelled["function"] or {})
+    return _laid_over(written, spelled)
+
+
+def _laid_over(written: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A change to None leaves the field out."""
+    return {name: value for name, value in (written | changes).items() if value is not None}
 
 
 def error_in(body: bytes) -> EngineError | str | None:

@@ -42,6 +42,8 @@ class ChatEncoder(Encoder):
         self._renaming = {"model": request.alias} if request.alias else {}
         # The latest finish and the usage after it. They wait for the end if there are fields to add to them.
         self._held: list[Parsed] = []
+        # The latest chunk whose usage was taken out, until a closing chunk gives the totals.
+        self._untold_usage: bytes | None = None
 
     async def whole(self, reply: Parsed) -> bytes:
         return _with_fields(reply[1], self._renaming | self.added_fields())
@@ -61,7 +63,11 @@ class ChatEncoder(Encoder):
         return bytes(events)
 
     async def ending(self) -> bytes:
-        return self._released(self.added_fields()) + encode_event(DONE)
+        events = self._released(self.added_fields())
+        # Some servers send no closing chunk, and give the totals with their last choice.
+        if self._untold_usage and self._request.final_usage:
+            events += encode_event(_with_fields(self._untold_usage, {"choices": []}))
+        return events + encode_event(DONE)
 
     def _released(self, added: Mapping[str, Any]) -> bytes:
         events = b"".join([self._as_asked(chunk, _with_fields(data, added)) for chunk, data in self._held])
@@ -75,8 +81,10 @@ class ChatEncoder(Encoder):
         if chunk.usage is None or self._request.running_usage:
             return encode_event(data)
         if not chunk.choices:
+            self._untold_usage = None
+            data = _with_fields(data, {"choices": []}) if chunk.choices is None else data
             return encode_event(data) if self._request.final_usage else b""
-        fields = decode_fields(data)
+        self._untold_usage, fields = data, decode_fields(data)
         del fields["usage"]
         return encode_event(msgspec.json.encode(fields))
 

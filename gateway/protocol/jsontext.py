@@ -1,7 +1,7 @@
 """JSON as clients really write it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import islice
 from typing import Any
@@ -50,6 +50,17 @@ def has_too_many_values(text: bytes | str, most: int = MAX_VALUES) -> bool:
         if values > most:
             return True
     return False
+
+
+def is_whole_object(pieces: Sequence[str]) -> bool:
+    """Whether the pieces of a streamed text so far are a JSON object."""
+    if not pieces or pieces[-1].rstrip()[-1:] not in "}":
+        return False
+    try:
+        decode_fields("".join(pieces))
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 def has_lone_surrogate(text: str) -> bool:

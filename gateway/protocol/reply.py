@@ -1,40 +1,40 @@
 """Follow an engine's reply, whole or streamed: what it said, what it used, and whether it failed."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from gateway.protocol.chunk import BAD_USAGE, MAX_COUNT, Choice, Chunk, Delta, Usage, parse_chunk
+from gateway.protocol.chunk import (
+    BAD_USAGE,
+    MAX_COUNT,
+    Choice,
+    Delta,
+    Parsed,
+    Usage,
+    parse_chunk,
+    with_calls_of,
+)
 from gateway.protocol.errors import EngineError, ReplicaFailed, ReplicaStopped, from_engine
-
-
-@dataclass(slots=True)
-class _Call:
-    id: str | None = None
-    name: list[str] = field(default_factory=list)
-    arguments: list[str] = field(default_factory=list)
-
-    def joined(self) -> dict[str, Any]:
-        function = {"name": "".join(self.name), "arguments": "".join(self.arguments)}
-        return {"id": self.id, "type": "function", "function": function}
+from gateway.protocol.tool_calls import ToolCalls
 
 
 @dataclass(slots=True)
 class _Said:
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    calls: defaultdict[int, _Call] = field(default_factory=lambda: defaultdict(_Call))
+    calls: ToolCalls | None = None
 
     def message(self) -> dict[str, Any]:
-        more = {"reasoning": "".join(self.reasoning), "tool_calls": [c.joined() for c in self.calls.values()]}
+        more = {"reasoning": "".join(self.reasoning), "tool_calls": self.calls and self.calls.joined()}
         return {"role": "assistant", "content": "".join(self.text)} | {k: v for k, v in more.items() if v}
 
 
 class Reply:
-    def __init__(self, prompt_field: str) -> None:
-        self.prompt_field = prompt_field
+    def __init__(self, prompt_field: str, tool_names: Collection[str] = ()) -> None:
+        self.prompt_field, self._tool_names = prompt_field, tool_names
         self._choices: defaultdict[int, _Said] = defaultdict(_Said)
         # True from the first text, reasoning, tool call or finish: what a retry could not take back.
         self.has_output = False
@@ -52,8 +52,11 @@ class Reply:
         # Of the input, the start of this same answer, which another engine wrote.
         self.begun_tokens = 0
 
-    def add(self, data: bytes) -> Chunk:
-        """Take a chunk or a whole response. Raises if it is a failure, though it came with status 200."""
+    def add(self, data: bytes) -> Parsed:
+        """Take a chunk or a whole response, and give it back with its tool calls in OpenAI's form.
+
+        Raises if it is a failure, though it came with status 200.
+        """
         chunk = parse_chunk(data)
         if chunk.error is not None:
             code = chunk.error.code if isinstance(chunk.error, EngineError) else None
@@ -61,21 +64,24 @@ class Reply:
             # Its text stays out of the log, since it may quote the prompt.
             raise ReplicaFailed("sent an error inside a 200") if isinstance(error, ReplicaFailed) else error
         self.id = self.id or chunk.id
+        is_changed = False
         for choice in chunk.choices or ():
-            self._add_choice(choice)
+            is_changed |= self._add_choice(choice)
+        if is_changed:
+            data = with_calls_of(chunk, data)
         if chunk.usage:
             self.has_totals = not chunk.choices
             if not self._add_usage(chunk.usage):
                 chunk.usage, self.has_bad_usage, self.output_tokens = BAD_USAGE, True, None
-        return chunk
+        return chunk, data
 
-    def add_whole(self, data: bytes) -> Chunk:
-        chunk = self.add(data)
+    def add_whole(self, data: bytes) -> Parsed:
+        chunk, data = self.add(data)
         if not chunk.choices:
             raise ReplicaFailed("sent a reply with no choices")
         if not all(map(self._is_answer, chunk.choices)):
             raise ReplicaFailed("sent a choice with no answer")
-        return chunk
+        return chunk, data
 
     @property
     def has_calls(self) -> bool:
@@ -113,7 +119,8 @@ class Reply:
         self.counts_reasoning = usage.completion_tokens_details is not None
         return True
 
-    def _add_choice(self, choice: Choice) -> None:
+    def _add_choice(self, choice: Choice) -> bool:
+        """True if its tool calls were changed."""
         if choice.finish_reason in ("abort", "error"):
             kind = ReplicaStopped if choice.finish_reason == "abort" else ReplicaFailed
             raise kind(f"ended the call with {choice.finish_reason!r}")
@@ -125,9 +132,8 @@ class Reply:
             said.text.append(delta.content)
         if reasoning:
             said.reasoning.append(reasoning)
-        for position, piece in enumerate(delta.tool_calls or ()):
-            call = said.calls[position if piece.index is None else piece.index]
-            call.id = call.id or piece.id
-            if piece.function:
-                call.name.append(piece.function.name or "")
-                call.arguments.append(piece.function.arguments or "")
+        if not delta.tool_calls:
+            return False
+        said.calls = said.calls or ToolCalls(self._tool_names)
+        add = said.calls.add_piece if choice.delta else said.calls.add_whole
+        return sum(map(add, delta.tool_calls)) > 0

@@ -65,7 +65,7 @@ class Splice:
         return self._tell({"choices": [], "usage": usage})
 
     def _tell(self, fields: Json) -> Parsed:
-        return self.told.add(data := msgspec.json.encode(fields | self._frame)), data
+        return self.told.add(msgspec.json.encode(fields | self._frame))
 
     def _keep_new(self, choice: Choice, fields: Json) -> bool:
         """Take out of `fields` what the client already has. False if nothing is left."""

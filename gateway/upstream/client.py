@@ -55,7 +55,7 @@ async def read_whole(response: Response, reply: Reply) -> Parsed:
     body = await response.read()
     if response.status != 200:
         raise from_engine(response.status, error_in(body), reply.prompt_field)
-    return reply.add_whole(body), body
+    return reply.add_whole(body)
 
 
 class _ReplicaResponse:

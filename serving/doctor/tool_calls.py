@@ -130,7 +130,7 @@ async def _try(renderer: Renderer, fields: dict[str, Any], stream: bool) -> Tria
         raise from_engine(response.status_code, error_in(response.content), "messages")
     reply, ids = Reply("messages"), list[int]()
     for data in EventParser().feed(response.content) if stream else [response.content]:
-        if data != DONE and reply.add(data).choices:
+        if data != DONE and reply.add(data)[0].choices:
             ids += msgspec.json.decode(data, type=_Tokens).choices[0].token_ids or ()
     if not reply.has_output:
         raise ReplicaFailed("sent no answer")

@@ -35,7 +35,7 @@ def test_usage_that_cannot_be_true_is_left_out_and_the_answer_kept():
     for usage in [USAGE, *ABSURD]:
         reply = Reply("messages")
         reply.max_count = 1000
-        chunk = reply.add_whole(json.dumps({"choices": [CHOICE], "usage": usage}).encode())
+        chunk, _ = reply.add_whole(json.dumps({"choices": [CHOICE], "usage": usage}).encode())
         counts = reply.input_tokens, reply.output_tokens, reply.cached_tokens, reply.cache_write_tokens
         assert counts == ((30, 4, None, None) if usage is USAGE else (None,) * 4), usage
         assert (chunk.usage is BAD_USAGE, chunk.choices[0].message.content) == (usage is not USAGE, TEXT)
@@ -113,7 +113,7 @@ def test_a_providers_absurd_usage_is_estimated(running, tmp_path):
 def test_a_whole_reply_needs_an_answer_in_each_choice(field, choices, is_answer):
     body = json.dumps({"choices": choices}).encode()
     if is_answer:
-        assert Reply(field).add_whole(body).choices
+        assert Reply(field).add_whole(body)[0].choices
     else:
         with pytest.raises(ReplicaFailed):
             Reply(field).add_whole(body)

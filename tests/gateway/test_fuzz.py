@@ -136,7 +136,7 @@ def test_a_damaged_answer_fails_as_the_replicas_or_is_told_in_valid_events(path,
     async def tell(chunks):
         translator, reply = translator_for(path), Reply("messages")
         await translator.chat_body(json.dumps(REQUESTS[path]).encode())
-        told = [translator.events([(reply.add(chunk), chunk)], last=False) for chunk in chunks]
+        told = [translator.events([reply.add(chunk)], last=False) for chunk in chunks]
         return b"".join([*told, translator.events([], last=True), await translator.ending()])
 
     chunks = [json.dumps(chunk).encode() for chunk in CHUNKS]

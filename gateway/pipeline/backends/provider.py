@@ -67,7 +67,8 @@ class ProviderBackend:
         self.ignored |= job.ignored
         call_node.replica, call_node.prompt_tokens = model.stand_in.url, prompt.tokens
         model.running_calls += 1
-        return Attempt(model.stand_in.url, _with_parameters(prompt, job), Reply("messages"), job.stream)
+        reply = Reply("messages", self._call.request.tool_names)
+        return Attempt(model.stand_in.url, _with_parameters(prompt, job), reply, job.stream)
 
     def post(self, attempt: Attempt, changes: Mapping[str, Any]) -> AbstractAsyncContextManager[Response]:
         headers = self._model.headers(self._call.tenant)

@@ -61,7 +61,7 @@ class ReplicaBackend:
         streamed, self._was_refused = request.stream and wanted in ("as_asked", "rest"), False
         form: Form = "rest" if wanted == "rest" else "stream" if streamed else "whole"
         self._lease = lease = await self._admitter.enter(prompt, self._replicas, form, self._is_first)
-        self._is_first, reply = False, Reply(request.prompt_field)
+        self._is_first, reply = False, Reply(request.prompt_field, request.tool_names)
         attempt = Attempt(lease.replica, prompt, reply, streamed, lease.other_calls, reach=lease.reach)
         attempt.is_timed = form != "rest" and request.sequences == 1
         if streamed and not request.tools and "include_reasoning" not in request.fields:

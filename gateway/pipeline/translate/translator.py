@@ -60,7 +60,7 @@ class Translator(Encoder):
         self._request_id, self._tenant, self._counts_only = request_id, tenant, counts_only
         # The names of hints that the request gave and that have no effect. The client is told them.
         self.ignored: set[str] = set()
-        self._answer = Answer(request_id)
+        self._answer = Answer()
         self._has_begun = False
         # The system message that a field of the request gave, if one did.
         self._head = HistoryWriter()

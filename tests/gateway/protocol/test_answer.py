@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.protocol.answer import Answer
-from gateway.protocol.chunk import parse_chunk
+from gateway.protocol.reply import Reply
 
 ARGUMENTS = st.lists(
     st.dictionaries(st.text("a}", max_size=2), st.text('{}" é', max_size=4)).map(json.dumps), max_size=3
@@ -23,9 +23,9 @@ def test_blocks_never_overlap_and_lose_nothing(text, arguments, rng):
     for index, spelled in enumerate(arguments):
         functions = [{"name": "to"}, {"name": f"ol{index}"}, *({"arguments": p} for p in pieces(spelled))]
         queues.append([{"tool_calls": [{"index": index, "function": function}]} for function in functions])
-    answer, steps = Answer("serial"), []
+    reply, answer, steps = Reply("messages"), Answer(), []
     while queues := [queue for queue in queues if queue]:
-        answer.add(parse_chunk(json.dumps({"choices": [{"delta": rng.choice(queues).pop(0)}]})))
+        answer.add(reply.add(json.dumps({"choices": [{"delta": rng.choice(queues).pop(0)}]}))[0])
         steps += [(step, step.block.name) for step in answer.steps()]
     steps += [(step, step.block.name) for step in answer.steps(ended=True)]
 
@@ -40,8 +40,8 @@ def test_blocks_never_overlap_and_lose_nothing(text, arguments, rng):
 
 
 def test_a_call_is_told_as_it_comes():
-    answer = Answer("serial")
+    reply, answer = Reply("messages"), Answer()
     for index in range(2):
         piece = {"index": index, "function": {"name": "read", "arguments": "{}"}}
-        answer.add(parse_chunk(json.dumps({"choices": [{"delta": {"tool_calls": [piece]}}]})))
+        answer.add(reply.add(json.dumps({"choices": [{"delta": {"tool_calls": [piece]}}]}))[0])
         assert [step.what for step in answer.steps()][-2:] == ["open", "grow"]
