@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Passes over a larger request than this would stall other streams, even if all of it has been seen before.
-_INLINE_BYTES = 2**20
+LARGE_BYTES = 2**20
 _RESTART_S = 1.0
 
 # Whom the running task works for.
@@ -25,7 +25,7 @@ current_tenant: ContextVar[str | None] = ContextVar("current_tenant", default=No
 
 async def in_thread_if_long(work: Callable[[], T], size_bytes: int, max_new_bytes: int = 2**17) -> T:
     """In place unless it reads too much that is new, since a thread costs more than most calls' work."""
-    if size_bytes <= _INLINE_BYTES:
+    if size_bytes <= LARGE_BYTES:
         with suppress(TooMuchWork):
             return within(max_new_bytes, work)
     return await in_thread(work, size_bytes)
@@ -33,7 +33,7 @@ async def in_thread_if_long(work: Callable[[], T], size_bytes: int, max_new_byte
 
 async def in_thread(work: Callable[[], T], size_bytes: int) -> T:
     """Each tenant has a thread for large requests and one for the rest, so a flood delays only its like."""
-    thread = _thread(current_tenant.get(), size_bytes > _INLINE_BYTES)
+    thread = _thread(current_tenant.get(), size_bytes > LARGE_BYTES)
     return await asyncio.get_running_loop().run_in_executor(thread, copy_context().run, work)
 
 

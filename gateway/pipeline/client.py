@@ -50,8 +50,7 @@ class Client:
         self._keeping: asyncio.Task[None] | None = None
 
     def read_body(self, max_bytes: int) -> Awaitable[bytes]:
-        declared_bytes = int(self.request_headers.get("content-length", 0))
-        return read_body(self._scope, self._receive, declared_bytes, max_bytes, self.hold)
+        return read_body(self._scope, self._receive, self.request_headers, max_bytes, self.hold)
 
     def __enter__(self) -> None:
         """Interrupt the block with `ClientLeft` if the client leaves. Enter it after the body is read."""

@@ -5,6 +5,7 @@ python -m tests.support.abuse [WORD]     only the cases with that word in their 
 Each line has the answers, the time taken, the stream's longest pause and the gateway's peak memory (Linux).
 """
 
+import gzip
 import json
 import resource
 import sys
@@ -16,6 +17,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+from gateway.protocol.compression import zstd
 from tests.fakes.background import wait_until
 from tests.fakes.stub import Stub
 from tests.support.messages import assistant, prose, tool_round, user
@@ -121,7 +123,20 @@ def hoard(count, size_bytes, url):
     return dict(statuses)
 
 
+def expand(count, megabytes, url):
+    """Compressed bodies, gzip and zstd in turn, that are mostly white space."""
+    small, spaces, requests = json.dumps(request_for(CHAT)).encode(), b" " * MB, []
+    for name, compress in (("gzip", gzip.compress), ("zstd", zstd.compress)):
+        body = compress(small) + compress(spaces) * megabytes
+        requests.append(head(CHAT, len(body), f"content-encoding: {name}") + body)
+    with ExitStack() as stack:
+        socks = [stack.enter_context(connect(url, requests[n % 2])) for n in range(count)]
+        return dict(Counter(response_on(sock).status for sock in socks))
+
+
 CROWDS = {
+    "crowd: 48 compressed bodies of 1 GB": partial(expand, 48, 1000),
+    "crowd: 48 compressed bodies of 31 MB": partial(expand, 48, 31),
     "crowd: 30 stalled readers of endless answers": partial(open_streams, 30, Stub.FLOOD),
     "crowd: 2,000 open streams": partial(open_streams, 2000, Stub.WAIT),
     "crowd: 5,500 open streams": partial(open_streams, 5500, Stub.WAIT),
