@@ -16,6 +16,7 @@ from gateway.config.keys import Caller
 from gateway.config.settings import Settings
 from gateway.http.admin import add_admin_routes
 from gateway.http.console.routes import add_console_routes
+from gateway.http.cors import cors_headers, is_preflight, preflight_headers
 from gateway.http.gauges import read_gauges
 from gateway.http.openapi import add_description_route
 from gateway.http.paths import ROUTES, Route
@@ -90,6 +91,12 @@ class Gateway:
             return
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
+        if origins := self._settings.cors_origins:
+            client.response_headers |= cors_headers(origins, scope["path"], client.request_headers)
+        # A browser sends no key with it.
+        if is_preflight(scope["method"], client.request_headers):
+            await self._answer_preflight(scope["path"], client)
+            return
         caller, refusal = self._authenticator.authenticate(
             scope["method"], scope["path"], client.request_headers
         )
@@ -115,6 +122,15 @@ class Gateway:
         self._telemetry.metrics.gauges = await read_gauges(*parts, self._calls.running)
         self._telemetry.flush()
         return self._telemetry.metrics.registry
+
+    async def _answer_preflight(self, path: str, client: Client) -> None:
+        try:
+            headers = preflight_headers(self._settings.cors_origins, path, client.request_headers)
+        except ApiError as refusal:
+            self._telemetry.metrics.count_refusal(None, refusal.code)
+            await client.send_error(refusal)
+        else:
+            await client.send_no_content(headers)
 
     async def _hold_and_answer(self, scope: Scope, receive: Receive, client: Client, caller: Caller) -> None:
         current_tenant.set(caller.tenant)

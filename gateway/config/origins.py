@@ -1,4 +1,4 @@
-"""Keep web pages out of a gateway that has no keys. A browser lets any page post to loopback."""
+"""Web pages' origins. A browser lets any page post to loopback, where a gateway may have no keys."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -8,6 +8,16 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 _HOST = re.compile(r"\[([0-9a-f:.]+)\](?::\d+)?|([^:]*?)\.?(?::\d+)?")
 # Like a name without a dot, one under these cannot be registered in public.
 _PRIVATE_DOMAINS = (".localhost", ".internal")
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?/?", re.ASCII)
+_DEFAULT_PORTS = {"http": "80", "https": "443"}
+
+
+def web_origin(text: str) -> str:
+    """As a browser spells it in `Origin`."""
+    if not (match := _ORIGIN.fullmatch(text.lower())):
+        raise ValueError("give an origin such as https://app.example:8443, in ASCII, with no path or `*`")
+    scheme, host, port = match.groups()
+    return f"{scheme}://{host}" + ("" if port in (None, _DEFAULT_PORTS.get(scheme)) else f":{port}")
 
 
 def is_loopback(host: str) -> bool:

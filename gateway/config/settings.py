@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from gateway.config.discovery import source_address
 from gateway.config.hosting import Hosting, bare_url
 from gateway.config.keys import parse_keys, tenant_name
+from gateway.config.origins import web_origin
 from gateway.config.tenant import Commas, Tenant
 from gateway.prompt.policy import Policy, policy_fields
 from gateway.protocol.request import ENGINE_FIELDS
@@ -96,6 +97,8 @@ class Settings(BaseSettings):
     """Run [without keys](tenants.md#without-keys) beyond loopback, or after having had some."""
     allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
     """More host names under which a gateway [without keys](tenants.md#without-keys) answers."""
+    cors_origins: Annotated[list[Annotated[str, AfterValidator(web_origin)]], NoDecode, Commas] = []
+    """The origins whose [web pages](api.md#calls-from-a-web-page) may call the API."""
     tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}
     """[Models, policies and limits](tenants.md#models-policies-and-limits), by tenant."""
     tenant_defaults: Tenant = Tenant()

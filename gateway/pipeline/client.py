@@ -69,6 +69,10 @@ class Client:
         await self._start(status, {"content-type": "application/json", "content-length": str(len(body))})
         await self._write(body, last=True)
 
+    async def send_no_content(self, headers: Mapping[str, str]) -> None:
+        await self._start(204, headers)
+        await self._write(b"", last=True)
+
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
         if events or last:

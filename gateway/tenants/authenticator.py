@@ -1,7 +1,7 @@
 """Who may use which path. Every request passes here first."""
 
 from base64 import b64decode
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from gateway.config.keys import KEYLESS, Caller
@@ -33,7 +33,7 @@ class Authenticator:
         browsable = method in _READS and (_under("/console", path) or _under("/admin", path))
         keys = list(_keys(headers, basic=browsable))
         caller = next(filter(None, map(self._key_store.caller, keys)), None)
-        if caller and (caller.admin or _is_for_clients(path)):
+        if caller and (caller.admin or is_for_clients(path)):
             return AuthResult(caller)
         needs_admin = "This needs an admin key."
         if caller and not (browsable and _scheme(headers) == "basic"):
@@ -53,19 +53,29 @@ class Authenticator:
         any_host = (
             self._settings.no_auth
             and "origin" not in headers
-            and (_is_for_clients(path) or path == "/metrics")
+            and (is_for_clients(path) or path == "/metrics")
         )
         if not (any_host or is_own_host(headers.get("host", ""), self._settings.allowed_hosts)):
             message = "Without keys, the gateway answers under this host name only if `allowed_hosts` has it."
             return AuthResult(None, ApiError(403, message, code="host_not_allowed"))
         follows_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
-        if is_cross_origin(headers) and not (follows_link and _under("/console", path)):
-            message = "Without keys, the gateway does not answer web pages of other origins."
+        if is_cross_origin(headers) and not (
+            (follows_link and _under("/console", path))
+            or is_listed_page(self._settings.cors_origins, path, headers)
+        ):
+            message = (
+                "Without keys, pages of other origins may call only the API, and only if in `cors_origins`."
+            )
             return AuthResult(None, ApiError(403, message, code="origin_not_allowed"))
         return AuthResult(self._key_store.with_nonce(KEYLESS))
 
 
-def _is_for_clients(path: str) -> bool:
+def is_listed_page(origins: Collection[str], path: str, headers: Mapping[str, str]) -> bool:
+    """Whether a page that the operator has listed asks for a path that such pages may use."""
+    return headers.get("origin") in origins and is_for_clients(path)
+
+
+def is_for_clients(path: str) -> bool:
     return _under("/v1", path) or path == "/openapi.json"
 
 

@@ -97,6 +97,10 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"variables": {"TENANTS": '{"a": {"models": null}}'}}, "tenants.a.models: it is blank"),
         ({"file": "keys: {a: hunter2}"}, "keys: give a list"),
         ({"file": "allowed_hosts: ['http://a']"}, "allowed_hosts.0: .*without scheme"),
+        *(
+            ({"variables": {"CORS_ORIGINS": origin}}, "cors_origins.0: give an origin")
+            for origin in ("*", "null", "a.example", "https://*.example", "https://a.example/app")
+        ),
         ({"file": "tenants: {Big Team: {}}"}, "tenants.Big Team: a tenant's name"),
         ({"file": "tenants: {a: {concurency: 1}}"}, "tenants.a.concurency: .*did you mean concurrency"),
         ({"file": "tenants: {a: {tokens_per_minute: -1}}"}, "tenants.a.tokens_per_minute: "),

@@ -71,11 +71,20 @@ def test_with_keys(authenticate, request_line, headers, tenant, status):
 
 LOCAL, NAMED = {"host": "127.0.0.1:8000"}, {"host": "llm.example:8000"}
 LINK = {"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}
+PAGE, LISTED = {"origin": "https://page.example"}, {"cors_origins": "https://page.example"}
 
 
 @pytest.mark.parametrize(
     ("request_line", "headers", "settings", "code"),
     [
+        (CHAT, LOCAL | PAGE | {"sec-fetch-site": "cross-site"}, LISTED, None),
+        (CHAT, LOCAL | {"origin": "https://page.example:8443"}, LISTED, "origin"),
+        (CHAT, LOCAL | {"sec-fetch-site": "cross-site"}, LISTED, "origin"),
+        (CHAT, NAMED | PAGE, LISTED | {"no_auth": True}, "host"),
+        *(
+            (line, LOCAL | PAGE, LISTED, "origin")
+            for line in ("GET /admin/usage", "POST /admin/replicas/add", "GET /console", "GET /metrics")
+        ),
         (CHAT, LOCAL, {}, None),
         (CHAT, {}, {}, None),
         (CHAT, {"host": "[::1]:8000", "sec-fetch-mode": "cors"}, {}, None),
