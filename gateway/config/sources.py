@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import pydantic_settings
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -31,6 +32,13 @@ _NEVER_BLANK = (
 _NESTED: dict[str, type[BaseModel]] = {"policies": Policy, "hosted": Hosting}
 
 
+class _Variables(pydantic_settings.EnvSettingsSource):
+    def decode_complex_value(self, field_name: str, field: FieldInfo, value: Any) -> Any:
+        if field is Policy.model_fields["volatile"]:
+            return _patterns(value)
+        return super().decode_complex_value(field_name, field, value)
+
+
 def load_settings(
     flags: Mapping[str, Any], config: Path | None = None, needs_replicas: bool = True
 ) -> Settings:
@@ -42,7 +50,7 @@ def load_settings(
         @classmethod
         def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
             file_settings = pydantic_settings.InitSettingsSource(cls, from_file)
-            return sources["init_settings"], sources["env_settings"], file_settings
+            return sources["init_settings"], _Variables(cls), file_settings
 
     try:
         settings = Layered(**flags)
@@ -53,6 +61,21 @@ def load_settings(
     if needs_replicas and not (settings.replicas or settings.discover or settings.hosted):
         raise SettingsError("replicas: none given; name each with --replica URL, or give --discover")
     return settings
+
+
+def _patterns(text: str) -> list[str]:
+    """JSON, or else one on each line. A comma cannot part them, since a pattern may hold one anywhere."""
+    try:
+        patterns = TypeAdapter[list[str] | str](list[str] | str).validate_json(text)
+    except ValidationError as error:
+        # As a pattern it would be a character class, which matches nearly any text.
+        if re.fullmatch(r'\s*\[\s*".*"[\s,]*\]\s*', text, re.DOTALL):
+            raise SettingsError(
+                f"policies: `volatile` is a broken JSON list ({error.errors()[0]['msg']}). "
+                "Double each backslash, or give one pattern on each line"
+            ) from None
+        return [line for line in text.splitlines() if line.strip()]
+    return [patterns] if isinstance(patterns, str) else patterns
 
 
 def _read_file(path: Path) -> dict[str, Any]:

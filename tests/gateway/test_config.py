@@ -57,6 +57,22 @@ def test_a_policy_takes_what_it_does_not_set_from_its_base(load):
     assert (policies["observe"].round_cap, policies["agent"].round_cap) == (0.3, 0.2)
 
 
+@pytest.mark.parametrize(
+    ("text", "patterns"),
+    [
+        (r"Today is \w+, \d{1,2} \w+", [r"Today is \w+, \d{1,2} \w+"]),
+        ("[0-9a-f]{8}\r\n\n(?s)<a>.*?</a>\n", ["[0-9a-f]{8}", "(?s)<a>.*?</a>"]),
+        *((pattern, [pattern]) for pattern in ("[1]", "2027", "null", """["']id["']""")),
+        (r'["id: \\S+", "a,b"]', [r"id: \S+", "a,b"]),
+        (r'"id: \\S+"', [r"id: \S+"]),
+        ("[]", []),
+    ],
+)
+def test_a_variable_holds_patterns_by_the_line_or_as_json(load, text, patterns):
+    settings = load(variables={"POLICIES__CHAT__VOLATILE": text}, file="policies: {chat: {volatile: [old]}}")
+    assert list(settings.policies["chat"].volatile) == patterns
+
+
 def test_a_tenant_takes_what_it_does_not_set_from_the_defaults(load):
     settings = load(
         variables={"TENANTS__A__MODELS": "x,y", "TENANT_DEFAULTS__REQUESTS_PER_MINUTE": "9"},
@@ -111,6 +127,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"variables": {"SECRET": "hunter2"}}, "secret: .*16"),
         ({"variables": {"MODEL_POLICIES": "chat"}}, "model_policies.*JSON"),
         ({"variables": {"POLICIES__CHAT__MAX_MESAGES": "1"}}, "policies.chat.max_mesages: .*max_messages"),
+        ({"variables": {"POLICIES__CHAT__VOLATILE": r'["id: \S+"]'}}, "volatile.*Double each backslash"),
+        ({"variables": {"POLICIES__CHAT__VOLATILE": "a\n(b"}}, "policies.chat.volatile.1: .*not a regular"),
         ({"file": "data-dir: x"}, "data-dir: no such setting; did you mean data_dir"),
         ({"file": "_env_file: x"}, "_env_file: no such setting"),
         ({"file": "port: 1\nport: 2"}, 'duplicate key "port"'),
