@@ -19,7 +19,7 @@ def check_model(model: str) -> None:
 
 
 def architecture(model: str, revision: str | None) -> str:
-    names = _read_json(model, "config.json", revision).get("architectures")
+    names = read_json(model, "config.json", revision).get("architectures")
     return str(names[0]) if names and isinstance(names, list) else ""
 
 
@@ -28,9 +28,17 @@ def chat_template(model: str, revision: str | None) -> str:
         return template
     # Older models keep it in one of these, sometimes as a list of named templates.
     for name in ("tokenizer_config.json", "chat_template.json"):
-        if older := _read_json(model, name, revision).get("chat_template"):
+        if older := read_json(model, name, revision).get("chat_template"):
             return str(older)
     return ""
+
+
+def sentence_modules(model: str, revision: str | None) -> dict[str, str]:
+    """The steps of a Sentence Transformers model, such as `Pooling`, and the folder of each."""
+    with suppress(ValueError, TypeError, KeyError, AttributeError):
+        modules = json.loads(_read(model, "modules.json", revision))
+        return {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    return {}
 
 
 def given_template(value: str) -> str:
@@ -55,7 +63,7 @@ def downloading_bytes(model: str) -> int | None:
     return None
 
 
-def _read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
+def read_json(model: str, name: str, revision: str | None) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(content := json.loads(_read(model, name, revision)), dict):
             return content

@@ -90,9 +90,9 @@ class Stack:
 
     def _check(self) -> None:
         check_port(self._plan.host, self._plan.port)
-        given = ExtraFlags(self._launches[0].flags)
+        given = [ExtraFlags(launch.flags) for launch in self._launches]
         for flag in ("--host", "--port", "--uds", "--api-key"):
-            if given.value(flag) is not None:
+            if any(flags.value(flag) is not None for flags in given):
                 raise ServingError(f"{flag} cannot be set for these engines: only the gateway talks to them")
         try:
             self._log_dir.mkdir(parents=True, exist_ok=True)
@@ -107,8 +107,9 @@ class Stack:
             started = [self._start_engine(launch, port) for launch, port in zip(due, ports, strict=True)]
             with self._progress.step(f"Starting {first.engine.name}") as show:
                 while started := [replica for replica in started if not replica.has_started()]:
-                    if (size_bytes := downloading_bytes(first.model)) is not None:
-                        show(f"downloading the model, {size_bytes / 1e6:,.0f} MB so far")
+                    sizes = map(downloading_bytes, {launch.model for launch in due})
+                    if arriving := [size_bytes for size_bytes in sizes if size_bytes is not None]:
+                        show(f"downloading the model, {sum(arriving) / 1e6:,.0f} MB so far")
                     else:
                         ready = f", {len(self.replicas) - len(started)} of {total} replicas ready"
                         show(f"loading the model{ready if total > 1 else ''}")
@@ -121,7 +122,8 @@ class Stack:
         # vLLM would demand this key of the gateway, which has none to give.
         environment = {name: value for name, value in launch.environment.items() if name != "VLLM_API_KEY"}
         launch = replace(launch, environment=environment)
-        self._progress.say(f"Replica {number} has {launch.tiers_summary}")
+        about = f"serves {launch.model}" if launch.is_pooling else f"has {launch.tiers_summary}"
+        self._progress.say(f"Replica {number} {about}")
         self._progress.say(f"Replica {number} logs to {log}")
         self.replicas.append(
             Replica(f"replica {number}", launch, LOOPBACK, port, log, EXIT_S, self._progress)

@@ -24,6 +24,8 @@ CONNECTOR_FLAG = "--kv-transfer-config"
 _LEAST_STAGING_BYTES = GIB
 _UNKNOWN_CACHE_BYTES = 16 * GIB
 
+POOLING_OBSTACLE = "a pooling model keeps no conversations"
+
 _OR_SET = f"or set {SIZE_FLAG} GIB"
 
 
@@ -77,9 +79,14 @@ def size_ram_tiers(
     weights_bytes: int,
     has_kv_dir: bool,
     lease: Lease | None,
+    beside_bytes: int = 0,
 ) -> list[RamTier]:
-    """One for each placement and its flags. What they will take is reserved on `lease`."""
+    """One for each placement and its flags. What they will take is reserved on `lease`.
+
+    `beside_bytes` is for other engines that start with them.
+    """
     engines = footprint(placements, flags[0], weights_bytes)
+    engines = replace(engines, own_bytes=engines.own_bytes + beside_bytes)
     caches = [cache_bytes(*pair, weights_bytes) for pair in zip(placements, flags, strict=True)]
     with reservations() as reserved_bytes:
         room = ram_tier.room_for_tiers(read_host_memory(os.environ), engines, reserved_bytes)

@@ -42,31 +42,41 @@ def parse_help(text: str) -> Offered:
     return offered
 
 
-def vllm_flags(offered: Offered, parsers: Parsers, on_gpu: bool, memory_fraction: float | None) -> Flags:
+def vllm_flags(
+    offered: Offered, parsers: Parsers | None, on_gpu: bool, memory_fraction: float | None
+) -> Flags:
+    """`parsers` is None for a pooling model. vLLM knows which of those can have a prefix cache."""
     flags: Flags = {
-        "--enable-prefix-caching": None,
-        "--enable-prompt-tokens-details": None,
         "--shutdown-timeout": str(DRAIN_S),
         "--allowed-media-domains": NO_MEDIA_DOMAIN,
         "--disable-access-log-for-endpoints": "/health,/metrics,/v1/models,/tokenize",
-        # By default a sliding-window or Mamba model can resume only where a prompt ended, and after a closing
-        # note or an edit that place is gone. Other models refuse a number here, and ignore this value.
-        "--prefix-cache-retention-interval": "None",
     }
     # Without it vLLM refuses to start when the model's whole context does not fit in the cache.
     if "'auto'" in offered.get("--max-model-len", ""):
         flags["--max-model-len"] = "auto"
-    for name in filter(None, (FALLBACK_TOOL_PARSER, parsers.tool)):
-        if takes(offered, "--tool-call-parser", name):
-            flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": name}
-    if parsers.reasoning:
-        flags["--reasoning-parser"] = parsers.reasoning
-    flags |= {flag: value for flag, value in parsers.flags.items() if takes(offered, flag, value)}
+    if parsers:
+        flags |= _generation_flags(offered, parsers)
     if not on_gpu:
         flags |= _ON_CPU
     if memory_fraction is not None:
         flags["--gpu-memory-utilization"] = str(memory_fraction)
     return {flag: value for flag, value in flags.items() if flag in offered}
+
+
+def _generation_flags(offered: Offered, parsers: Parsers) -> Flags:
+    flags: Flags = {
+        "--enable-prefix-caching": None,
+        "--enable-prompt-tokens-details": None,
+        # By default a sliding-window or Mamba model can resume only where a prompt ended, and after a closing
+        # note or an edit that place is gone. Other models refuse a number here, and ignore this value.
+        "--prefix-cache-retention-interval": "None",
+    }
+    for name in filter(None, (FALLBACK_TOOL_PARSER, parsers.tool)):
+        if takes(offered, "--tool-call-parser", name):
+            flags |= {"--enable-auto-tool-choice": None, "--tool-call-parser": name}
+    if parsers.reasoning:
+        flags["--reasoning-parser"] = parsers.reasoning
+    return flags | {flag: value for flag, value in parsers.flags.items() if takes(offered, flag, value)}
 
 
 def takes(offered: Offered, flag: str, value: str) -> bool:

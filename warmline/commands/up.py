@@ -35,6 +35,13 @@ if TYPE_CHECKING:
 def up(
     arguments: EngineArguments = None,
     replicas: Annotated[int, typer.Option(min=1, max=64, help="How many engines to start.")] = 1,
+    pooling_model: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar='"MODEL FLAGS"',
+            help="A model that embeds, reranks or classifies, to start beside it with one replica. Repeatable.",
+        ),
+    ] = None,
     host: Host = None,
     port: Port = None,
     data_dir: DataDir = None,
@@ -73,10 +80,14 @@ def up(
     gateway = GatewayPlan(settings.host, settings.port, environment, flags, drain_s=settings.drain_s)
 
     folder = kv_dir_from(kv_dir, kv_dir_gib, kv_dir_hours)
+    with reported("up: --pooling-model", ValueError, exit_code=2):
+        pooling = list(map(shlex.split, pooling_model or ()))
     progress = Progress()
     with reported("up", ServingError, OSError), closing(Lease()) as lease:
         check_port(settings.host, settings.port)
-        launches = plan_launches(arguments or [], progress, replicas, lease=lease, kv_dir=folder)
+        launches = plan_launches(
+            arguments or [], progress, replicas, lease=lease, kv_dir=folder, pooling=pooling
+        )
         progress.say(f"Serving {launches[0].model} with {launches[0].engine.name}, replicas: {replicas}")
         if caveat := launches[0].engine.caveat:
             progress.say(caveat)
@@ -88,7 +99,7 @@ def up(
             try:
                 lease.reserve(0)
                 new_key = _new_key_command(settings.data_dir, config) if _needs_key(settings) else None
-                typer.echo(_welcome(stack.url, stack.served_model(), new_key))
+                typer.echo(_welcome(stack.url, stack.served_model(), launches[0].is_pooling, new_key))
                 stack.watch()
             except KeyboardInterrupt:
                 progress.say("Stopping. Calls in progress may finish; Ctrl-C again to cut them off.")
@@ -112,10 +123,14 @@ def _new_key_command(data_dir: Path, config: Path | None) -> str:
     return shlex.join(words + (["--config", str(config.absolute())] if config else []))
 
 
-def _welcome(url: str, model: str, new_key: str | None) -> str:
+def _welcome(url: str, model: str, is_pooling: bool, new_key: str | None) -> str:
+    path = "/v1/chat/completions"
     body = {"model": model, "max_tokens": 64, "messages": [{"role": "user", "content": "Hello!"}]}
+    if is_pooling:
+        # Every pooling model has this route.
+        path, body = "/pooling", {"model": model, "input": "Hello!"}
     lines = [
-        f"  curl {shlex.quote(f'{url}/v1/chat/completions')} \\",
+        f"  curl {shlex.quote(url + path)} \\",
         "    -H 'content-type: application/json' \\",
         f"    -d {shlex.quote(json.dumps(body))}",
     ]
