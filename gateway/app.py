@@ -160,7 +160,10 @@ class Gateway:
             return await self._pipeline.refuse(client, caller, _STOPPING)
         self._calls.adopt(asyncio.current_task())
         try:
-            await self._pipeline.serve(route.dialect, client, caller)
+            if route.dialect:
+                await self._pipeline.serve(route.dialect, client, caller)
+            else:
+                await self._pipeline.pass_through(client, caller)
         except asyncio.CancelledError:
             if not self._stopping.is_set():
                 raise

@@ -1,4 +1,4 @@
-"""Whether vLLM will run a model as a pooling model, which embeds, reranks or classifies and writes no text."""
+"""Whether vLLM will run a model as a pooling model: one that embeds, reranks or classifies."""
 
 import re
 

@@ -12,7 +12,7 @@ from gateway.cluster.messages import Message, Place, Placed, Refused, Running
 from gateway.cluster.placer import Placement, Placer
 from gateway.protocol.errors import ApiError
 from gateway.schedule.quarantine import Quarantine, Run
-from gateway.schedule.request import Copy, Outcome, Sequel
+from gateway.schedule.request import Copy, Outcome
 from gateway.schedule.scheduler import Scheduler
 from gateway.upstream.fleet import Fleet
 
@@ -80,7 +80,7 @@ class GuardedPlacer(Placer):
                 message = "a request of tenant %s, in conversation %s, is quarantined: %s crashed under it"
                 log.warning(message, request.tenant, request.conversation, " and ".join(cost))
                 self._on_refused(call.copy.key)
-            self._quarantine.end(run, outcome.sequel is not Sequel.NOTHING, now_s)
+            self._quarantine.end(run, outcome.is_answered, now_s)
             if outcome.token_s and (replica := self._fleet.replicas.get(run.replica)):
                 replica.pace.observe(request.call, outcome.token_s)
         super().end(placement, outcome)

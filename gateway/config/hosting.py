@@ -19,6 +19,7 @@ from pydantic_settings import NoDecode
 
 from gateway.config.keys import tenant_name
 from gateway.config.tenant import Commas
+from gateway.protocol.model_tasks import TASK_PATHS
 
 _ANTHROPIC_ONLY = ("api_version", "cache_ttl")
 _OWN_DOMAINS = (".openai.com", ".anthropic.com", ".azure.com")
@@ -47,6 +48,7 @@ class Hosting(BaseModel):
     # It has no default, so that prompts go only to an address that the operator has written down.
     base_url: Annotated[str, AfterValidator(_base_url)]
     context_tokens: Annotated[int, Field(ge=256)]
+    task: Literal["generate", "embed", "rerank"] = "generate"
     # The provider's name for it, if that is another.
     model: Annotated[str, Field(min_length=1)] | None = None
     # Each is a key, or `$NAME` for the variable that holds one.
@@ -68,6 +70,8 @@ class Hosting(BaseModel):
         for name in _ANTHROPIC_ONLY:
             if name in self.model_fields_set and self.provider != "anthropic":
                 raise ValueError(f"`{name}` is only for the provider anthropic")
+        if self.task != "generate" and self.provider != "openai":
+            raise ValueError(f"the task {self.task} is only for the provider openai")
         return self
 
     @property
@@ -76,7 +80,7 @@ class Hosting(BaseModel):
         if self.provider == "anthropic":
             return self.base_url.removesuffix("/v1") + "/v1/messages"
         has_path = self.base_url.count("/") > 2
-        return self.base_url + ("" if has_path else "/v1") + "/chat/completions"
+        return self.base_url + ("" if has_path else "/v1") + TASK_PATHS[self.task][0].removeprefix("/v1")
 
     @property
     def is_providers_own(self) -> bool:

@@ -3,7 +3,8 @@ info:
   title: Warmline
   version: "1"
   description: >-
-    A gateway in front of vLLM that speaks OpenAI's Chat, Completions and Responses APIs and Anthropic's Messages API.
+    A gateway in front of vLLM that speaks OpenAI's Chat, Completions and Responses APIs and Anthropic's Messages API,
+    and passes on vLLM's routes for embeddings, reranking, scoring, classifying and tokenizing.
     The schemas name what the gateway itself reads. Other fields go to the engine as they were written,
     and the engine may refuse a request that fits them.
 security: [{bearer: []}, {apiKey: []}, {}]
@@ -125,12 +126,68 @@ paths:
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/MessageRequest"}}}}
       responses: {"200": *count, default: *anthropicError}
 
+  /v1/embeddings:
+    post:
+      operationId: createEmbeddings
+      summary: Embed inputs, in OpenAI's format
+      requestBody: &inputs {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/InputsRequest"}}}}
+      responses: &passedOn
+        "200":
+          description: The server's own answer.
+          headers:
+            x-request-id: {description: The call's id in the log and the ledger., schema: {type: string}}
+            x-warmline-replica: {description: The replica that answered., schema: {type: string}}
+            metadata: {description: "The shapes and the usage, for `encoding_format: bytes`.", schema: {type: string}}
+          content:
+            application/json: {schema: {type: object}}
+            application/octet-stream: {}
+        default: *error
+  /v2/embed:
+    post:
+      operationId: embed
+      summary: Embed inputs, in Cohere's format
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/EmbedRequest"}}}}
+      responses: *passedOn
+  /v1/rerank:
+    post:
+      <<: &rerank
+        summary: Rank documents for a query, in the format of Jina and Cohere
+        requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RerankRequest"}}}}
+        responses: *passedOn
+      operationId: rerankV1
+  /v2/rerank: {post: {<<: *rerank, operationId: rerankV2}}
+  /rerank: {post: {<<: *rerank, operationId: rerank}}
+  /score:
+    post:
+      <<: &score
+        summary: Score pairs of texts
+        requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ScoreRequest"}}}}
+        responses: *passedOn
+      operationId: score
+  /v1/score: {post: {<<: *score, operationId: scoreV1}}
+  /classify:
+    post: {operationId: classify, summary: Classify inputs, requestBody: *inputs, responses: *passedOn}
+  /pooling:
+    post: {operationId: pool, summary: A pooling model's raw outputs, requestBody: *inputs, responses: *passedOn}
+  /tokenize:
+    post:
+      operationId: tokenize
+      summary: The token ids of a prompt or of messages, with no policy applied
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/TokenizeRequest"}}}}
+      responses: *passedOn
+  /detokenize:
+    post:
+      operationId: detokenize
+      summary: The text of token ids
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/DetokenizeRequest"}}}}
+      responses: *passedOn
+
   /v1/models:
     get: {operationId: listModels, summary: The models that the caller may use, responses: *list}
   /v1/models/{name}:
     get:
       operationId: getModel
-      summary: One model, with its context length in `max_model_len`
+      summary: One model, with its context length in `max_model_len` and, where they are known, its `tasks`
       parameters: [{name: name, in: path, required: true, description: It may hold slashes., schema: {type: string}}]
       responses: *object
 
@@ -324,6 +381,49 @@ components:
       description: The engine's own answer.
       required: [choices]
       properties: {id: *text, model: *text, choices: &objects {type: array, items: *any}, usage: {type: [object, "null"]}}
+
+    InputsRequest:
+      type: object
+      required: [model]
+      properties:
+        <<: &pooled
+          model: *modelName
+          truncate_prompt_tokens: {type: [integer, "null"], minimum: -1, description: Cuts each input to this length. -1 is the context.}
+          request_id: {type: [string, "null"], maxLength: 256}
+          cache_salt: *maybeText
+        input: {type: [string, array], description: "A text, at most 2,048 of them, or token ids."}
+        messages: &entries {type: array, maxItems: 2048}
+        add_special_tokens: {type: [boolean, "null"], description: It must be false for token ids at /v1/embeddings.}
+      examples: [{model: my-embedder, input: [A harbour, A port]}]
+    EmbedRequest:
+      type: object
+      required: [model]
+      properties: {model: *modelName, texts: *entries, images: *entries, inputs: *entries}
+      examples: [{model: my-embedder, texts: [A harbour]}]
+    RerankRequest:
+      type: object
+      required: [model, query, documents]
+      properties:
+        <<: *pooled
+        query: {type: [string, object]}
+        documents: &oneOrMore {type: [string, object, array], maxItems: 2048}
+        top_n: *int
+      examples: [{model: my-reranker, query: harbour, documents: [A port, A field]}]
+    ScoreRequest:
+      type: object
+      required: [model]
+      properties: {<<: *pooled, queries: *oneOrMore, documents: *oneOrMore}
+      examples: [{model: my-reranker, queries: harbour, documents: [A port, A field]}]
+    TokenizeRequest:
+      type: object
+      required: [model]
+      properties: {model: *modelName, prompt: *text, messages: {type: array, items: {$ref: "#/components/schemas/ChatMessage"}}}
+      examples: [{model: my-model, prompt: A harbour}]
+    DetokenizeRequest:
+      type: object
+      required: [model, tokens]
+      properties: {model: *modelName, tokens: {type: array, items: *int}}
+      examples: [{model: my-model, tokens: [49, 3568]}]
 
     ResponseRequest:
       type: object

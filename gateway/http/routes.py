@@ -14,6 +14,7 @@ from gateway.config.keys import Caller
 from gateway.config.settings import Settings
 from gateway.http.paths import ROUTES
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
+from gateway.protocol.model_tasks import ANY_TASK, TASK_PATHS, in_order
 from gateway.tenants.catalog import model_named, usable_names
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.model import ServedModel
@@ -24,13 +25,15 @@ def _is_anthropic(request: Request) -> bool:
 
 
 def _card(name: str, model: ServedModel, request: Request) -> dict[str, object]:
-    card = {
+    card: dict[str, object] = {
         "id": name,
         "object": "model",
         "created": model.created_s,
         "owned_by": "warmline",
         "max_model_len": model.offered_tokens,
     }
+    if model.tasks != ANY_TASK:
+        card["tasks"] = in_order(model.tasks)
     if _is_anthropic(request):
         card |= {
             "type": "model",
@@ -60,7 +63,7 @@ def add_routes(
 
     @app.get("/ready")
     async def ready(request: Request) -> Response:
-        usable = {url for name in fleet.models for url in fleet.replicas_for(name)}
+        usable = {url for name in fleet.models for url in fleet.replicas_for(name, task=None)}
         # A rollout asks about replicas alone, or a new gateway would get calls before it knows any.
         serves_hosted = fleet.hosted and request.query_params.get("of") != "replicas"
         is_ready = bool(usable or serves_hosted) and not stopping.is_set()
@@ -88,7 +91,10 @@ def add_routes(
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:
         fleet.require_models()
-        names, usable = fleet.names(), usable_names(settings, fleet, request.user)
+        names, usable = fleet.names(), usable_names(settings, fleet, request.user, "generate")
+        # Pooling models come last, as many clients chat with the first. Anthropic's API has no use for them.
+        if not _is_anthropic(request):
+            usable = list(dict.fromkeys(usable + usable_names(settings, fleet, request.user)))
         cards = [_card(name, fleet.models[names[name]], request) for name in usable]
         listing: dict[str, object] = {"object": "list", "data": cards}
         if _is_anthropic(request):
@@ -122,6 +128,7 @@ def add_routes(
         path = request.scope["path"]
         if path in ROUTES:
             return _error_response(request, ApiError(405, f"{path} takes POST.", headers={"allow": "POST"}))
-        paths = ", ".join(path for path, route in ROUTES.items() if not route.counts_only)
+        own = [path for path, route in ROUTES.items() if route.dialect and not route.counts_only]
+        paths = ", ".join(dict.fromkeys(own + [paths[0] for paths in TASK_PATHS.values()]))
         message = f"No route for {request.method} {path}. The API has {paths} and /v1/models."
         return _error_response(request, ApiError(error.status_code, message, headers=error.headers))

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 
@@ -34,6 +35,21 @@ _NOT_IN_KEY = frozenset(
 )
 
 
+async def enter_when_allowed(
+    admission: Admission, request: Callable[[float], SchedulingRequest], replicas: Replicas
+) -> Lease:
+    """`request` is given the time for which the quarantine has held the call back."""
+    since_s, held_s = time.monotonic(), 0.0
+    while True:
+        try:
+            return await admission.enter(request(held_s), replicas)
+        except ApiError as refusal:
+            if refusal.code != HELD:
+                raise
+        await asyncio.sleep(_ASK_AGAIN_S)
+        held_s = time.monotonic() - since_s
+
+
 @dataclass(slots=True)
 class Admitter:
     """For one call."""
@@ -50,11 +66,9 @@ class Admitter:
         call, call_node, previous = self._call, self._identity.call_node, self._identity.previous
         if is_first and previous and previous.fingerprint.model != call.request.model:
             call_node.replica, call_node.prompt_tokens = previous.homes.get(call.request.model), 0
-        since_s, held_s = time.monotonic(), 0.0
+        since_s = time.monotonic()
         try:
-            while not (lease := await self._place(self._request(prompt, form, held_s), replicas)):
-                await asyncio.sleep(_ASK_AGAIN_S)
-                held_s = time.monotonic() - since_s
+            lease = await enter_when_allowed(self._admission, partial(self._request, prompt, form), replicas)
         finally:
             self.waited_s += time.monotonic() - since_s
         call_node.replica, call_node.prompt_tokens = lease.replica, prompt.tokens
@@ -79,15 +93,6 @@ class Admitter:
             sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed, token_s=token_s
         )
         return self._admission.leave(lease, outcome)
-
-    async def _place(self, request: SchedulingRequest, replicas: Replicas) -> Lease | None:
-        """None if the quarantine holds it back for now."""
-        try:
-            return await self._admission.enter(request, replicas)
-        except ApiError as refusal:
-            if refusal.code != HELD:
-                raise
-            return None
 
     def _request(self, prompt: Prompt, form: Form, held_s: float) -> SchedulingRequest:
         call_node, fingerprint = self._identity.call_node, prompt.fingerprint

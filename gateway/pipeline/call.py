@@ -1,7 +1,10 @@
 """A client's call, as the decode stage found it."""
 
-from msgspec import Struct
+from collections.abc import Mapping
 
+from msgspec import Raw, Struct
+
+from gateway.protocol.passthrough import Passthrough
 from gateway.protocol.request import Request
 from gateway.upstream.model import ServedModel
 
@@ -18,3 +21,18 @@ class Call(Struct, frozen=True):
     # When it came, by the wall clock and by the monotonic one.
     at_s: float
     started_s: float
+
+
+class PassthroughCall(Struct, frozen=True):
+    tenant: str
+    request: Passthrough
+    # The served model, and the request's fields as they were scoped to the tenant.
+    model: str
+    fields: Mapping[str, Raw]
+    # Whether it may only go where a `cache_salt` keeps its tenant apart.
+    salted: bool
+    batch: bool
+    # An estimate, until a server has counted.
+    tokens: int
+    # The same for each sending of the request.
+    key: bytes

@@ -27,7 +27,7 @@ KEEP_ALIVE_S = 10.0
 class Client:
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._path: str = scope["path"]
+        self.path: str = scope["path"]
         self.translator: Translator | None = None
         # Set once the request is let in.
         self.hold: Hold
@@ -42,7 +42,7 @@ class Client:
         if "anthropic-version" in self.request_headers:
             self.response_headers["request-id"] = self.request_id
         # A stream is open from its first keep-alive, and streaming from its first event.
-        self._is_open = self.streaming = self._ended = self._has_left = False
+        self._is_open = self.streaming = self._ended = self._has_left = self._has_pieces = False
         self._task: asyncio.Task[Any] | None = None
         # Whether nothing was written since the timer last fired, and the keep-alive that is being written.
         self._is_quiet = False
@@ -73,6 +73,13 @@ class Client:
         await self._start(204, headers)
         await self._write(b"", last=True)
 
+    async def send_piece(self, headers: Mapping[str, str], piece: bytes, last: bool) -> None:
+        """Of a body that is no event stream. `headers` go out with the first."""
+        if not self._has_pieces:
+            self._has_pieces = True
+            await self._start(200, {**headers, "content-length": str(len(piece))} if last else headers)
+        await self._write(piece, last)
+
     async def send_events(self, events: bytes, last: bool = False) -> None:
         self.streaming = True
         if events or last:
@@ -102,10 +109,11 @@ class Client:
             await self._write(
                 translator.failure(error) if translator else encode_event(error.body()), last=True
             )
-        else:
+        # Any other body has no place for an error. It is left unfinished, which closes the connection.
+        elif not self._has_pieces:
             self.response_headers.update(error.headers)
             await self.send_json(
-                error.status, error.body_for(self._path, self.request_headers, self.request_id)
+                error.status, error.body_for(self.path, self.request_headers, self.request_id)
             )
 
     async def send_for_framework(self, message: Message) -> None:

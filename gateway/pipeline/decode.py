@@ -1,16 +1,21 @@
-"""The first stage: from a body in any API to a chat or completions request for a served model."""
+"""The first stage: from a body in any API to a request for a served model that can answer it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from gateway.config.keys import Caller
 from gateway.config.settings import Settings
+from gateway.conversation.prefix_keys import link
+from gateway.pipeline.call import PassthroughCall
 from gateway.pipeline.translate.translator import Translator
+from gateway.protocol.passthrough import Passthrough, decode_passthrough
 from gateway.protocol.request import Dialect, Request, decode_request
+from gateway.tasks import in_thread_if_long
 from gateway.tenants.catalog import model_named, needs_salt
-from gateway.tenants.isolation import isolate
+from gateway.tenants.isolation import isolate, isolate_passthrough
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.model import context_lengths
 
@@ -33,7 +38,7 @@ class Decoder:
     def scoped(self, as_sent: Request, caller: Caller, translator: Translator | None = None) -> Request:
         """The request as its tenant may send it, and as its model can take it."""
         request = isolate(as_sent, self.secret, caller)
-        request = request.aimed_at(model_named(as_sent.model, self.settings, self.fleet, caller))
+        request = request.aimed_at(model_named(as_sent.model, self.settings, self.fleet, caller, "generate"))
         if needs_salt(self.settings, caller):
             request = replace(request, salted=True)
         if request.dialect != "chat":
@@ -56,3 +61,18 @@ class Decoder:
         """It is more than clients are offered if `context_tokens` is set. 0 if no replica states one."""
         listings = [replica.cards for replica in self.fleet.replicas.values()]
         return min(context_lengths(model, listings), default=0)
+
+    async def passthrough(self, path: str, body: bytes, caller: Caller) -> PassthroughCall:
+        def read() -> tuple[Passthrough, Mapping[str, Raw], bytes]:
+            request = decode_passthrough(path, body, settings.allow_fields)
+            key = link(self.secret + f"{tenant} {path}".encode(), body)
+            return request, isolate_passthrough(request, self.secret, caller), key
+
+        settings, tenant = self.settings, caller.tenant
+        request, fields, key = await in_thread_if_long(read, len(body))
+        model = model_named(request.model, settings, self.fleet, caller, request.task)
+        if model not in self.fleet.hosted:
+            request.check_token_ids()
+        tokens = min(request.tokens, request.inputs * self.fleet.models[model].offered_tokens)
+        salted, batch = needs_salt(settings, caller), settings.tenant(tenant).batch
+        return PassthroughCall(tenant, request, model, fields, salted, batch, tokens, key)

@@ -1,8 +1,9 @@
-"""The fifth stage: get a call's answer and carry it to the client, with one retry loop for all backends."""
+"""The fifth stage: get a call's answer and carry it to the client."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from gateway.pipeline.call import Call
 from gateway.pipeline.client import Client
 from gateway.pipeline.record import CallRecord
 from gateway.pipeline.resume import plan_rests
+from gateway.pipeline.retries import with_retries
 from gateway.pipeline.shape import PromptBuilder
 from gateway.prompt.composer import Prompt
 from gateway.protocol.chunk import BAD_USAGE, Parsed, parse_chunk
@@ -71,43 +73,36 @@ class Relay:
             self._record.on_waited(self._backend.waited_s)
         await self._builder.served(reply.input_tokens or 0)
 
-    async def _with_retries(
+    def _with_retries(
         self, wanted: Wanted, take: Callable[[Attempt, Response], Awaitable[T]], rest: Rest | None = None
-    ) -> T:
+    ) -> Awaitable[T]:
         """Raises `ReplicaFailed` if a replica breaks off a stream that the client has seen."""
-        backend, client = self._backend, self._client
-        while True:
-            is_seen = False
-            try:
-                attempt = await self._begin(wanted, rest)
-                try:
-                    self._record.on_attempt(attempt)
-                    posting = backend.post(attempt, rest.changes if rest else {})
-                    self._describe(attempt)
-                    async with posting as response:
-                        self._is_accepted = response.status == 200
-                        taken = await take(attempt, response)
-                except BaseException as failure:
-                    is_seen = client.streaming and attempt.reply.has_output
-                    attempt.reply.has_broken = isinstance(failure, Exception)
-                    attempt.end(isinstance(failure, ApiError | ReplicaFailed))
-                    backend.end(attempt, failure)
-                    raise
-                attempt.end(has_failed=False)
-                backend.end(attempt, None)
-                return taken
-            except ContextOverflow as overflow:
-                # One call's limit for a long answer must not cut the history of every later call.
-                is_chat = self._request.dialect == "chat"
-                self._fits_output = overflow.counts_output and is_chat and not self._fits_output
-                if is_seen or not (self._fits_output or (not rest and await self._builder.cut_deeper())):
-                    raise
-            except (ApiError, ReplicaFailed) as failure:
-                has_broken_off = is_seen and isinstance(failure, ReplicaFailed)
-                if has_broken_off or not await backend.recovers(failure, is_seen):
-                    raise
-                # Another replica may have room for the answer.
-                self._fits_output &= isinstance(failure, ApiError)
+        begin, send = partial(self._begin, wanted, rest), partial(self._send, take, rest)
+        return with_retries(begin, send, self._backend.end, partial(self._recovers, rest))
+
+    async def _send(
+        self, take: Callable[[Attempt, Response], Awaitable[T]], rest: Rest | None, attempt: Attempt
+    ) -> T:
+        self._record.on_attempt(attempt)
+        posting = self._backend.post(attempt, rest.changes if rest else {})
+        self._describe(attempt)
+        async with posting as response:
+            self._is_accepted = response.status == 200
+            return await take(attempt, response)
+
+    async def _recovers(self, rest: Rest | None, failure: ApiError | ReplicaFailed, has_output: bool) -> bool:
+        is_seen = self._client.streaming and has_output
+        if isinstance(failure, ContextOverflow):
+            # One call's limit for a long answer must not cut the history of every later call.
+            is_chat = self._request.dialect == "chat"
+            self._fits_output = failure.counts_output and is_chat and not self._fits_output
+            return not is_seen and (self._fits_output or (not rest and await self._builder.cut_deeper()))
+        has_broken_off = is_seen and isinstance(failure, ReplicaFailed)
+        if has_broken_off or not await self._backend.recovers(failure, is_seen):
+            return False
+        # Another replica may have room for the answer.
+        self._fits_output &= isinstance(failure, ApiError)
+        return True
 
     async def _begin(self, wanted: Wanted, rest: Rest | None) -> Attempt:
         prompt = self._builder.prompt

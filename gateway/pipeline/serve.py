@@ -15,17 +15,25 @@ from gateway.config.settings import Settings
 from gateway.conversation.prefix_keys import PrefixKeys
 from gateway.pipeline.admit import Admitter
 from gateway.pipeline.backends.backend import Backend
+from gateway.pipeline.backends.passthrough import (
+    HostedBackend,
+    PassthroughBackend,
+    PoolingBackend,
+    TokenizerBackend,
+)
 from gateway.pipeline.backends.provider import ProviderBackend
 from gateway.pipeline.backends.replica import ReplicaBackend
-from gateway.pipeline.call import Call
+from gateway.pipeline.call import Call, PassthroughCall
 from gateway.pipeline.client import Client
 from gateway.pipeline.decode import Decoder
 from gateway.pipeline.identify import HistoryReader
+from gateway.pipeline.passthrough import PassthroughRelay
 from gateway.pipeline.record import CallRecord, Recorder
 from gateway.pipeline.relay import Relay
 from gateway.pipeline.shape import PromptBuilders
 from gateway.prompt.tokens import ESTIMATE
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
+from gateway.protocol.model_tasks import PASSTHROUGH_PATHS
 from gateway.protocol.request import Dialect
 from gateway.state.conversations import Identity
 from gateway.store.entry import Entry
@@ -86,16 +94,8 @@ class Pipeline:
                 backend = self._backend(call, identity, history.prefix_keys)
                 await Relay(call, builder, backend, client, record, self.fleet).deliver()
             entry.outcome = "ok"
-        except ClientLeft:
-            pass
-        except asyncio.CancelledError:
-            # Only the end of a drain cancels a call.
-            entry.outcome = "shutting_down"
-            raise
-        except Exception as fault:
-            error = _as_api_error(fault)
-            entry.outcome = error.code or str(error.status)
-            await client.send_error(error)
+        except (Exception, asyncio.CancelledError) as fault:
+            await _end_early(fault, entry, client)
         finally:
             # Record.
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
@@ -104,6 +104,31 @@ class Pipeline:
                 self.conversations.close(identity.call_node)
             if slot:
                 self.quotas.close(slot, sum(map(charged_tokens, rows)), entry.output_tokens)
+
+    async def pass_through(self, client: Client, caller: Caller) -> None:
+        """A call with no conversation, so nothing is identified or shaped."""
+        entry = Entry(client.request_id, tenant=caller.tenant, task=PASSTHROUGH_PATHS[client.path])
+        slot, relay, started_s = 0, None, time.monotonic()
+        try:
+            slot = await self.quotas.admit(caller.tenant)
+            body = await client.read_body(self.settings.max_body_bytes)
+            with client:
+                call = await self.decoder.passthrough(client.path, body, caller)
+                entry.model = call.model
+                if slot:
+                    # A limit of 0 would be read as none.
+                    await self.quotas.reserve(slot, Cost(call.tokens, max_output_tokens=1))
+                relay = PassthroughRelay(call, self._passthrough_backend(call), client, self.fleet)
+                await relay.deliver()
+            entry.outcome = "ok"
+        except (Exception, asyncio.CancelledError) as fault:
+            await _end_early(fault, entry, client)
+        finally:
+            entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
+            rows = relay.rows(entry, self.recorder.meter) if relay else [entry]
+            self.quotas.close(slot, charged_tokens(entry))
+            for row in rows:
+                self.recorder.write(row)
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
@@ -127,7 +152,10 @@ class Pipeline:
             self.quotas.close(slot, 0)
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
-        self.recorder.write(Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code)))
+        task = PASSTHROUGH_PATHS.get(client.path)
+        self.recorder.write(
+            Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code), task=task)
+        )
         await client.send_error(error)
 
     def _backend(self, call: Call, identity: Identity, keys: PrefixKeys) -> Backend:
@@ -136,6 +164,13 @@ class Pipeline:
         give_way = self.recorder.warmer.give_way
         admitter = Admitter(self.admission, call, identity, keys, give_way)
         return ReplicaBackend(self.fleet, self.upstream, admitter, call)
+
+    def _passthrough_backend(self, call: PassthroughCall) -> PassthroughBackend:
+        if hosted := self.fleet.hosted.get(call.model):
+            return HostedBackend(self.upstream.providers, hosted, call)
+        if call.request.task == "tokenize":
+            return TokenizerBackend(self.fleet, self.upstream, call)
+        return PoolingBackend(self.fleet, self.upstream, self.admission, call)
 
 
 def _describe(client: Client, call: Call, identity: Identity) -> None:
@@ -146,6 +181,17 @@ def _describe(client: Client, call: Call, identity: Identity) -> None:
         client.ignored.add("tools")
     if call.model.counter.tokenizer is ESTIMATE:
         headers["x-warmline-token-counts"] = "estimate"
+
+
+async def _end_early(fault: Exception | asyncio.CancelledError, entry: Entry, client: Client) -> None:
+    if isinstance(fault, asyncio.CancelledError):
+        # Only the end of a drain cancels a call.
+        entry.outcome = "shutting_down"
+        raise fault
+    if not isinstance(fault, ClientLeft):
+        error = _as_api_error(fault)
+        entry.outcome = error.code or str(error.status)
+        await client.send_error(error)
 
 
 def _as_api_error(fault: Exception) -> ApiError:

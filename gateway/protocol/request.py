@@ -167,10 +167,7 @@ def decode_request(
     dialect: Dialect, body: bytes | SplitBody, headers: Mapping[str, str], allowed_fields: Collection[str]
 ) -> Request:
     fields, messages = body if isinstance(body, SplitBody) else SplitBody(split_fields(body))
-    for name in ENGINE_FIELDS:
-        if fields.get(name, NULL) != NULL and name not in allowed_fields:
-            message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
-            raise ApiError(400, message, code="unsupported_parameter", param=name)
+    refuse_engine_fields(fields, allowed_fields)
     options = read_options(fields, _Options)
     usage = options.stream_options or _StreamOptions()
     session = next((headers[name] for name in _SESSION_HEADERS if headers.get(name)), None)
@@ -238,6 +235,13 @@ def split_fields(body: bytes) -> dict[str, Raw]:
     if len(fields) > MAX_FIELDS:
         raise too_large(f"The body has {len(fields):,} fields, over the limit of {MAX_FIELDS:,}.")
     return fields
+
+
+def refuse_engine_fields(fields: Mapping[str, Raw], allowed_fields: Collection[str]) -> None:
+    for name in ENGINE_FIELDS:
+        if fields.get(name, NULL) != NULL and name not in allowed_fields:
+            message = f"`{name}` steers the engine itself. The operator can allow it with `allow_fields`."
+            raise ApiError(400, message, code="unsupported_parameter", param=name)
 
 
 def check_count(name: str, count: int) -> None:

@@ -64,3 +64,8 @@ class Outcome(Struct, frozen=True):
     has_crashed: bool = False
     # The time that a token took to decode, where the call shows it.
     token_s: float | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        """Nothing follows a pooling call, but an answered one has a count."""
+        return self.sequel is not Sequel.NOTHING or self.prompt_tokens is not None

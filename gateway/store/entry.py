@@ -75,6 +75,9 @@ class Entry(Struct, gc=False):
     would_save_tokens: int | None = None
     would_remove_tokens: int = 0
 
+    # For a call that generates nothing: `embed`, `rerank`, `score`, `classify`, `pooling` or `tokenize`.
+    task: str | None = None
+
     @property
     def is_shortened(self) -> bool:
         return self.capped_tokens > 0 or self.cut_tokens > 0

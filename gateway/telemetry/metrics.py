@@ -50,7 +50,9 @@ _OUTCOMES = {
     **dict.fromkeys(_REFUSALS, "refused"),
     **dict.fromkeys(("invalid_json", "invalid_value", "missing_required_parameter"), "bad_request"),
     **dict.fromkeys(("unsupported_parameter", "request_too_large", "model_not_found"), "bad_request"),
-    **dict.fromkeys(("400", "413", "415", "request_timeout", "invalid_http"), "bad_request"),
+    **dict.fromkeys(
+        ("400", "413", "415", "request_timeout", "invalid_http", "wrong_model_kind"), "bad_request"
+    ),
 }
 # By the label `kind`, the entry's field.
 _TOKEN_KINDS = ("input", "cached", "ram", "disk", "cache_write", "output", "distinct", "capped", "cut")

@@ -53,6 +53,8 @@ class Traces:
         """The id of the trace, if the span is sampled."""
         raw_prompt = request and request.path == PATHS["completions"]
         operation = "text_completion" if raw_prompt else "chat"
+        if entry.task:
+            operation = "embeddings" if entry.task == "embed" else entry.task
         attributes = {name: getattr(entry, field) for name, field in _ATTRIBUTES.items()} | {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "warmline",

@@ -8,6 +8,7 @@ from gateway.config.keys import KEYLESS, Caller
 from gateway.config.origins import is_cross_origin, is_own_host
 from gateway.config.settings import Settings
 from gateway.protocol.errors import ApiError
+from gateway.protocol.model_tasks import PASSTHROUGH_PATHS
 from gateway.tenants.key_store import KeyStore
 
 _OPEN_PATHS = ("/health", "/ready")
@@ -76,7 +77,7 @@ def is_listed_page(origins: Collection[str], path: str, headers: Mapping[str, st
 
 
 def is_for_clients(path: str) -> bool:
-    return _under("/v1", path) or path == "/openapi.json"
+    return _under("/v1", path) or path in PASSTHROUGH_PATHS or path == "/openapi.json"
 
 
 def _under(folder: str, path: str) -> bool:

@@ -2,7 +2,7 @@
 
 import hmac
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from operator import is_not
 
 import msgspec
@@ -12,6 +12,8 @@ from msgspec.structs import replace
 from gateway.config.keys import Caller
 from gateway.protocol.errors import invalid
 from gateway.protocol.jsontext import NULL, decode_fields
+from gateway.protocol.passthrough import Passthrough
+from gateway.protocol.reading import read
 from gateway.protocol.request import Request
 
 # A length that no common hash or id has, so a keyless client's own values hardly ever look scoped.
@@ -35,18 +37,40 @@ def scope_uuids(secret: bytes, caller: Caller, messages: Sequence[Raw]) -> list[
 
 def isolate(request: Request, secret: bytes, caller: Caller) -> Request:
     """The request with both applied. Every byte that needs no change stays as it was."""
-    try:
-        own_salt = msgspec.json.decode(request.fields.get("cache_salt", NULL), type=str | None)
-    except msgspec.DecodeError:
-        raise invalid("cache_salt", "`cache_salt` must be a string.") from None
-    changes, messages = {}, request.messages
-    if (salt := cache_salt(secret, caller, own_salt)) != own_salt:
-        changes["cache_salt"] = _raw(salt)
+    changes, messages = _salt_change(request.fields, secret, caller), request.messages
     if messages and _UUID_KEY.search(request.fields["messages"]):
         messages = scope_uuids(secret, caller, messages)
         if any(map(is_not, messages, request.messages)):
             changes["messages"] = _raw(messages)
     return replace(request, fields={**request.fields, **changes}, messages=messages) if changes else request
+
+
+def isolate_passthrough(request: Passthrough, secret: bytes, caller: Caller) -> Mapping[str, Raw]:
+    """Its fields with both applied. Content parts lie at many depths, in inputs, queries and documents."""
+
+    def scoped(value: object) -> object:
+        if isinstance(value, list):
+            return list(map(scoped, value))
+        if not isinstance(value, dict):
+            return value
+        if (uuid := value.get("uuid")) is not None and _needs_scope(caller, str(uuid)):
+            value["uuid"] = _scoped(secret, caller, "uuid", str(uuid))
+        return {name: scoped(each) for name, each in value.items()}
+
+    changes = {} if request.task == "tokenize" else _salt_change(request.fields, secret, caller)
+    for name, raw in request.fields.items():
+        if _UUID_KEY.search(raw):
+            changes[name] = _raw(scoped(read(raw, object, name)))
+    return {**request.fields, **changes}
+
+
+def _salt_change(fields: Mapping[str, Raw], secret: bytes, caller: Caller) -> dict[str, Raw]:
+    try:
+        own_salt = msgspec.json.decode(fields.get("cache_salt", NULL), type=str | None)
+    except msgspec.DecodeError:
+        raise invalid("cache_salt", "`cache_salt` must be a string.") from None
+    salt = cache_salt(secret, caller, own_salt)
+    return {} if salt == own_salt else {"cache_salt": _raw(salt)}
 
 
 def _scope_message(secret: bytes, caller: Caller, raw: Raw) -> Raw:

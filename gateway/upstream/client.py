@@ -2,8 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
 from typing import Protocol, Self
 
@@ -18,6 +18,7 @@ from gateway.protocol.errors import (
     ReplicaUnreachable,
     from_engine,
 )
+from gateway.protocol.model_tasks import PASSTHROUGH_PATHS
 from gateway.protocol.reply import Reply
 from gateway.protocol.sse import END_OF_BODY_S, EventParser
 from gateway.upstream.attempt import Attempt
@@ -30,6 +31,8 @@ from gateway.upstream.replicas.watchdog import BUSY_STATUSES, HANGS
 # vLLM closes a connection after five idle seconds; a call must not race that.
 _KEEP_ALIVE_S = 3.0
 _CONNECT_S = 5.0
+# vLLM describes each vector of a binary reply in one header.
+_MAX_HEADER_BYTES = 2**20
 _BROKE = "broke the connection"
 
 
@@ -37,10 +40,20 @@ class ReplicaCrashed(ReplicaFailed):
     """The replica went down, unasked, while it had the call."""
 
 
-class Response(Protocol):
-    """An engine's answer, or a provider's in the same form."""
+class Pieces(Protocol):
+    """A reply as it came."""
 
     status: int
+
+    @property
+    def headers(self) -> Mapping[str, str]: ...
+
+    async def piece(self) -> bytes:
+        """Empty at its end."""
+
+
+class Response(Pieces, Protocol):
+    """An engine's answer, or a provider's in the same form."""
 
     async def read(self) -> bytes: ...
 
@@ -87,6 +100,18 @@ class _ReplicaResponse:
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._http.release()
         await self._end(error)
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._http.headers
+
+    async def piece(self) -> bytes:
+        self._flight.held = False
+        piece = await self._http.content.readany()
+        if self.status == 200:
+            self._replica.hang_detector.heard(self._flight, time.monotonic())
+        self._flight.held = True
+        return piece
 
     async def read(self) -> bytes:
         body = await self._http.read()
@@ -144,6 +169,14 @@ class _ReplicaResponse:
         return cause == HANGS or await fleet.was_lost(replica, self._attempt.started_s)
 
 
+class _UnwatchedResponse:
+    def __init__(self, http: ClientResponse) -> None:
+        self.status, self.headers, self._content = http.status, http.headers, http.content
+
+    async def piece(self) -> bytes:
+        return await self._content.readany()
+
+
 class Upstream:
     def __init__(self, headers: Mapping[str, str], fleet: Fleet) -> None:
         self._fleet, self.providers = fleet, Providers()
@@ -153,15 +186,35 @@ class Upstream:
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_S),
             headers={**headers, "content-type": "application/json", "accept-encoding": "identity"},
             cookie_jar=aiohttp.DummyCookieJar(),
+            max_field_size=_MAX_HEADER_BYTES,
         )
 
     def post(self, attempt: Attempt, path: str, body: bytes) -> AbstractAsyncContextManager[Response]:
         """Leaving the block early closes the connection, and the engine then aborts the call."""
         replica = self._fleet.replicas[attempt.replica]
-        replica.last_model, replica.last_path = attempt.prompt.fingerprint.model, path
+        # A trial call must not imitate one for a route that the server lacks.
+        if path not in PASSTHROUGH_PATHS:
+            replica.last_model, replica.last_path = attempt.prompt.fingerprint.model, path
         url, headers = replica.server_url + path, replica.headers
         post = partial(self._session.post, url, data=body, headers=headers, allow_redirects=False)
         return _ReplicaResponse(attempt, self._fleet, replica, post)
+
+    @asynccontextmanager
+    async def post_unwatched(self, replica: Replica, path: str, body: bytes) -> AsyncIterator[Pieces]:
+        """For a call that runs no model. The watchdog must not take its answer for a sign of work."""
+        timeout = aiohttp.ClientTimeout(
+            sock_connect=_CONNECT_S, sock_read=replica.hang_detector.timeouts.unsure_s
+        )
+        try:
+            async with self._session.post(
+                replica.server_url + path, data=body, timeout=timeout, allow_redirects=False
+            ) as http:
+                yield _UnwatchedResponse(http)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            replica.mark_down(UNREACHABLE)
+            raise ReplicaUnreachable("could not be reached") from error
+        except aiohttp.ClientError as error:
+            raise ReplicaFailed("gave no answer" if isinstance(error, TimeoutError) else _BROKE) from None
 
     async def close(self) -> None:
         await self._session.close()

@@ -9,8 +9,9 @@ from functools import partial
 import httpx
 
 from gateway.config.settings import Settings
-from gateway.prompt.tokens import Overhead, TokenCounter
+from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
 from gateway.protocol.errors import ApiError, unavailable
+from gateway.protocol.model_tasks import ANY_TASK, Task, in_order
 from gateway.upstream.model import ModelFacts, ServedModel, context_lengths, model_facts
 from gateway.upstream.providers.model import HostedModel
 from gateway.upstream.replicas.capabilities import probe_capabilities
@@ -64,14 +65,18 @@ class Fleet:
         """The replica that an attempt went to, or what stands for a hosted model."""
         return self._stand_ins.get(url) or self.replicas[url]
 
-    def replicas_for(self, model: str, salted: bool = False) -> list[str]:
+    def replicas_for(self, model: str, salted: bool = False, task: Task | None = "generate") -> list[str]:
         """Those that are up, cordoned or not. If none is, an ejected one is still better than no answer.
 
-        `salted` leaves out the servers that take no `cache_salt`.
+        `salted` leaves out the servers that take no `cache_salt`, and `task` those that lack it.
         """
         if model in self.hosted:
             return []
-        listing = [r for r in self.replicas.values() if model in r.cards and (r.is_vllm or not salted)]
+        listing = [
+            r
+            for r in self.replicas.values()
+            if model in r.cards and (r.is_vllm or not salted) and (not task or task in r.tasks)
+        ]
         return [r.url for r in listing if r.up] or [r.url for r in listing if r.outlier_detector.answers]
 
     def renderers(self, model: str) -> list[Renderer]:
@@ -139,6 +144,7 @@ class Fleet:
             model.facts: model
             for model in self.models.values()
             if not model.is_hosted
+            and "generate" in model.tasks
             and model.counter.tokenizer is await self._tokenizers.get(model.facts.tokenizer_source)
         }
         models: dict[str, ServedModel] = {}
@@ -146,6 +152,9 @@ class Fleet:
         names = sorted(listed - self.hosted.keys())
         for name in names:
             facts = model_facts(name, listings, self._settings)
+            if "generate" not in (tasks := self._tasks_of(name)):
+                models[name] = self._pooling_model(name, facts, tasks)
+                continue
             shortest_tokens = facts.context_tokens
             if lengths := context_lengths(name, listings):
                 steady = await contexts.tokens(facts.base, lengths)
@@ -155,9 +164,32 @@ class Fleet:
                     await self._follow_template(http, name, model)
                 models[name] = known[model.facts] = model
                 model.offered_tokens = min(shortest_tokens, model.facts.context_tokens)
+                model.tasks = tasks
         self._serve(models)
         self._warn_of_names(listed, is_whole=all(listings) and bool(listings or not self._settings.discover))
         return len(models) == len(names)
+
+    def _tasks_of(self, name: str) -> frozenset[Task]:
+        """Replicas can serve one name with different tasks. A call goes only to those that have its own."""
+        listing = [replica for replica in self.replicas.values() if name in replica.cards]
+        # A replica has listed its models before its first check has found its tasks.
+        checked = [replica for replica in listing if replica.outlier_detector.answers] or listing
+        return frozenset(task for replica in checked for task in replica.tasks) or ANY_TASK
+
+    def _pooling_model(self, name: str, facts: ModelFacts, tasks: frozenset[Task]) -> ServedModel:
+        """Nothing is cut for it, so it needs neither its tokenizer nor its template."""
+        if (model := self.models.get(name)) is None or (model.facts, model.tasks) != (facts, tasks):
+            model = ServedModel(
+                facts, TokenCounter(ESTIMATE, Overhead(), facts.context_tokens), self._settings
+            )
+            model.tasks = tasks
+            log.info(
+                "serving %s: context of %d tokens, for %s",
+                name,
+                facts.context_tokens,
+                ", ".join(in_order(tasks)),
+            )
+        return model
 
     def _serve(self, learned: dict[str, ServedModel]) -> None:
         self.models = learned | {name: model.served for name, model in self.hosted.items()}

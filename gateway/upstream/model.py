@@ -10,6 +10,7 @@ from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.transcript import Reader
 from gateway.prompt.window.shaper import Shaper
+from gateway.protocol.model_tasks import ANY_TASK
 from gateway.upstream.replicas.health import ModelCard
 
 # For a server that does not say. It decides how deep cuts go, and the server's refusal when they begin.
@@ -49,6 +50,7 @@ class ServedModel:
         self, facts: ModelFacts, counter: TokenCounter, settings: Settings, is_hosted: bool = False
     ) -> None:
         self.facts, self.counter, self.is_hosted = facts, counter, is_hosted
+        self.tasks = ANY_TASK
         self.template, self.capabilities = TemplateCapabilities(), Capabilities()
         # The replica, and its boot, from which those two were read.
         self.probed_on: tuple[str, int] | None = None

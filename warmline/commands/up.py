@@ -39,7 +39,7 @@ def up(
         list[str] | None,
         typer.Option(
             metavar='"MODEL FLAGS"',
-            help="A model that embeds, reranks or classifies, to start beside it with one replica. Repeatable.",
+            help="Also start one replica of this model, which embeds, reranks or classifies. Repeatable.",
         ),
     ] = None,
     host: Host = None,

@@ -29,6 +29,7 @@ _HEADINGS = {key: f"From {tier}" for key, tier in _TIERS.items()} | {
 }
 # For scripts that read by position, these come last in a CSV, in the order in which they were added.
 _LATER_COLUMNS = ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "shortened_calls")
+_NOT_CACHED = ("input_tokens", "distinct_tokens", "prefill_s")
 _OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
 
 
@@ -50,6 +51,9 @@ def usage_text(report: Report) -> str:
 
 def _findings(report: Report) -> Iterable[str]:
     total = report["total"]
+    # No cache could have served these, so they stay out of its figures.
+    tasks = report.get("tasks", {})
+    total = total | {name: total[name] - sum(part[name] for part in tasks.values()) for name in _NOT_CACHED}
     read, distinct, cached = (total[f"{name}_tokens"] for name in ("input", "distinct", "cached"))
     if read:
         times = f", so each was read {read / distinct:,.1f} times" if distinct else ""
@@ -68,6 +72,12 @@ def _findings(report: Report) -> Iterable[str]:
     if total["turns"]:
         rounds = f"median {total['rounds_median']}, 95th percentile {total['rounds_p95']}"
         yield f"Rounds a turn: {rounds}, over {_count(total['turns'], 'turn')}."
+    if tasks:
+        used = (
+            f"{task} ({_count(part['calls'], 'call')}, {part['input_tokens']:,} tokens)"
+            for task, part in tasks.items()
+        )
+        yield f"In the table only, since they generate nothing: {', '.join(used)}."
     parts = {label: report["own_work"][kind] for kind, label in _OWN_WORK.items()}
     for label, part in (parts | {"Estimated, not counted by an engine": report["estimated"]}).items():
         if part["calls"]:

@@ -40,6 +40,7 @@ class UsageReport(Scope):
             "estimated": facets["estimated"].get("", _NOTHING),
             "observed": facets["observed"].get("", _NOTHING),
             "shortened": facets["shortened"],
+            "tasks": facets["task"],
             "outcomes": {outcome: part["calls"] for outcome, part in facets["outcome"].items()},
             "guards": {guard: part["calls"] for guard, part in facets["guard"].items()},
             "heaviest_turns": greatest(connection, tables.turns, "input_tokens", self, self.limit),
@@ -49,7 +50,7 @@ class UsageReport(Scope):
     def _facets(self, connection: Connection) -> Mapping[str, dict[str, Report]]:
         """By facet and value, the sums."""
         query = select(days.c.facet, days.c.value, *sums(days, MEASURES)).group_by(days.c.facet, days.c.value)
-        wanted = days.c.facet.in_(["all", "outcome", "observed", *_APART])
+        wanted = days.c.facet.in_(["all", "outcome", "observed", "task", *_APART])
         facets: dict[str, dict[str, Report]] = defaultdict(dict)
         for row in map(shown, connection.execute(query.where(wanted, *self.of(days)).order_by(days.c.value))):
             facets[row.pop("facet")][row.pop("value")] = row

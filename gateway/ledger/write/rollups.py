@@ -20,7 +20,7 @@ _measures = attrgetter(*MEASURES[1:])
 _brief_measures = attrgetter(*BRIEF_MEASURES[1:])
 _BRIEF_POSITIONS = [MEASURES.index(name) for name in BRIEF_MEASURES]
 _traits = attrgetter(
-    "tenant", "model", "kind", "outcome", "cause", "guard", "estimated", "policy", "is_shortened"
+    "tenant", "model", "kind", "outcome", "cause", "guard", "estimated", "policy", "is_shortened", "task"
 )
 _time = attrgetter("at_s")
 
@@ -64,6 +64,8 @@ def _facets(entry: Entry) -> Iterable[tuple[str, str]]:
     yield from (("all", ""), ("cause", entry.cause or ""))
     if entry.kind != "client":
         yield "kind", entry.kind
+    if entry.task:
+        yield "task", entry.task
     if entry.outcome != "ok":
         yield "outcome", entry.outcome
     if entry.guard:

@@ -41,8 +41,38 @@ _PARAMETERS = ("tool_choice", "parallel_tool_calls", "response_format", "thinkin
 _MIN_CACHED_TOKENS = 1024
 
 
-class ProviderBackend:
-    opening, can_force_text, waited_s = "", True, 0.0
+class ProviderAttempts:
+    """What every call to a provider does with its failures."""
+
+    waited_s = 0.0
+
+    def __init__(self, providers: Providers, model: HostedModel) -> None:
+        self._providers, self._model, self._has_retried = providers, model, False
+
+    def end(self, attempt: Attempt, failure: BaseException | None) -> None:
+        model = self._model
+        model.running_calls -= 1
+        if failure is None or isinstance(failure, ApiError):
+            fault = failure.fault if isinstance(failure, ProviderError) else None
+            if fault and fault != model.fault:
+                log.warning("the provider of %s %s", model.name, fault)
+            model.was_called, model.fault = True, fault
+
+    async def recovers(self, failure: ApiError | ReplicaFailed, is_streaming: bool) -> bool:
+        # Only once, since the client's SDK retries too.
+        if (
+            is_streaming
+            or self._has_retried
+            or not (isinstance(failure, ProviderFailed) and failure.may_retry)
+        ):
+            return False
+        self._has_retried = True
+        await asyncio.sleep(_RETRY_S)
+        return True
+
+
+class ProviderBackend(ProviderAttempts):
+    opening, can_force_text = "", True
     # Of the latest attempt.
     _job: Job
     _body: bytes
@@ -51,10 +81,10 @@ class ProviderBackend:
     def __init__(
         self, providers: Providers, model: HostedModel, call: Call, call_node: CallNode, seed: bytes
     ) -> None:
-        self._providers, self._model, self._call = providers, model, call
-        self._call_node, self._seed = call_node, seed
+        super().__init__(providers, model)
+        self._call, self._call_node, self._seed = call, call_node, seed
         self.ignored: set[str] = set()
-        self._prunes_thinking = self._has_retried = False
+        self._prunes_thinking = False
 
     async def begin(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Attempt:
         model, call_node = self._model, self._call_node
@@ -78,31 +108,18 @@ class ProviderBackend:
         pass
 
     def end(self, attempt: Attempt, failure: BaseException | None) -> None:
-        model = self._model
-        model.running_calls -= 1
+        super().end(attempt, failure)
         attempt.held_tokens = _held_tokens(attempt, self._job)
         # A provider counts the output only at its end.
         if attempt.reply.finish_reason is None:
             attempt.reply.output_tokens = None
-        if failure is None or isinstance(failure, ApiError):
-            fault = failure.fault if isinstance(failure, ProviderError) else None
-            if fault and fault != model.fault:
-                log.warning("the provider of %s %s", model.name, fault)
-            model.was_called, model.fault = True, fault
 
     async def recovers(self, failure: ApiError | ReplicaFailed, is_streaming: bool) -> bool:
-        if is_streaming:
-            return False
-        if isinstance(failure, StaleThinking) and not self._prunes_thinking:
+        if isinstance(failure, StaleThinking) and not (is_streaming or self._prunes_thinking):
             self._model.binds_thinking |= failure.is_bound
             self._prunes_thinking = True
             return True
-        # Only once, since the client's SDK retries too.
-        if isinstance(failure, ProviderFailed) and failure.may_retry and not self._has_retried:
-            self._has_retried = True
-            await asyncio.sleep(_RETRY_S)
-            return True
-        return False
+        return await super().recovers(failure, is_streaming)
 
     def _job_for(self, prompt: Prompt, wanted: Wanted, fits_output: bool) -> Job:
         call, model, request = self._call, self._model, self._call.request

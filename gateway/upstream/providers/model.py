@@ -28,6 +28,7 @@ class HostedModel:
         self.served = ServedModel(
             ModelFacts(tokenizer.name, context_tokens, name), counter, settings, is_hosted=True
         )
+        self.served.tasks = frozenset([hosting.task])
         self.reserve_tokens = max(1, int(context_tokens * settings.output_reserve))
         # What the ledger has for its replica. It is in no fleet, so nothing probes it or is placed on it.
         self.stand_in = Replica(f"hosted:{name}")

@@ -35,6 +35,14 @@ class ProviderResponse:
         self._http, self._converter, self._parser = http, converter, EventParser()
         self._unread: deque[bytes] = deque()
 
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._http.headers
+
+    async def piece(self) -> bytes:
+        """As it came."""
+        return await self._http.content.readany()
+
     async def read(self) -> bytes:
         return self._converter.whole(await self._http.read())
 

@@ -12,12 +12,14 @@ import httpx
 import msgspec
 from xxhash import xxh32_intdigest
 
+from gateway.protocol.model_tasks import ANY_TASK, TASK_PATHS, Task, sample_task
 from gateway.protocol.request import PATHS
 from gateway.schedule.tiers import Tiers
 from gateway.upstream.replicas.dates import Dates, Shape
 from gateway.upstream.replicas.decode_rate import DecodeRate
 from gateway.upstream.replicas.hang_detector import HangDetector
 from gateway.upstream.replicas.metrics import Figures, read_figures
+from gateway.upstream.replicas.model_tasks import probe_tasks
 from gateway.upstream.replicas.outlier_detector import OutlierDetector
 from gateway.upstream.replicas.pace import Pace
 from gateway.upstream.replicas.ranks import MetricsPage, rank_headers, split_rank
@@ -72,6 +74,8 @@ class Replica:
     cordoned: bool = False
     # As last seen. They outlast an outage, so that the limits drawn from them do not move.
     cards: dict[str, ModelCard] = field(default_factory=dict)
+    # Only vLLM's are known.
+    tasks: frozenset[Task] = ANY_TASK
     block_tokens: int | None = None
     # What its prefix cache can hold in memory, and its tiers if it has more than the GPU's.
     kv_tokens: int | None = None
@@ -88,6 +92,8 @@ class Replica:
     dates: Dates = field(default_factory=Dates)
     # Running and waiting, whoever sent them.
     busy_calls: int = 0
+    # This gateway's, which no engine counts.
+    tokenizing_calls: int = 0
     decode_rate: DecodeRate = field(default_factory=DecodeRate)
     # When it was last found down or restarted.
     lost_s: float = -inf
@@ -100,6 +106,8 @@ class Replica:
     last_path: str = PATHS["chat"]
     _logged: tuple[bool, str | None] = (False, None)
     _timeouts: int = 0
+    # The boot and the base model that `tasks` was read from.
+    _tasks_from: tuple[int, str | None] | None = None
     # Since when it has taken no connection.
     _closed_s: float = inf
     _has_health: bool = True
@@ -145,6 +153,11 @@ class Replica:
     def weight(self, now_s: float) -> float:
         """Its share of new conversations: 1, unless it is slow or just back. The time is monotonic."""
         return self.outlier_detector.weight(now_s) / self.pace.slowness
+
+    @property
+    def trial_path(self) -> str:
+        task = None if "generate" in self.tasks else sample_task(self.tasks)
+        return TASK_PATHS[task][0] if task else self.last_path
 
     @property
     def base_model(self) -> str | None:
@@ -247,23 +260,39 @@ class Replica:
                 self._sought_s = self._tried_s = time.monotonic()
                 await self._read_metrics(http)
                 self._identify()
+                await self._read_tasks(http)
                 await self._read_rendering(http)
             elif not self._identify():
                 return
             elif time.monotonic() - self._sought_s > _SLOW_INTERVAL_S:
                 self._sought_s = time.monotonic()
                 await self._read_all(http, metrics=True)
+                await self._read_tasks(http)
             else:
                 boot = self.boot
                 if self._has_metrics:
                     await self._read_metrics(http)
+                await self._read_tasks(http)
                 await (self._read_date if self.boot == boot else self._read_rendering)(http)
 
     def _identify(self) -> bool:
         has_its_metrics = bool(self._figures and self._figures.cache_config)
         self.is_vllm = has_its_metrics or any(card.is_vllms for card in self.cards.values())
         self._has_metrics &= self.is_vllm
+        if not self.is_vllm:
+            self.tasks, self._tasks_from = ANY_TASK, None
         return self.is_vllm
+
+    async def _read_tasks(self, http: httpx.AsyncClient) -> None:
+        if self.is_vllm and (source := (self.boot, self.base_model)) != self._tasks_from:
+            with suppress(httpx.RequestError):
+                self.tasks, self._tasks_from = await probe_tasks(http, self.server_url), source
+                self._size_cache()
+
+    def _size_cache(self) -> None:
+        # A pooling model keeps no conversation to make room for, and an encoder reports a cache of one block.
+        figures = self._figures if "generate" in self.tasks else None
+        self.kv_tokens, self.tiers = (figures.kv_tokens, figures.tiers) if figures else (None, None)
 
     async def _read_all(self, http: httpx.AsyncClient, metrics: bool) -> None:
         self._tried_s = time.monotonic()
@@ -283,7 +312,8 @@ class Replica:
         self.hang_detector.counted(figures.work if figures else (), time.monotonic())
         if figures:
             self.block_tokens, self.busy_calls = figures.block_tokens, figures.busy_calls
-            self.kv_tokens, self.tiers, self.ranks = figures.kv_tokens, figures.tiers, figures.ranks
+            self.ranks = figures.ranks
+            self._size_cache()
             if figures.generated_tokens is not None:
                 self.decode_rate.counted(figures.generated_tokens, figures.busy_calls, time.monotonic())
             if figures.prompt_tokens:
@@ -299,7 +329,7 @@ class Replica:
             self.outlier_detector.restarted(time.monotonic())
 
     async def _read_rendering(self, http: httpx.AsyncClient) -> None:
-        if self.is_vllm and (model := self.base_model):
+        if self.is_vllm and "generate" in self.tasks and (model := self.base_model):
             with suppress(NotRendered, httpx.RequestError):
                 renderer = Renderer(http, self.server_url, model)
                 rendering = xxh32_intdigest(msgspec.json.encode(await renderer.ids(_FIXED_PROMPT))) or 1

@@ -82,12 +82,12 @@ class HealthChecker:
             self._tasks.start(work()).add_done_callback(lambda _: self._running.discard(job))
 
     async def _check(self, replica: Replica) -> None:
-        before = replica.up, replica.cards, replica.boot
+        before = replica.up, replica.cards, replica.boot, replica.tasks
         self._checked_s[replica.url] = time.monotonic()
         await replica.probe(self._http)
         ranks = self._pool.follow_ranks(replica)
         await asyncio.gather(*map(self._check, ranks))
-        if (replica.up, replica.cards, replica.boot) != before:
+        if (replica.up, replica.cards, replica.boot, replica.tasks) != before:
             self._learn_at_s = -inf
 
     async def _learn_models(self) -> None:

@@ -62,6 +62,7 @@ class ReplicaPool(dict[str, Replica]):
         joined = self.set_servers(self._cordoned, checked.outlier_detector.slow_start)
         for replica in joined:
             replica.cards, replica.page, replica.ranks = checked.cards, checked.page, checked.ranks
+            replica.tasks = checked.tasks
         return joined
 
     def tiers_of(self, replica: Replica) -> Tiers | None:

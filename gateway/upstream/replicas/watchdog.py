@@ -8,6 +8,8 @@ import httpx
 
 from gateway.protocol.chunk import error_in
 from gateway.protocol.errors import ApiError, ReplicaFailed, from_engine
+from gateway.protocol.model_tasks import PASSTHROUGH_PATHS, SAMPLES
+from gateway.protocol.passthrough_reply import is_answer
 from gateway.protocol.reply import Reply
 from gateway.protocol.request import PATHS
 from gateway.upstream.replicas.health import Replica
@@ -42,7 +44,7 @@ def needs_trial(replica: Replica, now_s: float) -> bool:
 
 
 async def send_trial(replica: Replica, http: httpx.AsyncClient) -> None:
-    """Send a call for one token, unless fresh counters show that there is no need."""
+    """Send the least call that runs the model, unless fresh counters show that there is no need."""
     hang_detector, outlier_detector = replica.hang_detector, replica.outlier_detector
     if not outlier_detector.wants_trial(time.monotonic()):
         await replica.read_counters(http)
@@ -78,24 +80,32 @@ async def time_decoding(replica: Replica, http: httpx.AsyncClient) -> None:
 
 
 async def _send(replica: Replica, http: httpx.AsyncClient, tokens: int = 1) -> httpx.Response:
+    path = replica.trial_path
+    prompt = SAMPLES[task] if (task := PASSTHROUGH_PATHS.get(path)) else _prompt(replica, tokens)
+    return await http.post(
+        replica.server_url + path,
+        json={"model": replica.called_model(), **prompt},
+        headers={"user-agent": TRIAL_AGENT, **replica.headers},
+        timeout=None,
+    )
+
+
+def _prompt(replica: Replica, tokens: int) -> dict[str, object]:
     is_chat = replica.last_path == PATHS["chat"]
     prompt: dict[str, object] = {"messages": [said("user")]} if is_chat else {"prompt": "a"}
     if tokens > 1:
         prompt = {"messages": [{"role": "user", "content": _COUNT}]} if is_chat else {"prompt": _COUNT}
         prompt |= {"ignore_eos": True} if replica.is_vllm else {}
-    return await http.post(
-        replica.server_url + replica.last_path,
-        json={"model": replica.called_model(), **prompt, "max_tokens": tokens},
-        headers={"user-agent": TRIAL_AGENT, **replica.headers},
-        timeout=None,
-    )
+    return prompt | {"max_tokens": tokens}
 
 
 def _check(response: httpx.Response) -> None:
     try:
         if response.status_code != 200:
             raise from_engine(response.status_code, error_in(response.content), "prompt")
-        is_chat = response.url.path.endswith(PATHS["chat"])
-        Reply("messages" if is_chat else "prompt").add_whole(response.content)
+        if (path := response.url.path).endswith(tuple(PATHS.values())):
+            Reply("messages" if path.endswith(PATHS["chat"]) else "prompt").add_whole(response.content)
+        elif not is_answer(response.content):
+            raise ReplicaFailed("sent a malformed reply")
     except ApiError:
         pass  # It dislikes the call, which shows that it reads calls.

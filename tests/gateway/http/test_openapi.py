@@ -9,7 +9,10 @@ from gateway.http.paths import ROUTES
 from gateway.ledger.reports.explain import TranscriptReport
 from gateway.ledger.reports.questions import REPORTS
 from gateway.protocol.request import MAX_COUNTS
+from tests.fakes.engine import FakeEngine
+from tests.fakes.pooling import REQUESTS, FakePoolingEngine
 from tests.fakes.template import MODEL
+from tests.support.gateway import RunningGateway
 from tests.support.sockets import request_for
 
 API = json.loads(description())
@@ -22,8 +25,9 @@ def check(value, described):
     Draft202012Validator({**schema, "components": API["components"]}).validate(value)
 
 
-def test_it_has_every_route_and_holds_for_each_answer_and_refusal(start):
-    gateway, _ = start()
+def test_it_has_every_route_and_holds_for_each_answer_and_refusal(running, tmp_path):
+    engines = [running(FakeEngine()), running(FakePoolingEngine())]
+    gateway = running(RunningGateway([engine.url for engine in engines], tmp_path)).wait_for_replicas()
     served = {("post", path) for path in ROUTES} | {
         (method.lower(), route.path_format)
         for route in gateway.app._api.routes
@@ -35,9 +39,9 @@ def test_it_has_every_route_and_holds_for_each_answer_and_refusal(start):
     }
     assert described == served
     for path in ROUTES:
-        operation = API["paths"][path]["post"]
-        check(request_for(path), operation["requestBody"])
-        check(gateway.http.post(path, json=request_for(path)).json(), operation["responses"]["200"])
+        operation, request = API["paths"][path]["post"], REQUESTS.get(path) or request_for(path)
+        check(request, operation["requestBody"])
+        check(gateway.http.post(path, json=request).raise_for_status().json(), operation["responses"]["200"])
         check(gateway.http.post(path, json={}).json(), operation["responses"]["default"])
 
 

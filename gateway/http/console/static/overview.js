@@ -11,7 +11,7 @@ import { answered, notice, panel } from "./parts.js";
 import { removed } from "./removed.js";
 import { savings } from "./savings.js";
 import { tiers } from "./tiers.js";
-import { totals } from "./totals.js";
+import { totals, withoutPooling } from "./totals.js";
 import { ALL_TIME, PAGE, address, scope } from "./view.js";
 
 function noCalls({ tenant, model, since, until }) {
@@ -39,7 +39,7 @@ export function overview(view) {
     controls,
     body: [
       heading,
-      totals(total, usage.outdated),
+      totals(total && withoutPooling(usage.data), usage.outdated),
       removed(usage),
       tiers(usage),
       fleet(),

@@ -28,6 +28,14 @@ const figures = (total) => [
   ],
 ];
 
+const NOT_CACHED = ["input_tokens", "distinct_tokens", "prefill_s"];
+
+// Embeddings and the like count as calls, but no cache could have served them.
+export function withoutPooling({ total, tasks = {} }) {
+  const less = (name) => Object.values(tasks).reduce((left, part) => left - part[name], total[name]);
+  return { ...total, ...Object.fromEntries(NOT_CACHED.map((name) => [name, Math.max(0, less(name))])) };
+}
+
 export function totals(total, outdated = false) {
   const shown = total ? figures(total) : LABELS.map(() => [NONE, "\u00a0"]);
   return h(
