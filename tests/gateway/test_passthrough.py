@@ -23,7 +23,7 @@ from tests.fakes.template import MODEL
 from tests.gateway.tenants.test_tenancy import KEYED, OPS, A, B, code
 from tests.gateway.test_failures import never_answers
 from tests.support.gateway import RunningGateway
-from tests.support.sockets import PROMPT_PATHS, request_for
+from tests.support.sockets import PROMPT_PATHS, connect, request_for, whole
 
 EMBED = "/v1/embeddings"
 
@@ -204,16 +204,12 @@ def test_calls_go_by_load_and_do_not_wait_for_an_encoders_cache(fleet):
     gateway, *engines = fleet(FakePoolingEngine(), FakePoolingEngine())
     for engine in engines:
         engine.fault = never_answers
-
-    def hold(texts):
-        with pytest.raises(httpx.ReadTimeout):
-            gateway.http.post(EMBED, json={"model": POOLING_MODEL, "input": texts}, timeout=1.5)
-
-    with ThreadPoolExecutor(5) as pool:
+    with ExitStack() as sockets:
         for number, texts in enumerate([["a " * 200] * 100, *(["b " * 100 + str(n)] for n in range(4))], 1):
-            held = pool.submit(hold, texts)
-            wait_until(lambda n=number: sum(len(engine.received) for engine in engines) == n, 1)
-    held.result()
+            sockets.enter_context(
+                connect(gateway.url, whole(EMBED, {"model": POOLING_MODEL, "input": texts}))
+            )
+            wait_until(lambda n=number: sum(len(engine.received) for engine in engines) == n)
     assert sorted(len(engine.received) for engine in engines) == [1, 4]
     wait_until(lambda: gateway.is_idle() and all(call.aborted for e in engines for call in e.received))
     assert {(row.outcome, row.estimated) for row in gateway.rows(5)} == {("stopped", True)}
