@@ -80,7 +80,7 @@ class TokenCounter:
             argument_order=argument_order(calls),
             calls_digest=xxh3_64_digest("\n".join(sorted(spelled_calls)).encode()) if calls else b"",
             has_thought=bool(wire.thought),
-            has_lone_surrogate=bool(calls) and wire.has_lone_surrogate,
+            needs_mending=wire.needs_mending,
             has_fence=looks_like_fence(text),
             inline_media=tuple(xxh3_128_digest(msgspec.json.encode(part)) for part in wire.inline_media),
         )

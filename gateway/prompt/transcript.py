@@ -17,7 +17,7 @@ from gateway.prompt.repair.instructions import Instructions, read_instructions
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
 from gateway.protocol.jsontext import respell
-from gateway.protocol.message import BadMessage, Message, parse_message, role_of, with_mended_arguments
+from gateway.protocol.message import BadMessage, Message, mended, parse_message, role_of
 
 
 class Inputs(Struct, frozen=True):
@@ -63,7 +63,7 @@ class Transcript(Struct, frozen=True):
     history: Sequence[Message]
     chain: Sequence[bytes]
     prefix_keys: PrefixKeys
-    # Whether `raw_history` differs from what was sent, by lone surrogates in calls' arguments.
+    # Whether `raw_history` differs from what was sent, which an engine would refuse.
     is_mended: bool = False
 
     @property
@@ -96,7 +96,7 @@ class Reader:
             message or self._message(seed, index, inputs.messages[index])
             for index, message in enumerate(known, len(raw_head))
         ]
-        broken = [index for index, message in enumerate(history) if message.has_lone_surrogate]
+        broken = [index for index, message in enumerate(history) if message.needs_mending]
         for index in broken:
             raw_history[index] = self._mended(seed, raw_history[index])
             history[index] = self._message(seed, len(raw_head) + index, raw_history[index])
@@ -126,7 +126,7 @@ class Reader:
         return self._reordered.get(key, partial(with_argument_order, raw, order), len(raw))
 
     def _mended(self, seed: bytes, raw: Raw) -> Raw:
-        return self._reordered.get(seed + xxh3_128_digest(raw), partial(with_mended_arguments, raw), len(raw))
+        return self._reordered.get(seed + xxh3_128_digest(raw), partial(mended, raw), len(raw))
 
     def _head(self, seed: bytes, raw_head: Sequence[Raw], inputs: Inputs) -> Head:
         tools = self.tools(seed, inputs.tools) if inputs.tools else None

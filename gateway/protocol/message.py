@@ -125,8 +125,11 @@ class WireMessage(Struct):
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
     @property
-    def has_lone_surrogate(self) -> bool:
-        """Arguments are JSON inside a string, so the body's own mending does not reach their escapes."""
+    def needs_mending(self) -> bool:
+        """Whether it has what `mended` replaces, and an engine would refuse."""
+        if self.role == "tool":
+            return self.content is None
+        # Arguments are JSON inside a string, so the body's own mending does not reach their escapes.
         arguments = (call.function.arguments for call in self.calls)
         return any(isinstance(text, str) and has_lone_surrogate(text) for text in arguments)
 
@@ -165,8 +168,7 @@ class Message(Struct, frozen=True, gc=False):
     # A hash of each image or clip that it holds.
     inline_media: tuple[bytes, ...] = ()
     call_names: tuple[str, ...] = ()
-    # In a call's arguments.
-    has_lone_surrogate: bool = False
+    needs_mending: bool = False
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)
@@ -204,10 +206,12 @@ def with_content(message: Raw, content: Content) -> Raw:
     return Raw(msgspec.json.encode({**fields, "content": content}))
 
 
-def with_mended_arguments(message: Raw) -> Raw:
-    """With U+FFFD for each lone surrogate in its calls' arguments, which no tokenizer takes."""
+def mended(message: Raw) -> Raw:
+    """A result with empty text in the place of none, or calls with U+FFFD for each lone surrogate."""
+    if parse_message(message).role == "tool":
+        return with_content(message, "")
 
-    def mended(function: Raw) -> Raw | dict[str, Any]:
+    def mend(function: Raw) -> Raw | dict[str, Any]:
         fields = decode_fields(function)
         if not bytes(fields.get("arguments", b"")).startswith(b'"'):
             return function
@@ -216,7 +220,7 @@ def with_mended_arguments(message: Raw) -> Raw:
 
     fields: dict[str, Any] = decode_fields(message)
     if calls := msgspec.json.decode(fields.get("tool_calls", b"null"), type=list[dict[str, Raw]] | None):
-        fields["tool_calls"] = [{**call, "function": mended(call["function"])} for call in calls]
+        fields["tool_calls"] = [{**call, "function": mend(call["function"])} for call in calls]
     else:
-        fields["function_call"] = mended(fields["function_call"])
+        fields["function_call"] = mend(fields["function_call"])
     return Raw(msgspec.json.encode(fields))

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.contract.client import BLOCK_TOKENS, fresh_salt
-from tests.support.dialects import Messages, Responses
+from tests.support.dialects import Messages, Responses, call
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, user
 
@@ -27,3 +27,19 @@ def test_a_prompt_of_one_dialect_is_cached_for_the_other(gateway):
     usage = Messages(gateway).stream(**prompt, **shared, max_tokens=3)[-2]["usage"]
     assert usage["cache_read_input_tokens"] > input_tokens - BLOCK_TOKENS
     assert 0 < usage["output_tokens"] <= 3
+
+
+def test_the_engine_takes_what_the_gateway_makes_of_requests_that_it_would_refuse(gateway):
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("read", "list")
+    ]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools[:1]}}
+    called = {"role": "assistant", "content": None, "tool_calls": [call("read", '{"path": "\\ud83d"}')]}
+    history = [user("hi"), called, {"role": "tool", "tool_call_id": "c1", "content": None}]
+    for fields in (
+        {"tools": [], "tool_choice": "auto", "stream_options": {"include_usage": True}},
+        {"tools": tools, "tool_choice": allowed, "messages": history},
+        {"max_tokens": 10**6, "stop": list("eta ")},
+    ):
+        response = gateway.chat(**{"messages": [user("hi")], "max_tokens": 1} | fields)
+        assert response.status_code == 200, response.text

@@ -142,3 +142,22 @@ def test_a_lone_surrogate_in_arguments_is_mended_and_one_spelled_in_a_result_is_
         mended = json.loads(called["tool_calls"][0]["function"]["arguments"])
         assert mended == {"cut": "a \ufffd", "\ufffd": "😀", "spelled": "\\ud83d"}
         assert answered["content"] == result
+
+
+@pytest.mark.parametrize("path", [CHAT, MESSAGES])
+def test_a_null_result_is_an_empty_one(path, sent):
+    history = {
+        CHAT: [
+            {"role": "assistant", "tool_calls": [call("read", "{}")]},
+            {"role": "tool", "tool_call_id": "c1", "content": None},
+        ],
+        MESSAGES: [
+            {"role": "assistant", "content": [{"type": "tool_use", "id": "c1", "name": "read", "input": {}}]},
+            user([{"type": "tool_result", "tool_use_id": "c1", "content": None}]),
+        ],
+    }[path]
+    assert sent(messages=[user("hi"), *history])["messages"][-1] == {
+        "role": "tool",
+        "tool_call_id": "c1",
+        "content": "",
+    }
