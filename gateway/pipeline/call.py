@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Raw, Struct
 
+from gateway.prompt.edits import Edits
 from gateway.protocol.passthrough import Passthrough
 from gateway.protocol.request import Request
 from gateway.upstream.model import ServedModel
@@ -21,6 +22,12 @@ class Call(Struct, frozen=True):
     # When it came, by the wall clock and by the monotonic one.
     at_s: float
     started_s: float
+
+    def with_left_out(self, edits: Edits) -> Edits:
+        """A prompt's edits, and what was left out before it was shaped."""
+        if not (left_out := self.request.left_out):
+            return edits
+        return edits._replace(unreadable=left_out.unreadable_parts, hosted_tools=len(left_out.hosted_tools))
 
 
 class PassthroughCall(Struct, frozen=True):

@@ -195,6 +195,7 @@ class CallRecord:
         """In the terms of the API that the client used."""
         if not self._placed or self._placed[0] != change:
             place = place_of(change, self._identity.previous_texts, self._builder.texts)
+            place = self._call.request.left_out.restore(place)
             self._placed = change, self._translator.own_place(place) if self._translator else place
         return self._placed[1]
 
@@ -216,7 +217,8 @@ class CallRecord:
     def _fill(self, entry: Entry, attempt: Attempt, diagnosis: Diagnosis) -> None:
         prompt, (counts, comparison, miss) = attempt.prompt, diagnosis
         begun_tokens = attempt.reply.begun_tokens
-        entry.edits, entry.guard = str(prompt.edits), str(prompt.trip) if prompt.trip else None
+        entry.edits = str(self._call.with_left_out(prompt.edits))
+        entry.guard = str(prompt.trip) if prompt.trip else None
         entry.capped_tokens = prompt.capped_tokens
         entry.cut_tokens = max(0, prompt.edits.tokens_removed - prompt.capped_tokens)
         if attempt.streamed and attempt.output_s is not None and not begun_tokens:

@@ -24,7 +24,7 @@ from gateway.protocol.chunk import BAD_USAGE, Parsed, parse_chunk
 from gateway.protocol.encoder import ChatEncoder, Encoder
 from gateway.protocol.errors import ApiError, ContextOverflow, ReplicaFailed, ReplicaStopped
 from gateway.protocol.jsontext import decode_fields
-from gateway.protocol.removal import Removed, overflow_advice
+from gateway.protocol.removal import LeftOut, Removed, overflow_advice
 from gateway.protocol.reply import Reply
 from gateway.protocol.splice import Diverged, Rest, Splice, not_resumed
 from gateway.protocol.sse import DONE
@@ -162,13 +162,14 @@ class Relay:
 
     def _describe(self, attempt: Attempt) -> None:
         prompt, headers = attempt.prompt, self._client.response_headers
-        headers["x-warmline-replica"], headers["x-warmline-edits"] = attempt.replica, str(prompt.edits)
+        headers["x-warmline-replica"] = attempt.replica
+        headers["x-warmline-edits"] = str(self._call.with_left_out(prompt.edits))
         if shadow := self._builder.shadow:
             headers["x-warmline-observed"] = str(shadow.edits)
         if prompt.trip:
             headers["x-warmline-guard"] = str(prompt.trip)
         self._client.ignored |= self._backend.ignored
-        self._encoder.removed = _removed(prompt)
+        self._encoder.removed = _removed(prompt, self._request.left_out)
 
     async def _relay(self, attempt: Attempt, response: Response) -> Reply:
         """Nothing goes to the client before the reply has output, so until then a failure can be retried."""
@@ -278,8 +279,8 @@ class Relay:
         return explained
 
 
-def _removed(prompt: Prompt) -> Removed | None:
-    if not prompt.edits.removes:
+def _removed(prompt: Prompt, left_out: LeftOut) -> Removed | None:
+    if not (prompt.edits.removes or left_out):
         return None
     edits, passed = prompt.edits, prompt.history[: prompt.window.start]
     return Removed(
@@ -289,4 +290,6 @@ def _removed(prompt: Prompt) -> Removed | None:
         dropped_messages=edits.dropped,
         dropped_results=sum([message.role == "tool" for message in passed]),
         shortened_messages=edits.shortened,
+        unreadable_parts=left_out.unreadable_parts,
+        hosted_tools=len(left_out.hosted_tools),
     )

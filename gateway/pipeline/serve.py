@@ -67,15 +67,19 @@ class Pipeline:
             body = await client.read_body(settings.max_body_bytes)
             with client:
                 # Decode.
-                as_sent = await self.decoder.decode(dialect, body, client.request_headers, translator)
+                as_sent = await self.decoder.decode(dialect, body, client.request_headers, caller, translator)
                 request = self.decoder.scoped(as_sent, caller, translator)
                 entry.model, model = request.model, self.fleet.models[request.model]
                 entry.policy = settings.policy_for(tenant, as_sent.model, request.policy)
                 policy = settings.policies[entry.policy]
                 batch = request.batch or settings.tenant(tenant).batch
-                call = Call(tenant, as_sent, request, model, entry.policy, batch, entry.at_s, started_s)
                 # Identify.
                 history = await self.histories.read(tenant, request, model, policy)
+                if history.transcript and (
+                    readable := await self.decoder.readable(request, history.transcript.history)
+                ):
+                    request, history = readable, await self.histories.read(tenant, readable, model, policy)
+                call = Call(tenant, as_sent, request, model, entry.policy, batch, entry.at_s, started_s)
                 identity = await self.conversations.identify(
                     history.prefix_keys, request.session, history.texts
                 )
@@ -136,7 +140,9 @@ class Pipeline:
         try:
             slot = await self.quotas.admit(tenant)
             body = await client.read_body(settings.max_body_bytes)
-            as_sent = await self.decoder.decode("chat", body, client.request_headers, client.translator)
+            as_sent = await self.decoder.decode(
+                "chat", body, client.request_headers, caller, client.translator
+            )
             policy = settings.policies[settings.policy_for(tenant, as_sent.model, None)]
             request = self.decoder.scoped(as_sent, caller)
             history = await self.histories.read(tenant, request, self.fleet.models[request.model], policy)
@@ -179,6 +185,7 @@ def _describe(client: Client, call: Call, identity: Identity) -> None:
     headers["x-warmline-policy"] = call.policy_name
     if call.request.tools and not call.model.capabilities.shows_tools:
         client.ignored.add("tools")
+    client.ignored.update([f"tools.{kind}" for kind in call.request.left_out.hosted_tools])
     if call.model.counter.tokenizer is ESTIMATE:
         headers["x-warmline-token-counts"] = "estimate"
 

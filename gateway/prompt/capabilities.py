@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from gateway.protocol.unreadable import Medium
+
 # From the least thinking to the most.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
@@ -42,6 +44,9 @@ class Capabilities:
     budgets: bool = False
     # False if the template leaves the tools' definitions out of the prompt.
     shows_tools: bool = True
+    # Whether the template can be given other tools than the parser, through `chat_template_kwargs`.
+    takes_later_tools: bool = False
+    unreadable: frozenset[Medium] = frozenset()
     refused: frozenset[Form] = frozenset()
 
     def thinking_fields(self, thinking: bool | None, effort: str | None = None) -> dict[str, Any]:

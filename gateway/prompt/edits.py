@@ -27,6 +27,9 @@ class Edits(NamedTuple):
     # Cuts in the conversation so far. The call on which this rises prefills again, unless it was warmed.
     cuts: int = 0
     tokens_removed: int = 0
+    # Left out under any policy, before the prompt was shaped.
+    unreadable: int = 0
+    hosted_tools: int = 0
 
     @property
     def removes(self) -> bool:

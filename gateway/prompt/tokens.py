@@ -10,6 +10,7 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 from gateway.conversation.arguments import argument_order
 from gateway.prompt.note import looks_like_fence
 from gateway.protocol.message import Message, WireMessage
+from gateway.protocol.unreadable import media_in
 
 # For an image or a clip that no engine has counted. If this is too low, the overflow retry cuts.
 MEDIA_TOKENS = 1000
@@ -81,6 +82,7 @@ class TokenCounter:
             calls_digest=xxh3_64_digest("\n".join(sorted(spelled_calls)).encode()) if calls else b"",
             has_thought=bool(wire.thought),
             needs_mending=wire.needs_mending,
+            media=media_in(wire.media),
             has_fence=looks_like_fence(text),
             inline_media=tuple(xxh3_128_digest(msgspec.json.encode(part)) for part in wire.inline_media),
         )

@@ -169,6 +169,8 @@ class Message(Struct, frozen=True, gc=False):
     inline_media: tuple[bytes, ...] = ()
     call_names: tuple[str, ...] = ()
     needs_mending: bool = False
+    # The kinds of what it holds beside text, such as `image`.
+    media: frozenset[str] = frozenset()
 
     def tokens_within(self, text_allowance: int) -> int:
         return self.tokens - max(0, self.text_tokens - text_allowance)

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from gateway.protocol.message import Part
+from gateway.protocol.unreadable import Medium
 
 _IN_CHAT = re.compile(r"(messages|tools)\[(\d+)\](?:\.(reasoning|tool_calls))?")
 _ESCAPE = re.compile(r"\\u.{4}|\\[^u]|(\\.*)")
@@ -35,6 +36,8 @@ class Piece(NamedTuple):
     place: str
     # False for words of the gateway's, such as a label.
     is_verbatim: bool = True
+    # What it is a notice of, since the model cannot read that.
+    unreadable: Medium | Literal["item"] | None = None
 
 
 class CallPiece(NamedTuple):

@@ -25,6 +25,10 @@ def read(raw: Raw | bytes, kind: type[T], param: str) -> T:
     return value
 
 
+def read_optional(raw: Raw | None, kind: type[T], param: str) -> T | None:
+    return None if raw is None or raw == NULL else read(raw, kind, param)
+
+
 def read_options(fields: Fields, kind: type[T]) -> T:
     """The top-level fields that a struct declares. Null is the same as absent."""
     values = {}

@@ -12,6 +12,7 @@ from gateway.protocol.errors import ApiError, invalid, too_large
 from gateway.protocol.jsontext import NULL, decode_fields, decoder_of, mend_surrogates, respell
 from gateway.protocol.names import safe_name
 from gateway.protocol.reading import missing, read, read_options
+from gateway.protocol.removal import LeftOut
 from gateway.protocol.tool_choice import NamedTool, with_allowed_tools, with_checked_choice
 
 Dialect = Literal["chat", "completions"]
@@ -112,6 +113,9 @@ class Request(Struct, frozen=True):
     translated: bool = False
     # The tools whose results the client wants never cleared.
     kept_tools: frozenset[str] = frozenset()
+    # The tools that the model may call, where its history has made them differ from those at the front.
+    callable_tools: Raw | None = None
+    left_out: LeftOut = LeftOut()
 
     def aimed_at(self, model: str) -> "Request":
         """The request for the served model that its own name stands for."""

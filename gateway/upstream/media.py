@@ -20,6 +20,7 @@ from gateway.prompt.tokens import MEDIA_TOKENS
 from gateway.prompt.transcript import Transcript
 from gateway.protocol.errors import unavailable
 from gateway.protocol.message import Part, parse_message
+from gateway.protocol.unreadable import PERCEIVED
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.rendering import NotRendered
 
@@ -42,7 +43,7 @@ class MediaCounter:
         """The transcript with the engine's counts in the place of the estimates."""
         carriers = [index for index, message in enumerate(transcript.history) if message.inline_media]
         model = self._fleet.models.get(transcript.model)
-        if not carriers or model is None or model.is_hosted:
+        if not carriers or model is None or model.is_hosted or model.capabilities.unreadable >= PERCEIVED:
             return transcript
         options = {name: msgspec.json.decode(raw) for name, raw in parameters.items() if name == _OPTIONS}
         # With the seed, so that no tenant can time what another has sent.

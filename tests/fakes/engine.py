@@ -48,6 +48,10 @@ def event(data):
     return b"data: " + json.dumps(data, ensure_ascii=False).encode() + b"\n\n"
 
 
+def _without_nulls(tool):
+    return tool | {"function": {name: value for name, value in tool["function"].items() if value is not None}}
+
+
 class FakeEngine(BackgroundServer):
     """`script` holds aiohttp handlers that answer the next calls in the engine's place.
 
@@ -73,11 +77,12 @@ class FakeEngine(BackgroundServer):
         ram_tokens=0,
         disk=None,
         ranks=1,
+        text_only=False,
     ):
         super().__init__()
         assert template in KINDS, template
         self.template, self.api_key, self.reports_cached = template, api_key, reports_cached
-        self.today = day(0)
+        self.today, self.text_only = day(0), text_only
         self.context_tokens, self.caching, self.model, self.root = context_tokens, caching, model, root
         self.reply, self.token_s = reply, token_s
         self.cache = BlockCache(block_tokens)
@@ -195,9 +200,16 @@ class FakeEngine(BackgroundServer):
             if "prompt" in body:
                 return encode(body["prompt"]) if isinstance(body["prompt"], str) else body["prompt"]
             variables = effort | (body.get("chat_template_kwargs") or {})
-            return render(
-                body["messages"], body.get("tools"), self.template, variables, self.today, opens, continues
+            parts = (
+                part for m in body["messages"] if isinstance(m.get("content"), list) for part in m["content"]
             )
+            if self.text_only and any(part["type"] != "text" for part in parts):
+                raise Refused(f"{self.model} is not a multimodal model")
+            tools = body.get("tools")
+            # As in vLLM, an argument of that name takes the place of the request's tools.
+            if "tools" in variables:
+                tools = list(map(_without_nulls, variables.pop("tools")))
+            return render(body["messages"], tools, self.template, variables, self.today, opens, continues)
         except TemplateError as error:
             raise Refused(str(error)) from error
         except (KeyError, TypeError, AttributeError) as error:

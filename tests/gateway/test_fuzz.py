@@ -19,6 +19,7 @@ from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.tokens import estimate_tokens
 from gateway.prompt.window.shorten import shorten_result
 from gateway.protocol import jsontext, sse
+from gateway.protocol.chat import ModelSupport
 from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
@@ -118,7 +119,7 @@ def test_only_lone_surrogates_are_mended(spelled):
 def test_a_damaged_request_is_refused_or_becomes_a_chat_request(path, data):
     body, translator = data.draw(damaged(REQUESTS[path])), translator_for(path)
     try:
-        body = asyncio.run(translator.chat_body(body)) if translator else body
+        body = asyncio.run(translator.chat_body(body, lambda _: ModelSupport())) if translator else body
         request = decode_request(ROUTES[path].dialect, body, {}, ())
         if translator:
             translator.fitted(request.fields, 1000, Capabilities(), None)
@@ -135,7 +136,7 @@ def test_a_damaged_request_is_refused_or_becomes_a_chat_request(path, data):
 def test_a_damaged_answer_fails_as_the_replicas_or_is_told_in_valid_events(path, data):
     async def tell(chunks):
         translator, reply = translator_for(path), Reply("messages")
-        await translator.chat_body(json.dumps(REQUESTS[path]).encode())
+        await translator.chat_body(json.dumps(REQUESTS[path]).encode(), lambda _: ModelSupport())
         told = [translator.events([reply.add(chunk)], last=False) for chunk in chunks]
         return b"".join([*told, translator.events([], last=True), await translator.ending()])
 

@@ -140,8 +140,9 @@ class Seeing(FakeEngine):
         return super().prompt_ids(body) + [0] * sum(map(len, urls_in(body)))
 
     async def _tokenize(self, request):
-        # A whole prompt is counted too, before its first cut.
-        if (urls := urls_in(body := await request.json())) and len(body["messages"]) == 1:
+        # A whole prompt is counted too, before its first cut, and a probe has an image with no text.
+        urls = urls_in(body := await request.json())
+        if urls and len(body["messages"]) == 1 and body["messages"][0]["content"][1:]:
             self.counted += urls
             if self.tokenize_status:
                 return web.Response(status=self.tokenize_status)

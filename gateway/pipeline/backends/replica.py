@@ -9,7 +9,7 @@ from typing import Any
 from gateway.pipeline.admit import Admitter
 from gateway.pipeline.backends.backend import Wanted
 from gateway.pipeline.backends.failover import Failover
-from gateway.pipeline.backends.replica_body import ending_fields, usage_options
+from gateway.pipeline.backends.replica_body import ending_fields, tool_fields, usage_options
 from gateway.pipeline.call import Call
 from gateway.prompt.capabilities import BUDGET_FIELD
 from gateway.prompt.composer import Prompt
@@ -69,7 +69,12 @@ class ReplicaBackend:
         opening = OPENING if self._wanted == "text" else ""
         ending, ignored = ending_fields(request, attempt.prompt, call.model.capabilities, opening)
         self.ignored.update(ignored)
-        fields = {**attempt.prompt.changed_fields, **ending, **changes}
+        fields = {
+            **attempt.prompt.changed_fields,
+            **tool_fields(request, attempt.prompt, replica),
+            **ending,
+            **changes,
+        }
         if self._wanted in ("whole", "text"):
             fields |= {"stream": None, "stream_options": None}
         if self._fits_output:

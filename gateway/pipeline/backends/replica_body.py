@@ -2,16 +2,22 @@
 
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.composer import Prompt
 from gateway.prompt.fitting import CONTINUE
+from gateway.protocol.chat import for_template
 from gateway.protocol.message import role_of
+from gateway.protocol.reading import read, read_optional
 from gateway.protocol.request import Request
 from gateway.upstream.replicas.health import Replica
 
 CONTINUED = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+class _Tool(Struct):
+    function: dict[str, Raw]
 
 
 def ending_fields(
@@ -30,6 +36,19 @@ def ending_fields(
     if capabilities.continues if is_begun else "answer_last" not in capabilities.refused:
         return {}, []
     return {"messages": [*messages, CONTINUE], **dict.fromkeys(CONTINUED)}, ["prefill"] if is_begun else []
+
+
+def tool_fields(request: Request, prompt: Prompt, replica: Replica) -> dict[str, Any]:
+    """The parser needs every tool that may be called, while the template is to write those of the front."""
+    if request.callable_tools is None:
+        return {}
+    if not replica.is_vllm:
+        return {"tools": request.callable_tools}
+    front = read(prompt.tools or request.fields["tools"], list[_Tool], "tools")
+    name = "chat_template_kwargs"
+    arguments = read_optional(request.fields.get(name), dict[str, Raw], name) or {}
+    written = [for_template({"function": tool.function}) for tool in front]
+    return {"tools": request.callable_tools, name: arguments | {"tools": written}}
 
 
 def usage_options(request: Request, capabilities: Capabilities, replica: Replica) -> tuple[str, ...]:

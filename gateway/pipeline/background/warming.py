@@ -13,6 +13,7 @@ from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import GiveWay, MayWarm, Permission
 from gateway.conversation.tree import CallNode
 from gateway.misses.trace import Trace
+from gateway.pipeline.backends.replica_body import tool_fields
 from gateway.pipeline.background.own_calls import OwnCalls, own_entry
 from gateway.pipeline.identify import HistoryReader
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilders
@@ -115,6 +116,7 @@ class Warmer:
         fields |= (
             request.parameters | {"messages": request.messages, "max_tokens": 1} | ahead.prompt.changed_fields
         )
+        fields |= tool_fields(request, ahead.prompt, self._fleet.replicas[replica])
         entry = own_entry("warm", request.model, of)
         entry.edits = str(ahead.prompt.edits)
         self._prefilling[replica] = self._waiting[call_node.id][0]

@@ -6,17 +6,18 @@ from functools import partial
 import msgspec
 from msgspec import Raw
 
-from gateway.pipeline.translate.histories import TranslatedHistory
-from gateway.pipeline.translate.translator import Thinking, Translator
+from gateway.pipeline.translate.translator import SupportOf, Thinking, Translator
 from gateway.prompt.capabilities import BUDGET_FIELD, Capabilities
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import Block, BlockEvent, Tokens
-from gateway.protocol.chat import Json
+from gateway.protocol.chat import HistoryWriter, Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.messages.blocks import write_system, write_turns
-from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, read_request, read_tools
+from gateway.protocol.messages.request import CLEAR_TOOL_USES, as_chat, offer_of, read_request
+from gateway.protocol.messages.tools import can_load, read_tools
 from gateway.protocol.reading import Fields
 from gateway.protocol.request import SplitBody, split_fields
+from gateway.protocol.tools import deferred_among
 from gateway.tasks import in_thread_if_long
 
 # Clients drop a thinking block that has no signature. Nothing checks it on the way back.
@@ -32,8 +33,8 @@ class MessagesTranslator(Translator):
     id_prefix = "msg_"
     cut_request = f"a `{CLEAR_TOOL_USES}` edit in `context_management`"
 
-    async def chat_body(self, body: bytes) -> SplitBody:
-        return await in_thread_if_long(partial(self._translate, body), len(body))
+    async def chat_body(self, body: bytes, support_of: SupportOf) -> SplitBody:
+        return await in_thread_if_long(partial(self._translate, body, support_of), len(body))
 
     def count(self, tokens: int) -> Json:
         return {"input_tokens": tokens}
@@ -50,7 +51,7 @@ class MessagesTranslator(Translator):
             chat = {BUDGET_FIELD: Raw(b"%d" % min(budget_tokens, context_tokens)), **chat}
         return super().fitted(chat, context_tokens, capabilities, provider)
 
-    def _translate(self, body: bytes) -> SplitBody:
+    def _translate(self, body: bytes, support_of: SupportOf) -> SplitBody:
         fields = split_fields(body)
         spend(len(body) - len(fields.get("messages", b"")))
         self._options = options = read_request(fields, self._counts_only)
@@ -59,10 +60,14 @@ class MessagesTranslator(Translator):
         is_on = options.thinking.type in ("enabled", "adaptive") if options.thinking else None
         self._thinking = Thinking(is_on, options.output_config.effort, "output_config.effort", "thinking")
         self.kept_tools = frozenset(name for edit in options.clearing for name in edit.exclude_tools or ())
+        self._support = support_of(options.model)
+        self._head = HistoryWriter(self._support, {})
         write_system(self._head, options.system)
-        messages = self._chat_messages(TranslatedHistory(self._tenant, write_turns, options.messages, 0))
-        self._tools = list(read_tools(options.tools, self.ignored))
-        return as_chat(fields, options, self._tools, messages, self.ignored)
+        tools = read_tools(options.tools)
+        deferred = deferred_among(tools, can_load(tools), self.ignored)
+        state = self._write_history(write_turns, options.messages, 0, tools, deferred)
+        offer = offer_of(state, options.tool_choice)
+        return as_chat(fields, options, offer.callable, self._chat_messages(offer), self.ignored)
 
     async def _finish(self) -> Json:
         content = [_whole_block(block) for block in self._answer.blocks]
@@ -114,8 +119,11 @@ class MessagesTranslator(Translator):
         return message
 
     def _removal(self) -> Json:
-        if not (removed := self.removed):
-            return {"context_management": {"applied_edits": []}} if self._options.context_management else {}
+        if not (removed := self.removed) or not removed.is_for_length:
+            fields = removed.as_fields() if removed else {}
+            return fields | (
+                {"context_management": {"applied_edits": []}} if self._options.context_management else {}
+            )
         edit = {
             "type": CLEAR_TOOL_USES,
             "cleared_tool_uses": removed.capped_results + removed.cleared_results + removed.dropped_results,

@@ -9,18 +9,18 @@ from msgspec import Raw
 
 from gateway.pipeline.body import SMALL_BYTES
 from gateway.pipeline.inflight import Hold
-from gateway.pipeline.translate.histories import TranslatedHistory
-from gateway.pipeline.translate.translator import Thinking, Translator
+from gateway.pipeline.translate.translator import SupportOf, Thinking, Translator
 from gateway.prompt.effort import spend
 from gateway.protocol.answer import BlockEvent
-from gateway.protocol.chat import Json, text_piece
+from gateway.protocol.chat import HistoryWriter, Json, Setting, text_piece
 from gateway.protocol.errors import ApiError, too_large
 from gateway.protocol.places import Place
 from gateway.protocol.request import SplitBody, check_count, split_fields
 from gateway.protocol.responses.items import EARLIER, UnresolvedReference, write_items
 from gateway.protocol.responses.output import Output, usage
-from gateway.protocol.responses.request import as_chat, read_request, repeated
-from gateway.protocol.responses.tools import Tools
+from gateway.protocol.responses.request import apply_settings, as_chat, read_request, repeated
+from gateway.protocol.responses.tools import can_load, choose, read_tools
+from gateway.protocol.tools import deferred_among
 from gateway.state.archive import Archive
 from gateway.tasks import in_thread_if_long
 
@@ -37,8 +37,8 @@ class ResponsesTranslator(Translator):
         self._archive, self._hold, self._created_s = archive, hold, time.time()
         self._numbers = count()
 
-    async def chat_body(self, body: bytes) -> SplitBody:
-        await in_thread_if_long(partial(self._read, body), len(body))
+    async def chat_body(self, body: bytes, support_of: SupportOf) -> SplitBody:
+        await in_thread_if_long(partial(self._read, body, support_of), len(body))
         options, archive, tenant = self._options, self._archive, self._tenant
         if options.store:
             archive.require("store")
@@ -65,18 +65,29 @@ class ResponsesTranslator(Translator):
             "input" if name == "input[0]" and isinstance(self._options.input, str) else name, character
         )
 
-    def _read(self, body: bytes) -> None:
+    def _read(self, body: bytes, support_of: SupportOf) -> None:
         self._fields = split_fields(body)
         self._other_bytes = len(body) - len(self._fields.get("input", b""))
         spend(self._other_bytes)
         self._options = read_request(self._fields)
-        self._thinking = Thinking(
-            None, self._options.reasoning.effort, "reasoning.effort", "reasoning.effort"
-        )
+        self._support = support_of(self._options.model)
+        self._head = HistoryWriter(self._support, {})
         if instructions := self._options.instructions:
             self._head.place = "instructions"
             self._head.say("system", [text_piece(instructions, "instructions")])
-        self._output = Output(self._request_id, Tools(self._options.tools, self.ignored))
+        self._tools = read_tools(self._options.tools, "tools")
+
+    def _write_chat(self, items: list[Raw], first: int) -> SplitBody:
+        options, ignored = self._options, self.ignored
+        deferred = deferred_among(self._tools, can_load(self._tools), ignored)
+        state = self._write_history(write_items, items, first, self._tools, deferred)
+        apply_settings(
+            options, (each for each in self._history.changes if isinstance(each, Setting)), ignored
+        )
+        self._thinking = Thinking(None, options.reasoning.effort, "reasoning.effort", "reasoning.effort")
+        self._output = Output(self._request_id, state.known)
+        offer, choice = choose(state, options.tool_choice)
+        return as_chat(self._fields, options, offer.callable, choice, self._chat_messages(offer), ignored)
 
     async def _translate(self, earlier: list[Raw], own: list[Raw]) -> SplitBody:
         self._items = items = earlier + own
@@ -87,14 +98,7 @@ class ResponsesTranslator(Translator):
         if items_bytes > SMALL_BYTES:
             self._hold.grow_to(items_bytes)
         size_bytes = self._other_bytes + items_bytes
-
-        def write_chat() -> SplitBody:
-            messages = self._chat_messages(TranslatedHistory(self._tenant, write_items, items, -len(earlier)))
-            chat = as_chat(self._fields, self._options, self._output.tools, messages, self.ignored)
-            self._tools = self._output.tools.shown
-            return chat
-
-        chat = await in_thread_if_long(write_chat, size_bytes)
+        chat = await in_thread_if_long(partial(self._write_chat, items, -len(earlier)), size_bytes)
         if self._stores and not self._counts_only:
             # What it takes from the store may be stored anew, as under another first item.
             await self._archive.reserve(self._request_id, self._tenant, size_bytes)
@@ -109,7 +113,9 @@ class ResponsesTranslator(Translator):
         }
         if reason := _CUT_BY.get(answer.finish_reason or ""):
             response["incomplete_details"] = {"reason": reason}
-        response |= self.added_fields() | ({"truncation": "auto"} if self.removed else {})
+        response |= self.added_fields() | (
+            {"truncation": "auto"} if self.removed and self.removed.is_for_length else {}
+        )
         if self._stores:
             response["store"] = await self._archive.save(self._tenant, response, self._items, self._created_s)
         return response

@@ -1,24 +1,29 @@
 """One call in another dialect: its request on the way in, and its answer on the way out."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
-from gateway.pipeline.translate.histories import TranslatedHistory
+from gateway.pipeline.translate.histories import TranslatedHistory, Writer
 from gateway.prompt.capabilities import Capabilities
 from gateway.protocol.answer import Answer, BlockEvent
-from gateway.protocol.chat import HistoryWriter, Json
+from gateway.protocol.chat import HistoryWriter, Json, ModelSupport
 from gateway.protocol.chunk import Parsed
 from gateway.protocol.encoder import Encoder
 from gateway.protocol.errors import ApiError
+from gateway.protocol.hosted_tools import with_tools_notice
 from gateway.protocol.jsontext import NULL
 from gateway.protocol.places import Place, in_tool
 from gateway.protocol.reading import Fields, read
+from gateway.protocol.removal import LeftOut
 from gateway.protocol.request import SplitBody
-from gateway.protocol.tools import Tool
+from gateway.protocol.tools import Hosted, Offer, Tool, ToolChange, ToolState
+
+# From a model's name in a request.
+SupportOf = Callable[[str], ModelSupport]
 
 
 class Thinking(NamedTuple):
@@ -52,8 +57,10 @@ class Translator(Encoder):
     # Known once the request is read.
     _thinking: Thinking
     _history: TranslatedHistory
-    # Those of the chat request.
-    _tools: Sequence[Tool]
+    _support: ModelSupport
+    # The system message that a field of the request gave, if one did.
+    _head: HistoryWriter
+    _offer: Offer
 
     def __init__(self, request_id: str, tenant: str, counts_only: bool) -> None:
         self.response_id = self.id_prefix + request_id
@@ -62,18 +69,23 @@ class Translator(Encoder):
         self.ignored: set[str] = set()
         self._answer = Answer()
         self._has_begun = False
-        # The system message that a field of the request gave, if one did.
-        self._head = HistoryWriter()
+        self.left_out = LeftOut()
         # By chat field, the client's field that decides it.
         self._parameters: dict[str, str] = {}
 
     @abstractmethod
-    async def chat_body(self, body: bytes) -> SplitBody:
+    async def chat_body(self, body: bytes, support_of: SupportOf) -> SplitBody:
         """The chat request that this one stands for."""
 
     @abstractmethod
     def count(self, tokens: int) -> Json:
         """The answer to a request for the prompt's size."""
+
+    @property
+    def front_tools(self) -> Raw | None:
+        """Those that the template is to write, if they are not the chat request's."""
+        front, tools = self._offer.front, self._offer.callable
+        return None if front == tools else Raw(msgspec.json.encode([tool.definition for tool in front]))
 
     def fitted(
         self, chat: Fields, context_tokens: int, capabilities: Capabilities, provider: str | None
@@ -133,17 +145,39 @@ class Translator(Encoder):
         return origin.locate(field, place.character)
 
     def _tool_place(self, index: int, character: int | None) -> Place:
-        if index < len(self._tools):
-            tool = self._tools[index]
+        if index < len(front := self._offer.front):
+            tool = self._history.placed(front[index])
             return Place(tool.place, character and in_tool(character, tool.definition, tool.written))
         # It is gone from the end. After a namespace, that may be the namespace's end or the list's.
-        last = Place(self._tools[-1].place).in_chat() if self._tools else ("tools", -1)
+        last = Place(front[-1].place).in_chat() if front else ("tools", -1)
         return Place(f"tools[{last[1] + 1}]" if last else "tools")
 
-    def _chat_messages(self, history: TranslatedHistory) -> list[Raw]:
-        self._history = history
-        self.ignored |= history.ignored
-        return self._head.messages() + history.messages
+    def _write_history(
+        self,
+        write: Writer,
+        entries: Sequence[Raw],
+        first: int,
+        tools: Sequence[Tool | Hosted],
+        deferred: Mapping[str, Tool],
+    ) -> ToolState:
+        """Gives the tools as they stand at its end."""
+        self._history = TranslatedHistory(self._tenant, write, entries, first, self._support, deferred)
+        self.ignored |= self._history.ignored
+        state = ToolState(tools, deferred)
+        for change in self._history.changes:
+            if isinstance(change, ToolChange):
+                state.apply(change, self._support.takes_later_tools)
+        return state
+
+    def _chat_messages(self, offer: Offer) -> list[Raw]:
+        self._offer, has_added_message = offer, False
+        head = self._head.messages()
+        messages = head + self._history.messages
+        if offer.front_hosted:
+            messages, has_added_message = with_tools_notice(messages, [h.kind for h in offer.front_hosted])
+        unreadable_parts = self._head.unreadable_parts(len(head)) + self._history.unreadable_parts
+        self.left_out = LeftOut(unreadable_parts, tuple(h.kind for h in offer.hosted), has_added_message)
+        return messages
 
     def _encoded(self, events: Iterable[Json]) -> bytes:
         # JSON that was kept as it was written may hold line breaks, which only stand between its tokens.

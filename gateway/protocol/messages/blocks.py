@@ -1,5 +1,6 @@
 """A Messages request's system prompt and turns, as chat messages."""
 
+import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -7,14 +8,27 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.chat import HistoryWriter, image_part, label, present, text_piece
+from gateway.protocol.chat import (
+    HistoryWriter,
+    hosted_item_piece,
+    image_part,
+    label,
+    notice_piece,
+    pdf_part,
+    present,
+    text_piece,
+)
 from gateway.protocol.errors import invalid
-from gateway.protocol.message import Part
+from gateway.protocol.messages.tools import read_change
 from gateway.protocol.places import Piece, compact_length
 from gateway.protocol.reading import read, type_of, unknown_kind, unsupported
+from gateway.protocol.tools import Reference, ToolChange
+from gateway.protocol.unreadable import PDF_URL
 
 Blocks = str | list[Raw]
 _ERROR = "Error"
+# What Anthropic's own servers write into an answer, such as `server_tool_use` and `web_search_tool_result`.
+_HOSTED_BLOCK = re.compile(r"\w{1,40}_tool_(?:use|result|listing)|compaction|fallback", re.ASCII)
 
 
 class _Turn(Struct):
@@ -69,6 +83,7 @@ class _ToolResult(Struct):
     tool_use_id: str
     content: Blocks | None = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 class _ToolReference(Struct):
@@ -78,7 +93,7 @@ class _ToolReference(Struct):
 def write_system(head: HistoryWriter, system: Blocks) -> None:
     if system:
         head.place = "system"
-        head.say("system", _pieces(system, "system", ""))
+        head.say("system", _pieces(head, system, "system", ""))
 
 
 def write_turns(history: HistoryWriter, raw_turns: Sequence[Raw], start: int) -> None:
@@ -101,10 +116,15 @@ def write_turns(history: HistoryWriter, raw_turns: Sequence[Raw], start: int) ->
                 _add_reply(history, content, place)
             elif role == "user":
                 said += _add_results(history, content, place)
-            elif content:
-                history.say(role, _pieces(content, place))
+            elif content and (pieces := _pieces(history, content, place)):
+                history.say(role, pieces)
         if said:
             history.say(role, said)
+    # Beside a tool's result, an attachment is the tool's: that is how Claude Code sends a PDF that it read.
+    if turns[-1].role == "user":
+        place = f"messages[{start + len(turns) - 1}]"
+        if all(kind != "tool_result" for kind, _, _ in _each(turns[-1].content, f"{place}.content")):
+            history.attached_at = place
 
 
 def _each(blocks: Blocks, param: str) -> Iterator[tuple[str | None, Raw, str]]:
@@ -126,6 +146,8 @@ def _add_reply(history: HistoryWriter, blocks: Blocks, turn: str) -> None:
             history.call(use.id, use.name, msgspec.json.encode(use.input).decode(), place, compact_length)
         elif kind == "redacted_thinking":
             history.ignored.add(kind)
+        elif kind and _HOSTED_BLOCK.fullmatch(kind):
+            history.reply([hosted_item_piece(kind, place)])
         else:
             raise unknown_kind(place, "an assistant's blocks", kind)
 
@@ -140,10 +162,11 @@ def _add_results(history: HistoryWriter, blocks: Blocks, turn: str) -> list[Piec
     for kind, raw, place in _each(blocks, f"{turn}.content"):
         if kind == "tool_result":
             result = read(raw, _ToolResult, place)
-            pieces = _pieces(result.content or "", place)
-            history.result(result.tool_use_id, _as_error(pieces, place) if result.is_error else pieces, place)
+            pieces = _pieces(history, result.content or "", place)
+            has_failed = result.is_error or result.status == "failed"
+            history.result(result.tool_use_id, _as_error(pieces, place) if has_failed else pieces, place)
         else:
-            said += _block_pieces(kind, raw, place)
+            said += _block_pieces(history, kind, raw, place)
     return said
 
 
@@ -153,19 +176,19 @@ def _as_error(pieces: list[Piece], place: str) -> list[Piece]:
     return pieces if says_so else [label(f"{_ERROR}:", place), *pieces]
 
 
-def _pieces(blocks: Blocks, place: str, field: str = ".content") -> list[Piece]:
+def _pieces(history: HistoryWriter, blocks: Blocks, place: str, field: str = ".content") -> list[Piece]:
     if isinstance(blocks, str):
         return [text_piece(blocks, place)]
-    return [piece for block in _each(blocks, place + field) for piece in _block_pieces(*block)]
+    return [piece for block in _each(blocks, place + field) for piece in _block_pieces(history, *block)]
 
 
-def _block_pieces(kind: str | None, raw: Raw, place: str) -> list[Piece]:
+def _block_pieces(history: HistoryWriter, kind: str | None, raw: Raw, place: str) -> list[Piece]:
     if kind == "text":
         return [text_piece(read(raw, _Text, place).text, place)]
     if kind == "image":
-        return [Piece(_image(read(raw, _Attachment, place).source, f"{place}.source"), place)]
+        return [_image(read(raw, _Attachment, place).source, place)]
     if kind == "document":
-        return _document(read(raw, _Attachment, place), place)
+        return _document(history, read(raw, _Attachment, place), place)
     if kind == "search_result":
         found = read(raw, _SearchResult, place)
         labels = _labels({"Title": found.title, "Source": found.source}, found.citations, place)
@@ -173,21 +196,36 @@ def _block_pieces(kind: str | None, raw: Raw, place: str) -> list[Piece]:
             text_piece(each.text, f"{place}.content[{n}]") for n, each in enumerate(found.content)
         ]
     if kind == "tool_reference":
-        return [label(f"The tool `{read(raw, _ToolReference, place).tool_name}` is available.", place)]
+        loaded = Reference(read(raw, _ToolReference, place).tool_name)
+        return history.change_tools(ToolChange([loaded]), place, is_result=True)
+    if kind in ("tool_addition", "tool_removal"):
+        return history.change_tools(read_change(kind == "tool_addition", raw, place), place)
+    if kind == "container_upload":
+        return [notice_piece("upload", place)]
     raise unknown_kind(place, "blocks", kind)
 
 
-def _image(source: _Source, place: str) -> Part:
+def _image(source: _Source, place: str) -> Piece:
+    param = f"{place}.source"
+    if source.type == "file":
+        return notice_piece("upload", place)
     if source.type not in ("base64", "url"):
-        raise unknown_kind(place, "images", source.type, "Send the image itself, as base64.")
+        raise unknown_kind(param, "images", source.type, "Send the image itself, as base64.")
     if not (source.url if source.type == "url" else source.media_type and source.data):
-        raise invalid(place, f"`{place}` needs a `url`, or a `media_type` and `data`.")
+        raise invalid(param, f"`{param}` needs a `url`, or a `media_type` and `data`.")
     inline = source.type == "base64"
-    return image_part(f"data:{source.media_type};base64,{source.data}" if inline else source.url)
+    return Piece(
+        image_part(f"data:{source.media_type};base64,{source.data}" if inline else source.url), place
+    )
 
 
-def _document(document: _Attachment, place: str) -> list[Piece]:
+def _document(history: HistoryWriter, document: _Attachment, place: str) -> list[Piece]:
     source = document.source
+    if source.type == "base64":
+        context = _labels({"Context": document.context}, None, place)
+        return [*context, Piece(pdf_part(PDF_URL + source.data, document.title), place)]
+    if source.type in ("url", "file"):
+        return [notice_piece("upload", place, document.title)]
     if source.type not in ("text", "content"):
         raise unknown_kind(f"{place}.source", "documents", source.type, "Send the document's text.")
     labels = _labels({"Title": document.title, "Context": document.context}, document.citations, place)
@@ -196,7 +234,7 @@ def _document(document: _Attachment, place: str) -> list[Piece]:
     for kind, _, inner in _each(blocks, f"{place}.source.content"):
         if kind not in ("text", "image"):
             raise unknown_kind(inner, "a document's blocks", kind)
-    return [*labels, *_pieces(blocks, place, ".source.content")]
+    return [*labels, *_pieces(history, blocks, place, ".source.content")]
 
 
 def _labels(values: dict[str, Any], citations: _Citations | None, place: str) -> list[Piece]:

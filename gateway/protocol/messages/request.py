@@ -1,28 +1,27 @@
 """A Messages request as a chat request."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.protocol.chat import Json, chat_body, function_tool, named_choice, schema_format
+from gateway.protocol.chat import Json, chat_body, named_choice, schema_format
 from gateway.protocol.errors import invalid
+from gateway.protocol.hosted_tools import is_required
 from gateway.protocol.jsontext import NULL, decode_fields
 from gateway.protocol.messages.blocks import Blocks
 from gateway.protocol.reading import (
     Fields,
     missing,
     others,
-    read,
     read_options,
     refuse_set,
-    type_of,
     unknown_kind,
     unsupported,
 )
 from gateway.protocol.request import SplitBody, check_count
-from gateway.protocol.tools import Tool
+from gateway.protocol.tools import Offer, Tool, ToolState
 
 _UNSERVED = {
     "container": "containers",
@@ -48,15 +47,6 @@ CLEAR_TOOL_USES = "clear_tool_uses_20250919"
 # The policy decides when a cut comes and how deep it goes.
 _EDIT_HINTS = ("trigger", "keep", "clear_at_least", "clear_tool_inputs")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-
-
-class _Tool(Struct):
-    name: str
-    input_schema: dict[str, Raw]
-    description: str | None = None
-    strict: bool | None = None
-    input_examples: list[Raw] | None = None
-    defer_loading: bool | None = None
 
 
 class _ToolChoice(Struct):
@@ -182,26 +172,20 @@ def _prefill(messages: list[Raw]) -> Json:
     return {}
 
 
-def read_tools(raw_tools: Sequence[Raw], ignored: set[str]) -> Iterator[Tool]:
-    for index, raw in enumerate(raw_tools):
-        param = f"tools[{index}]"
-        if (kind := type_of(raw, param)) not in (None, "custom"):
-            raise unknown_kind(param, "tools", kind, "Only a tool with an `input_schema` can be offered.")
-        tool = read(raw, _Tool, param)
-        description = tool.description
-        if tool.input_examples:
-            examples = msgspec.json.format(msgspec.json.encode(tool.input_examples), indent=0).decode()
-            description = f"{description or ''}\n\nExamples of input: {examples}".lstrip()
-        if tool.defer_loading:
-            ignored.add("tools.defer_loading")
-        yield Tool(function_tool(tool.name, description, tool.input_schema, tool.strict), param, raw)
+def offer_of(tools: ToolState, choice: _ToolChoice | None) -> Offer:
+    offer = tools.offer([choice.name] if choice and choice.name else [])
+    if choice and choice.type in ("any", "tool"):
+        names = [tool.name for tool in offer.callable]
+        if choice.type == "tool" and choice.name not in names:
+            for hosted in offer.hosted:
+                if hosted.name == choice.name:
+                    raise is_required(hosted.kind)
+        if not names or (choice.type == "tool" and choice.name not in names):
+            raise invalid("tool_choice", "`tool_choice` asks for a tool that `tools` does not have.")
+    return offer
 
 
 def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:
-    if choice and choice.type in ("any", "tool"):
-        names = [tool["function"]["name"] for tool in tools]
-        if not names or (choice.type == "tool" and choice.name not in names):
-            raise invalid("tool_choice", "`tool_choice` asks for a tool that `tools` does not have.")
     if not tools or not choice:
         return {"tools": tools or None}
     return {

@@ -1,16 +1,24 @@
 """An answer's blocks as output items, and as the events that build them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import msgspec
 
 from gateway.protocol.answer import Block, BlockEvent, Tokens
 from gateway.protocol.chat import Json, present
-from gateway.protocol.responses.tools import INPUT, Tools
+from gateway.protocol.responses.tools import INPUT
+from gateway.protocol.tools import Tool
 
-ID_PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
+ID_PREFIXES = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+    "tool_search_call": "tsc",
+}
+_CALL_KINDS = {"function": "function_call", "custom": "custom_tool_call", "tool_search": "tool_search_call"}
 _ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})([0-9a-f]{4,8})")
 # For each kind of item, the name of its events and the field that holds its whole text in the last.
 _STREAMS = {
@@ -40,7 +48,8 @@ def usage(tokens: Tokens) -> Json:
 @dataclass(frozen=True, slots=True)
 class Output:
     request_id: str
-    tools: Tools
+    # By the name that the model sees.
+    tools: Mapping[str, Tool]
 
     def item(self, block: Block, is_done: bool = True) -> Json:
         kind = self._kind(block)
@@ -53,12 +62,23 @@ class Output:
         if kind == "reasoning":
             signed = {"encrypted_content": block.signature} if is_done and block.signature else {}
             return item | {"summary": [], "content": content, **signed}
-        tool = self.tools.behind(block.name)
-        call = {"call_id": block.call_id, "name": tool.name, "namespace": tool.namespace}
+        if kind == "tool_search_call":
+            arguments = msgspec.Raw(text) if is_done and block.is_object else {}
+            return item | {"call_id": block.call_id, "execution": "client", "arguments": arguments}
+        tool = self.tools.get(block.name)
+        name, namespace = (tool.own_name, tool.namespace) if tool else (block.name, None)
+        call = {"call_id": block.call_id, "name": name, "namespace": namespace}
         return item | present(call) | {_STREAMS[kind][1]: text}
 
     def events(self, step: BlockEvent) -> Iterator[Json]:
         block, kind = step.block, self._kind(step.block)
+        # No event tells of a search's arguments until they are whole.
+        if kind == "tool_search_call":
+            if step.what != "grow":
+                is_done = step.what != "open"
+                name = f"response.output_item.{'done' if is_done else 'added'}"
+                yield {"type": name, "output_index": block.index, "item": self.item(block, is_done)}
+            return
         stream, whole_field = _STREAMS[kind]
         at, has_part = {"output_index": block.index}, block.kind != "call"
         place: Json = {**at, "item_id": self._id(block, kind)} | ({"content_index": 0} if has_part else {})
@@ -83,7 +103,7 @@ class Output:
     def _kind(self, block: Block) -> str:
         if block.kind != "call":
             return "message" if block.kind == "text" else "reasoning"
-        return "custom_tool_call" if self.tools.behind(block.name).is_custom else "function_call"
+        return _CALL_KINDS[self.tools[block.name].kind] if block.name in self.tools else "function_call"
 
     def _id(self, block: Block, kind: str) -> str:
         return f"{ID_PREFIXES[kind]}_{self.request_id}{block.index:04x}"

@@ -1,17 +1,18 @@
 """A Responses request as a chat request, and as its response repeats it."""
 
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from gateway.protocol.chat import Json, chat_body, present, schema_format
+from gateway.protocol.chat import Json, Setting, chat_body, present, schema_format
 from gateway.protocol.errors import invalid
 from gateway.protocol.jsontext import NULL
-from gateway.protocol.reading import Fields, others, read_options, refuse_set, unsupported
+from gateway.protocol.reading import Fields, others, read_optional, read_options, refuse_set, unsupported
 from gateway.protocol.request import SplitBody, check_count
-from gateway.protocol.responses.tools import Tools
+from gateway.protocol.tools import Tool
 
 _UNSERVED = {
     "background": "background mode",
@@ -116,14 +117,35 @@ def read_request(fields: Fields) -> ResponsesOptions:
     return options
 
 
+def apply_settings(options: ResponsesOptions, settings: Iterable[Setting], ignored: set[str]) -> None:
+    """What an item of the history sets holds until a later one does."""
+    for name, value in settings:
+        if name == "reasoning.effort":
+            options.reasoning.effort = read_optional(value, str, "input")
+        elif name == "text.format":
+            options.text.format = read_optional(value, _Format, "input")
+        else:
+            ignored.add("input.configuration_update")
+
+
 def as_chat(
-    fields: Fields, options: ResponsesOptions, tools: Tools, messages: list[Raw], ignored: set[str]
+    fields: Fields,
+    options: ResponsesOptions,
+    tools: Sequence[Tool],
+    choice: str | Json | None,
+    messages: list[Raw],
+    ignored: set[str],
 ) -> SplitBody:
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
     compared = options.prompt_cache_options.comparison_response_id
+    tool_fields = {
+        "tools": [tool.definition for tool in tools],
+        "tool_choice": choice,
+        "parallel_tool_calls": options.parallel_tool_calls,
+    }
     wanted = {
-        **tools.chat_fields(options.tool_choice, options.parallel_tool_calls),
+        **(tool_fields if tools else {}),
         "max_tokens": options.max_output_tokens,
         "response_format": _response_format(options.text.format or _Format()),
         "verbosity": options.text.verbosity,

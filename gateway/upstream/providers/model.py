@@ -6,10 +6,18 @@ import re
 from pydantic import SecretStr
 
 from gateway.config.settings import Settings, SettingsError
+from gateway.prompt.capabilities import Capabilities
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
+from gateway.protocol.unreadable import Medium
 from gateway.upstream.model import ModelFacts, ServedModel
 from gateway.upstream.replicas.health import Replica
 from gateway.upstream.tokenizer import load_tokenizer
+
+# An upload would be one in the operator's account, whichever tenant put it there.
+_UNREADABLE: dict[str, frozenset[Medium]] = {
+    "openai": frozenset(("video", "upload")),
+    "anthropic": frozenset(("video", "upload", "audio", "file")),
+}
 
 
 class HostedModel:
@@ -29,6 +37,7 @@ class HostedModel:
             ModelFacts(tokenizer.name, context_tokens, name), counter, settings, is_hosted=True
         )
         self.served.tasks = frozenset([hosting.task])
+        self.served.capabilities = Capabilities(unreadable=_UNREADABLE[hosting.provider])
         self.reserve_tokens = max(1, int(context_tokens * settings.output_reserve))
         # What the ledger has for its replica. It is in no fleet, so nothing probes it or is placed on it.
         self.stand_in = Replica(f"hosted:{name}")

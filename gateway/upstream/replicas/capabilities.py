@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from gateway.prompt.capabilities import EFFORTS, Capabilities, Form
+from gateway.protocol.chat import for_template, function_tool
+from gateway.upstream.replicas.media_probes import probe_unreadable
 from gateway.upstream.replicas.rendering import (
     Messages,
     NotRendered,
@@ -21,6 +23,8 @@ _CALL, _RESULT = tool_round()
 _SECOND_CALL, _SECOND_RESULT = tool_round(call_id="call00002")
 # The generation prompt is within this many of a prompt's last tokens.
 _OPENING_TOKENS = 8
+# vLLM renders a call to these with code that takes no `tools` argument, though /tokenize does.
+_HARMONY_OR_MISTRAL = re.compile(r"<\|start\|>|\[AVAILABLE_TOOLS\]")
 
 _IN_CHAT: dict[Form, Messages] = {
     "system": [_SYSTEM, _USER],
@@ -72,6 +76,8 @@ async def probe_capabilities(renderer: Renderer) -> Capabilities:
         reasons=reasons,
         budgets=reasons,
         shows_tools=await _shows_tools(renderer),
+        takes_later_tools=await _takes_later_tools(renderer),
+        unreadable=await probe_unreadable(renderer),
         refused=frozenset(refused),
     )
 
@@ -86,6 +92,17 @@ async def _shows_tools(renderer: Renderer) -> bool:
     """True too if it refuses them, which tells the client by itself."""
     one, other = [await _ids(renderer, [_USER], tools=[tool(name)]) for name in "az"]
     return one is None or one != other
+
+
+async def _takes_later_tools(renderer: Renderer) -> bool:
+    """Whether one more tool leaves the prompt as it was, when the template is given the earlier ones."""
+    front = [tool("a"), function_tool("b", None, {"type": "object", "properties": {}}, strict=False)]
+    arguments = {"tools": list(map(for_template, front))}
+    before = await _ids(renderer, [_USER], tools=front)
+    after = await _ids(renderer, [_USER], tools=[*front, tool("z")], chat_template_kwargs=arguments)
+    if before is None or before != after or before == await _ids(renderer, [_USER], tools=front[:1]):
+        return False
+    return not _HARMONY_OR_MISTRAL.search(await _text(renderer, before))
 
 
 async def _switch(renderer: Renderer) -> str | None:

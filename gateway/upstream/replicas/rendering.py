@@ -44,9 +44,9 @@ def shared_tokens(one: Sequence[int], other: Sequence[int]) -> int:
 class NotRendered(Exception):
     """The template refused the prompt, or the replica has no /tokenize."""
 
-    def __init__(self, path: str, status: int) -> None:
+    def __init__(self, path: str, status: int, text: str = "") -> None:
         super().__init__(f"{path} answers {status}")
-        self.status = status
+        self.status, self.text = status, text
 
 
 class _Tokenized(msgspec.Struct):
@@ -102,4 +102,4 @@ class Renderer:
         try:
             return msgspec.json.decode(response.raise_for_status().content, type=answer)
         except (httpx.HTTPStatusError, msgspec.DecodeError) as error:
-            raise NotRendered(path, response.status_code) from error
+            raise NotRendered(path, response.status_code, response.text) from error

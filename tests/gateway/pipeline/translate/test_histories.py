@@ -7,13 +7,15 @@ import pytest
 from msgspec import Raw
 
 from gateway.pipeline.translate import histories
-from gateway.protocol.chat import SIGNED, HistoryWriter
+from gateway.protocol.chat import SIGNED, HistoryWriter, ModelSupport
 from gateway.protocol.errors import ApiError
 from gateway.protocol.messages.blocks import write_turns
 from gateway.protocol.responses.items import write_items
 from tests.support.messages import assistant, system, user
 
 IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
+PDF = {"type": "document", "source": {"type": "base64", "data": ""}}
+TERMS = ModelSupport(takes_later_tools=True), {}
 TURNS = [
     *(user("q"), assistant("a"), assistant(""), system("s")),
     *(turn | {"clear_at": "next_user_message"} for turn in (user("once"), assistant("once"), system("once"))),
@@ -22,11 +24,24 @@ TURNS = [
     ),
     user([{"type": "tool_result", "tool_use_id": "c", "content": "r"}]),
     user([{"type": "tool_result", "tool_use_id": "c", "content": [IMAGE]}]),
+    user(
+        [
+            {
+                "type": "tool_result",
+                "tool_use_id": "c",
+                "content": [{"type": "tool_reference", "tool_name": "f"}, PDF],
+            }
+        ]
+    ),
+    system([{"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}]),
     user("q") | {"output_config": {"effort": "low"}},
 ]
 ITEMS = [
     *(user("q"), assistant("a"), system("s")),
     *({"type": "reasoning", "encrypted_content": signature} for signature in (None, "foreign", f"{SIGNED}x")),
+    {"type": "additional_tools", "tools": [{"type": "function", "name": "g"}]},
+    {"type": "configuration_update", "reasoning": {"effort": "low"}},
+    {"type": "web_search_call"},
     {"type": "reasoning", "summary": [{"text": "hm"}]},
     {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
     {"type": "function_call_output", "call_id": "c", "output": "r"},
@@ -46,10 +61,16 @@ def raws(entries):
 def test_runs_change_nothing(monkeypatch, write, kinds):
     monkeypatch.setattr(histories, "RUN_ENTRIES", 3)
     for seed in range(300):
-        entries = raws(random.Random(seed).choices(kinds, k=seed % 40))
-        write(whole := HistoryWriter(), entries, 0)
-        in_runs = histories.TranslatedHistory("a", write, entries, 0)
+        entries = raws(random.Random(seed).choices(kinds, k=seed % 39 + 1))
+        write(whole := HistoryWriter(*TERMS), entries, 0)
+        in_runs = histories.TranslatedHistory("a", write, entries, 0, *TERMS)
         assert (in_runs.messages, in_runs.ignored) == (whole.messages(), whole.ignored)
+        assert in_runs.unreadable_parts == whole.unreadable_parts(len(in_runs.messages))
+        added = [
+            [each for change in changes for each in getattr(change, "added", ())]
+            for changes in (in_runs.changes, whole.changes)
+        ]
+        assert (len(in_runs.changes), list(map(in_runs.placed, added[0]))) == (len(whole.changes), added[1])
         assert list(map(in_runs.origin, range(len(in_runs.messages)))) == whole.origins()
 
 
@@ -62,7 +83,7 @@ def test_a_tenant_has_only_the_end_of_its_own_history_translated_again():
 
     def translated(tenant, length):
         counts.clear()
-        assert len(histories.TranslatedHistory(tenant, write, entries[:length], 0).messages) == length
+        assert len(histories.TranslatedHistory(tenant, write, entries[:length], 0, *TERMS).messages) == length
         return sum(counts)
 
     assert translated("a", 998) >= 998
@@ -76,5 +97,5 @@ def test_an_error_names_its_place_in_the_request(write, name, place):
     entries = [user("q"), assistant("a")] * 50
     entries[place] = {"role": "nobody", "content": ""}
     with pytest.raises(ApiError) as refusal:
-        histories.TranslatedHistory("a", write, raws(entries), 0)
+        histories.TranslatedHistory("a", write, raws(entries), 0, *TERMS)
     assert refusal.value.param == f"{name}[{place}]"
