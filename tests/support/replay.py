@@ -1,9 +1,10 @@
 """Replay recorded conversations through a gateway and report its excess prefill.
 
-    python -m tests.support.replay FILE.jsonl.gz [--context-tokens N] [--replica URL ...]
-                                   [--fault clock|shuffle] [--warm-up N] [--policy NAME]
+    python -m tests.support.replay FILE.jsonl.gz [--fault HABIT] [--format N|all] [--warm-up N] [--limit N]
+                                   [--policy NAME] [--replica URL ...] [--calls N] [--chars N]
 
 Each line of the file is {"tools": [...], "messages": [...]}. Without --replica it uses four fake engines.
+It prints a line for each format of the habit, from a fresh gateway and a cold cache.
 """
 
 import argparse
@@ -12,11 +13,11 @@ import random
 import re
 import tempfile
 import time
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 
 import httpx
@@ -27,11 +28,14 @@ from tests.fakes.blocks import BlockCache
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import text_of
 from tests.support.gateway import RunningGateway
-from tests.support.messages import holds, is_well_formed, requests_in
+from tests.support.habits import HABITS, Call, calls_of, format_numbers, lacks_text
+from tests.support.messages import holds, is_well_formed
 from tests.support.recording import conversations_in
-from tests.support.talk import shuffled_tools
 
 BLOCK_TOKENS = 32
+FAULTS = ("clock", "shuffle")
+# The command prints these even when they are zero.
+_MAIN_FIGURES = ("excess_prefill", "cached_share", "causes", "split", "moved", "text_missing", "changed")
 _TIME = re.compile(r"[\d-]{10}T[\d:]{8}\.\d{3}\+00:00")
 
 
@@ -41,56 +45,67 @@ class Replayed:
     body: dict
     sent: dict
     response: httpx.Response
+    habit_call: Call
 
 
-def with_clock(body):
-    rules, *history = body["messages"]
-    now = f"Current time: {datetime.now(UTC).isoformat(timespec='milliseconds')}"
-    return body | {"messages": [rules | {"content": f"{now}\n{rules['content']}"}, *history]}
-
-
-def with_shuffled_tools(body):
-    return body | {"tools": shuffled_tools(body["tools"], random.Random(body["user"]))}
-
-
-FAULTS = {None: lambda body: body, "clock": with_clock, "shuffle": with_shuffled_tools}
-
-
-def replay(gateway, conversations, concurrency=8, fault=None, first=0, fields=lambda *_: {}, pause_s=0.0):
+def replay(
+    gateway,
+    conversations,
+    concurrency=8,
+    fault=None,
+    first=0,
+    fields=lambda *_: {},
+    pause_s=0.0,
+    format_number=1,
+):
     """Each conversation's calls, with no session header. `user` tags a call so that `figures` can find it.
 
-    `fields` gives more of a body, from the numbers of its conversation and call.
+    `fault` names a habit. `fields` gives more of a body, from the numbers of its conversation and call.
     """
     model = gateway.http.get("/v1/models").json()["data"][0]["id"]
 
-    def call(body):
-        time.sleep(pause_s * random.Random(body["user"]).uniform(0.5, 1.5))
-        sent = FAULTS[fault](body)
-        return Replayed(body, sent, gateway.http.post("/v1/chat/completions", json=sent))
+    def send(call, number, position):
+        common = {"model": model, "max_tokens": 1, "user": f"{number}.{position}", **fields(number, position)}
+        time.sleep(pause_s * random.Random(common["user"]).uniform(0.5, 1.5))
+        sent = call.sent | common
+        return Replayed(call.tidy | common, sent, gateway.http.post("/v1/chat/completions", json=sent), call)
 
     def run(numbered):
         number, conversation = numbered
         if number - first < concurrency:
             time.sleep((number - first) * pause_s)
-        common = {"model": model, "max_tokens": 1, "tools": conversation.get("tools")}
-        return [
-            call({**common, "messages": messages, "user": f"{number}.{position}", **fields(number, position)})
-            for position, messages in enumerate(requests_in(conversation["messages"]))
-        ]
+        calls = calls_of(conversation, number, fault or "tidy", format_number)
+        return [send(call, number, position) for position, call in enumerate(calls)]
 
     with ThreadPoolExecutor(concurrency) as pool:
         return list(pool.map(run, enumerate(conversations, first)))
 
 
-def floor_tokens(engine_url, calls, warm_up_calls):
+def floor_tokens(engine_url, calls, warm_up_calls, fake=None):
     """What one endless cache would prefill for the well-behaved requests, tokenized by the engine."""
     cache, tokens = BlockCache(BLOCK_TOKENS), []
     with httpx.Client(timeout=300, trust_env=False) as http:
         for call in [*warm_up_calls, *calls]:
-            body = {name: call.body[name] for name in ("model", "messages", "tools")}
-            ids = http.post(f"{engine_url}/tokenize", json=body).raise_for_status().json()["tokens"]
+            body = {name: call.body.get(name) for name in ("model", "messages", "tools")}
+            if fake:
+                ids = fake.prompt_ids(body)
+            else:
+                ids = http.post(f"{engine_url}/tokenize", json=body).raise_for_status().json()["tokens"]
             tokens.append(len(ids) - cache.prefill(ids))
     return sum(tokens[len(warm_up_calls) :])
+
+
+class KeptFloor:
+    """`floor_tokens`, computed again only when the tidy bodies differ from the last ones."""
+
+    def __init__(self):
+        self._bodies, self._tokens = None, 0
+
+    def __call__(self, engine_url, calls, warm_up_calls, fake=None):
+        bodies = [[call.habit_call.tidy for call in part] for part in (warm_up_calls, calls)]
+        if bodies != self._bodies:
+            self._bodies, self._tokens = bodies, floor_tokens(engine_url, calls, warm_up_calls, fake)
+        return self._tokens
 
 
 def engines_counts(urls):
@@ -104,7 +119,7 @@ def engines_counts(urls):
     return {name: int(sum(page.value(metric) for page in pages)) for name, metric in names.items()}
 
 
-def figures(gateway, runs, engine_url, fakes=(), warm_up_runs=()):
+def figures(gateway, runs, engine_url, fakes=(), warm_up_runs=(), floor_of=floor_tokens):
     calls = [call for run in runs for call in run]
     answered = [call for call in calls if call.response.is_success]
     gateway.row_of(calls[-1].response)
@@ -113,20 +128,23 @@ def figures(gateway, runs, engine_url, fakes=(), warm_up_runs=()):
     ids = {call.response.headers["x-request-id"] for call in calls}
     rows = [row for row in gateway.rows() if row.request_id in ids]
     prefilled = sum(row.input_tokens - row.cached_tokens for row in rows)
-    floor = floor_tokens(engine_url, calls, [call for run in warm_up_runs for call in run])
+    input_tokens = sum(row.input_tokens for row in rows if row.kind == "client")
+    warm_up_calls = [call for run in warm_up_runs for call in run]
+    floor = floor_of(engine_url, calls, warm_up_calls, fakes[0] if fakes else None)
     replicas = Counter(call.response.headers["x-warmline-replica"] for call in answered)
     unedited = [call for call in answered if call.response.headers["x-warmline-edits"] == "none"]
     result = {
         "calls": len(calls),
+        "untidy_calls": sum(call.sent != call.body for call in calls),
         "failed": len(calls) - len(answered),
         "edited": len(answered) - len(unedited),
         "prefilled_tokens": prefilled,
         "floor_tokens": floor,
         "excess_prefill": round(prefilled / floor, 3),
+        "cached_share": round(1 - prefilled / input_tokens, 3),
         "busiest_share": round(max(replicas.values()) / len(answered), 3),
-        "moved": sum(
-            len({call.response.headers.get("x-warmline-replica") for call in run}) > 1 for run in runs
-        ),
+        "split": _runs_with_several(runs, "x-warmline-conversation"),
+        "moved": _runs_with_several(runs, "x-warmline-replica"),
         "causes": Counter(row.cause for row in rows if row.cause),
         # Excess prefill is over the requests' floor, so it falls when text is removed.
         "removed_tokens": sum(row.capped_tokens + row.cut_tokens for row in rows),
@@ -140,48 +158,98 @@ def figures(gateway, runs, engine_url, fakes=(), warm_up_runs=()):
     arrived = {call.body["user"]: call.body for call in received}
     prompts = [(arrived[call.body["user"]]["messages"], call.sent["messages"]) for call in answered]
     return result | {
+        "text_missing": sum(
+            lacks_text(arrived[call.body["user"]]["messages"], call.habit_call) for call in answered
+        ),
+        "changed": sum(prompt != sent for prompt, sent in prompts),
         "engine_refusals": sum(not call.prompt_tokens for call in received),
         "changed_unannounced": sum(arrived[call.body["user"]] != call.sent for call in unedited),
         "malformed": sum(not is_well_formed(prompt) for prompt, _ in prompts),
-        "without_task": sum(
-            not holds(p, next(m for m in sent if m["role"] == "user")) for p, sent in prompts
-        ),
+        "without_task": sum(not _holds_task(prompt, sent) for prompt, sent in prompts),
         "without_the_time": sum(_times_in(prompt) != _times_in(sent) for prompt, sent in prompts),
     }
+
+
+def _runs_with_several(runs, header):
+    return sum(len({call.response.headers.get(header) for call in run} - {None}) > 1 for run in runs)
+
+
+def _holds_task(prompt, sent):
+    task = next((message for message in sent if message["role"] == "user"), None)
+    return task is None or holds(prompt, task)
 
 
 def _times_in(messages):
     return [time for message in messages for time in _TIME.findall(text_of(message))]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("file")
-    parser.add_argument("--context-tokens", type=int, default=131_072, help="of the fake engines")
-    parser.add_argument(
-        "--replica", action="append", help=f"a cold engine with blocks of {BLOCK_TOKENS} tokens"
-    )
-    parser.add_argument("--concurrency", type=int, default=8)
-    parser.add_argument("--fault", choices=[name for name in FAULTS if name])
-    parser.add_argument(
-        "--warm-up", type=int, default=0, help="conversations that are played but not counted"
-    )
-    parser.add_argument("--policy", default="default")
-    options = parser.parse_args()
-    conversations = conversations_in(options.file)
+def shortened(conversation, calls=None, chars=None):
+    """Its first so many calls, with so many characters of each message."""
+    messages = conversation["messages"]
+    ends = [end for end, message in enumerate(messages, 1) if message["role"] == "assistant"][:calls]
+    messages = messages[: max(ends, default=0)]
+    if chars:
+        messages = [m | {"content": text_of(m)[:chars]} if m.get("content") else m for m in messages]
+    return conversation | {"messages": messages}
+
+
+def measure(conversations, options, format_number, floor_of):
     with ExitStack() as stack:
         fakes = [FakeEngine(options.context_tokens, BLOCK_TOKENS) for _ in range(0 if options.replica else 4)]
         urls = options.replica or [stack.enter_context(fake).url for fake in fakes]
         folder, before = stack.enter_context(tempfile.TemporaryDirectory()), engines_counts(urls)
         gateway = RunningGateway(urls, folder, health_interval_s=2, policy=options.policy)
         stack.enter_context(gateway).wait_for_replicas()
-        play = partial(replay, gateway, concurrency=options.concurrency, fault=options.fault)
+        salt = {"cache_salt": uuid.uuid4().hex} if options.replica else {}
+        play = partial(
+            replay,
+            gateway,
+            concurrency=options.concurrency,
+            fault=options.fault,
+            fields=lambda *_: salt,
+            format_number=format_number,
+        )
         warm_up = play(conversations[: options.warm_up])
         runs = play(conversations[options.warm_up :], first=options.warm_up)
-        result = figures(gateway, runs, urls[0], fakes, warm_up)
+        result = figures(gateway, runs, urls[0], fakes, warm_up, floor_of)
         total = gateway.http.get("/admin/usage").json()["total"]
         counted = {name: [total[name], now - before[name]] for name, now in engines_counts(urls).items()}
-        print(json.dumps(result | {"ledger_and_engines": counted}))
+    for fake in fakes:
+        # Hundreds of megabytes on long runs, which would otherwise wait for the cycle collector.
+        fake.received.clear()
+    return result | {"ledger_and_engines": counted}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("file")
+    parser.add_argument("--context-tokens", type=int, default=131_072, help="of the fake engines")
+    parser.add_argument("--replica", action="append", help=f"an engine with blocks of {BLOCK_TOKENS} tokens")
+    parser.add_argument("--concurrency", type=int, default=8)
+    parser.add_argument("--fault", choices=HABITS, default="tidy", help="the client's habit")
+    parser.add_argument("--format", default="all", help="a number from 1, or all")
+    parser.add_argument("--limit", type=int, help="the first so many conversations, warm-up included")
+    parser.add_argument("--calls", type=int, help="the first so many of each conversation")
+    parser.add_argument("--chars", type=int, help="the first so many of each recorded message")
+    parser.add_argument(
+        "--warm-up", type=int, default=0, help="conversations that are played but not counted"
+    )
+    parser.add_argument("--policy", default="default")
+    options = parser.parse_args()
+    numbers = [n for n in format_numbers(options.fault) if options.format in ("all", str(n))]
+    if not numbers:
+        parser.error(f"{options.fault} has formats 1 to {len(format_numbers(options.fault))}")
+    recorded = conversations_in(options.file, options.limit)
+    if len(recorded) <= options.warm_up:
+        parser.error(f"--warm-up leaves none of the {len(recorded)} conversations to count")
+    conversations = [shortened(each, options.calls, options.chars) for each in recorded]
+    floor_of = KeptFloor()
+    for number in numbers:
+        result = measure(conversations, options, number, floor_of)
+        line = {"fault": options.fault, "format": number}
+        line |= {name: result[name] for name in _MAIN_FIGURES if name in result}
+        line |= {name: value for name, value in result.items() if value}
+        print(json.dumps(line, separators=(",", ":")), flush=True)
 
 
 if __name__ == "__main__":
