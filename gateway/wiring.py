@@ -32,6 +32,7 @@ from gateway.schedule.scheduler import Scheduler
 from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
 from gateway.state.learned_repairs import LearnedRepairs
+from gateway.state.recent_heads import RecentHeads
 from gateway.state.stored_calls import StoredCalls
 from gateway.store.entry import Entry
 from gateway.store.executor import StoreExecutor
@@ -80,7 +81,7 @@ async def running_pipeline(
     executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
-    conversations = SharedIndex(stored_calls, settings.tree_bytes * 7 // 8, cluster)
+    conversations = SharedIndex(stored_calls, settings.tree_bytes * 13 // 16, cluster)
     text_ends = TextEnds(settings.tree_bytes // 16)
     server = ClusterServer(new_placer, Limiter(settings.tenant), conversations, text_ends)
     conversations.identify_here = server.identify
@@ -92,7 +93,10 @@ async def running_pipeline(
     cluster.on(Learned, lambda _, told: repairs.hear(told.key, told.value))
     cluster.on(Quarantined, lambda _, told: quarantine.refuse(told.key, time.monotonic()))
     cluster.on(Forced, lambda _, told: cuts.hold(told.key, told.depth))
-    histories, builders = HistoryReader(store.secret, cluster, fleet), PromptBuilders(repairs, cuts, fleet)
+    histories = HistoryReader(store.secret, cluster, fleet)
+    builders = PromptBuilders(
+        repairs, RecentHeads(settings.tree_bytes // 16), cuts, fleet, settings.output_reserve
+    )
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, cluster, histories, builders, conversations, own_calls, background)
     transcriber = ledger if settings.transcripts else None

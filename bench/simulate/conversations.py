@@ -18,7 +18,7 @@ from gateway.conversation.prefix_keys import link
 from gateway.conversation.tree import ConversationTree
 from gateway.prompt.composer import Composer, Prompt
 from gateway.prompt.policy import Policy
-from gateway.prompt.repair.stabilise import Shared, stabilise
+from gateway.prompt.repair.stabilise import Known, stabilise
 from gateway.prompt.tokens import ESTIMATE, Overhead, TokenCounter
 from gateway.prompt.transcript import Inputs, Transcript
 from gateway.prompt.window.shaper import CutTerms
@@ -69,7 +69,7 @@ class _Player:
             transcript = self._read(messages[:end], tools)
             call_node = tree.identify(transcript.prefix_keys, None, 0.0)
             tree.add_reply(transcript.prefix_keys, call_node, reply.digest)
-            stable = stabilise(transcript, fingerprint, Shared(), self._model.reader, 0.0)
+            stable = stabilise(transcript, Policy(), Known(previous=fingerprint), self._model.reader)
             prompt = self._composer.compose(stable, Policy(), CutTerms(), Written(), None)
             call = self._call(prompt, transcript, prompt.messages or messages[:end], reply)
             if script:

@@ -35,8 +35,9 @@ class SharedIndex(ConversationIndex):
             return self.begin((await self.identify_here(asked)).located)
         number = self._cluster.next_number()
         located = (await self._cluster.ask(asked, m.Identified, number)).located
-        keys = [key for key in (prefix_keys.request, prefix_keys.exchange) if key]
-        located.call_node = self.tree.adopt(located.call_node, keys, prefix_keys.session_key(session))
+        located.call_node = self.tree.adopt(
+            located.call_node, prefix_keys.own, prefix_keys.session_key(session)
+        )
         self._numbers[located.call_node.id] = number
         return self.begin(located)
 

@@ -55,6 +55,27 @@ def running_turn(history: Sequence[Message]) -> list[int]:
     return _starts(history, start)
 
 
+def running_question(history: Sequence[Message]) -> range:
+    """The last user message, with the user and system messages beside it. Empty if there is none."""
+    start = stop = next((n + 1 for n in reversed(range(len(history))) if history[n].role == "user"), 0)
+    while start and history[start - 1].role in ("user", "system"):
+        start -= 1
+    while stop and stop < len(history) and history[stop].role == "system":
+        stop += 1
+    return range(start, stop)
+
+
+def first_orphan(history: Sequence[Message]) -> int | None:
+    """The position of the first tool result whose call is not in the history."""
+    call_ids: set[str | None] = set()
+    for index, message in enumerate(history):
+        call_ids.update(message.call_ids)
+        # Some clients give their calls no ids.
+        if message.role == "tool" and not (call_ids and call_ids & {message.answers, None}):
+            return index
+    return None
+
+
 def opens_round(first: Message) -> bool:
     """Of the first message of a step."""
     return first.role == "tool" or (first.role == "assistant" and bool(first.call_ids))

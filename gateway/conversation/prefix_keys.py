@@ -1,7 +1,7 @@
 """The keys under which a call is looked up in the conversation tree, and later found."""
 
 import hmac
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 
 import msgspec
@@ -52,6 +52,14 @@ class PrefixKeys(Struct, frozen=True):
     question: bytes = b""
     # For a second call, the first reply alone. It finds a first call whose question has since been edited.
     first_reply: bytes | None = None
+    # Keys that leave the running question out, or hold only its gist: this call's, and the previous one's.
+    loose: Sequence[bytes] = ()
+    loose_predecessors: Sequence[bytes] = ()
+
+    @property
+    def own(self) -> list[bytes]:
+        """Those that the call is filed under before it has a reply."""
+        return [self.request, *([self.exchange] if self.exchange else []), *self.loose]
 
     def session_key(self, session: str | None) -> bytes | None:
         # Side requests and sub-agents share the id, but have heads of their own.
@@ -71,14 +79,33 @@ def _resent(seed: bytes, exchange: bytes) -> bytes:
     return link(seed, b"resent" + exchange)
 
 
+def _first_round(seed: bytes, history: Sequence[Message], reply: int, stop: int) -> list[bytes]:
+    """A key for a turn's first reply and the last message before `stop`, whatever its question says."""
+    if history[reply - 1].role == "tool" or history[stop - 1].role != "tool":
+        return []
+    return [link(seed, b"round" + history[reply].digest + history[stop - 1].digest)]
+
+
 def chat_prefix_keys(
-    seed: bytes, head: bytes, family: bytes, history: Sequence[Message], chain: Sequence[bytes]
+    seed: bytes,
+    head: bytes,
+    family: bytes,
+    history: Sequence[Message],
+    chain: Sequence[bytes],
+    gists: Callable[[int], Sequence[bytes]],
 ) -> PrefixKeys:
+    """`gists` gives those of the message at a position."""
+
+    def opening(stop: int) -> list[bytes]:
+        return [link(family, gist) for gist in gists(stop - 1)] if history[stop - 1].role == "user" else []
+
     if not history:
         return PrefixKeys(seed, seed, head, family)
     replies = [index for index, message in enumerate(history) if index and message.role == "assistant"]
     if not replies:
-        return PrefixKeys(seed, chain[-1], head, family, question=history[-1].digest)
+        return PrefixKeys(
+            seed, chain[-1], head, family, question=history[-1].digest, loose=opening(len(history))
+        )
     *earlier, latest = (history[index - 1].digest + history[index].digest for index in replies[-2:])
     return PrefixKeys(
         seed,
@@ -92,6 +119,8 @@ def chat_prefix_keys(
         exchange=_resent(seed, latest),
         question=history[-1].digest,
         first_reply=None if earlier else _generated(seed, history[replies[0]].digest),
+        loose=_first_round(seed, history, replies[-1], len(history)),
+        loose_predecessors=_first_round(seed, history, *replies[-2:]) if earlier else opening(replies[0]),
     )
 
 

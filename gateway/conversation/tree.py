@@ -73,9 +73,8 @@ class ConversationTree:
         if previous:
             call_node.parent = previous.id
             call_node.replica, call_node.prompt_tokens = previous.replica, previous.prompt_tokens
-        self._add(prefix_keys.request, call_node)
-        if prefix_keys.exchange:
-            self._add(prefix_keys.exchange, call_node)
+        for key in prefix_keys.own:
+            self._add(key, call_node)
         self._name(session_key, call_node, bool(prefix_keys.answered))
         return call_node
 
@@ -148,11 +147,12 @@ class ConversationTree:
         return _claim(list(filter(asked_alike, self.openings(prefix_keys))), prefix_keys, session)
 
     def _continuable(self, prefix_keys: PrefixKeys) -> list[CallNode]:
-        keys = (
-            [prefix_keys.answered]
-            if prefix_keys.answered and prefix_keys.answered in self._nodes
-            else prefix_keys.predecessors
-        )
+        keys = prefix_keys.predecessors
+        if prefix_keys.answered and prefix_keys.answered in self._nodes:
+            keys = [prefix_keys.answered]
+        elif keys and keys[0] not in self._nodes and prefix_keys.request not in self._nodes:
+            # It is no retry and no branch, so its question may have changed.
+            keys = [*keys, *prefix_keys.loose_predecessors]
         return next(filter(None, map(self._open_at, keys)), [])
 
     def _open_at(self, key: bytes) -> list[CallNode]:

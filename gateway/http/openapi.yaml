@@ -29,6 +29,7 @@ paths:
             x-warmline-policy: {description: The policy that applied., schema: {type: string}}
             x-warmline-edits: {description: "What was changed in the prompt, or `none`.", schema: {type: string}}
             x-warmline-miss: {description: Why the call missed the cache., schema: {type: string}}
+            x-warmline-orphaned-result: {description: A tool result whose call is missing., schema: {type: string}}
             x-warmline-guard: {description: The guard that tripped., schema: {type: string}}
             x-warmline-ignored: {description: Hints that had no effect., schema: {type: string}}
           content:

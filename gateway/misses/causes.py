@@ -4,11 +4,13 @@ from typing import Literal, NamedTuple
 
 Cause = Literal[
     "cold",
+    "head_differs",
     "model_changed",
     "system_changed",
     "tools_changed",
     "parameters_changed",
     "history_edited",
+    "reasoning_dropped",
     "client_window",
     "cut",
     "moved",
@@ -26,16 +28,30 @@ class Explanation(NamedTuple):
 
 CAUSES: dict[Cause, Explanation] = {
     "cold": Explanation("none", "None: this is a conversation's first call."),
+    "head_differs": Explanation(
+        "client",
+        "Put what differs between conversations after what they share: in a second system message, or in the "
+        "first user message. An id or a time needs neither: it is moved after a few such misses.",
+    ),
     "model_changed": Explanation("client", "Keep a conversation on one model."),
     "system_changed": Explanation(
         "client",
-        "Wrap what changes in <volatile>...</volatile>, or send it in the latest message. "
-        "A clock needs neither: it is moved after two such misses.",
+        "Wrap what changes in <volatile>...</volatile>, send it in the latest message, or use the `eager` "
+        "policy. A time, an id or a counter needs none of these: it is moved after two or three such misses.",
     ),
     "tools_changed": Explanation("client", "Send the same tools on every call; limit them with tool_choice."),
     "parameters_changed": Explanation("client", "Keep this parameter the same throughout a conversation."),
-    "history_edited": Explanation("client", "Send earlier messages exactly as they were first sent."),
-    "client_window": Explanation("client", "Send the whole history, and let the gateway's policy cut it."),
+    "history_edited": Explanation(
+        "client",
+        "Send earlier messages exactly as they were first sent. "
+        "For a client that blanks old results, use the `eager` policy.",
+    ),
+    "reasoning_dropped": Explanation(
+        "client", "Send each reply back with its reasoning, which this model's template keeps."
+    ),
+    "client_window": Explanation(
+        "client", "Send the whole history, and let the gateway's policy cut it. Or use the `eager` policy."
+    ),
     "cut": Explanation(
         "gateway",
         "Cut less often: raise the policy's ceilings, have a cut keep less, or serve a longer context.",

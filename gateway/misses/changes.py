@@ -26,6 +26,17 @@ def first_change(before: Trace, prompt: Prompt, template: TemplateCapabilities) 
     return min(_changes(before, prompt, template), key=lambda change: change.shared_tokens, default=None)
 
 
+def dropped_reasoning(before: Trace, prompt: Prompt, template: TemplateCapabilities) -> Change | None:
+    """The latest reply, if it has come back without the reasoning that it follows in the engine's cache."""
+    reply, history = prompt.fingerprint.answered - 1, prompt.history
+    if reply < 0 or history[reply].has_thought or history[reply].digest[:MARK_BYTES] != before.reasoned:
+        return None
+    # Such a template would have dropped it too.
+    if template.rewrites and any(message.role == "user" for message in history[reply:]):
+        return None
+    return Change("reasoning_dropped", prompt.tokens_before(reply), "history", reply)
+
+
 def _changes(trace: Trace, prompt: Prompt, template: TemplateCapabilities) -> Iterator[Change]:
     before, after = trace.fingerprint, prompt.fingerprint
     if before.model != after.model:
@@ -42,6 +53,8 @@ def _changes(trace: Trace, prompt: Prompt, template: TemplateCapabilities) -> It
         yield Change("parameters_changed", part="policy")
     if before.systems != after.systems:
         yield Change("system_changed", 0, "head", _first_difference(before.systems, after.systems))
+    if before.head_end != after.head_end:
+        yield Change("system_changed", prompt.head_tokens, "head", max(0, len(after.systems) - 1))
     if before.tools != after.tools:
         yield Change("tools_changed", 0, "tools", _changed_tool(before, after))
     position = _first_edit(before, after)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gateway.misses.causes import Cause
-from gateway.misses.changes import Change, first_change
+from gateway.misses.changes import Change, dropped_reasoning, first_change
 from gateway.misses.trace import CacheId, Trace
 from gateway.prompt.composer import Prompt
 from gateway.prompt.fingerprint import shared_marks
@@ -42,6 +42,8 @@ class Comparison(Struct, frozen=True):
     distinct_tokens: int
     # False for a branch or a retry, which is expected to leave the earlier prompt's end unused.
     goes_on: bool
+    # Of the reply that the engine wrote, where nothing ahead of it is lost.
+    reply_miss: Miss | None = None
 
     @property
     def expected_cached_tokens(self) -> int:
@@ -54,7 +56,7 @@ class Comparison(Struct, frozen=True):
         if self.change and self.change.cause == "history_edited" and self.goes_on:
             wanted_tokens = self.left_tokens - _OPENING_TOKENS
         if cached_tokens >= self._whole_blocks(wanted_tokens):
-            return None
+            return self.reply_miss
         # A change and an empty cache can strike at once. The one that alone explains more is the cause.
         lost_before_change = self._whole_blocks(self.shared_tokens - self.margin_tokens) - cached_tokens
         if self.change and 2 * lost_before_change <= lost_tokens:
@@ -72,6 +74,7 @@ def compare(
     cache: CacheId,
     block_tokens: int,
     template: TemplateCapabilities,
+    shows_reasoning: bool,
 ) -> Comparison:
     change, history = first_change(before, prompt, template), prompt.history
     scale = input_tokens / max(1, prompt.tokens)
@@ -92,6 +95,7 @@ def compare(
         reusable_tokens = min(left_tokens, input_tokens - new_tokens)
         margin_tokens = _OPENING_TOKENS + round(_COUNT_ERROR * new_tokens)
         distinct_tokens = min(input_tokens, round(scale * prompt.tokens_from(max(reply, shared_messages))))
+    dropped = dropped_reasoning(before, prompt, template) if shows_reasoning else None
     return Comparison(
         change=change,
         absence=_absence(before.cache, cache),
@@ -106,6 +110,7 @@ def compare(
         margin_tokens=margin_tokens,
         distinct_tokens=distinct_tokens,
         goes_on=len(history) > before.fingerprint.messages,
+        reply_miss=dropped and Miss(dropped, round(scale * history[reply].tokens)),
     )
 
 

@@ -12,6 +12,7 @@ _REASONS: dict[Cause, str] = {
     "system_changed": "input_changed",
     "parameters_changed": "input_changed",
     "history_edited": "input_changed",
+    "reasoning_dropped": "input_changed",
     "template_rewrote": "input_changed",
     "date_changed": "input_changed",
     "client_window": "context_compacted",

@@ -45,4 +45,6 @@ class Observer:
         else:
             # A repair never shortens what two prompts share.
             cached_tokens = max(comparison.expected_cached_tokens, had_tokens, head_tokens)
-        return cached_tokens - had_tokens - shadow.fingerprint.passing_tokens
+        # The request does not have retained text, so to find it cached saves nothing.
+        retained_tokens = shadow.retained_tokens * shadow_tokens // max(1, shadow.tokens)
+        return cached_tokens - had_tokens - shadow.fingerprint.passing_tokens - retained_tokens

@@ -1,6 +1,5 @@
 """Name the place of a change in the chat request: which message or tool, and which character."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +7,8 @@ from msgspec import Raw
 
 from gateway.conversation.order import decode_verbatim
 from gateway.misses.changes import Change
+from gateway.prompt.repair.retention import Retention
+from gateway.prompt.repair.splice import shared_chars
 from gateway.protocol.message import parse_message
 from gateway.protocol.places import Place, compact
 
@@ -22,6 +23,7 @@ class Texts(NamedTuple):
     history: Sequence[Raw]
     # Before their order was repaired.
     written_tools: Raw | None = None
+    retention: Retention | None = None
 
 
 def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
@@ -32,10 +34,16 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
         return _in_tools(index, before, after)
     if change.part == "head":
         return _in_head(index, before, after)
+    # A prompt with retained messages has other positions than the request.
+    if (index := index - _retained_ahead(after)) < 0:
+        return Place()
     name = f"messages[{len(after.written_head) + index}]"
-    if before is None or change.cause != "history_edited" or index >= len(before.history):
+    if change.cause == "reasoning_dropped":
+        return Place(f"{name}.reasoning")
+    earlier = () if before is None else before.retention.sent.raw if before.retention else before.history
+    if change.cause != "history_edited" or index >= min(len(earlier), len(after.history)):
         return Place(name)
-    old, new = parse_message(before.history[index]), parse_message(after.history[index])
+    old, new = parse_message(earlier[index]), parse_message(after.history[index])
     for suffix, old_text, new_text in (
         ("", old.text, new.text),
         (".reasoning", old.thought, new.thought),
@@ -46,17 +54,22 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
     return Place(name)
 
 
+def _retained_ahead(texts: Texts) -> int:
+    return len(texts.retention.sent.raw) - len(texts.retention.client.raw) if texts.retention else 0
+
+
 def _in_head(index: int, before: Texts | None, after: Texts) -> Place:
+    if before:
+        # A fixed value's change shows at the head's end, and not in the message that holds it.
+        pairs = zip(before.head[:index], after.head, strict=False)
+        index = next((n for n, (old, new) in enumerate(pairs) if _text(old) != _text(new)), index)
     # A message that held only a billing header was not sent.
     written_index = index + len(after.written_head) - len(after.head)
     name = f"messages[{written_index}]"
     if before is None or index >= min(len(before.head), len(after.head)):
         return Place(name)
-    sent, written = (
-        parse_message(after.head[index]).text,
-        parse_message(after.written_head[written_index]).text,
-    )
-    character = _difference(parse_message(before.head[index]).text, sent)
+    sent, written = _text(after.head[index]), _text(after.written_head[written_index])
+    character = _difference(_text(before.head[index]), sent)
     return Place(name, None if character is None else _in_written(character, sent, written))
 
 
@@ -94,8 +107,9 @@ def _tool(tools: Raw | None, index: int) -> str:
     return compact(decoded[index]) if index < len(decoded) else ""
 
 
+def _text(message: Raw) -> str:
+    return parse_message(message).text
+
+
 def _difference(old: str, new: str) -> int | None:
-    if old == new:
-        return None
-    ends = range(1, min(len(old), len(new)) + 1)
-    return bisect_left(ends, True, key=lambda end: old[:end] != new[:end])
+    return None if old == new else shared_chars(old, new)

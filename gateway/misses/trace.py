@@ -37,15 +37,24 @@ class Trace(Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1)
     shadow_tokens: int = field(name="shadow_tokens", default=0)
     # How much of its prompt a provider took into its cache, where that is known.
     held_tokens: int | None = field(name="held_tokens", default=None)
+    # As `shadow`, with the eager repairs too.
+    eager_shadow: PromptFingerprint | None = field(name="eager_shadow", default=None)
+    eager_shadow_tokens: int = field(name="eager_shadow_tokens", default=0)
+    # A mark of its reply, if the model reasoned before it.
+    reasoned: bytes = field(name="reasoned", default=b"")
 
     @property
     def left_tokens(self) -> int:
         """The start of its prompt that a later one can share."""
         return max(0, self.input_tokens - self.fingerprint.passing_tokens)
 
-    def as_shadow(self) -> "Trace":
+    def as_shadow(self, is_eager: bool = False) -> "Trace":
+        if is_eager and self.eager_shadow:
+            return Trace(self.eager_shadow, self.cache, self.eager_shadow_tokens)
         return Trace(self.shadow, self.cache, self.shadow_tokens) if self.shadow else self
 
     @property
     def size_bytes(self) -> int:
-        return 600 + self.fingerprint.size_bytes + (self.shadow.size_bytes if self.shadow else 0)
+        return 600 + sum(
+            [each.size_bytes for each in (self.fingerprint, self.shadow, self.eager_shadow) if each]
+        )

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from gateway.misses.comparison import Comparison, Miss, compare
 from gateway.misses.counts import Counts, counts_of
+from gateway.misses.first_calls import HeadDifference
 from gateway.misses.trace import CacheId, Trace
 from gateway.prompt.composer import Prompt
 from gateway.upstream.attempt import Attempt
@@ -43,16 +44,24 @@ def compared(
     before: Trace, prompt: Prompt, input_tokens: int, model: ServedModel, replica: Replica
 ) -> Comparison:
     block_tokens = replica.block_tokens or _ASSUMED_BLOCK_TOKENS
-    return compare(before, prompt, input_tokens, cache_id(replica, prompt), block_tokens, model.template)
+    cache, shows_reasoning = cache_id(replica, prompt), model.capabilities.reasons
+    return compare(before, prompt, input_tokens, cache, block_tokens, model.template, shows_reasoning)
 
 
-def diagnose_miss(attempt: Attempt, before: Trace | None, model: ServedModel, replica: Replica) -> Diagnosis:
+def diagnose_miss(
+    attempt: Attempt, before: Trace | HeadDifference | None, model: ServedModel, replica: Replica
+) -> Diagnosis:
+    """`before` is the previous call, or for a first call how its head differs from a like one."""
     if not attempt.accepted:
         return Diagnosis(Counts())
     reply, counter = attempt.reply, model.counter
     input_tokens = attempt.prompt.tokens if reply.input_tokens is None else reply.input_tokens
     if before is None:
         return Diagnosis(counts_of(reply, input_tokens, 0, counter))
+    if isinstance(before, HeadDifference):
+        scale, block_tokens = input_tokens / max(1, attempt.prompt.tokens), replica.block_tokens or 1
+        miss = before.miss(reply.cached_tokens or 0, scale, block_tokens)
+        return Diagnosis(counts_of(reply, input_tokens, 0, counter), None, miss)
     comparison = compared(before, attempt.prompt, input_tokens, model, replica)
     expected_tokens = comparison.expected_cached_tokens
     if attempt.reach.disk_tokens > attempt.reach.ram_tokens and comparison.absence != "template_rewrote":

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.conversation.outline import round_number
+from gateway.conversation.outline import first_orphan, round_number
 from gateway.ledger.write.ledger import Ledger
 from gateway.misses.changes import Change
 from gateway.misses.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
@@ -24,6 +24,8 @@ from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_mi
 from gateway.pipeline.meter import Meter
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
 from gateway.pipeline.translate.translator import Translator
+from gateway.prompt.composer import Prompt
+from gateway.prompt.fingerprint import MARK_BYTES
 from gateway.protocol.message import parse_message
 from gateway.protocol.places import Place
 from gateway.state.conversations import ConversationIndex, Identity
@@ -50,6 +52,7 @@ class Recorder:
     # None unless the operator has turned transcripts on.
     transcriber: Ledger | None
     observer: Observer = field(default_factory=Observer)
+    eager_observer: Observer = field(default_factory=Observer)
     # By replica, the latest look at it that an answer asked for.
     rechecks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
@@ -96,27 +99,31 @@ class CallRecord:
         """The client is told these, and not the engine's own reply."""
         self._replies = replies
 
-    async def on_first_token(self, attempt: Attempt) -> str | None:
-        """Gives the header that explains a miss."""
+    async def on_first_token(self, attempt: Attempt) -> dict[str, str]:
+        """Gives the headers that explain a miss."""
         recorder, identity, builder = self._recorder, self._identity, self._builder
-        diagnosis = self._diagnose(attempt, identity.previous)
+        diagnosis = self._diagnose(attempt)
         pending = recorder.rechecks.get(attempt.replica)
         # In a run of evictions the replica is being looked at anyway, and no answer should wait.
         if diagnosis.blames_eviction and (pending is None or pending.done()):
             recheck = recorder.tasks.start(recorder.fleet.recheck(attempt.replica, attempt.started_s))
             recorder.rechecks[attempt.replica] = recheck
             await asyncio.wait([recheck], timeout=_RECHECK_S)
-            diagnosis = self._diagnose(attempt, identity.previous)
+            diagnosis = self._diagnose(attempt)
         if not attempt.streamed and attempt.reply.finish_reason:
             self._diagnosed = attempt, diagnosis
         # An answer that goes out whole is remembered at its end, which comes at once.
         if self._call.request.stream:
-            self._remember(attempt, diagnosis.counts.input_tokens, set())
+            self._remember(attempt, diagnosis.counts.input_tokens, ())
         size_bytes = self._call.request.size_bytes
         recorder.conversations.keep_texts(builder.prefix_keys, identity.call_node, builder.texts, size_bytes)
-        if not (miss := diagnosis.miss):
-            return None
-        return miss_header(miss, self._place(miss.change), attempt.reply.cached_tokens is not None)
+        headers = {}
+        if miss := diagnosis.miss:
+            is_counted = attempt.reply.cached_tokens is not None
+            headers["x-warmline-miss"] = miss_header(miss, self._place(miss.change), is_counted)
+        if place := self._orphaned_result(diagnosis):
+            self._entry.orphaned_result = headers["x-warmline-orphaned-result"] = place
+        return headers
 
     async def diagnostics(self) -> Mapping[str, Any] | None:
         """For a client that asked for them, once every engine has given its usage."""
@@ -148,7 +155,7 @@ class CallRecord:
         rows.append(entry)
         diagnosed, known = self._diagnosed or (None, None)
         for attempt, row in zip(attempts, rows, strict=True):
-            diagnosis = (attempt is diagnosed and known) or self._diagnose(attempt, self._identity.previous)
+            diagnosis = (attempt is diagnosed and known) or self._diagnose(attempt)
             # A provider's time is not the operator's GPU time.
             if not self._call.model.is_hosted:
                 recorder.meter.learn(attempt, diagnosis.counts)
@@ -156,8 +163,7 @@ class CallRecord:
                 log.warning("%s sent usage that cannot be true; the call is estimated", attempt.replica)
             self._fill(row, attempt, diagnosis)
             if attempt.output_s is not None:
-                digests = {parse_message(reply).digest() for reply in self._replies}
-                self._remember(attempt, diagnosis.counts.input_tokens, digests)
+                self._remember(attempt, diagnosis.counts.input_tokens, self._replies)
             if diagnosis.blames_eviction:
                 recorder.tasks.start(self._write_after_recheck(row, attempt))
             else:
@@ -183,21 +189,33 @@ class CallRecord:
     async def _write_after_recheck(self, entry: Entry, attempt: Attempt) -> None:
         try:
             await self._recorder.fleet.recheck(attempt.replica, attempt.started_s)
-            if miss := self._diagnose(attempt, self._identity.previous).miss:
+            if miss := self._diagnose(attempt).miss:
                 entry.cause = miss.change.cause
         finally:
             self._recorder.write(entry)
 
-    def _diagnose(self, attempt: Attempt, before: Trace | None) -> Diagnosis:
+    def _diagnose(self, attempt: Attempt, other: Trace | None = None) -> Diagnosis:
+        before = other or self._identity.previous or self._builder.difference
         return diagnose_miss(attempt, before, self._call.model, self._recorder.fleet.server(attempt.replica))
 
     def _place(self, change: Change) -> Place:
         """In the terms of the API that the client used."""
         if not self._placed or self._placed[0] != change:
-            place = place_of(change, self._identity.previous_texts, self._builder.texts)
-            place = self._call.request.left_out.restore(place)
-            self._placed = change, self._translator.own_place(place) if self._translator else place
+            difference, texts = self._builder.difference, self._builder.texts
+            place = difference.place if difference else place_of(change, self._identity.previous_texts, texts)
+            self._placed = change, self._own(place)
         return self._placed[1]
+
+    def _own(self, place: Place) -> Place:
+        place = self._call.request.left_out.restore(place)
+        return self._translator.own_place(place) if self._translator else place
+
+    def _orphaned_result(self, diagnosis: Diagnosis) -> str | None:
+        """A history that only grows has had its look."""
+        builder, comparison = self._builder, diagnosis.comparison
+        if (comparison and not comparison.change) or (index := first_orphan(builder.prompt.history)) is None:
+            return None
+        return self._own(place_of(Change("client_window", 0, "history", index), None, builder.texts)).name
 
     def _describe(self) -> None:
         entry, builder, prompt = self._entry, self._builder, self._builder.prompt
@@ -246,25 +264,30 @@ class CallRecord:
         return max(0, min(tokens, room_tokens, request.max_output_tokens or tokens)) * request.sequences
 
     def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:
-        if (shadow := self._builder.shadow) is None:
+        entry, recorder, previous = self._entry, self._recorder, self._identity.previous
+        shadow, eager_shadow = self._builder.shadow, self._builder.eager_shadow
+        if shadow is None or eager_shadow is None:
             return
-        entry, previous, comparison = self._entry, self._identity.previous, None
-        tokens = self._shadow_tokens(attempt, diagnosis.counts.input_tokens)
-        if previous:
-            replica = self._recorder.fleet.server(attempt.replica)
-            comparison = compared(previous.as_shadow(), shadow, tokens, self._call.model, replica)
+
+        def would_save_tokens(observer: Observer, prompt: Prompt, before: Trace | None) -> int:
+            counts, replica = diagnosis.counts, recorder.fleet.server(attempt.replica)
+            tokens = _scaled(prompt, attempt, counts.input_tokens)
+            comparison = compared(before, prompt, tokens, self._call.model, replica) if before else None
+            return observer.would_save_tokens(
+                attempt.replica, counts, diagnosis.miss, prompt, tokens, comparison
+            )
+
         entry.observed, entry.would_remove_tokens = str(shadow.edits), max(0, shadow.edits.tokens_removed)
-        entry.would_save_tokens = self._recorder.observer.would_save_tokens(
-            attempt.replica, diagnosis.counts, diagnosis.miss, shadow, tokens, comparison
+        entry.would_save_tokens = would_save_tokens(
+            recorder.observer, shadow, previous and previous.as_shadow()
+        )
+        entry.would_save_eager_tokens = would_save_tokens(
+            recorder.eager_observer, eager_shadow, previous and previous.as_shadow(is_eager=True)
         )
 
-    def _shadow_tokens(self, attempt: Attempt, input_tokens: int) -> int:
-        """The shadow's size in the engine's tokens."""
-        shadow = self._builder.shadow
-        return shadow.tokens * input_tokens // max(1, attempt.prompt.tokens) if shadow else 0
-
-    def _remember(self, attempt: Attempt, input_tokens: int, replies: set[bytes]) -> None:
+    def _remember(self, attempt: Attempt, input_tokens: int, said: Sequence[bytes]) -> None:
         call, identity, builder = self._call, self._identity, self._builder
+        replies = {wire.digest(): bool(wire.thought) for wire in map(parse_message, said)}
         self._trace = trace = Trace(
             fingerprint=attempt.prompt.fingerprint,
             cache=cache_id(self._recorder.fleet.server(attempt.replica), attempt.prompt, attempt.started_s),
@@ -278,12 +301,22 @@ class CallRecord:
             ended_s=time.time(),
             called=attempt.reply.has_calls,
             shadow=builder.shadow.fingerprint if builder.shadow else None,
-            shadow_tokens=self._shadow_tokens(attempt, input_tokens),
+            shadow_tokens=_scaled(builder.shadow, attempt, input_tokens),
+            eager_shadow=builder.eager_shadow.fingerprint if builder.eager_shadow else None,
+            eager_shadow_tokens=_scaled(builder.eager_shadow, attempt, input_tokens),
+            reasoned=next(
+                (digest[:MARK_BYTES] for digest, has_thought in replies.items() if has_thought), b""
+            ),
         )
         response_id = self._translator.response_id if self._translator else attempt.reply.id
         self._recorder.conversations.keep(
-            call.tenant, builder.prefix_keys, identity.call_node, trace, response_id, replies
+            call.tenant, builder.prefix_keys, identity.call_node, trace, response_id, set(replies)
         )
+
+
+def _scaled(shadow: Prompt | None, attempt: Attempt, input_tokens: int) -> int:
+    """A shadow's size in the engine's tokens."""
+    return shadow.tokens * input_tokens // max(1, attempt.prompt.tokens) if shadow else 0
 
 
 def _ms(seconds: float) -> int:

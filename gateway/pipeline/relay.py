@@ -249,8 +249,7 @@ class Relay:
         return self._tell_miss(attempt)
 
     async def _tell_miss(self, attempt: Attempt) -> None:
-        if miss := await self._record.on_first_token(attempt):
-            self._client.response_headers["x-warmline-miss"] = miss
+        self._client.response_headers.update(await self._record.on_first_token(attempt))
 
     async def _send_whole(self, reply: Parsed) -> None:
         self._encoder.diagnostics = await self._record.diagnostics()

@@ -87,7 +87,8 @@ class Pipeline:
                 # Shape.
                 builder = self.builders.for_call(call, history, policy)
                 record = CallRecord(self.recorder, entry, call, identity, builder, translator)
-                await builder.shape(identity.previous)
+                await builder.shape(identity.previous, identity.previous_texts)
+                await builder.teach()
                 # Admit and relay, again for each attempt.
                 new_tokens = builder.prompt.tokens - identity.call_node.prompt_tokens
                 if slot:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from msgspec import Raw, Struct
+from xxhash import xxh3_64_digest
 
 from gateway.conversation.outline import latest_reply
 from gateway.prompt.capabilities import Form
@@ -11,7 +12,7 @@ from gateway.prompt.effort import spend
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.fitting import fitted_messages
 from gateway.prompt.guards import Trip
-from gateway.prompt.note import closing_note, escape_fence, with_note
+from gateway.prompt.note import closing_note, escape_fence, system_message, with_note
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.inline import place_instructions
 from gateway.prompt.repair.stabilise import Stable
@@ -20,7 +21,7 @@ from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.window.fold import Window
 from gateway.prompt.window.shaper import CutTerms, Shaped, Shaper
 from gateway.prompt.window.summary import Written
-from gateway.protocol.message import Message, role_of
+from gateway.protocol.message import Message, Role, role_of
 
 
 class Prompt(Struct, frozen=True):
@@ -36,6 +37,8 @@ class Prompt(Struct, frozen=True):
     capped_tokens: int = 0
     # Of the request, before caps and cuts.
     whole_chars: int = 0
+    # What retained messages add.
+    retained_tokens: int = 0
     history: Sequence[Message] = ()
     window: Window = Window()
 
@@ -78,19 +81,34 @@ class Composer(Struct, frozen=True):
             escaped = [escape_fence(raw) for raw in messages[head_messages:]]
             escaped_count = sum(map(Raw.__ne__, escaped, messages[head_messages:]))
             messages = [*messages[:head_messages], *escaped]
+        roles, end = shaped.roles, "\n".join(stable.end_lines)
+        note = closing_note(note_lines) if note_lines else ""
+        spend(len(note) + len(end))
+        # A block may hold instructions, so it keeps the system role where it can.
+        is_own_message = bool(stable.edits.blocks_moved) and self.template.takes_notes
+        if is_own_message:
+            after = 1 + max(index for index, role in enumerate(roles) if role in ("user", "tool"))
+            messages, roles = _with_system(messages, roles, after, note)
+        if end and transcript.head.tools and self.template.takes_notes:
+            messages, roles = _with_system(messages, roles, head_messages, end)
+        elif end:
+            messages = list(messages)
+            messages[head_messages - 1] = with_note(messages[head_messages - 1], end)
         if policy.stabilise or "later_system" in self.refused:
-            messages, inlined = place_instructions(messages, shaped.roles, self.template)
+            messages, inlined = place_instructions(messages, roles, self.template)
         note_tokens = passing_tokens = 0
-        if note_lines:
-            spend(len(note := closing_note(note_lines)))
-            messages, note_tokens = _noted(messages, note), self.counter.text(note)
+        if note:
+            messages, note_tokens = (
+                messages if is_own_message else _noted(messages, note),
+                self.counter.text(note),
+            )
             passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
         messages, fitted = fitted_messages(messages, self.refused)
         edits = stable.edits.plus(
             shaped.edits, Edits(inlined=inlined, escaped=escaped_count, guarded=guarded, fitted=fitted)
         )
         return Prompt(
-            tokens=shaped.tokens + note_tokens,
+            tokens=shaped.tokens + note_tokens + self.counter.text(end),
             fingerprint=_fingerprint(stable, policy, shaped, passing_tokens, any(edits)),
             messages=messages if edits.changes_messages or transcript.is_mended else None,
             tools=transcript.head.raw_tools if edits.tools_reordered else None,
@@ -100,10 +118,21 @@ class Composer(Struct, frozen=True):
             capped_tokens=shaped.capped_tokens,
             whole_chars=transcript.head.chars
             + sum([message.chars for message in history])
-            + sum(map(len, stable.note_lines)),
+            + sum(map(len, [*stable.note_lines, *stable.end_lines])),
+            retained_tokens=stable.retained_tokens,
             history=history,
             window=shaped.window,
         )
+
+
+def _with_system(
+    messages: Sequence[Raw], roles: Sequence[Role], index: int, text: str
+) -> tuple[list[Raw], list[Role]]:
+    return [*messages[:index], system_message(text), *messages[index:]], [
+        *roles[:index],
+        "system",
+        *roles[index:],
+    ]
 
 
 def _noted(messages: Sequence[Raw], note: str) -> list[Raw]:
@@ -134,7 +163,6 @@ def _fingerprint(
         rules=policy.digest,
         instructions=transcript.instructions_digest,
         systems=tuple(message.spelling for message in head.messages),
-        watch=stable.watch,
         tool_set=head.tools.digest if head.tools else b"",
         tool_order=head.tools.order if head.tools else b"",
         tools=head.tools.marks if head.tools else (),
@@ -149,4 +177,6 @@ def _fingerprint(
         drafts=shaped.drafts,
         passing_tokens=passing_tokens,
         edited=edited,
+        repairs=stable.state,
+        head_end=xxh3_64_digest("\n".join(stable.end_lines).encode()) if stable.end_lines else b"",
     )

@@ -8,7 +8,12 @@ class Edits(NamedTuple):
     tools_reordered: int = 0
     arguments_reordered: int = 0
     clocks_moved: int = 0
+    values_moved: int = 0
     volatile_moved: int = 0
+    blocks_moved: int = 0
+    lines_reordered: int = 0
+    # Messages that the client has dropped or blanked, and that the prompt still holds.
+    retained: int = 0
     billing_removed: int = 0
     # Later system messages written into a neighbour, and messages whose text looked like the closing note.
     inlined: int = 0

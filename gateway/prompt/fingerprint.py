@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from gateway.prompt.repair.clocks import ClockWatch
+from gateway.prompt.repair.state import RepairState, StoredClocks
 
 MARK_BYTES = 8
 
@@ -17,7 +17,7 @@ class PromptFingerprint(Struct, frozen=True, omit_defaults=True):
     # The leading system messages as the client wrote them, and each as it was sent.
     instructions: bytes = field(name="instructions", default=b"")
     systems: tuple[bytes, ...] = field(name="systems", default=())
-    watch: ClockWatch | None = field(name="watch", default=None)
+    stored_clocks: StoredClocks | None = field(name="watch", default=None)
     tool_set: bytes = field(name="tool_set", default=b"")
     tool_order: bytes = field(name="tool_order", default=b"")
     # A mark of each tool as it was sent, and one that no order of its keys changes.
@@ -38,6 +38,9 @@ class PromptFingerprint(Struct, frozen=True, omit_defaults=True):
     # At the prompt's end, and for this call only: the closing note and what follows it.
     passing_tokens: int = field(name="passing_tokens", default=0)
     edited: bool = field(name="edited", default=False)
+    repairs: RepairState | None = field(name="repairs", default=None)
+    # A hash of the values at the end of the head.
+    head_end: bytes = field(name="head_end", default=b"")
 
     @property
     def messages(self) -> int:
@@ -46,7 +49,8 @@ class PromptFingerprint(Struct, frozen=True, omit_defaults=True):
     @property
     def size_bytes(self) -> int:
         orders_bytes = 8 * len(self.argument_orders) + len(self.tool_order)
-        return 1000 + 2 * len(self.meanings) + orders_bytes + 50 * (2 * len(self.tools) + len(self.systems))
+        marks_bytes = 2 * len(self.meanings) + 50 * (2 * len(self.tools) + len(self.systems))
+        return 1000 + marks_bytes + orders_bytes + (self.repairs.size_bytes if self.repairs else 0)
 
 
 def shared_marks(one: bytes, other: bytes) -> int:

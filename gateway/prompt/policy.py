@@ -47,6 +47,9 @@ class Policy(BaseModel):
     round_cap: Share | None = None
     stabilise: bool = True
     volatile: Annotated[tuple[Annotated[str, AfterValidator(_pattern)], ...], BeforeValidator(_listed)] = ()
+    # Two repairs that can change what a model does.
+    move_blocks: bool = False
+    retain_history: bool = False
     guards: Literal["report", "enforce"] = "report"
     max_rounds: Count = 100
     max_repeats: Count = 3
@@ -90,6 +93,9 @@ class Policy(BaseModel):
         """For an observing policy, the one that it watches on behalf of."""
         return self.model_copy(update={"observe": False})
 
+    def eagerly(self) -> Self:
+        return self.model_copy(update={"stabilise": True, **_EAGER})
+
     def hands_off(self) -> Self:
         return self.model_copy(update={**_WHOLE, "stabilise": False, "guards": "report"})
 
@@ -98,7 +104,8 @@ class Policy(BaseModel):
 def _digest(policy: Policy) -> bytes:
     # Stored summaries and cuts are found by this hash, so an unset share must keep its old spelling.
     spelled = {name: share for name, share in _CHAT_SHARES.items() if getattr(policy, name) is None}
-    return xxh3_64_digest(policy.model_copy(update=spelled).model_dump_json().encode())
+    unset = {name for name in _EAGER if not getattr(policy, name)}
+    return xxh3_64_digest(policy.model_copy(update=spelled).model_dump_json(exclude=unset).encode())
 
 
 @cache
@@ -116,6 +123,7 @@ _WHOLE = {
     "result_cap": 0.0,
     "round_cap": 0.0,
 }
+_EAGER = {"move_blocks": True, "retain_history": True}
 _CHAT_SHARES = {"cut_at": 1.0, "result_cap": 0.25, "round_cap": 0.4}
 
 # Each is `default` but for these values.
@@ -123,6 +131,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     "default": {},
     "chat": {"max_messages": 40, "max_chars": 32_000},
     "agent": {"cut_at": 0.8, "cut_to": 0.4, "result_cap": 0.1, "round_cap": 0.2, "guards": "enforce"},
+    "eager": _EAGER,
     "stable": _WHOLE,
     "observe": {"observe": True},
 }

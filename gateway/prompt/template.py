@@ -1,6 +1,6 @@
 """How a model's chat template behaves, as far as that decides what stays cached."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Rewrites = Literal["question", "tool_loop", "reasoning"]
@@ -17,3 +17,9 @@ class TemplateCapabilities:
     # What a new user message renders anew in the turn before it: that turn from its question on,
     # from its first tool call on, or from its first reasoning on.
     rewrites: Rewrites | None = None
+    is_probed: bool = field(default=False, compare=False)
+
+    @property
+    def takes_notes(self) -> bool:
+        """Whether the gateway may add a system message of its own."""
+        return self.is_probed and self.system_in_place

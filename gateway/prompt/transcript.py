@@ -13,7 +13,8 @@ from gateway.conversation.arguments import with_argument_order
 from gateway.conversation.prefix_keys import PrefixKeys, chat_prefix_keys, hash_chain, link
 from gateway.prompt.effort import spend
 from gateway.prompt.memo import Memo
-from gateway.prompt.repair.instructions import Instructions, read_instructions
+from gateway.prompt.repair.gists import gists_of
+from gateway.prompt.repair.scan import Scan, Terms, scan
 from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.tools import ToolSet, read_tools, tools_in_order
 from gateway.protocol.jsontext import respell
@@ -56,7 +57,8 @@ class Head(Struct, frozen=True):
 class Transcript(Struct, frozen=True):
     model: str
     head: Head
-    instructions: Instructions
+    # Of the leading system messages, as the client wrote them.
+    scan: Scan
     instructions_digest: bytes
     # These three run in step.
     raw_history: Sequence[Raw]
@@ -70,6 +72,16 @@ class Transcript(Struct, frozen=True):
     def tokens(self) -> int:
         return self.head.tokens + sum(message.tokens for message in self.history)
 
+    @property
+    def opening(self) -> Sequence[Raw]:
+        """The history's first message, if it is a user's."""
+        return self.raw_history[:1] if self.history and self.history[0].role == "user" else ()
+
+    def with_history(self, raw_history: Sequence[Raw], history: Sequence[Message]) -> "Transcript":
+        """The call is still found by the client's own."""
+        chain = hash_chain(self.prefix_keys.seed, history)
+        return replace(self, raw_history=raw_history, history=history, chain=chain)
+
 
 class Reader:
     """Every key holds the seed, so that no tenant can time what another has sent."""
@@ -79,16 +91,17 @@ class Reader:
         self._messages: Memo[Message] = Memo(max_bytes // 2, _message_bytes)
         self._counts: Memo[int] = Memo(max_bytes // 32, lambda _: 0)
         # These churn with every call of a client that needs repairs, so each has its own share.
-        self._instructions: Memo[Instructions] = Memo(max_bytes // 4, lambda read: read.size_bytes)
+        self._scans: Memo[Scan] = Memo(max_bytes // 4, lambda read: read.size_bytes)
+        self._gists: Memo[tuple[bytes, ...]] = Memo(max_bytes // 32, lambda gists: 50 * len(gists))
         self._tools: Memo[ToolSet] = Memo(max_bytes // 16, lambda t: len(t.order) + 100 * len(t.marks))
         self._reordered: Memo[Raw] = Memo(max_bytes // 8, len)
 
     def read(self, seed: bytes, inputs: Inputs, patterns: tuple[str, ...] = ()) -> Transcript:
         """`patterns` are the policy's, for what is volatile in the instructions."""
         raw_head = list(takewhile(lambda raw: role_of(raw) == "system", inputs.messages))
-        digest = xxh3_128_digest(b"".join(map(xxh3_128_digest, raw_head)))
-        instructions = self._instructions.get(
-            (seed, digest, patterns), partial(_read_instructions, raw_head, patterns), sum(map(len, raw_head))
+        digest, terms = _digest(raw_head), Terms(patterns=patterns)
+        scanned = self._scans.get(
+            (seed, digest, terms), partial(_scan_head, raw_head, terms), sum(map(len, raw_head))
         )
         raw_history = list(inputs.messages[len(raw_head) :])
         known = self._messages.recent([seed + digest for digest in map(xxh3_128_digest, raw_history)])
@@ -104,11 +117,32 @@ class Reader:
         chain = hash_chain(seed, history)
         setting = [inputs.model, head.tools and head.tools.digest, head.parameters]
         exactly = msgspec.msgpack.encode([digest, head.tools and head.tools.order, *setting])
-        family = msgspec.msgpack.encode([instructions.skeleton, *setting])
-        prefix_keys = chat_prefix_keys(seed, link(seed, exactly), link(seed, family), history, chain)
+        family = msgspec.msgpack.encode([scanned.skeleton, *setting])
+
+        def gists(index: int) -> tuple[bytes, ...]:
+            raw = raw_history[index]
+            return self._gists.get(
+                seed + history[index].spelling, lambda: gists_of(raw, self.scan(seed, [raw], Terms(False))), 0
+            )
+
+        prefix_keys = chat_prefix_keys(seed, link(seed, exactly), link(seed, family), history, chain, gists)
         return Transcript(
-            inputs.model, head, instructions, digest, raw_history, history, chain, prefix_keys, bool(broken)
+            inputs.model, head, scanned, digest, raw_history, history, chain, prefix_keys, bool(broken)
         )
+
+    def scan(self, seed: bytes, messages: Sequence[Raw], terms: Terms) -> Scan:
+        key = (seed, _digest(messages), terms)
+        return self._scans.get(key, partial(scan, messages, terms), sum(map(len, messages)) // 4)
+
+    def with_messages(self, transcript: Transcript, places: range, messages: Sequence[Raw]) -> Transcript:
+        """With other text in these messages of the history."""
+        raw_history, history = list(transcript.raw_history), list(transcript.history)
+        for index, raw in zip(places, messages, strict=True):
+            old, new = history[index], self._message(transcript.prefix_keys.seed, index, raw)
+            # An engine may have counted its images.
+            tokens = old.tokens - old.text_tokens + new.text_tokens
+            raw_history[index], history[index] = raw, replace(new, tokens=tokens)
+        return transcript.with_history(raw_history, history)
 
     def tools(self, seed: bytes, raw: Raw) -> ToolSet:
         def read() -> ToolSet:
@@ -153,13 +187,17 @@ def parameter_marks(parameters: Mapping[str, Raw]) -> dict[str, bytes]:
     return {name: xxh3_64_digest(respell(raw).encode()) for name, raw in parameters.items()}
 
 
-def _read_instructions(raw_head: Sequence[Raw], patterns: Sequence[str]) -> Instructions:
+def _digest(messages: Sequence[Raw]) -> bytes:
+    return xxh3_128_digest(b"".join(map(xxh3_128_digest, messages)))
+
+
+def _scan_head(raw_head: Sequence[Raw], terms: Terms) -> Scan:
     for index, raw in enumerate(raw_head):
         try:
             parse_message(raw)
         except msgspec.DecodeError as error:
             raise BadMessage(index, error) from None
-    return read_instructions(raw_head, patterns)
+    return scan(raw_head, terms)
 
 
 def _message_bytes(message: Message) -> int:

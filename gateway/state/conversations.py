@@ -13,6 +13,7 @@ from gateway.conversation.prefix_keys import PrefixKeys, link
 from gateway.conversation.tree import CallNode, ConversationTree
 from gateway.misses.places import Texts
 from gateway.misses.trace import Trace
+from gateway.prompt.repair.splice import shared_chars
 from gateway.protocol.message import parse_message
 from gateway.state.stored_calls import Row, StoredCalls
 
@@ -81,11 +82,11 @@ class ConversationIndex:
         return Located(call_node, holders)
 
     def asked_alike(self, prefix_keys: PrefixKeys, texts: Texts) -> list[str]:
-        """The first calls whose question is this second call's, but for what was attached to it."""
+        """The first calls whose question is this second call's, but for a part that the client changes."""
         if not (openings := self.tree.openings(prefix_keys)) or self.tree.has_reply(prefix_keys):
             return []
         resent = parse_message(texts.history[0]).text.strip()
-        return [each.id for each in openings if resent and resent in self._openings.get(each.id, "")]
+        return [each.id for each in openings if resent and _is_alike(resent, self._openings.get(each.id, ""))]
 
     def begin(self, located: Located) -> Identity:
         self._grandparents[located.call_node.id] = located.grandparent
@@ -121,7 +122,7 @@ class ConversationIndex:
         self._hold(row)
 
         def kept() -> Kept:
-            keys = [key for key in (prefix_keys.request, prefix_keys.exchange) if key]
+            keys = prefix_keys.own
             keys += [key for digest in replies for key in prefix_keys.reply_keys(digest)]
             return Kept(row, keys, prefix_keys.session_key(call_node.session))
 
@@ -136,7 +137,12 @@ class ConversationIndex:
         if texts.history and not prefix_keys.answered:
             _put(self._openings, call_node.id, "\n".join(parse_message(raw).text for raw in texts.history))
         self._texts.pop(call_node.parent or "", None)
-        _put(self._texts, call_node.id, (texts, 500 + body_bytes + 100 * len(texts.history)))
+        size_bytes = 500 + body_bytes + 100 * len(texts.history)
+        _put(
+            self._texts,
+            call_node.id,
+            (texts, size_bytes + (texts.retention.size_bytes if texts.retention else 0)),
+        )
 
     def adopt(self, kept: Kept) -> None:
         call_node = self.tree.adopt(kept.row.call_node, kept.keys, kept.session_key)
@@ -164,6 +170,11 @@ class ConversationIndex:
 
 def response_key(prefix_keys: PrefixKeys, response_id: str) -> bytes:
     return link(prefix_keys.seed, b"response" + response_id.encode())
+
+
+def _is_alike(resent: str, asked: str) -> bool:
+    shared = shared_chars(resent, asked) + shared_chars(resent[::-1], asked[::-1])
+    return resent in asked or 2 * shared >= max(len(resent), len(asked))
 
 
 def _row_bytes(row: Row) -> int:

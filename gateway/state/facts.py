@@ -1,4 +1,4 @@
-"""Small values that shape prompts: shared tool orders, known clocks and written summaries."""
+"""Small values that shape prompts: shared tool orders, lessons and written summaries."""
 
 import time
 

@@ -1,41 +1,50 @@
 """What earlier calls have taught about a head or a history, and how it is filed."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-import msgspec
+from cachetools import LRUCache
 
 from gateway.conversation.prefix_keys import link
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.policy import Policy
-from gateway.prompt.repair.stabilise import Shared, Stable, has_new_stamps, has_new_tools
+from gateway.prompt.repair.lessons import Lessons, Vote
+from gateway.prompt.repair.scan import Shape
+from gateway.prompt.repair.stabilise import Stable, has_new_tools
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.summary import Written
-from gateway.protocol.packed import unpacked
 from gateway.state.facts import Facts
 from gateway.tasks import TaskSet
+
+# Tenants whose lessons are kept decoded.
+_MAX_TENANTS = 256
 
 
 class LearnedRepairs:
     def __init__(self, facts: Facts, tasks: TaskSet, tell: Callable[[bytes, bytes | None], None]) -> None:
         """`tell` is for the other gateways, which `hear` it."""
         self._facts, self._tasks, self._tell = facts, tasks, tell
+        # Each with the fact that it was read from. Scores change here, and are shared when a verdict does.
+        self._lessons: LRUCache[bytes, tuple[bytes | None, Lessons]] = LRUCache(_MAX_TENANTS)
 
-    async def shared(self, transcript: Transcript, previous: PromptFingerprint | None) -> Shared:
-        """Only what this call may adopt is looked up."""
-        order = await self._facts.get(_tools_key(transcript)) if has_new_tools(transcript, previous) else None
-        if not has_new_stamps(transcript, previous):
-            return Shared(order)
-        clocks = await self._facts.get(_clocks_key(transcript))
-        return Shared(order, (clocks and unpacked(clocks, frozenset[bytes])) or frozenset())
+    async def tool_order(self, transcript: Transcript, previous: PromptFingerprint | None) -> bytes | None:
+        """Only a call with new tools may adopt one."""
+        return await self._facts.get(_tools_key(transcript)) if has_new_tools(transcript, previous) else None
 
-    def learn(self, tenant: str, transcript: Transcript, shared: Shared, stable: Stable) -> None:
-        """Pass on what one conversation has shown to the new ones with its head."""
-        watch = stable.watch
-        if watch and shared.clocks is not None and (watch.proven or watch.withdrawn):
-            clocks = (shared.clocks | watch.proven) - watch.withdrawn
-            self._share(tenant, _clocks_key(transcript), msgspec.msgpack.encode(sorted(clocks)))
+    async def lessons(self, seed: bytes) -> Lessons:
+        packed = await self._facts.get(_lessons_key(seed))
+        if (kept := self._lessons.get(seed)) is None or kept[0] is not packed:
+            kept = self._lessons[seed] = packed, Lessons(packed)
+        return kept[1]
+
+    async def vote(self, tenant: str, seed: bytes, votes: Sequence[Vote], shape: Shape) -> None:
+        if votes and (lessons := await self.lessons(seed)).count(votes, shape):
+            self._lessons[seed] = (packed := lessons.packed()), lessons
+            self._share(tenant, _lessons_key(seed), packed)
+
+    def share_tool_order(self, tenant: str, transcript: Transcript, stable: Stable) -> None:
+        """Once one conversation has shuffled its tools, new ones with that set get one order."""
         tools = stable.transcript.head.tools
         if tools and stable.edits.tools_reordered and not self._facts.holds(key := _tools_key(transcript)):
             self._share(tenant, key, tools.order)
@@ -80,5 +89,5 @@ def _tools_key(transcript: Transcript) -> bytes:
     return link(transcript.prefix_keys.seed, b"tools" + (tools.digest if tools else b""))
 
 
-def _clocks_key(transcript: Transcript) -> bytes:
-    return link(transcript.prefix_keys.seed, b"clocks" + transcript.instructions.skeleton)
+def _lessons_key(seed: bytes) -> bytes:
+    return link(seed, b"lessons")

@@ -74,6 +74,10 @@ class Entry(Struct, gc=False):
     observed: str | None = None
     would_save_tokens: int | None = None
     would_remove_tokens: int = 0
+    # What the cache would have saved with the `eager` policy's repairs too.
+    would_save_eager_tokens: int = 0
+    # The place of a tool result whose call is not in the request.
+    orphaned_result: str | None = None
 
     # For a call that generates nothing: `embed`, `rerank`, `score`, `classify`, `pooling` or `tokenize`.
     task: str | None = None

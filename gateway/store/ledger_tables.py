@@ -39,6 +39,7 @@ MEASURES = (
     "lost_tokens",
     "would_save_tokens",
     "would_remove_tokens",
+    "would_save_eager_tokens",
     "prefill_s",
     "saved_s",
     "lost_s",
@@ -58,7 +59,9 @@ BRIEF_MEASURES = (
 _TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id"}
 _BYTES = {"digest", "body", "latest", "change"}
 # An older gateway writes its rows without these.
-_DEFAULTS = dict.fromkeys(("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens"), "0")
+_DEFAULTS = dict.fromkeys(
+    ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "would_save_eager_tokens"), "0"
+)
 
 
 def _column(name: str, kind: type | None = None, nullable: bool = False, **options: Any) -> Column[Any]:

@@ -3,7 +3,7 @@
 import json
 import random
 from datetime import UTC, datetime, timedelta
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 
 import pytest
 from babel.dates import format_datetime, format_time
@@ -61,7 +61,7 @@ class TestClocks:
     def test_a_clock_costs_two_calls_once_and_the_model_always_reads_it(self, one):
         gateway, engine = one
         for name, clock in CLOCKS.items():
-            rules = f"{name}. {prose(600, name)}\nNow: {{}}\n{RULES}"
+            rules = f"{prose(600, name)}\nNow: {{}}\n{prose(2000, name[::-1])}"
             first, second = Talk(gateway, name=f"{name} 1"), Talk(gateway, name=f"{name} 2")
             stamps = tick(first, clock, 6, rules=rules) + tick(second, clock, 3, first=6, rules=rules)
             calls = engine.received[-9:]
@@ -95,29 +95,6 @@ class TestClocks:
         assert miss_in(talk.responses[-1])["character"] == written.index(value) + next(
             n for n, (a, b) in enumerate(zip(before, value, strict=False)) if a != b
         )
-
-    def test_a_clock_that_goes_back_is_withdrawn_until_it_advances_twice_again(self, one):
-        gateway, engine = one
-        names = count()
-
-        def moves(talk, time):
-            talk.messages[0] = system(f"Slot: {time}\n{RULES}")
-            talk.ask()
-            assert time in read(engine.received[-1])
-            return time not in engine.received[-1].body["messages"][0]["content"]
-
-        def is_adopted():
-            return moves(Talk(gateway, name=f"new {next(names)}"), "09:00")
-
-        first, other = Talk(gateway, name="first"), Talk(gateway, name="other")
-        assert [moves(first, time) for time in ("14:30", "14:42", "14:55")] == [False, False, True]
-        assert all(moves(other, time) for time in ("10:00", "10:02", "10:04", "10:06"))
-        assert is_adopted()
-        assert not moves(first, "13:05")
-        assert not is_adopted()
-        assert moves(other, "10:08") and not is_adopted()
-        assert moves(other, "10:10") and is_adopted()
-        assert not moves(first, "13:20")
 
     def test_a_conversation_whose_time_holds_still_is_not_changed_by_others(self, one):
         gateway, engine = one
@@ -217,7 +194,7 @@ class TestTools:
         talk = Talk(gateway, tools=TOOLS).after(2)
         talk.fields["tools"] = tools
         miss = miss_in(talk.ask())
-        assert json.dumps(engine.received[-1].body["tools"]) == json.dumps(tools)
+        assert json.dumps(engine.received[-1].body.get("tools")) == json.dumps(tools)
         assert (miss["cause"], miss["place"]) == ("tools_changed", place)
 
 
@@ -246,11 +223,11 @@ class TestChangesInTheSystemPrompt:
         [
             ["Today is 2026-03-30.", "Today is 2026-03-31.", "Today is 2026-04-01.", "Today is 2026-04-02."],
             ["Heute ist der 1. März.", "Heute ist der 2. März.", "Heute ist der 3. März."],
-            [f"message_id: {number}" for number in range(7, 10)],
+            [f"limit: {number}" for number in (7, 9, 8)],
             ["记忆：喜欢茶", "记忆：喜欢咖啡"],
             [f"<passages>{prose(300, number)}</passages>" for number in range(3)],
         ],
-        ids=["date", "date in words", "counter", "memory", "passages"],
+        ids=["date", "date in words", "limit", "memory", "passages"],
     )
     def test_it_is_forwarded_and_its_place_named(self, start, values):
         gateway, engine = start()
@@ -306,6 +283,57 @@ class TestEditedHistory:
             talk.say(role(f"Context: {prose(600, turn)}"), user(f"Question {turn}"))
             del talk.messages[-3]
         assert talk.stayed() and talk.misses() == [None, None, "history_edited", "history_edited"]
+
+    def test_a_question_that_changes_on_every_call_stays_one_conversation(self, start):
+        gateway, *engines = start(3)
+        habits = {
+            "time": lambda call: f"Sent 09:00:{10 + call}. Which ship?",
+            "counter": lambda call: f"Which ship?\n[step {call}]",
+            "words": lambda call: f"Which ship?\n<status>{prose(80, call)}</status>",
+        }
+        for (name, habit), is_recorded in product(habits.items(), (False, True)):
+            talk = Talk(gateway, prose(400, f"{name} {is_recorded}"), tools=TOOLS)
+            for call in range(6):
+                reply = calling(path=f"{name} {is_recorded} {call}")
+                for engine in engines:
+                    # A replay sends back replies that this engine did not write.
+                    engine.reply = "Other." if is_recorded else reply
+                talk.messages[1:2] = [user(habit(call))]
+                talk.answer_calls() if call else talk.say()
+                talk.messages[-1] = reply
+            assert talk.stayed(), name
+            assert talk.misses()[-1] == ("history_edited" if name == "words" else None), name
+
+    def test_reasoning_that_never_comes_back_is_named_where_the_template_would_keep_it(self, start):
+        reply = calling(path="a") | {"reasoning": prose(200)}
+        gateway, engine = start(template="strips_reasoning", reply=reply)
+        keeps, drops = (Talk(gateway, name=name, tools=TOOLS).after(1) for name in ("keeps", "drops"))
+        del drops.messages[-1]["reasoning"]
+        assert not miss_in(keeps.answer_calls())
+        engine.reply = assistant("Done.") | {"reasoning": prose(200)}
+        miss = miss_in(drops.answer_calls())
+        assert (miss["cause"], miss["place"]) == ("reasoning_dropped", "messages[2].reasoning")
+        assert 20 < miss["tokens_lost"] < 60
+        del drops.messages[-1]["reasoning"]
+        assert not miss_in(drops.ask()), "after a new question the template drops it too"
+
+    def test_a_result_that_has_lost_its_call_is_named(self, start):
+        gateway, _ = start(reply=keep_calling())
+        talk = Talk(gateway, tools=TOOLS).after(1)
+        assert not any("x-warmline-orphaned-result" in talk.answer_calls().headers for _ in range(3))
+        del talk.messages[2]
+        row = gateway.row_of(response := talk.answer_calls())
+        assert response.headers["x-warmline-orphaned-result"] == row.orphaned_result == "messages[2]"
+        assert row.cause == "client_window"
+
+    def test_retained_text_gives_way_when_the_engine_finds_the_prompt_too_long(self, start):
+        gateway, engine = start(settings={"policy": "eager"})
+        talk = Talk(gateway).after(5)
+        for turn in range(2):
+            del talk.messages[1:3]
+            engine.context_tokens = engine.received[-1].prompt_tokens if turn else engine.context_tokens
+            assert talk.ask().headers["x-warmline-edits"] == ("none" if turn else "retained=2")
+        assert engine.received[-1].body["messages"] == talk.messages[:-1]
 
     def test_a_common_first_reply_does_not_join_strangers(self, start):
         gateway, _ = start(reply="Hello!")

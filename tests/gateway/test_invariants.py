@@ -65,11 +65,12 @@ class TestAppendOnly:
     def test_so_it_does_but_for_the_note_when_the_client_shuffles_and_ticks(self, conversation, setup, seed):
         shape, rng, prompts = Shaping(*setup), random.Random(seed), []
         for second, request in enumerate(requests_in(conversation)):
-            request = [system(f"It is 08:{second // 60:02}:{second % 60:02}."), *respelled(request, rng)]
+            values = f"08:{second // 60:02}:{second % 60:02}", f"f{second}a{rng.getrandbits(24):06x}"
+            request = [system("It is {}. Trace: {}".format(*values)), *respelled(request, rng)]
             tools, previous = shuffled_tools(TOOLS[:1] + TOOLS[2:], rng), prompts[-1] if prompts else None
             prompts.append(shape(request, tools=tools, after=previous, now_s=second))
             assert json.dumps(prompts[-1].tools) == json.dumps(prompts[0].tools)
-            assert json.dumps(prompts[-1].messages).count(request[0]["content"][6:-1]) == 1
+            assert [json.dumps(prompts[-1].messages).count(value) for value in values] == [1, 1]
         for before, after in pairwise(prompts[2:]):
             assert after.edits.cuts > before.edits.cuts or extends(as_read(after), as_read(before))
 

@@ -141,7 +141,8 @@ def test_injected_faults_of_every_cause_are_told_apart():
         return {"tools": TOOLS, "messages": messages}
 
     result = faults.score(map(conversation, range(12)))
-    assert set(result["by_cause"]) == set(CAUSES) - {"cold"}
+    # The others are no loss of what the previous call prefilled.
+    assert set(result["by_cause"]) == set(CAUSES) - {"cold", "head_differs", "reasoning_dropped"}
     assert result["right_share"] >= 0.99 and result["invented_share"] < 0.01, result
 
 

@@ -27,6 +27,16 @@ def giant_results(talk, number):
     talk.answer_calls(prose(30_000 if number % 8 == 2 else 300, number)) if talk.responses else talk.ask()
 
 
+def sliding_window(talk, _):
+    del talk.messages[1:-6]
+    talk.ask(1000)
+
+
+def passages(talk, number):
+    talk.messages[0] = system(f"Use this:\n{prose(300, number)}\n{RULES}")
+    talk.ask()
+
+
 def well_behaved(talk, _):
     talk.ask()
 
@@ -68,6 +78,15 @@ def test_the_estimate_is_close_to_the_real_saving(running, tmp_path, step, edit)
     assert (prefilled(observed) > 1.5 * prefilled(repaired)) == (step is not well_behaved)
     assert total["would_save_tokens"] == pytest.approx(prefilled(observed) - prefilled(repaired), rel=0.1)
     assert total["would_remove_tokens"] == 0
+
+
+@pytest.mark.parametrize("step", [sliding_window, passages])
+def test_what_eager_would_save_is_told_apart(running, tmp_path, step):
+    total, _, observed = play(running, tmp_path, {"observe": True}, step)
+    *_, repaired = play(running, tmp_path, {"base": "eager"}, step)
+    assert prefilled(observed) > 1.3 * prefilled(repaired) and total["would_save_tokens"] == 0
+    saved_tokens = prefilled(observed) - prefilled(repaired)
+    assert total["would_save_eager_tokens"] == pytest.approx(saved_tokens, rel=0.15)
 
 
 def test_text_that_a_cap_would_remove_is_told_apart_and_is_no_saving(running, tmp_path):

@@ -28,8 +28,15 @@ _HEADINGS = {key: f"From {tier}" for key, tier in _TIERS.items()} | {
     "time": "Time (UTC)",
 }
 # For scripts that read by position, these come last in a CSV, in the order in which they were added.
-_LATER_COLUMNS = ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "shortened_calls")
 _NOT_CACHED = ("input_tokens", "distinct_tokens", "prefill_s")
+_LATER_COLUMNS = (
+    "ram_tokens",
+    "disk_tokens",
+    "reload_s",
+    "would_remove_tokens",
+    "shortened_calls",
+    "would_save_eager_tokens",
+)
 _OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
 
 
@@ -96,6 +103,8 @@ def _findings(report: Report) -> Iterable[str]:
             f"Observed in {_count(observed['calls'], 'call')}: with the edits, the cache would have saved "
             f"{effect} tokens of prefill."
         )
+        if (eager_tokens := observed.get("would_save_eager_tokens", 0)) > max(0, tokens):
+            yield f"With the `eager` policy's repairs too, it would have saved {eager_tokens:,} more."
         if tokens := observed.get("would_remove_tokens"):
             yield f"Apart from that, the edits would have removed {tokens:,} tokens of text from prompts."
 
@@ -168,6 +177,8 @@ def _notes(call: Report) -> Iterable[str]:
     yield from (f"{call[key]:,} from {tier}" for key, tier in _TIERS.items() if call.get(key))
     if tokens := _removed(call):
         yield f"{tokens:,} removed"
+    if place := call.get("orphaned_result"):
+        yield f"orphaned result: {place} has no tool call before it"
     for name in ("edits", "guard", "observed"):
         if call[name] not in (None, "none"):
             yield f"{name}: {call[name]}"

@@ -56,7 +56,7 @@ class SummaryWriter:
         writer, covered = builder.policy.summary_model, max(builder.prompt.fingerprint.drafts, default=0)
         if not writer or covered <= builder.prompt.window.start or covered in builder.written.texts:
             return None
-        key = summary_key(builder.transcript, builder.policy, covered)
+        key = summary_key(builder.stable.transcript, builder.policy, covered)
         if key not in self._writing and key not in self._tried and len(self._writing) < _MAX_WRITING:
             self._tried[key] = True
             self._writing[key] = task = self._tasks.start(self._write(entry, builder, writer, key))
@@ -89,7 +89,7 @@ class SummaryWriter:
             (covered for covered in builder.written.texts if covered < fingerprint.drafts[-1]), default=0
         )
         source, earlier = (
-            builder.transcript.raw_history[base : fingerprint.drafts[-1]],
+            builder.stable.transcript.raw_history[base : fingerprint.drafts[-1]],
             builder.written.texts.get(base),
         )
         messages = await asyncio.to_thread(

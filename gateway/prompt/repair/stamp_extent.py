@@ -83,8 +83,6 @@ class _Word(NamedTuple):
 class Extent(NamedTuple):
     start: int
     end: int
-    # The words that name the day.
-    day: str
     # It has a year, a zone or a sure "PM" or "o'clock", so even a number like 12.50 is a time here.
     is_vouched_for: bool
 
@@ -105,8 +103,7 @@ def extent_of(text: str, start: int, end: int, floor: int) -> Extent:
         unclosed = text.count(opening, start, end) - text.count(closing, start, end)
         end += unclosed > 0 and text.startswith(closing, end)
         start -= unclosed < 0 and start > floor and text[start - 1] == opening
-    day = [word.key for word in words if set(word.kinds) & set("NydMW") and not set(word.kinds) & set("PZ")]
-    return Extent(start, end, " ".join(day), any(map(_vouches, words)))
+    return Extent(start, end, any(map(_vouches, words)))
 
 
 def _vouches(word: _Word) -> bool:

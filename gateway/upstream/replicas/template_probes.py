@@ -21,6 +21,7 @@ async def probe_template(renderer: Renderer) -> TemplateCapabilities:
                 system_in_place=await _in_place(renderer, opening, said("system")),
                 developer_in_place=await _in_place(renderer, opening, said("developer")),
                 rewrites=await _rewrites(renderer, opening[:2]),
+                is_probed=True,
             )
     return TemplateCapabilities()
 

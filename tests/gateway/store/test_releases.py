@@ -18,7 +18,11 @@ from gateway.ledger.transcripts.exchanges import Exchange, TranscriptStep
 from gateway.ledger.write.spill import Batch
 from gateway.misses.trace import CacheId, Trace
 from gateway.prompt.fingerprint import PromptFingerprint
-from gateway.prompt.repair.clocks import ClockWatch, _Reading
+from gateway.prompt.repair.blocks import BlockWatch
+from gateway.prompt.repair.lessons import Lesson
+from gateway.prompt.repair.state import RepairState, StoredClocks
+from gateway.prompt.repair.values import Reading
+from gateway.prompt.repair.watch import Watch, _Run
 from gateway.state.archive import _Head
 from gateway.store.folder import open_store
 from gateway.store.migrate import VERSIONS
@@ -36,13 +40,20 @@ COMMITS = {1: "8625c64"}
 # Code may rename an attribute. A tag stays, and in an array so does its place; new ones come last.
 TAGS = {
     CallNode: "conversation session head family at_s id parent replica prompt_tokens open detour cached_head",
-    Trace: "sketch seat input_tokens turn homes ended_s called warmed_cut shadow shadow_tokens held_tokens",
+    Trace: "sketch seat input_tokens turn homes ended_s called warmed_cut shadow shadow_tokens held_tokens "
+    "eager_shadow eager_shadow_tokens reasoned",
     CacheId: "replica boot rendering date",
     PromptFingerprint: "model parameters rules instructions systems watch tool_set tool_order tools "
     "tool_meanings "
-    "meanings spellings argument_orders answered cut summarised written drafts passing_tokens edited",
-    ClockWatch: "clocks readings proven withdrawn",
-    _Reading: "anchor time_s date since_s held stalled advances lead_s distrusted",
+    "meanings spellings argument_orders answered cut summarised written drafts passing_tokens edited "
+    "repairs head_end",
+    StoredClocks: "clocks readings",
+    RepairState: "request head question blocks fixed",
+    Watch: "readings runs moved call turn first_s last_s",
+    _Run: "changes direction call turn has_reversed",
+    Reading: "anchor kind digest number affix",
+    BlockWatch: "marks word_marks moved suspected changes turn",
+    Lesson: "topic anchor landmarks score chars",
     TranscriptStep: "at_s fields replies parts version",
     Batch: "entries exchanges",
     Exchange: "tenant conversation at_s fields digests replies texts",
@@ -85,7 +96,8 @@ def gateway_on(stored, running):
 def holds(new, old):
     """Whether a report still says all that it said. It may say more."""
     if isinstance(old, dict):
-        return all(name in new and holds(new[name], value) for name, value in old.items())
+        # A remedy is advice for today's gateway, and is not stored.
+        return all(name in new and (name == "remedy" or holds(new[name], old[name])) for name in old)
     return len(new) == len(old) and all(map(holds, new, old)) if isinstance(old, list) else new == old
 
 

@@ -38,6 +38,7 @@ const notes = (call) => [
   call.cause === "cold" && tag("First call"),
   call.estimated && tag("Estimated"),
   removedTokens(call) > 0 && tag(`${count(removedTokens(call), "token")} removed`, "bad"),
+  call.orphaned_result && tag(`Orphaned result: ${call.orphaned_result}`, "bad"),
   call.guard && tag(`Guard: ${call.guard}`, "bad"),
   ["edits", "observed"].map(
     (field) => call[field] && call[field] !== "none" && quiet(`${field}: ${call[field]} `),

@@ -1,22 +1,15 @@
-import json
-from datetime import datetime, timedelta
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 from babel import Locale, dates, localedata
-from msgspec import Raw
 
-from gateway.prompt.repair.clocks import watch_clocks
-from gateway.prompt.repair.instructions import read_instructions
-from gateway.prompt.repair.stamps import MAX_TIMES_AT_EACH_END, find_stamps
+from gateway.prompt.repair.stamps import MAX_AT_EACH_END, find_stamps
+from gateway.prompt.repair.values import find_values, hidden
 
 STAMPS = [
     "2026-03-02T08:15:40.112Z",
     "2026-03-02T08:15:40,5+01:00[Europe/Berlin]",
-    "20260302T081540Z",
-    "2026-03-02_08-15-40",
-    "2026-03-02 08-15-40",
-    "2026-03-02T08-15-40-112Z",
     "datetime.datetime(2026, 3, 2, 8, 15)",
     "datetime.datetime(2026, 3, 2, 8, 15, 40, 112, tzinfo=datetime.timezone.utc)",
     "datetime.datetime(2026, 3, 2, 8, 15, 40, tzinfo=datetime.timezone(datetime.timedelta(seconds=3600)))",
@@ -75,22 +68,8 @@ def test_a_stamp_is_found_whole(stamp, prompt):
     assert find_stamps(text)[0].time_s % 43_200 // 60 == 8 * 60 + 15
 
 
-@pytest.mark.parametrize(
-    "stamp",
-    [
-        "1772439340",
-        "1772439340.5",
-        "1772439340112",
-        "1772439340112233",
-        "08.15.40",
-        "20260302081540",
-        "20260302_081540",
-    ],
-)
-def test_a_bare_number_is_a_time_only_under_a_label(stamp):
-    (labelled,) = find_stamps(f"Current timestamp: {stamp}")
-    assert int(labelled.time_s) == 8 * 3600 + 15 * 60 + 40
-    assert found(f"Account: {stamp}") == []
+def test_a_dotted_number_alone_is_a_time_only_under_a_label():
+    assert found("Current time: 08.15.40") == ["08.15.40"] and found("Account: 08.15.40") == []
 
 
 @pytest.mark.parametrize(
@@ -120,8 +99,6 @@ def test_other_numbers_are_no_stamps(text):
     [
         "Time: «08:15» Do not refund.",
         "Time: «08:15» NEVER refund.",
-        "Be brief. Now: «0002 hours»",
-        "The current time is «1430 hrs». Log 1200 hours.",
         "Time: «08:15» TO BE SAFE, ask first.",
         "Time: «08:15» no refunds",
         "Time: «08:15» chat only",
@@ -153,13 +130,15 @@ def test_the_text_beside_a_stamp_is_not_part_of_it(marked):
 
 
 def test_a_doubtful_weekday_stays_in_the_prompt_but_not_in_the_anchor():
-    monday, tuesday = (find_stamps(f"Nyt on kello {day} 08.15")[0] for day in ("ma 2.3.2026", "ti 3.3.2026"))
+    monday, tuesday = (
+        find_values(f"Nyt on kello {day} 08.15", 2)[0] for day in ("ma 2.3.2026", "ti 3.3.2026")
+    )
     assert monday.anchor == tuesday.anchor
 
 
 def test_a_clock_is_found_at_either_end_of_a_long_log():
     stamps = found("Now 23:58\n" + "1:11 " * 50_000 + "\nNow 23:59")
-    assert (stamps[0], stamps[-1], len(stamps)) == ("23:58", "23:59", 2 * MAX_TIMES_AT_EACH_END)
+    assert (stamps[0], stamps[-1], len(stamps)) == ("23:58", "23:59", 2 * MAX_AT_EACH_END)
 
 
 # Around noon, midnight, a month's end, a year's end and a change of the clocks.
@@ -174,7 +153,7 @@ MOMENTS = [
     ]
 ]
 # Some of their formats hold punctuation or words that are not read.
-UNREAD_LANGUAGES = ["dz", "nds", "prg", "sa", "tok"]
+UNREAD_LANGUAGES = ["dz", "nds", "prg", "sa"]
 
 
 def written(locale, date_style, time_style, moment):
@@ -193,26 +172,9 @@ def test_in_every_language_a_prompt_is_the_same_without_its_stamp():
             rests = set()
             for moment in MOMENTS:
                 text = f"Time: {written(locale, *styles, moment)}\nBe brief."
-                stamps = find_stamps(text)
-                rests.add(
-                    (text[: stamps[0].start], text[stamps[0].end :], stamps[0].anchor) if stamps else text
-                )
+                values = find_values(text, 2)
+                rest = hidden(text, [(value.start, value.end) for value in values], keeps_length=False)
+                rests.add((rest, *((value.anchor, value.reading.kind) for value in values)))
             if len(rests) > 1:
                 unread.add(language)
     assert sorted(unread) == UNREAD_LANGUAGES
-
-
-def test_in_every_language_a_replayed_clock_is_learned_and_kept_past_noon_and_midnight():
-    unlearned = set()
-    for language in {name.partition("_")[0] for name in localedata.locale_identifiers()}:
-        locale = Locale.parse(language)
-        for styles, hour in [(("full", "long"), 23), (("short", "short"), 11)]:
-            watch, known = None, []
-            for minutes in (0, 1, 4, 11):
-                moment = MOMENTS[2].replace(hour=hour, minute=54) + timedelta(minutes=minutes)
-                message = {"role": "system", "content": f"Time: {written(locale, *styles, moment)}"}
-                watch = watch_clocks(watch, read_instructions([Raw(json.dumps(message).encode())], []), 0)
-                known.append(len(watch.clocks))
-            if known != [0, 0, 1, 1]:
-                unlearned.add(language)
-    assert unlearned <= set(UNREAD_LANGUAGES)

@@ -1,0 +1,128 @@
+"""Leave a fixed pointer in place of each value that moves, and quote the value with the client's label."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from gateway.prompt.note import TAG
+from gateway.prompt.repair.scan import Declared, Scan
+from gateway.prompt.repair.splice import Joined, Replacement
+from gateway.prompt.repair.values import HIDDEN, Kind, Value, hidden
+
+_BEFORE_CHARS, _AFTER_CHARS, _HEADING_CHARS = 80, 48, 40
+_BREAK = r"""[\n\0。]|(?<=[.!?;])\s|\s\|\s|(?<=[,{])\s?(?=["'])|(?=\})|(?<=>)(?=<)"""
+_LAST_BREAK, _NEXT_BREAK = re.compile(rf"(?s).*(?:{_BREAK})"), re.compile(_BREAK)
+_LAST_WORDS = re.compile(r"(?:\S{1,24}\s){0,3}\S{0,12}$")
+HEADING = re.compile(r"(?m)^(?:#.*|.*[:：>\]*])\s*\Z")
+_LETTER = re.compile(r"[^\W\d_]")
+# Where a client adds its own text to a user's.
+_MAX_ATTACHMENT_CHARS = 256
+_BRACKETED = r"<(?P<tag>[\w-]+)[^<>]*>.*?</(?P=tag)>|\[[^\[\]]*\]|\([^()]*\)"
+_TRAILING = (re.compile(rf"(?s)\s*(?:{_BRACKETED})\s*\Z"), re.compile(r"\s*\n[^\n]{1,96}\s*\Z"))
+_LEADING = (re.compile(rf"(?s)\s*(?:{_BRACKETED})\s*"), re.compile(r"\s*[^\n]{1,96}\n\s*"))
+
+
+class Moved(NamedTuple):
+    replacements: Sequence[Replacement] = ()
+    lines: Sequence[str] = ()
+
+
+class Pointers:
+    """For one prompt, so that no two of its pointers have one name."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def name(self, word: str) -> str:
+        # It says nothing of what the value means: only the client's own words do.
+        self._counts[word] += 1
+        return f"{word} {self._counts[word]}"
+
+    def to_note(self, text: str, scan: Scan, values: Sequence[Value]) -> Moved:
+        """These values, and all that is declared."""
+        replacements, lines = [], {}
+        for each in scan.declared:
+            if each.inner:
+                name = self.name("value")
+                replacements.append(Replacement(each.start, each.end, in_note(name)))
+                lines[each.start] = f"{name}: {text[slice(*each.inner)]}"
+        names = [self.name("time" if value.reading.kind is Kind.TIME else "value") for value in values]
+        replacements += (Replacement(v.start, v.end, in_note(n)) for v, n in zip(values, names, strict=True))
+        lines |= _quoted(text, scan.declared, values, names)
+        return Moved(replacements, [lines[start] for start in sorted(lines)])
+
+    def to_end(self, text: str, scan: Scan, values: Sequence[Value]) -> Moved:
+        names = [self.name("item") for _ in values]
+        lines = [line for _, line in _quoted(text, scan.declared, values, names)]
+        if not any(line.startswith(tuple(names)) for line in lines):
+            names = ["see"] * len(names)
+        return Moved(
+            [Replacement(v.start, v.end, f"[{n} below]") for v, n in zip(values, names, strict=True)], lines
+        )
+
+    def off_question(self, joined: Joined, scan: Scan, values: Sequence[Value]) -> Moved:
+        """An attachment moves whole. A client that takes it off after the turn then changes nothing."""
+        text, last = joined.text, joined.parts[-1]
+        for start, end in attachments(text):
+            # The note needs a user's message to stay, and the other messages keep their roles.
+            is_within_one = last.message == 0 or (start > last.start and end == len(text))
+            if is_within_one and start <= values[0].start and values[-1].end <= end:
+                return Moved([Replacement(start, end, "")], [text[start:end].strip()])
+        return self.to_note(text, scan, values)
+
+
+def in_note(name: str) -> str:
+    return f"[{name} in {TAG}]"
+
+
+def with_anchors(scan: Scan, anchors: Collection[int]) -> list[Value]:
+    return [value for value in scan.values if value.anchor in anchors] if anchors else []
+
+
+def attachments(text: str) -> Iterator[tuple[int, int]]:
+    """A short element, bracket or line at either end of a text that has more, with the space around it."""
+    for trailing, leading in zip(_TRAILING, _LEADING, strict=True):
+        last = trailing.search(text, max(0, len(text) - _MAX_ATTACHMENT_CHARS))
+        first = leading.match(text, 0, _MAX_ATTACHMENT_CHARS)
+        yield from (match.span() for match in (last, first) if match and len(match[0]) < len(text))
+
+
+def _quoted(
+    text: str, declared: Sequence[Declared], values: Sequence[Value], names: Sequence[str]
+) -> Iterator[tuple[int, str]]:
+    """By where it starts, each sentence that holds any of the values."""
+    text = hidden(text, [each[:2] for each in declared])
+    groups: list[list[int]] = []
+    spans: list[tuple[int, int, bool]] = []
+    for index, value in enumerate(values):
+        start, end, is_cut = _sentence(text, value)
+        if spans and start < spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1]), spans[-1][2]
+            groups[-1].append(index)
+        else:
+            spans.append((start, end, is_cut))
+            groups.append([index])
+    labels = [
+        hidden(text[start:end], [(values[n].start - start, values[n].end - start) for n in group], False)
+        for (start, end, _), group in zip(spans, groups, strict=True)
+    ]
+    counts = Counter(labels)
+    for (start, end, is_cut), group, label in zip(spans, groups, labels, strict=True):
+        line = "… " * is_cut + text[start:end].strip().removesuffix(",")
+        is_clear = _LETTER.search(label) and counts[label] == 1
+        yield start, line if is_clear else f"{', '.join(names[n] for n in group)}: {line}"
+
+
+def _sentence(text: str, value: Value) -> tuple[int, int, bool]:
+    """Of a long one only the nearest words, since a part of a rule can say the opposite of the whole."""
+    floor, ceiling = max(0, value.start - _BEFORE_CHARS), value.end + _AFTER_CHARS
+    opening = _LAST_BREAK.match(text, floor, value.start + 1)
+    start, is_cut = min(opening.end(), value.start) if opening else floor, not opening and floor > 0
+    if is_cut and (words := _LAST_WORDS.search(text, floor, value.start)):
+        start = words.start()
+    elif not text[start : value.start].strip():
+        heading = HEADING.search(text, max(0, start - _HEADING_CHARS), start)
+        start = heading.start() if heading and HIDDEN not in heading[0] else start
+    closing = _NEXT_BREAK.search(text, value.end, ceiling)
+    return start, closing.start() if closing else len(text) if len(text) <= ceiling else value.end, is_cut

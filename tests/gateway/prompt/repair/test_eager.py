@@ -1,0 +1,143 @@
+"""The two repairs that `eager` adds: blocks of the head, and a client's own window."""
+
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.messages import assistant, extends, prose, requests_in, system, tool_round, user
+from tests.support.shaping import Shaping
+
+RULES = "\n".join(prose(120, f"rule {n}") for n in range(5))
+MEMORIES = [f"- The user likes {prose(30, n)}" for n in range(6)]
+
+
+def chat(heads, shape):
+    calls, history = [], []
+    for number, head in enumerate(heads):
+        history += [assistant("Yes.")] * bool(number) + [user(prose(600, number))]
+        calls.append(shape([system(head), *history], after=calls[-1] if calls else None))
+    return calls
+
+
+def passages(seed, layout="{}", gap="\n"):
+    rng = random.Random(seed)
+    return gap.join(layout.format(prose(150, rng.random())) for _ in range(rng.randint(1, 3)))
+
+
+class TestBlocks:
+    @pytest.mark.parametrize(
+        "head",
+        [
+            lambda n: f"{RULES}\n<context>\n{passages(n)}\n</context>",
+            lambda n: f"{passages(n, gap=chr(10) * 2)}\n\n{RULES}",
+            lambda n: f"{RULES}\n{passages(n, '<doc>' + chr(10) + '{}' + chr(10) + '</doc>')}",
+            lambda n: f"Facts:\n{passages(n)}\n{RULES}\nNotes:\n{passages(n + 100)}\nBe brief.",
+        ],
+        ids=["tagged", "on top", "each tagged", "two blocks"],
+    )
+    def test_lines_that_keep_changing_move_under_the_system_role_and_none_is_lost(self, head):
+        shape = Shaping(policy="eager", learns=True)
+        first, second = (chat([head(n + start) for n in range(6)], shape) for start in (0, 10))
+        assert [call.untouched for call in first[:3]] == [True, True, False]
+        for number, call in enumerate(second, 10):
+            rules, *_, note = call.messages
+            assert rules == second[0].messages[0] and RULES in rules["content"] and note["role"] == "system"
+            assert set(head(number).split("\n")) - {""} <= {
+                *rules["content"].split("\n"),
+                *note["content"].split("\n"),
+            }
+        assert all(call.untouched for call in chat([head(n) for n in range(6)], Shaping()))
+
+    def test_shuffled_lines_get_their_first_order_and_need_no_note(self):
+        rng = random.Random(0)
+        heads = [f"Now: 08:1{n}\n" + "\n".join([*rng.sample(MEMORIES, 6), RULES]) for n in range(4)]
+        calls = chat(heads, Shaping(policy="eager"))
+        assert {call.messages[0]["content"].partition("\n")[2] for call in calls} == {
+            heads[0].partition("\n")[2]
+        }
+        assert (
+            calls[-1].edits.lines_reordered
+            and calls[-1].edits.clocks_moved
+            and not calls[-1].edits.blocks_moved
+        )
+
+    def test_lines_that_differ_only_in_numbers_move_once_those_prove_no_counters(self):
+        calls = chat([f"{RULES}\nPier {n} is open." for n in (4, 18, 2, 9, 7, 11)], Shaping(policy="eager"))
+        assert (
+            calls[-2].messages[0] == calls[-1].messages[0] and "Pier 11" in calls[-1].messages[-1]["content"]
+        )
+
+    def test_an_edit_stays_in_place(self):
+        calls = chat(
+            [f"{word} refund.\n{RULES}" for word in ("Never", "Always", "Always")], Shaping(policy="eager")
+        )
+        assert all(call.untouched for call in calls)
+
+
+def conversation(turns, rounds):
+    messages = [system(RULES)]
+    for turn in range(turns):
+        messages.append(user(f"Question {turn}"))
+        for number in range(rounds):
+            messages += tool_round(prose(600, f"{turn}.{number}"), tag=f"t{turn}r{number}")
+        messages.append(assistant(f"Answer {turn} {prose(200, turn)}"))
+    return messages
+
+
+def rewritten(request, write, keep=4):
+    results = [index for index, message in enumerate(request) if message["role"] == "tool"][:-keep]
+    return [m | {"content": write(m["content"])} if n in results else m for n, m in enumerate(request)]
+
+
+def play(requests, shape=None):
+    shape, calls = shape or Shaping(32_768, "eager"), []
+    for request in requests:
+        calls.append(shape(request, after=calls[-1] if calls else None))
+    return calls
+
+
+HABITS = {
+    "last messages": lambda request: request[:1] + request[1:][-9:],
+    "task kept": lambda request: request[:2] + request[2:][-8:],
+    "blanked": lambda request: rewritten(request, lambda text: f"[{len(text)} characters left out]"),
+    "emptied": lambda request: rewritten(request, lambda _: ""),
+    "shortened": lambda request: rewritten(request, lambda text: f"{text[:40]}… (cut) …{text[-20:]}"),
+}
+
+
+class TestClientsWindows:
+    @pytest.mark.parametrize("shape", [(1, 24), (8, 2)], ids=["one turn", "many"])
+    @pytest.mark.parametrize("habit", HABITS)
+    def test_the_prompt_grows_to_twice_the_clients_and_then_catches_up(self, habit, shape):
+        requests = [HABITS[habit](request) for request in requests_in(conversation(*shape))]
+        calls, count = play(requests), Shaping().read
+        steps = [after for before, after in pairwise(calls) if not extends(after.messages, before.messages)]
+        assert len(steps) <= len(calls) // 5 and all(step.untouched for step in steps)
+        for request, call in zip(requests, calls, strict=True):
+            assert call.prompt.tokens <= 2 * count(request).tokens and call.messages[-1] == request[-1]
+        assert all(call.untouched for call in play(requests, Shaping(32_768)))
+
+    def test_retained_text_never_causes_a_cut(self):
+        requests = [HABITS["task kept"](request) for request in requests_in(conversation(1, 12))]
+        calls = play(requests, Shaping(2000, "eager"))
+        assert any(call.edits.retained for call in calls) and not any(call.edits.removes for call in calls)
+
+    @settings(derandomize=True, deadline=None, max_examples=40)
+    @given(st.integers(4, 8), st.sampled_from(["reword", "redact", "delete", "branch"]))
+    def test_any_other_edit_or_deletion_takes_effect_at_once(self, index, how):
+        *requests, last = [HABITS["task kept"](request) for request in requests_in(conversation(4, 1))[:7]]
+        if how == "delete":
+            del last[max(index, 5) - 1]
+        elif how == "branch":
+            last = [*requests[-1][:index], user("Something else")]
+        else:
+            index -= 1
+            text = last[index]["content"] or ""
+            last[index] = last[index] | {
+                "content": "[redacted]" if how == "redact" else f"{text[:-9]} is wrong."
+            }
+        *_, before, after = play([*requests, last])
+        assert before.edits.retained and after.untouched
