@@ -91,11 +91,9 @@ class Decoder:
         limit = request.max_output_tokens or 0
         if limit >= model.offered_tokens and limit >= self._engine_context_tokens(request.model):
             request = request.without_output_limit()
-        # OpenAI's chat API has that choice itself.
-        if request.tools and (request.translated or provider != "openai"):
-            request = request.with_allowed_tools()
         if not translator:
-            return request
+            # OpenAI's chat API has that choice itself.
+            return request.with_allowed_tools() if request.tools and provider != "openai" else request
         fields = translator.fitted(request.fields, model.offered_tokens, model.capabilities, provider)
         return replace(request, fields=fields)
 

@@ -40,7 +40,7 @@ def with_checked_choice(fields: Fields, names: Sequence[str]) -> Fields:
     choice = _read_choice(fields)
     requires_call, chosen = _demands(choice)
     if (requires_call and not names) or (chosen and not set(chosen) <= set(names)):
-        raise _not_offered()
+        raise not_offered()
     if not names:
         return _without(fields, _TOOL_FIELDS)
     # With a null choice vLLM 0.32 shows the tools, and then parses no call.
@@ -80,11 +80,11 @@ def _demands(choice: str | _Choice | None) -> tuple[bool, list[str]]:
     if not (allowed := choice.allowed_tools):
         return True, [choice.function.name] if choice.function else []
     if allowed.mode == "required" and not allowed.tools:
-        raise _not_offered()
+        raise not_offered()
     return allowed.mode == "required", [tool.function.name for tool in allowed.tools]
 
 
-def _not_offered() -> ApiError:
+def not_offered() -> ApiError:
     return invalid(_PARAM, "`tool_choice` asks for a tool that `tools` does not have.")
 
 

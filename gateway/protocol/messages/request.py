@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from gateway.protocol.chat import Json, chat_body, named_choice, schema_format
-from gateway.protocol.errors import invalid
 from gateway.protocol.hosted_tools import is_required
 from gateway.protocol.jsontext import NULL, decode_fields
 from gateway.protocol.messages.blocks import Blocks
@@ -174,19 +173,15 @@ def _prefill(messages: list[Raw]) -> Json:
 
 def offer_of(tools: ToolState, choice: _ToolChoice | None) -> Offer:
     offer = tools.offer([choice.name] if choice and choice.name else [])
-    if choice and choice.type in ("any", "tool"):
-        names = [tool.name for tool in offer.callable]
-        if choice.type == "tool" and choice.name not in names:
-            for hosted in offer.hosted:
-                if hosted.name == choice.name:
-                    raise is_required(hosted.kind)
-        if not names or (choice.type == "tool" and choice.name not in names):
-            raise invalid("tool_choice", "`tool_choice` asks for a tool that `tools` does not have.")
+    if choice and choice.type == "tool" and all(tool.name != choice.name for tool in offer.callable):
+        for hosted in offer.hosted:
+            if hosted.name == choice.name:
+                raise is_required(hosted.kind)
     return offer
 
 
 def _tool_fields(tools: list[Json], choice: _ToolChoice | None) -> Json:
-    if not tools or not choice:
+    if not choice:
         return {"tools": tools or None}
     return {
         "tools": tools,

@@ -139,13 +139,10 @@ def as_chat(
     hints = ("summary", "generate_summary", "context", "mode")
     ignored.update(f"reasoning.{hint}" for hint in hints if getattr(options.reasoning, hint))
     compared = options.prompt_cache_options.comparison_response_id
-    tool_fields = {
-        "tools": [tool.definition for tool in tools],
+    wanted = {
+        "tools": [tool.definition for tool in tools] or None,
         "tool_choice": choice,
         "parallel_tool_calls": options.parallel_tool_calls,
-    }
-    wanted = {
-        **(tool_fields if tools else {}),
         "max_tokens": options.max_output_tokens,
         "response_format": _response_format(options.text.format or _Format()),
         "verbosity": options.text.verbosity,

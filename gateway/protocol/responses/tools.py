@@ -8,10 +8,11 @@ from msgspec import Raw, Struct
 from xxhash import xxh32_hexdigest
 
 from gateway.protocol.chat import Json, function_tool, named_choice
-from gateway.protocol.errors import ApiError, invalid
+from gateway.protocol.errors import invalid
 from gateway.protocol.hosted_tools import hosted_kind, is_required
 from gateway.protocol.reading import read, type_of, unknown_kind
 from gateway.protocol.request import check_count
+from gateway.protocol.tool_choice import not_offered
 from gateway.protocol.tools import Hosted, Offer, Reference, Tool, ToolChange, ToolState
 
 # A custom tool takes free text, and a model is offered it as a function of one string.
@@ -118,11 +119,7 @@ def choose(tools: ToolState, choice: Raw) -> tuple[Offer, str | Json | None]:
     """The tools that `tool_choice` leaves, and chat's form of it."""
     param = "tool_choice"
     if not choice or bytes(choice).startswith(b'"'):
-        if (mode := read(choice, str, param) if choice else None) not in (None, "auto", "required", "none"):
-            raise invalid(param, "`tool_choice` must be auto, required, none or an object.")
-        if not (offer := tools.offer()).callable and mode == "required":
-            raise _not_offered()
-        return offer, mode
+        return tools.offer(), read(choice, str, param) if choice else None
     is_list = type_of(choice, param) == "allowed_tools"
     allowed = read(choice, _Allowed, param) if is_list else _Allowed("required", [choice])
     references = [_reference(raw, param) for raw in allowed.tools]
@@ -133,15 +130,11 @@ def choose(tools: ToolState, choice: Raw) -> tuple[Offer, str | Json | None]:
     offer = tools.offer(names)
     is_offered = all(selected) and names.keys() <= {tool.name for tool in offer.callable}
     if not is_offered or (allowed.mode == "required" and not names):
-        raise _not_offered()
+        raise not_offered()
     if allowed.mode == "required" and len(names) == 1:
         return offer, named_choice(*names)
     # An engine cannot be held to some of the tools that it shows, so this costs a cache miss.
     return offer.only(names), allowed.mode
-
-
-def _not_offered() -> ApiError:
-    return invalid("tool_choice", "`tool_choice` asks for a tool that `tools` does not have.")
 
 
 def _reference(raw: Raw, place: str) -> Reference:
