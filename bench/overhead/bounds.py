@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from bench.overhead.apis import compare_apis
-from bench.overhead.costs import Work, cost_of, growing
+from bench.overhead.costs import EMBEDDINGS, SMALL_CALL, Work, cost_of, growing
 from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.overhead.traffic import Caller, Talk, calling
@@ -120,10 +120,22 @@ def apis(bench: Bench) -> AsyncIterator[str]:
     return compare_apis(bench.gateway, bench.model, bench.filler, bench.repeats)
 
 
+async def embeddings(bench: Bench) -> AsyncIterator[str]:
+    """The kinds of work take turns, so that noise falls on all alike."""
+    cpu_us: dict[Work, list[float]] = {work: [] for work in (SMALL_CALL, *EMBEDDINGS)}
+    for work in [*cpu_us] * bench.repeats:
+        cpu_us[work].append(1e6 * (await cost_of(work, bench.gateway, bench.model, bench.filler)).cpu_s)
+    for work, runs in cpu_us.items():
+        line = f"{work.name}: {median(runs):,.0f} µs of CPU a call ({min(runs):,.0f} to {max(runs):,.0f})"
+        chat_us = median(cpu_us[SMALL_CALL])
+        yield line + (" in chat" if work is SMALL_CALL else f", {median(runs) / chat_us:.2f} times chat's")
+
+
 CHECKS: dict[str, Callable[[Bench], AsyncIterator[str]]] = {
     "scaling": scaling,
     "stall": stall,
     "streams": streams,
     "memory": memory,
     "apis": apis,
+    "embeddings": embeddings,
 }

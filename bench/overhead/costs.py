@@ -1,4 +1,4 @@
-"""The CPU time and latency of three kinds of work."""
+"""The CPU time and latency of each kind of work."""
 
 import asyncio
 import math
@@ -8,7 +8,7 @@ from statistics import median
 from typing import NamedTuple
 
 from bench.overhead.servers import Server
-from bench.overhead.traffic import Caller, Talk, calling
+from bench.overhead.traffic import Caller, Talk, calling, words_in
 from bench.workloads.text import Filler
 from serving.meters import CpuMeter
 
@@ -67,8 +67,25 @@ async def _streaming(caller: Caller, filler: Filler) -> Step:
     return step
 
 
+def _embedding(inputs: int, calls: int) -> Callable[[Caller, Filler], Awaitable[Step]]:
+    async def prepare(caller: Caller, filler: Filler) -> Step:
+        async def step() -> tuple[int, list[float]]:
+            words = words_in(1000)
+            batches = ([filler.text(words) for _ in range(inputs)] for _ in range(calls))
+            return calls, [await caller.embed(texts, inputs * words) for texts in batches]
+
+        return step
+
+    return prepare
+
+
+SMALL_CALL = Work("1 KB call", 8, 12, _small)
+EMBEDDINGS = (
+    Work("Embeddings of 1 KB", 8, 12, _embedding(1, 20)),
+    Work("Embeddings of 64 times 1 KB", 8, 3, _embedding(64, 10)),
+)
 WORKS = (
-    Work("1 KB call", 8, 12, _small),
+    SMALL_CALL,
     Work("400 KB call", 8, 2, growing(200, 2000)),
     Work("Streamed chunk", 32, 1, _streaming),
 )

@@ -4,6 +4,7 @@ It reads no prompt. The request's `user` tells it what to report and how to pace
 """
 
 import asyncio
+import math
 import sys
 import time
 from itertools import count
@@ -16,6 +17,8 @@ from aiohttp import web
 from serving.ports import LOOPBACK
 
 _KV_TOKENS, _BLOCK_TOKENS = 2**40, 16
+# 1,024 dimensions as JSON numbers, which take four times the bytes of base64.
+_VECTOR = msgspec.Raw(msgspec.json.encode([math.sin(n) / 32 for n in range(1024)]))
 
 
 class Hint(NamedTuple):
@@ -32,6 +35,7 @@ class _Request(msgspec.Struct):
     max_tokens: int = 1
     stream: bool = False
     stream_options: dict[str, Any] = {}
+    input: list[msgspec.Raw] = []
 
 
 class Stub:
@@ -45,6 +49,7 @@ class Stub:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/v1/chat/completions", self._chat)
+        app.router.add_post("/v1/embeddings", self._embed)
         return app
 
     async def _health(self, _: web.Request) -> web.Response:
@@ -60,6 +65,14 @@ class Stub:
             text=f"process_start_time_seconds {self._started_s}\nvllm:cache_config_info{{{cache}}} 1\n"
             f"vllm:generation_tokens_total {self._generated}\n"
         )
+
+    async def _embed(self, http: web.Request) -> web.Response:
+        request = msgspec.json.decode(await http.read(), type=_Request)
+        tokens = Hint(*map(int, request.user.split("/"))).prompt_tokens
+        data = [{"index": n, "object": "embedding", "embedding": _VECTOR} for n in range(len(request.input))]
+        head = {"id": f"embd-{next(self._ids):016x}", "object": "list", "model": self._model}
+        body = head | {"data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+        return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
         request = msgspec.json.decode(await http.read(), type=_Request)

@@ -50,6 +50,16 @@ class Caller:
         except aiohttp.ClientError as error:
             raise BenchError(f"a call to {url} failed: {error!r}") from error
 
+    async def embed(self, texts: list[str], tokens: int) -> float:
+        """Returns the call's seconds."""
+        body, started_s = self.body(Hint(tokens), input=texts), time.monotonic()
+        async with self.post(body, "/v1/embeddings") as response:
+            answer = await response.read()
+        took_s = time.monotonic() - started_s
+        if (vectors := answer.count(b'"index"')) != len(texts):
+            raise BenchError(f"{self._url} passed on {vectors} of {len(texts)} vectors")
+        return took_s
+
     async def stream(self, talk: "Talk", chunks: int, chunk_ms: int) -> list[float]:
         """When each piece of the answer came."""
         hint, times_s, words = Hint(talk.tokens, 0, chunk_ms), [], 0

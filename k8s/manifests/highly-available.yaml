@@ -1299,6 +1299,7 @@ spec:
   rules:
     - matches:
         - path: {type: PathPrefix, value: "/v1"}
+        - path: {type: PathPrefix, value: "/v2"}
       backendRefs:
         - {name: warmline, port: 8000}
       # No limit. Envoy's default would end every stream after 15 seconds.
@@ -1495,7 +1496,7 @@ spec:
           stabilizationWindowSeconds: 900
           policies:
             - {type: Pods, value: 1, periodSeconds: 900}
-  # Both are totals, which KEDA divides by the target. Replicas that are still starting thus ask for no more.
+  # These are totals, which KEDA divides by the target. Replicas that are still starting thus ask for no more.
   # No data is an error, which holds the fleet as it is. Read as zero, an outage of the gateway would shrink it.
   triggers:
     - type: prometheus

@@ -473,3 +473,7 @@ spec:
             pathType: Prefix
             backend:
               service: {name: warmline, port: {name: http}}
+          - path: "/v2"
+            pathType: Prefix
+            backend:
+              service: {name: warmline, port: {name: http}}

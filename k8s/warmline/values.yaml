@@ -57,6 +57,9 @@ models:
   - model: Qwen/Qwen3-4B-Instruct-2507
 
 engineDefaults:
+  # For a model that embeds, reranks or classifies. It gets no KV tier, takes neither `maxModelLen` nor
+  # `kvCacheGiB` from these defaults, and scales by `runningCalls`.
+  pooling: false
   replicas: 1
   # For each replica. It is also the tensor-parallel size.
   gpus: 1
@@ -92,6 +95,7 @@ engineDefaults:
     # The targets, for each replica.
     claimedShare: 0.7
     waitingCalls: 2
+    runningCalls: 8
     # Each replica that goes takes warm conversations with it, so at most one goes in this time.
     scaleDownSeconds: 900
   # Unless you set them, the requests are 4 cores and 12 GiB for each GPU, plus /dev/shm, which leaves no room
@@ -130,8 +134,8 @@ ingress:
   className: ""
   host: ""
   tlsSecret: ""
-  # Add /console and /admin to use the console from outside.
-  paths: [/v1]
+  # Add /console and /admin to use the console from outside, and /tokenize, /classify and so on as needed.
+  paths: [/v1, /v2]
   # These are added to the chart's, which set ingress-nginx up for streams.
   annotations: {}
 
@@ -139,7 +143,7 @@ httpRoute:
   enabled: false
   parentRefs: []
   hostnames: []
-  paths: [/v1]
+  paths: [/v1, /v2]
 
 monitoring:
   # The first two need the Prometheus Operator, and the third Grafana's dashboard sidecar.

@@ -1,72 +1,26 @@
-"""The routes: the part of vLLM's API that the gateway uses."""
+"""The routes of a model that generates: the part of vLLM's API that the gateway uses."""
 
-import time
 from asyncio import to_thread
-from importlib.metadata import version
-from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic import ValidationError
-from starlette.requests import ClientDisconnect
 
+from serving.cpu.base_app import AnyBody, base_app, read_body
 from serving.cpu.calls import plan_choices, respond
 from serving.cpu.engine import Engine
-from serving.cpu.errors import ApiError, invalid_body, unknown_model
 from serving.cpu.metrics import Metrics
 from serving.cpu.model import Model
 from serving.cpu.replies import ChatReply, CompletionReply
 from serving.cpu.schema import Body, Chat, ChatRequest, CompletionRequest, Text, Tokens
 from serving.cpu.settings import Settings
 
-AnyBody = TypeVar("AnyBody", bound=Body)
-
 
 def create_app(settings: Settings, model: Model, engine: Engine, metrics: Metrics) -> FastAPI:
-    app = FastAPI(openapi_url=None)
     prompts = model.prompts
-    card = {
-        "id": settings.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "warmline",
-        "root": settings.model,
-        "parent": None,
-        "max_model_len": prompts.context_tokens,
-    }
+    app = base_app(settings, prompts.context_tokens, metrics, lambda: engine.healthy)
 
     async def read(request: Request, schema: type[AnyBody]) -> AnyBody:
-        # Pydantic's parser refuses lone surrogates and endless nesting, which `json` would let through.
-        try:
-            body = schema.model_validate_json(await request.body())
-        except ValidationError as error:
-            raise invalid_body(error) from error
-        except ClientDisconnect as error:
-            raise ApiError("The client left before the body was complete.") from error
-        if body.model and body.model != settings.name:
-            raise unknown_model(body.model, settings.name)
-        return body
-
-    @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
-        return JSONResponse(error.body, error.status)
-
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(status_code=200 if engine.healthy else 503)
-
-    @app.get("/version")
-    async def engine_version() -> dict[str, str]:
-        return {"version": f"{version('warmline')}+cpu"}
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return await read_body(request, schema, settings.name)
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from math import ceil
 
 import torch
@@ -14,6 +15,8 @@ from serving.cpu.batcher import Batcher
 from serving.cpu.engine import Engine
 from serving.cpu.metrics import Metrics
 from serving.cpu.model import Model, load_model
+from serving.cpu.pooler import load_pooler
+from serving.cpu.pooling_app import create_pooling_app
 from serving.cpu.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,7 +45,19 @@ def _load(settings: Settings) -> tuple[Model, Batcher]:
     return model, batcher
 
 
+def _pooling_server(settings: Settings) -> uvicorn.Server:
+    with ThreadPoolExecutor(1) as loader:
+        pooler = loader.submit(load_pooler, settings).result()
+    log.info("Loaded %s as a pooling model: a context of %d tokens.", settings.model, pooler.context_tokens)
+    app = create_pooling_app(settings, pooler, Metrics(replace(settings, enable_prefix_caching=False), 0))
+    config = uvicorn.Config(app, settings.host, settings.port, access_log=False, lifespan="off")
+    config.timeout_graceful_shutdown = ceil(settings.shutdown_timeout)
+    return uvicorn.Server(config)
+
+
 def create_server(settings: Settings) -> uvicorn.Server:
+    if settings.runner == "pooling":
+        return _pooling_server(settings)
     # A thread that has run torch keeps its OpenMP workers until it ends. With a second set alive, they
     # sleep between operations, and a token takes 47 ms instead of 27.
     with ThreadPoolExecutor(1) as loader:

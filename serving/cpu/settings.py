@@ -25,6 +25,7 @@ class Settings:
     block_size: int = 32
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
+    runner: str = "generate"
     dtype: str = "auto"
     shutdown_timeout: float = 0
 
@@ -90,6 +91,7 @@ def parse_settings(arguments: list[str]) -> Settings:
         type=_within(1),
         help=f"default: {DEFAULT_CACHE_CONTEXTS} full contexts, within a quarter of the machine's memory",
     )
+    flag("--runner", choices=["generate", "pooling"], help="pooling for an embedder, reranker or classifier")
     flag("--dtype", choices=["auto", "float32", "bfloat16"], help="default: auto, which is float32")
     flag("--shutdown-timeout", type=_within(0, convert=float), help="seconds for calls to end after a signal")
     return Settings(**vars(parser.parse_args(arguments)))

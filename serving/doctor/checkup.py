@@ -15,6 +15,7 @@ from gateway.upstream.replicas.template_overhead import measure_overhead
 from gateway.upstream.tokenizer import tokenizer_or_estimate
 from serving.doctor.differences import judge_differences
 from serving.doctor.findings import Finding, about
+from serving.doctor.pooling import judge_outputs
 from serving.doctor.replica import Examined, examine, failed
 from serving.doctor.samples import common_requests, counted
 from serving.doctor.sharing import check_sharing
@@ -50,6 +51,12 @@ async def _check_all(
 ) -> list[Finding]:
     replicas = await asyncio.gather(*(examine(http, replica) for replica in probed))
     findings = [finding for replica in replicas for finding in about(replica.url, replica.findings)]
+    pooling = [replica for replica in replicas if replica.is_pooling]
+    for name in sorted({name for replica in pooling for name in replica.profiles}):
+        findings += about(
+            name, _check_pooling_model(name, [each for each in pooling if name in each.profiles])
+        )
+    replicas = [replica for replica in replicas if not replica.is_pooling]
     served = {name for replica in replicas for name in replica.cards}
     for name in sorted({name for replica in replicas for name in replica.profiles}):
         # A sample for a model that is not served here, such as a hosted one, is tried on each.
@@ -57,6 +64,12 @@ async def _check_all(
         own = {"your request": request} if request and fits else {}
         findings += about(name, await _check_model(http, name, replicas, target, own))
     return findings
+
+
+def _check_pooling_model(name: str, replicas: Sequence[Examined]) -> list[Finding]:
+    outputs = {replica.url: replica.pooled for replica in replicas if replica.pooled}
+    faults = judge_outputs(outputs) if outputs else []
+    return faults or judge_differences({replica.url: replica.profiles[name] for replica in replicas})
 
 
 async def _check_model(

@@ -15,6 +15,7 @@ from serving.doctor.access import check_key
 from serving.doctor.cache import judge_reuse, measure_reuse
 from serving.doctor.differences import Profile
 from serving.doctor.findings import Finding
+from serving.doctor.pooling import Pooled, judge_pooled, pool_sample
 from serving.doctor.samples import common_requests, template_fields
 from serving.doctor.tiers import judge_tiers
 from serving.doctor.tool_calls import check_tool_call
@@ -30,6 +31,9 @@ class Examined:
     # By model. An adapter shares its base model's template, and has none here.
     profiles: dict[str, Profile] = field(default_factory=dict)
     has_disk: bool = False
+    is_pooling: bool = False
+    # What a pooling model made of a sample.
+    pooled: Pooled | None = None
 
 
 class _Version(msgspec.Struct):
@@ -42,16 +46,21 @@ async def examine(http: httpx.AsyncClient, replica: Replica) -> Examined:
     if not (model := replica.base_model):
         cause = "it serves no model" if replica.up else replica.fault or "it does not answer"
         return Examined(url, [Finding("reach", "fault", f"The gateway cannot use it: {cause}.", _LOG_FIX)])
-    examined.cards = replica.cards
+    examined.cards, examined.is_pooling = replica.cards, "generate" not in replica.tasks
     try:
         figures, version = await _figures(http, url), await _version(http, url)
         for card in replica.cards.values():
             if not card.parent:
-                rendering = await _rendering(Renderer(http, url, card.id))
+                rendering = None if examined.is_pooling else await _rendering(Renderer(http, url, card.id))
                 examined.profiles[card.id] = Profile(
                     card.root, card.max_model_len, figures.block_tokens, version, rendering
                 )
-        examined.findings += [await check_key(http, url), _metrics(figures)]
+        examined.findings.append(await check_key(http, url))
+        if examined.is_pooling:
+            examined.pooled = await pool_sample(http, replica, model)
+            examined.findings.append(judge_pooled(examined.pooled, replica, replica.cards[model]))
+            return examined
+        examined.findings.append(_metrics(figures))
         context_tokens = replica.cards[model].max_model_len or ASSUMED_CONTEXT_TOKENS
         reuse = await measure_reuse(http, url, model, context_tokens, figures)
         examined.findings += judge_reuse(reuse, figures.cache_config)

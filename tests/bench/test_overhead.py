@@ -25,11 +25,15 @@ def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, 
         small, large, chunk = [
             uvloop.run(costs.cost_of(work, gateway, MODEL, filler, 0.01)) for work in costs.WORKS
         ]
+        for work in costs.EMBEDDINGS:
+            assert uvloop.run(costs.cost_of(work, gateway, MODEL, filler, 0.01)).latency_s
     assert small.latency_s and large.latency_s and chunk.latency_s is None
     with existing_database(next(tmp_path.glob("data-*"))) as database, database.connect() as connection:
         rows = connection.execute(
             calls.select().where(calls.c.outcome == "ok", calls.c.sent_chars > 500)
         ).all()
+        embedded = connection.execute(calls.select().filter_by(outcome="ok", task="embed")).all()
+    assert sorted(row.input_tokens for row in embedded) == [170] * 40 + [64 * 170] * 20
     smalls, larges = ([row for row in rows if (row.sent_chars > 10_000) == big] for big in (False, True))
     assert [row.sent_chars for row in smalls] == pytest.approx([1000] * 40, rel=0.1)
     assert [row.sent_chars for row in larges] == pytest.approx([390_000] * 42, rel=0.12)

@@ -32,6 +32,21 @@ def test_the_plain_manifests_are_current_and_hold_no_secret(tmp_path):
     assert not any("kind: Secret" in text for text in kept.values())
 
 
+def test_a_pooling_model_takes_no_cache_setting_from_the_defaults_and_scales_by_its_calls():
+    defaults = {"maxModelLen": 32768, "kvCacheGiB": 8, "kvOffloadGiB": 64, "kvDir": {"existingClaim": "kv"}}
+    models = [{"model": "a/chat"}, {"model": "a/embedder", "pooling": True, "autoscaling": {"enabled": True}}]
+    monitoring = {"serviceMonitors": True, "prometheusUrl": "http://prometheus:9090"}
+    objects = rendered("one-gpu", {"models": models, "engineDefaults": defaults, "monitoring": monitoring})
+    chat, embedder = (
+        " ".join(of_kind(objects, "Deployment")[name]["spec"]["template"]["spec"]["containers"][0]["args"])
+        for name in ("llm-warmline-chat", "llm-warmline-embedder")
+    )
+    assert "--kv-dir" in chat and "--max-model-len=32768" in chat and "--runner" not in chat
+    assert "--runner=pooling" in embedder and "--kv" not in embedder and "--max-model-len" not in embedder
+    [trigger] = of_kind(objects, "ScaledObject")["llm-warmline-embedder"]["spec"]["triggers"]
+    assert (trigger["name"], trigger["metadata"]["threshold"]) == ("running-calls", "8")
+
+
 def test_the_chart_has_the_packages_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version

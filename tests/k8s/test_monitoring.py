@@ -24,8 +24,11 @@ def rules():
 
 
 def scaler_queries():
-    [scaler] = of_kind(rendered("highly-available", VALUES), "ScaledObject").values()
-    return {trigger["name"]: trigger["metadata"]["query"] for trigger in scaler["spec"]["triggers"]}
+    models = [*VALUES["models"], {"model": "e", "pooling": True, "autoscaling": {"enabled": True}}]
+    scalers = of_kind(rendered("highly-available", VALUES | {"models": models}), "ScaledObject").values()
+    return {
+        each["name"]: each["metadata"]["query"] for scaler in scalers for each in scaler["spec"]["triggers"]
+    }
 
 
 def all_queries():

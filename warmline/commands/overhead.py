@@ -19,7 +19,9 @@ def overhead(
     repeats: Annotated[int, typer.Option(min=1, max=100, help="Runs of each kind of work.")] = 3,
     check: Annotated[
         list[str] | None,
-        typer.Option(help="Run this check instead: scaling, stall, streams, memory or apis. Repeatable."),
+        typer.Option(
+            help="Run this instead: scaling, stall, streams, memory, apis or embeddings. Repeatable."
+        ),
     ] = None,
     calls: Annotated[
         int, typer.Option(min=100, max=10**8, help="The calls of the memory check.")

@@ -1,4 +1,7 @@
-"""`helm test`: check.py URL MODEL... Each model must stream two turns, the second from its cache."""
+"""`helm test`: check.py URL MODEL... Each model must stream two turns, the second from its cache.
+
+A pooling model must answer one call.
+"""
 
 import json
 import os
@@ -28,6 +31,12 @@ def main(url: str, *models: str) -> None:
             sys.exit(f"a call without a key got {status}, not 401")
         http.headers["authorization"] = f"Bearer {os.environ['API_KEY'].strip()}"
         for model in models:
+            if "pooling" in http.get(f"/v1/models/{model}").json().get("tasks", ()):
+                response = http.post("/pooling", json={"model": model, "input": "Hello."})
+                if not response.is_success:
+                    sys.exit(f"{model}: no answer ({response.status_code}): {response.text[-500:]}")
+                print(f"{model}: it answers as a pooling model")
+                continue
             # New each time, and longer than the large blocks of hybrid models.
             messages = [{"role": "user", "content": f"{uuid.uuid4()}{' again' * 1500}. Say hello."}]
             answer, _, _ = stream(http, model, messages)

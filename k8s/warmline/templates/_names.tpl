@@ -39,6 +39,10 @@ app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 {{- $models := list -}}
 {{- range .Values.models -}}
 {{- $model := mergeOverwrite (deepCopy $.Values.engineDefaults) (deepCopy .) -}}
+{{- if $model.pooling -}}
+{{- $_ := mergeOverwrite $model (dict "kvOffloadGiB" 0 "maxModelLen" (.maxModelLen | default 0) "kvCacheGiB" (.kvCacheGiB | default 0)) -}}
+{{- $_ = unset $model "kvDir" -}}
+{{- end -}}
 {{- $_ := set $model "servedName" (.servedName | default .model) -}}
 {{- $_ = set $model "name" (.name | default (regexReplaceAll "[^a-z0-9]+" (base $model.servedName | lower) "-" | trunc 40 | trimAll "-")) -}}
 {{- $object := printf "%s-%s" (include "warmline.name" $) $model.name -}}

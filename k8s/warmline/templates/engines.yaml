@@ -69,6 +69,9 @@ spec:
             - "--host={{ $.Values.listenAddress }}"
             - --port=8000
             - --shutdown-timeout={{ .drainSeconds }}
+            {{- if .pooling }}
+            - --runner=pooling
+            {{- end }}
             {{- if ne .servedName .model }}
             - {{ print "--served-model-name=" .servedName | quote }}
             {{- end }}

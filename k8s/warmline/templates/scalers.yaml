@@ -25,9 +25,24 @@ spec:
           stabilizationWindowSeconds: {{ .autoscaling.scaleDownSeconds }}
           policies:
             - {type: Pods, value: 1, periodSeconds: {{ .autoscaling.scaleDownSeconds }}}
-  # Both are totals, which KEDA divides by the target. Replicas that are still starting thus ask for no more.
+  # These are totals, which KEDA divides by the target. Replicas that are still starting thus ask for no more.
   # No data is an error, which holds the fleet as it is. Read as zero, an outage of the gateway would shrink it.
   triggers:
+    {{- if .pooling }}
+    - type: prometheus
+      name: running-calls
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ quote $.Values.monitoring.prometheusUrl }}
+        threshold: {{ .autoscaling.runningCalls | default 8 | quote }}
+        ignoreNullValues: "false"
+        # Such calls are short, so one scrape says little.
+        query: |-
+          sum(
+            avg_over_time(warmline_replica_running_calls{ {{- $gateways }}}[2m])
+            and on (replica) warmline_replica_model{ {{- $model }}}
+          )
+    {{- else }}
     - type: prometheus
       name: claimed-share
       metricType: AverageValue
@@ -50,5 +65,6 @@ spec:
         ignoreNullValues: "false"
         query: |-
           sum(warmline_model_calls_waiting{ {{- $model }}})
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -21,6 +21,7 @@ from tests.fakes import template
 from tests.fakes.background import wait_until
 from tests.fakes.blocks import BlockCache
 from tests.fakes.engine import Refused
+from tests.fakes.pooling import FakePoolingEngine
 from tests.support.gateway import RunningGateway
 from tests.support.messages import system, user
 from tests.support.talk import calling
@@ -41,7 +42,9 @@ def doctor(tmp_path, caplog):
 
     def doctor(*words):
         # Every call names its servers: the default address is not the test's to probe.
-        words = [f"--replica={word.url}" if isinstance(word, FakeEngine) else str(word) for word in words]
+        words = [
+            f"--replica={word.url}" if isinstance(word, fake.FakeEngine) else str(word) for word in words
+        ]
         assert any(word.startswith(("--replica", "--url", "--config")) for word in words)
         return CliRunner().invoke(app, ["doctor", "--data-dir", str(tmp_path / "data"), *words])
 
@@ -347,3 +350,18 @@ def test_a_rank_is_named_as_the_list_of_replicas_names_it(running, troubles):
     engine = running(FakeEngine(ranks=2))
     engine.metrics.shows_start_time = False
     assert troubles(f"--replica={engine.url}#rank=1") == {}
+
+
+def test_a_pooling_model_is_tried_by_its_own_task_and_its_replicas_must_agree(running, doctor, troubles):
+    one, other = running(FakePoolingEngine()), running(FakePoolingEngine())
+    classifier = running(FakePoolingEngine(["classify"], dimensions=2, model="judge"))
+    result = doctor(one, other, classifier)
+    assert result.exit_code == 0 and "Warnings: 0. Skipped: 0." in result.stdout
+    assert (
+        "Its tasks are classify, tokenize. An input of up to 256 tokens gives a vector of size 2"
+        in result.stdout
+    )
+    other.weights = 1
+    assert troubles(one, other) == {"outputs": "fault"}
+    other.vector = lambda _: [0.5, None]
+    assert troubles(other) == {"pooling": "fault"}
