@@ -130,10 +130,11 @@ class Pipeline:
             await _end_early(fault, entry, client)
         finally:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
-            rows = relay.rows(entry, self.recorder.meter) if relay else [entry]
-            self.quotas.close(slot, charged_tokens(entry))
-            for row in rows:
-                self.recorder.write(row)
+            try:
+                for row in relay.rows(entry, self.recorder.meter) if relay else [entry]:
+                    self.recorder.write(row)
+            finally:
+                self.quotas.close(slot, charged_tokens(entry))
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
