@@ -76,33 +76,31 @@ class Composer(Struct, frozen=True):
         guarded, escaped_count, inlined = len(note_lines) - len(stable.note_lines), 0, 0
 
         # From the first call of a policy that may write a note, or the first one would rewrite the history.
-        if (note_lines or policy.guards == "enforce") and any(message.has_fence for message in history):
+        if (note_lines or stable.block_lines or policy.guards == "enforce") and any(
+            message.has_fence for message in history
+        ):
             spend(sum(map(len, messages)))
             escaped = [escape_fence(raw) for raw in messages[head_messages:]]
             escaped_count = sum(map(Raw.__ne__, escaped, messages[head_messages:]))
             messages = [*messages[:head_messages], *escaped]
-        roles, end = shaped.roles, "\n".join(stable.end_lines)
-        note = closing_note(note_lines) if note_lines else ""
-        spend(len(note) + len(end))
-        # A block may hold instructions, so it keeps the system role where it can.
-        is_own_message = bool(stable.edits.blocks_moved) and self.template.takes_notes
-        if is_own_message:
-            after = 1 + max(index for index, role in enumerate(roles) if role in ("user", "tool"))
-            messages, roles = _with_system(messages, roles, after, note)
-        if end and transcript.head.tools and self.template.takes_notes:
-            messages, roles = _with_system(messages, roles, head_messages, end)
-        elif end:
-            messages = list(messages)
-            messages[head_messages - 1] = with_note(messages[head_messages - 1], end)
+        notes = [closing_note(lines) if lines else "" for lines in (stable.block_lines, note_lines)]
+        (blocks, note), roles, end = notes, shaped.roles, "\n".join(stable.end_lines)
+        spend(len(blocks) + len(note) + len(end))
+        later_messages = stable.state.blocks.later_messages if stable.state and stable.state.blocks else 0
+        if blocks:
+            # A block may hold instructions, so it keeps the system role where it can.
+            index = _last_spoken(roles[: len(roles) - later_messages]) or _last_spoken(roles)
+            messages, roles = _with_text(messages, roles, index, blocks, self.template.takes_notes)
+        if end:
+            is_own_message = bool(transcript.head.tools) and self.template.takes_notes
+            messages, roles = _with_text(messages, roles, head_messages - 1, end, is_own_message)
         if policy.stabilise or "later_system" in self.refused:
             messages, inlined = place_instructions(messages, roles, self.template)
-        note_tokens = passing_tokens = 0
         if note:
-            messages, note_tokens = (
-                messages if is_own_message else _noted(messages, note),
-                self.counter.text(note),
-            )
-            passing_tokens = note_tokens + self.counter.overhead.message_tokens + _after_note(history)
+            messages = _noted(messages, note)
+        note_tokens = passing_tokens = sum([self.counter.text(each) for each in notes if each])
+        if note_tokens:
+            passing_tokens += self.counter.overhead.message_tokens + _after_note(history, later_messages)
         messages, fitted = fitted_messages(messages, self.refused)
         edits = stable.edits.plus(
             shaped.edits, Edits(inlined=inlined, escaped=escaped_count, guarded=guarded, fitted=fitted)
@@ -118,21 +116,28 @@ class Composer(Struct, frozen=True):
             capped_tokens=shaped.capped_tokens,
             whole_chars=transcript.head.chars
             + sum([message.chars for message in history])
-            + sum(map(len, [*stable.note_lines, *stable.end_lines])),
+            + sum(map(len, [*stable.note_lines, *stable.block_lines, *stable.end_lines])),
             retained_tokens=stable.retained_tokens,
             history=history,
             window=shaped.window,
         )
 
 
-def _with_system(
-    messages: Sequence[Raw], roles: Sequence[Role], index: int, text: str
-) -> tuple[list[Raw], list[Role]]:
-    return [*messages[:index], system_message(text), *messages[index:]], [
-        *roles[:index],
-        "system",
-        *roles[index:],
-    ]
+def _with_text(
+    messages: Sequence[Raw], roles: Sequence[Role], index: int, text: str, is_own_message: bool
+) -> tuple[Sequence[Raw], Sequence[Role]]:
+    """With the text at the end of this message, or in a system message after it."""
+    messages, roles = list(messages), list(roles)
+    if is_own_message:
+        messages.insert(index + 1, system_message(text))
+        roles.insert(index + 1, "system")
+    else:
+        messages[index] = with_note(messages[index], text)
+    return messages, roles
+
+
+def _last_spoken(roles: Sequence[Role]) -> int:
+    return max((index for index, role in enumerate(roles) if role in ("user", "tool")), default=0)
 
 
 def _noted(messages: Sequence[Raw], note: str) -> list[Raw]:
@@ -144,10 +149,10 @@ def _noted(messages: Sequence[Raw], note: str) -> list[Raw]:
     return noted
 
 
-def _after_note(history: Sequence[Message]) -> int:
+def _after_note(history: Sequence[Message], later_messages: int) -> int:
     tokens = 0
-    for message in reversed(history):
-        if message.role in ("user", "tool"):
+    for count, message in enumerate(reversed(history)):
+        if count >= later_messages and message.role in ("user", "tool"):
             break
         tokens += message.tokens
     return tokens

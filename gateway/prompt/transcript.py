@@ -120,6 +120,9 @@ class Reader:
         family = msgspec.msgpack.encode([scanned.skeleton, *setting])
 
         def gists(index: int) -> tuple[bytes, ...]:
+            # Only in a tool loop is a question sent again before its turn has ended.
+            if not inputs.tools:
+                return ()
             raw = raw_history[index]
             return self._gists.get(
                 seed + history[index].spelling, lambda: gists_of(raw, self.scan(seed, [raw], Terms(False))), 0

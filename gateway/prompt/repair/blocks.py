@@ -6,16 +6,19 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 from xxhash import xxh32_intdigest
 
+from gateway.conversation.outline import latest_reply
 from gateway.prompt.repair.lessons import PROOF, Known, Vote, adopted
 from gateway.prompt.repair.pointers import HEADING, Moved, Pointers, in_note
 from gateway.prompt.repair.scan import Scan, without
 from gateway.prompt.repair.splice import Replacement
 from gateway.prompt.repair.values import Kind, hidden
 from gateway.prompt.repair.watch import Step
+from gateway.protocol.message import Message
 
-_MAX_LINES = 2000
+_MAX_LINES, _MAX_BLOCKS = 2000, 16
 # Less text than this between two changes, such as tags or a source's name, is part of one block.
 _GAP_CHARS = 80
 _HEADING_CHARS = 60
@@ -36,6 +39,9 @@ class BlockWatch(Struct, frozen=True, omit_defaults=True):
     suspected: list[int] = field(name="suspected", default_factory=list)
     changes: int = field(name="changes", default=0)
     turn: int = field(name="turn", default=1)
+    # A hash of the blocks that moved, and how many messages follow their note.
+    noted: int = field(name="noted", default=0)
+    later_messages: int = field(name="later_messages", default=0)
 
     @property
     def size_bytes(self) -> int:
@@ -125,7 +131,7 @@ def watch_blocks(
     )
     fresh = [span for span in changed if not any(a <= span[0] and span[1] <= b for a, b in moved)]
     votes = []
-    if fresh:
+    if 0 < len(fresh) <= _MAX_BLOCKS - len(moved):
         earlier = [*moved, *lines.find(suspected), *lines.find(adopted(known))]
         # A line that seemed to border a block may have been part of it, and now be gone.
         has_lost_one = len(moved) + len(lines.find(suspected)) < len(previous.moved) + len(suspected)
@@ -137,6 +143,7 @@ def watch_blocks(
         moved = lines.merged([*moved, *worthwhile(grown)])
         once = [*lines.find(suspected), *fresh]
         suspected = [lines.anchor(s) for s in lines.merged(once) if not any(a <= s[0] <= b for a, b in moved)]
+        del suspected[_MAX_BLOCKS:]
     changes = previous.changes + bool(changed)
     if step.opens_turn and turn == _FIXED_BY_TURN and not changes:
         votes = [Vote("block", anchor, -PROOF) for anchor in adopted(known) if moved and lines.find([anchor])]
@@ -144,6 +151,22 @@ def watch_blocks(
         lines.marks, lines.word_marks, list(map(lines.anchor, moved)), suspected, changes, turn
     )
     return Blocks(watch, _moved(lines, moved, pointers), votes=votes)
+
+
+def with_note_placed(
+    watch: BlockWatch,
+    previous: BlockWatch | None,
+    lines: Sequence[str],
+    history: Sequence[Message],
+    step: Step,
+) -> BlockWatch:
+    """What follows the note is prefilled again when the turn ends. So it stays ahead of a smaller round."""
+    note, news = "".join(lines), history[latest_reply(history) :]
+    noted = xxh32_intdigest(note.encode())
+    stays = previous and previous.noted == noted and not step.opens_turn
+    if not (previous and stays and sum([message.chars for message in news]) < len(note)):
+        return replace(watch, noted=noted)
+    return replace(watch, noted=noted, later_messages=previous.later_messages + len(news) * step.goes_on)
 
 
 def _marks(text: str) -> list[int]:

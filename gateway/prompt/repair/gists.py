@@ -12,10 +12,11 @@ from gateway.prompt.repair.values import HIDDEN, Kind
 def gists_of(question: Raw, scan: Scan) -> tuple[bytes, ...]:
     opaque = [value for value in scan.values if value.reading.kind in (Kind.TIME, Kind.ID)]
     text = without(Joined([question]).text, opaque)
-    texts = [text]
-    for start, end in attachments(text):
-        attached = text[start:end]
-        # A line of words is more likely the user's.
-        if HIDDEN in attached or "</" in attached or any(map(str.isdigit, attached)):
-            texts.append(text[:start] + text[end:])
-    return tuple(dict.fromkeys(xxh3_64_digest(each.strip().encode()) for each in texts if each.strip()))
+    spans = [(0, 0), *(span for span in attachments(text) if _is_generated(text[slice(*span)]))]
+    rests = ((text[:start] + text[end:]).strip() for start, end in spans)
+    return tuple(dict.fromkeys(xxh3_64_digest(rest.encode()) for rest in rests if rest))
+
+
+def _is_generated(attachment: str) -> bool:
+    """A line of words alone is more likely the user's."""
+    return HIDDEN in attachment or "</" in attachment or any(map(str.isdigit, attachment))

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
-from gateway.prompt.repair.blocks import BlockWatch, watch_blocks
+from gateway.prompt.repair.blocks import BlockWatch, watch_blocks, with_note_placed
 from gateway.prompt.repair.lessons import PROOF, Known, Lessons, Topic, Vote, adopted
 from gateway.prompt.repair.pointers import Moved, Pointers, with_anchors
 from gateway.prompt.repair.scan import Scan, Shape, Terms
@@ -16,6 +16,7 @@ from gateway.prompt.repair.splice import Joined, Replacement
 from gateway.prompt.repair.state import StoredClocks
 from gateway.prompt.repair.values import Kind, Value, label_of
 from gateway.prompt.repair.watch import Step, Watch, first_watch, watch_values, worth_moving
+from gateway.protocol.message import Message
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class Mover:
     # Without a user or tool message there is no place for a closing note.
     _can_note: bool
     note_lines: list[str] = field(default_factory=list)
+    block_lines: list[str] = field(default_factory=list)
     end_lines: list[str] = field(default_factory=list)
     edits: Edits = field(default_factory=Edits)
     votes: list[Vote] = field(default_factory=list)
@@ -41,6 +43,7 @@ class Mover:
         previous: BlockWatch | None,
         has_edits: bool,
         later_chars: int,
+        history: Sequence[Message],
     ) -> tuple[Sequence[Raw], BlockWatch | None]:
         if not self._can_note:
             return messages, None
@@ -49,9 +52,12 @@ class Mover:
             previous, joined.text, scan, self._step, known, later_chars, has_edits, self._pointers
         )
         self.votes += blocks.votes
-        self.note_lines += blocks.moved.lines
+        self.block_lines += blocks.moved.lines
         self._count(blocks_moved=len(blocks.moved.lines), lines_reordered=blocks.reordered_lines)
-        return joined.replaced(blocks.moved.replacements), blocks.watch
+        watch = blocks.watch and with_note_placed(
+            blocks.watch, previous, self.block_lines, history, self._step
+        )
+        return joined.replaced(blocks.moved.replacements), watch
 
     def rescanned(
         self, messages: Sequence[Raw], scan: Scan, terms: Terms, *expected: Mapping[int, int]

@@ -19,8 +19,11 @@ _LETTER = re.compile(r"[^\W\d_]")
 # Where a client adds its own text to a user's.
 _MAX_ATTACHMENT_CHARS = 256
 _BRACKETED = r"<(?P<tag>[\w-]+)[^<>]*>.*?</(?P=tag)>|\[[^\[\]]*\]|\([^()]*\)"
-_TRAILING = (re.compile(rf"(?s)\s*(?:{_BRACKETED})\s*\Z"), re.compile(r"\s*\n[^\n]{1,96}\s*\Z"))
-_LEADING = (re.compile(rf"(?s)\s*(?:{_BRACKETED})\s*"), re.compile(r"\s*[^\n]{1,96}\n\s*"))
+_LINE, _RULE = r"[^\n]{1,96}", r"[-=*_]{3,}"
+_TRAILING = [
+    re.compile(rf"(?s)\s*(?:{form})\s*\Z") for form in (_BRACKETED, rf"\n(?:#+ |{_RULE}\n).*", rf"\n{_LINE}")
+]
+_LEADING = [re.compile(rf"(?s)\s*(?:{form})\s*") for form in (_BRACKETED, rf".*?\n{_RULE}\n", rf"{_LINE}\n")]
 
 
 class Moved(NamedTuple):
@@ -81,7 +84,7 @@ def with_anchors(scan: Scan, anchors: Collection[int]) -> list[Value]:
 
 
 def attachments(text: str) -> Iterator[tuple[int, int]]:
-    """A short element, bracket or line at either end of a text that has more, with the space around it."""
+    """A short element, bracket, section or line at either end of a longer text, with its spaces."""
     for trailing, leading in zip(_TRAILING, _LEADING, strict=True):
         last = trailing.search(text, max(0, len(text) - _MAX_ATTACHMENT_CHARS))
         first = leading.match(text, 0, _MAX_ATTACHMENT_CHARS)

@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from hashlib import blake2b
 from heapq import nsmallest
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
-from xxhash import xxh32_intdigest
+from xxhash import xxh3_128_digest, xxh32_intdigest
 
 from gateway.prompt.repair.splice import Joined
-from gateway.prompt.repair.values import HIDDEN, Value, find_values, hidden
+from gateway.prompt.repair.values import HIDDEN, Value, hidden, values_at_each_end
 
 _BILLING_NAME = "x-anthropic-billing-header:"
 # Fields are parted by a space. Text that follows the last one without a space is the client's own.
@@ -19,7 +18,9 @@ _BILLING = re.compile(
     rf"^{_BILLING_NAME} ?(?:(?<=[: ])[\w-]+=[^;\s]*+(?:;(?: (?=[\w-]+=))?|$))+", re.MULTILINE
 )
 _VOLATILE = re.compile(r"<volatile>((?:[^<]++|<(?!/?volatile>))*+)</volatile>")
-_SENTENCE_END = re.compile(r"\n|[.!?] |。")
+_SENTENCE = re.compile(r"[^\n.!?。]{8,}")
+# How much is read at each end of a head, and of a question.
+_HEAD_CHARS, _QUESTION_CHARS = 2**17, 2**11
 _MIN_SENTENCE_CHARS, _LABELLED_CHARS, _MARKED_CHARS = 24, 80, 128
 _MAX_SENTENCES, _LANDMARKS = 256, 16
 
@@ -73,15 +74,17 @@ def scan(messages: Sequence[Raw], terms: Terms) -> Scan:
     joined = Joined(messages)
     declared = list(_declared(joined, terms.patterns)) if terms.is_head else []
     text = hidden(joined.text, [each[:2] for each in declared])
-    values = find_values(text, 2 if terms.is_head else 1, terms.sought)
+    values = values_at_each_end(
+        text, *((_HEAD_CHARS, 2) if terms.is_head else (_QUESTION_CHARS, 1)), terms.sought
+    )
     words = without(joined.text, values, declared)
     return Scan(
         len(text),
         values,
         declared,
         msgspec.msgpack.encode([value.reading for value in values]) if values else b"",
-        blake2b(words.encode(), digest_size=16).digest(),
-        _shape(words) if terms.is_head else Shape(),
+        xxh3_128_digest(words.encode()),
+        _shape(words[:_HEAD_CHARS]) if terms.is_head else Shape(),
     )
 
 
@@ -92,7 +95,7 @@ def without(text: str, values: Sequence[Value], declared: Sequence[Declared] = (
 
 
 def sentences_in(text: str) -> list[str]:
-    return _SENTENCE_END.split(text)
+    return _SENTENCE.findall(text, 0, 2 * _HEAD_CHARS)
 
 
 def _shape(words: str) -> Shape:

@@ -46,8 +46,9 @@ class Stable(Struct, frozen=True):
     state: RepairState | None = None
     retention: Retention | None = None
     retained_tokens: int = 0
-    # For the closing note, and for the end of the head.
+    # For the closing note, for the blocks' own note, and for the end of the head.
     note_lines: Sequence[str] = ()
+    block_lines: Sequence[str] = ()
     end_lines: Sequence[str] = ()
     edits: Edits = Edits()
     # For the tenant's other conversations with prompts of this shape.
@@ -104,6 +105,7 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
         retention,
         retention.retained_tokens if retention else 0,
         mover.note_lines,
+        mover.block_lines,
         mover.end_lines,
         mover.edits.plus(retained, Edits(int(tools_reordered), arguments_reordered)),
         mover.votes,
@@ -125,7 +127,9 @@ def _with_steady_head(
     blocks = None
     if policy.move_blocks and (is_new or before.blocks):
         has_edits = bool(before.head and before.head.has_edits)
-        messages, blocks = mover.blocks(messages, scan, before.blocks, has_edits, later_chars)
+        messages, blocks = mover.blocks(
+            messages, scan, before.blocks, has_edits, later_chars, transcript.history
+        )
         if messages != head.raw_messages:
             scan = reader.scan(transcript.prefix_keys.seed, messages, terms)
     watch = (

@@ -7,6 +7,7 @@ from enum import IntEnum
 from string import ascii_letters
 
 from msgspec import Struct
+from msgspec.structs import replace
 from xxhash import xxh32_intdigest
 
 from gateway.prompt.repair.calendar_words import vocabulary
@@ -18,7 +19,7 @@ HIDDEN = "\0"
 _MAX_CHARS = 200
 _LEFT_OF_A_DIGIT = ascii_letters + "_-"
 _RUN = re.compile(
-    r"""\d (?: (?<![\w.-]\d) \d{0,2} (?:[,'\u00a0\u202f\ ]\d{3})++ (?:[.,]\d+)? (?![\w-])
+    r"""\d (?: (?<![\w.-]\d) \d{0,2} (?:[,'\u00a0\u202f\ ]\d{3}){1,6}+ (?:[.,]\d+)? (?![\w-])
              | [A-Za-z\d_-]*+ (?:\.[A-Za-z\d_-]*\d[A-Za-z\d_-]*+ | ,\d\d?(?![\d,]))*+ )""",
     re.VERBOSE,
 )
@@ -106,6 +107,23 @@ def find_values(text: str, label_words: int, sought: Collection[tuple[int, int]]
     return values
 
 
+def values_at_each_end(
+    text: str, chars: int, label_words: int, sought: Collection[tuple[int, int]]
+) -> list[Value]:
+    """Those in the first and last so many characters, so that a huge text takes no longer."""
+    if (skipped := len(text) - 2 * chars) <= 0:
+        return find_values(text, label_words, sought)
+    values = find_values(text[:chars] + text[-chars:], label_words, sought)
+    return [
+        *(value for value in values if value.end < chars - _MAX_CHARS),
+        *(
+            replace(v, start=v.start + skipped, end=v.end + skipped)
+            for v in values
+            if v.start > chars + _MAX_CHARS
+        ),
+    ]
+
+
 def hidden(text: str, spans: Sequence[tuple[int, int]], keeps_length: bool = True) -> str:
     """`spans` are in order, and apart."""
     pieces, done = list[str](), 0
@@ -137,7 +155,7 @@ def _runs(text: str) -> Iterator[tuple[int, int]]:
 
 def _digitless(text: str, label_words: int, sought: Collection[tuple[int, int]]) -> Iterator[tuple[int, int]]:
     for chars in {chars for _, chars in sought}:
-        for match in re.finditer(rf"(?<![A-Za-z_-])[A-Za-z_-]{{{chars}}}(?![A-Za-z_-])", text):
+        for match in re.finditer(rf"(?<![A-Za-z_-])(?!=)[A-Za-z_+/=-]{{{chars}}}(?![A-Za-z_-])", text):
             if (_hash(_label(text, *match.span(), False, label_words)), chars) in sought:
                 yield match.span()
 

@@ -52,7 +52,7 @@ TAGS = {
     Watch: "readings runs moved call turn first_s last_s",
     _Run: "changes direction call turn has_reversed",
     Reading: "anchor kind digest number affix",
-    BlockWatch: "marks word_marks moved suspected changes turn",
+    BlockWatch: "marks word_marks moved suspected changes turn noted later_messages",
     Lesson: "topic anchor landmarks score chars",
     TranscriptStep: "at_s fields replies parts version",
     Batch: "entries exchanges",

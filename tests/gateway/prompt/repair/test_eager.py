@@ -64,6 +64,15 @@ class TestBlocks:
             and not calls[-1].edits.blocks_moved
         )
 
+    def test_the_note_stays_ahead_of_rounds_that_are_smaller_than_it(self):
+        shape = Shaping(policy="eager")
+        *_, first = chat([f"{RULES}\n{prose(400, n)}" for n in range(3)], shape)
+        request = [system(f"{RULES}\n{prose(400, 2)}"), *first.messages[1:-1], *tool_round("Small.")]
+        second = shape(request, after=first)
+        assert extends(second.messages, first.messages)
+        third = shape([*request, *tool_round(prose(600))], after=second)
+        assert third.messages[-1] == first.messages[-1]
+
     def test_lines_that_differ_only_in_numbers_move_once_those_prove_no_counters(self):
         calls = chat([f"{RULES}\nPier {n} is open." for n in (4, 18, 2, 9, 7, 11)], Shaping(policy="eager"))
         assert (
@@ -102,6 +111,9 @@ def play(requests, shape=None):
 HABITS = {
     "last messages": lambda request: request[:1] + request[1:][-9:],
     "task kept": lambda request: request[:2] + request[2:][-8:],
+    "with a notice": lambda request: (
+        [*request[:2], user("Some were left out."), *request[-8:]] if len(request) > 10 else request
+    ),
     "blanked": lambda request: rewritten(request, lambda text: f"[{len(text)} characters left out]"),
     "emptied": lambda request: rewritten(request, lambda _: ""),
     "shortened": lambda request: rewritten(request, lambda text: f"{text[:40]}… (cut) …{text[-20:]}"),

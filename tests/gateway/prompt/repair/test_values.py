@@ -211,6 +211,7 @@ class TestQuestions:
             "[{}] Which ship?",
             "Now: {}\n\nWhich ship?",
             "Which ship? (sent {})",
+            "Which ship?\n\n---\n*It is {}.*",
         ],
     )
     def test_an_attachment_moves_whole_so_that_taking_it_off_changes_nothing(self, written):
