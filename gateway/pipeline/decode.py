@@ -62,15 +62,13 @@ class Decoder:
         if request.translated or not unreadable:
             return None
         first = len(request.messages) - len(history)
-        if not (
-            carriers := [index for index, message in enumerate(history, first) if message.media & unreadable]
-        ):
+        carriers = [n for n, each in enumerate(history, first) if each.media and each.media & unreadable]
+        if not carriers:
             return None
 
-        def noticed() -> Request | None:
-            messages, count = with_notices(request.messages, carriers, unreadable)
-            if not count:
-                return None
+        def noticed() -> Request:
+            added = int(request.left_out.has_added_message)
+            messages, count = with_notices(request.messages, carriers, unreadable, added)
             fields = {**request.fields, "messages": Raw(msgspec.json.encode(messages))}
             left_out = replace(request.left_out, unreadable_parts=count)
             return replace(request, fields=fields, messages=messages, left_out=left_out)
@@ -116,7 +114,7 @@ class Decoder:
 
     def _support(self, caller: Caller, name: str) -> ModelSupport:
         if (model := self._model(caller, name)) is None:
-            return ModelSupport()
+            return ModelSupport(unreadable=frozenset())
         # A replica that could not be probed may take images, but hardly a file.
         unreadable = model.capabilities.unreadable | (frozenset() if model.is_hosted else FILES)
         return ModelSupport(unreadable, model.capabilities.takes_later_tools)

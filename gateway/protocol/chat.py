@@ -12,7 +12,16 @@ from gateway.protocol.message import Content, Part
 from gateway.protocol.places import CallPiece, Origin, Piece
 from gateway.protocol.request import SplitBody
 from gateway.protocol.tools import Tool, ToolChange
-from gateway.protocol.unreadable import FILES, Medium, hosted_item_notice, medium_of, name_of, notice, refusal
+from gateway.protocol.unreadable import (
+    FILES,
+    UNNAMED_PDF,
+    Medium,
+    hosted_item_notice,
+    medium_of,
+    name_of,
+    notice,
+    refusal,
+)
 
 Json = dict[str, Any]
 # How a signature starts that the gateway made for a hosted model's reasoning. No other is of use.
@@ -44,8 +53,7 @@ def hosted_item_piece(kind: str, place: str) -> Piece:
 
 
 def pdf_part(url: str, name: str | None) -> Part:
-    # OpenAI takes none without a name.
-    return {"type": "file", "file": {"filename": name or "document.pdf", "file_data": url}}
+    return {"type": "file", "file": {"filename": name or UNNAMED_PDF, "file_data": url}}
 
 
 def image_part(url: str, detail: str | None = None) -> Part:

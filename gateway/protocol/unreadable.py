@@ -30,7 +30,21 @@ _NOUNS: dict[Medium, str] = {
     "upload": "a file that is given by its id or URL",
 }
 PDF_URL = "data:application/pdf;base64,"
+# OpenAI takes no file without a name.
+UNNAMED_PDF = "document.pdf"
 _MAX_NAME_CHARS = 100
+
+
+class _Refusal(ApiError):
+    def __init__(self, medium: Medium, message: str, place: str) -> None:
+        super().__init__(400, message, code="unsupported_parameter", param=place)
+        self._medium = medium
+
+    def _anthropic_message(self) -> str:
+        # At these words Claude Code takes the attachment out. Else it adds every later question to that
+        # same message, and all are refused.
+        noun = {"image": "image", "pdf": "PDF"}.get(self._medium)
+        return f"Could not process {noun}: {self.message}" if noun else self.message
 
 
 def medium_of(part: Part) -> Medium | None:
@@ -47,7 +61,7 @@ def media_in(parts: Sequence[Part]) -> frozenset[Medium]:
 
 def name_of(part: Part) -> str | None:
     name = _file(part).get("filename")
-    return name if isinstance(name, str) else None
+    return name if isinstance(name, str) and name != UNNAMED_PDF else None
 
 
 def notice(medium: Medium, name: str | None = None) -> str:
@@ -62,13 +76,16 @@ def hosted_item_notice(kind: str) -> str:
 def refusal(medium: Medium, place: str) -> ApiError:
     advice = "Send its text or an image itself" if medium == "upload" else "Send text in its place"
     message = f"`{place}` is {_NOUNS[medium]}, which this model cannot read. {advice}, or take it out."
-    return ApiError(400, message, code="unsupported_parameter", param=place)
+    return _Refusal(medium, message, place)
 
 
 def with_notices(
-    messages: Sequence[Raw], carriers: Sequence[int], unreadable: Collection[Medium]
+    messages: Sequence[Raw], carriers: Sequence[int], unreadable: Collection[Medium], added: int
 ) -> tuple[list[Raw], int]:
-    """A chat request's messages, and the number of notices. `carriers` are those that need some."""
+    """A chat request's messages, and the number of notices. `carriers` are those that need some.
+
+    The gateway has put `added` messages before the client's.
+    """
     readable, count = list(messages), 0
     for index in carriers:
         message = parse_message(messages[index])
@@ -78,7 +95,7 @@ def with_notices(
             if (medium := medium_of(part)) is None or medium not in unreadable:
                 kept.append(part)
             elif index == len(messages) - 1 and message.kind == "user":
-                raise refusal(medium, f"messages[{index}].content[{position}]")
+                raise refusal(medium, f"messages[{index - added}].content[{position}]")
             else:
                 notices.append({"type": "text", "text": notice(medium, name_of(part))})
         if notices:

@@ -13,7 +13,10 @@ class Server(NamedTuple):
     url: str
     context_tokens: int | None
     # Whether opencode leaves out `truncation`, as the others always do.
-    allows_cuts: bool
+    allows_cuts: bool = False
+    model: str = ALIAS
+    # False leaves out all but the base URL, the key, the model and the context.
+    is_tuned: bool = True
 
 
 class CodingClient(NamedTuple):
@@ -26,15 +29,13 @@ class CodingClient(NamedTuple):
 
 
 def _codex(home, server):
+    quiet = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false"
     (home / ".codex").mkdir()
     (home / ".codex" / "config.toml").write_text(f"""
-model = "{ALIAS}"
+model = "{server.model}"
 model_provider = "warmline"
 {f"model_context_window = {server.context_tokens}" if server.context_tokens else ""}
-web_search = "disabled"
-check_for_update_on_startup = false
-analytics.enabled = false
-features.plugins = false
+{quiet if server.is_tuned else ""}
 
 [model_providers.warmline]
 name = "Warmline"
@@ -64,12 +65,12 @@ def _claude(home, server):
     environment = {
         "ANTHROPIC_BASE_URL": server.url,
         "ANTHROPIC_AUTH_TOKEN": KEY,
-        "ANTHROPIC_MODEL": ALIAS,
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": ALIAS,
-        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(OUTPUT_TOKENS),
-        "ENABLE_TOOL_SEARCH": "false",
-        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "ANTHROPIC_MODEL": server.model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": server.model,
     }
+    if server.is_tuned:
+        environment["CLAUDE_CODE_MAX_OUTPUT_TOKENS"] = str(OUTPUT_TOKENS)
+        environment["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
     if server.context_tokens:
         environment["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(server.context_tokens)
     return ["-p"], environment

@@ -45,10 +45,10 @@ class Steering(BackgroundServer):
 
     async def _relay(self, request):
         body = await request.json() if request.can_read_body else None
-        if request.path == "/v1/chat/completions" and body.get("max_tokens") != 1:
+        if request.path == "/v1/chat/completions" and body and body.get("max_tokens") != 1:
             body["structured_outputs"] = {"choice": [as_hermes(self._reply(body))]}
             # For a strict tool, vLLM would put its own grammar in place of the script.
-            for tool in body.get("tools", ()):
+            for tool in (*body.get("tools", ()), *body.get("chat_template_kwargs", {}).get("tools", ())):
                 tool["function"].pop("strict", None)
         async with aiohttp.request(request.method, self._engine_url + request.path_qs, json=body) as answer:
             response = web.StreamResponse(status=answer.status, headers={"content-type": answer.content_type})

@@ -179,6 +179,15 @@ def test_a_hosted_anthropic_model_gets_the_thinking_that_was_asked_for(running, 
     assert provider.bodies[-1]["thinking"] == thinking
 
 
+def test_a_hosted_model_that_reads_a_pdf_gets_it(running, tmp_path):
+    provider = running(FakeAnthropic())
+    gateway = running(RunningGateway([], tmp_path, hosted={"far": hosting(provider)}))
+    source = {"type": "base64", "media_type": "application/pdf", "data": "JVBERi0="}
+    document = {"type": "document", "source": source, "title": "Invoice"}
+    assert "warmline_removed" not in Messages(gateway).create(model="far", messages=[user([document])])
+    assert provider.bodies[-1]["messages"][0]["content"][0].items() >= document.items()
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [

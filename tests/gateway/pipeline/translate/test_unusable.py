@@ -102,7 +102,9 @@ def test_an_attachment_is_refused_only_while_its_message_is_the_last(stack, path
     refused = post(stack, path, history)
     place = f"{'input' if path == RESPONSES else 'messages'}[2].content[1]"
     assert (refused.status_code, refused.json()["error"]["code"]) == (400, "unsupported_parameter")
-    assert refused.json()["error"]["message"].startswith(f"`{place}` is {noun}")
+    words = {"an image": "Could not process image: ", "a PDF": "Could not process PDF: "}
+    opening = words.get(noun, "") if path == MESSAGES else ""
+    assert refused.json()["error"]["message"].startswith(f"{opening}`{place}` is {noun}")
     assert_told(stack, post(stack, path, [*history, user("Forget it.")]), "unreadable_parts", "unreadable")
     assert f"Read this.\n[Left out here: {noun}" in prompt_of(stack)
 
