@@ -39,7 +39,11 @@ CAUSES: dict[Cause, Explanation] = {
         "Wrap what changes in <volatile>...</volatile>, send it in the latest message, or use the `eager` "
         "policy. A time, an id or a counter needs none of these: it is moved after two or three such misses.",
     ),
-    "tools_changed": Explanation("client", "Send the same tools on every call; limit them with tool_choice."),
+    "tools_changed": Explanation(
+        "client",
+        "Send the same tools on every call; limit them with tool_choice. Where the client loads tools as it goes, "
+        "this model needs them at the prompt's front: have it load them all at the start.",
+    ),
     "parameters_changed": Explanation("client", "Keep this parameter the same throughout a conversation."),
     "history_edited": Explanation(
         "client",

@@ -9,25 +9,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gateway.conversation.outline import first_orphan, round_number
+from gateway.conversation.outline import round_number
 from gateway.ledger.write.ledger import Ledger
-from gateway.misses.changes import Change
 from gateway.misses.diagnostics import NOT_FOUND, UNAVAILABLE, miss_header, prompt_cache_diagnostics
-from gateway.misses.observed import Observer
-from gateway.misses.places import place_of
 from gateway.misses.trace import Trace
 from gateway.misses.turns import turn_number
 from gateway.pipeline.background.summaries import SummaryWriter
 from gateway.pipeline.background.warming import Answered, Warmer
 from gateway.pipeline.call import Call
-from gateway.pipeline.diagnose import Diagnosis, cache_id, compared, diagnose_miss
+from gateway.pipeline.diagnose import Diagnosis, cache_id, diagnose_miss
+from gateway.pipeline.locate import Locator
 from gateway.pipeline.meter import Meter
+from gateway.pipeline.observe import Observers, shadow_tokens
 from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilder
 from gateway.pipeline.translate.translator import Translator
-from gateway.prompt.composer import Prompt
 from gateway.prompt.fingerprint import MARK_BYTES
 from gateway.protocol.message import parse_message
-from gateway.protocol.places import Place
 from gateway.state.conversations import ConversationIndex, Identity
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -51,8 +48,7 @@ class Recorder:
     warmer: Warmer
     # None unless the operator has turned transcripts on.
     transcriber: Ledger | None
-    observer: Observer = field(default_factory=Observer)
-    eager_observer: Observer = field(default_factory=Observer)
+    observers: Observers = field(default_factory=Observers)
     # By replica, the latest look at it that an answer asked for.
     rechecks: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
@@ -86,8 +82,10 @@ class CallRecord:
     _diagnosed: tuple[Attempt, Diagnosis] | None = None
     # What the call leaves for the next one.
     _trace: Trace | None = None
-    # The header and the ledger ask for the same one.
-    _placed: tuple[Change, Place] | None = None
+    _locator: Locator = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._locator = Locator(self._builder, self._identity.previous_texts, self._translator)
 
     def on_attempt(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)
@@ -120,8 +118,8 @@ class CallRecord:
         headers = {}
         if miss := diagnosis.miss:
             is_counted = attempt.reply.cached_tokens is not None
-            headers["x-warmline-miss"] = miss_header(miss, self._place(miss.change), is_counted)
-        if place := self._orphaned_result(diagnosis):
+            headers["x-warmline-miss"] = miss_header(miss, self._locator.place(miss.change), is_counted)
+        if place := self._locator.orphaned_result(diagnosis.comparison):
             self._entry.orphaned_result = headers["x-warmline-orphaned-result"] = place
         return headers
 
@@ -198,25 +196,6 @@ class CallRecord:
         before = other or self._identity.previous or self._builder.difference
         return diagnose_miss(attempt, before, self._call.model, self._recorder.fleet.server(attempt.replica))
 
-    def _place(self, change: Change) -> Place:
-        """In the terms of the API that the client used."""
-        if not self._placed or self._placed[0] != change:
-            difference, texts = self._builder.difference, self._builder.texts
-            place = difference.place if difference else place_of(change, self._identity.previous_texts, texts)
-            self._placed = change, self._own(place)
-        return self._placed[1]
-
-    def _own(self, place: Place) -> Place:
-        place = self._call.request.left_out.restore(place)
-        return self._translator.own_place(place) if self._translator else place
-
-    def _orphaned_result(self, diagnosis: Diagnosis) -> str | None:
-        """A history that only grows has had its look."""
-        builder, comparison = self._builder, diagnosis.comparison
-        if (comparison and not comparison.change) or (index := first_orphan(builder.prompt.history)) is None:
-            return None
-        return self._own(place_of(Change("client_window", 0, "history", index), None, builder.texts)).name
-
     def _describe(self) -> None:
         entry, builder, prompt = self._entry, self._builder, self._builder.prompt
         entry.conversation, entry.name = self._identity.call_node.conversation, self._call.request.name
@@ -246,10 +225,11 @@ class CallRecord:
         if attempt.accepted and entry is self._entry:
             distinct_tokens = comparison.distinct_tokens if comparison else counts.input_tokens
             entry.distinct_tokens = max(0, distinct_tokens - begun_tokens)
-            self._observe(attempt, diagnosis)
+            replica, previous = self._recorder.fleet.server(attempt.replica), self._identity.previous
+            self._recorder.observers.fill(entry, self._builder, attempt, replica, diagnosis, previous)
         if miss:
             entry.cause, entry.lost_tokens = miss.change.cause, miss.lost_tokens
-            entry.place, entry.character = self._place(miss.change)
+            entry.place, entry.character = self._locator.place(miss.change)
         elif attempt.accepted and comparison is None:
             entry.cause = "cold"
         self._recorder.meter.charge(entry, attempt, counts)
@@ -262,28 +242,6 @@ class CallRecord:
         tokens = round(rate.tokens_per_s * (attempt.ended_s - attempt.started_s - prefill_s))
         room_tokens = self._call.model.offered_tokens - attempt.prompt.tokens // request.prompts
         return max(0, min(tokens, room_tokens, request.max_output_tokens or tokens)) * request.sequences
-
-    def _observe(self, attempt: Attempt, diagnosis: Diagnosis) -> None:
-        entry, recorder, previous = self._entry, self._recorder, self._identity.previous
-        shadow, eager_shadow = self._builder.shadow, self._builder.eager_shadow
-        if shadow is None or eager_shadow is None:
-            return
-
-        def would_save_tokens(observer: Observer, prompt: Prompt, before: Trace | None) -> int:
-            counts, replica = diagnosis.counts, recorder.fleet.server(attempt.replica)
-            tokens = _scaled(prompt, attempt, counts.input_tokens)
-            comparison = compared(before, prompt, tokens, self._call.model, replica) if before else None
-            return observer.would_save_tokens(
-                attempt.replica, counts, diagnosis.miss, prompt, tokens, comparison
-            )
-
-        entry.observed, entry.would_remove_tokens = str(shadow.edits), max(0, shadow.edits.tokens_removed)
-        entry.would_save_tokens = would_save_tokens(
-            recorder.observer, shadow, previous and previous.as_shadow()
-        )
-        entry.would_save_eager_tokens = would_save_tokens(
-            recorder.eager_observer, eager_shadow, previous and previous.as_shadow(is_eager=True)
-        )
 
     def _remember(self, attempt: Attempt, input_tokens: int, said: Sequence[bytes]) -> None:
         call, identity, builder = self._call, self._identity, self._builder
@@ -301,9 +259,9 @@ class CallRecord:
             ended_s=time.time(),
             called=attempt.reply.has_calls,
             shadow=builder.shadow.fingerprint if builder.shadow else None,
-            shadow_tokens=_scaled(builder.shadow, attempt, input_tokens),
+            shadow_tokens=shadow_tokens(builder.shadow, attempt, input_tokens),
             eager_shadow=builder.eager_shadow.fingerprint if builder.eager_shadow else None,
-            eager_shadow_tokens=_scaled(builder.eager_shadow, attempt, input_tokens),
+            eager_shadow_tokens=shadow_tokens(builder.eager_shadow, attempt, input_tokens),
             reasoned=next(
                 (digest[:MARK_BYTES] for digest, has_thought in replies.items() if has_thought), b""
             ),
@@ -312,11 +270,6 @@ class CallRecord:
         self._recorder.conversations.keep(
             call.tenant, builder.prefix_keys, identity.call_node, trace, response_id, set(replies)
         )
-
-
-def _scaled(shadow: Prompt | None, attempt: Attempt, input_tokens: int) -> int:
-    """A shadow's size in the engine's tokens."""
-    return shadow.tokens * input_tokens // max(1, attempt.prompt.tokens) if shadow else 0
 
 
 def _ms(seconds: float) -> int:
