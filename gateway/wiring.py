@@ -33,6 +33,7 @@ from gateway.state.cuts import ForcedCuts
 from gateway.state.facts import Facts
 from gateway.state.learned_repairs import LearnedRepairs
 from gateway.state.recent_heads import RecentHeads
+from gateway.state.signatures import Signatures
 from gateway.state.stored_calls import StoredCalls
 from gateway.store.entry import Entry
 from gateway.store.executor import StoreExecutor
@@ -81,7 +82,7 @@ async def running_pipeline(
     executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
-    conversations = SharedIndex(stored_calls, settings.tree_bytes * 13 // 16, cluster)
+    conversations = SharedIndex(stored_calls, settings.tree_bytes * 25 // 32, cluster)
     text_ends = TextEnds(settings.tree_bytes // 16)
     server = ClusterServer(new_placer, Limiter(settings.tenant), conversations, text_ends)
     conversations.identify_here = server.identify
@@ -95,7 +96,12 @@ async def running_pipeline(
     cluster.on(Forced, lambda _, told: cuts.hold(told.key, told.depth))
     histories = HistoryReader(store.secret, cluster, fleet)
     builders = PromptBuilders(
-        repairs, RecentHeads(settings.tree_bytes // 16), cuts, fleet, settings.output_reserve
+        repairs,
+        RecentHeads(settings.tree_bytes // 16),
+        Signatures(settings.tree_bytes // 32),
+        cuts,
+        fleet,
+        settings.output_reserve,
     )
     own_calls = OwnCalls(upstream, meter, write)
     warmer = Warmer(fleet, cluster, histories, builders, conversations, own_calls, background)

@@ -152,7 +152,10 @@ class ConversationTree:
             keys = [prefix_keys.answered]
         elif keys and keys[0] not in self._nodes and prefix_keys.request not in self._nodes:
             # It is no retry and no branch, so its question may have changed.
-            keys = [*keys, *prefix_keys.loose_predecessors]
+            exact = next(filter(None, map(self._open_at, keys)), [])
+            alike = next(filter(None, map(self._open_at, prefix_keys.loose_predecessors)), [])
+            replied = {call_node.id for call_node in self.openings(prefix_keys)}
+            return exact or [call_node for call_node in alike if call_node.id in replied] or alike
         return next(filter(None, map(self._open_at, keys)), [])
 
     def _open_at(self, key: bytes) -> list[CallNode]:

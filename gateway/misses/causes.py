@@ -41,7 +41,7 @@ CAUSES: dict[Cause, Explanation] = {
     ),
     "tools_changed": Explanation(
         "client",
-        "Send the same tools on every call; limit them with tool_choice. Where the client loads tools as it goes, "
+        "Send the same tools on every call; limit them with tool_choice. If the client loads tools later, "
         "this model needs them at the prompt's front: have it load them all at the start.",
     ),
     "parameters_changed": Explanation("client", "Keep this parameter the same throughout a conversation."),

@@ -52,7 +52,7 @@ def _changes(trace: Trace, prompt: Prompt, template: TemplateCapabilities) -> It
     if before.rules != after.rules and (before.edited or after.edited):
         yield Change("parameters_changed", part="policy")
     if before.systems != after.systems:
-        yield Change("system_changed", 0, "head", _first_difference(before.systems, after.systems))
+        yield Change("system_changed", 0, "head", first_difference(before.systems, after.systems))
     if before.head_end != after.head_end:
         yield Change("system_changed", prompt.head_tokens, "head", max(0, len(after.systems) - 1))
     if before.tools != after.tools:
@@ -69,7 +69,8 @@ def _changes(trace: Trace, prompt: Prompt, template: TemplateCapabilities) -> It
         yield Change("template_rewrote", prompt.tokens_before(rewritten) - moved_tokens, "history", rewritten)
 
 
-def _first_difference(one: Sequence[bytes], other: Sequence[bytes]) -> int:
+def first_difference(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of two that differ."""
     return next(index for index, (a, b) in enumerate(zip_longest(one, other)) if a != b)
 
 
@@ -78,13 +79,13 @@ def _changed_tool(before: PromptFingerprint, after: PromptFingerprint) -> int:
     others = set(before.tool_meanings) ^ set(after.tool_meanings)
     pairs = enumerate(zip_longest(before.tool_meanings, after.tool_meanings))
     first = next((index for index, pair in pairs if others.intersection(pair)), None)
-    return _first_difference(before.tools, after.tools) if first is None else first
+    return first_difference(before.tools, after.tools) if first is None else first
 
 
 def _first_edit(before: PromptFingerprint, after: PromptFingerprint) -> int:
     position = shared_marks(before.spellings, after.spellings)
     orders = before.argument_orders[:position], after.argument_orders[:position]
-    return position if orders[0] == orders[1] else _first_difference(*orders)
+    return position if orders[0] == orders[1] else first_difference(*orders)
 
 
 def _is_trimmed(before: PromptFingerprint, after: PromptFingerprint, position: int) -> bool:

@@ -1,19 +1,18 @@
 """Compare a new conversation's head with a like one: what they share, and where they first differ."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
-from gateway.misses.changes import Change
+from gateway.misses.changes import Change, first_difference
 from gateway.misses.comparison import Miss
 from gateway.misses.places import Texts, place_of
 from gateway.prompt.effort import spend
-from gateway.prompt.repair.lessons import HINT, Vote
+from gateway.prompt.repair.lessons import HINT, MAX_VOTES, Vote
 from gateway.prompt.repair.scan import Scan, sentences_in, without
 from gateway.prompt.repair.splice import Joined, shared_chars
-from gateway.prompt.repair.values import HIDDEN, Kind
+from gateway.prompt.repair.values import HIDDEN
 from gateway.prompt.repair.watch import id_chars
 from gateway.prompt.tools import ToolSet
 from gateway.protocol.places import Place
@@ -21,7 +20,6 @@ from gateway.protocol.places import Place
 # Less shared text than this is worth neither a repair nor an operator's attention.
 LONG_CHARS = 256
 _MIN_LOST_TOKENS = 64
-_MAX_VOTES = 16
 
 
 class Front(Struct, frozen=True):
@@ -74,12 +72,12 @@ def differing_values(earlier: Front, front: Front) -> list[Vote]:
         [*(each.start for each in front.scan.declared), *(v.start for v in front.scan.values)]
     ):
         at = new.find(HIDDEN, at + 1)
-        if at >= shared or end - at < LONG_CHARS or len(votes) == _MAX_VOTES:
+        if at >= shared or end - at < LONG_CHARS or len(votes) == MAX_VOTES:
             break
         value = next((value for value in front.scan.values if value.start == start), None)
         if value and before.get(value.anchor, value.reading.digest) != value.reading.digest:
             # A few variants of a prompt can differ in a number, and each is cached as it is.
-            weight = HINT if value.reading.kind in (Kind.TIME, Kind.ID) else HINT // 2
+            weight = HINT if value.reading.is_opaque else HINT // 2
             votes.append(Vote("differing", value.anchor, weight, id_chars(value)))
     return votes
 
@@ -97,11 +95,11 @@ def head_difference(earlier: Front, front: Front) -> HeadDifference | None:
     if 2 * shared_tokens < front.text_tokens + (tools.tokens if tools else 0):
         return None
     if old != new:
-        index = _first_difference(*([_text([raw]) for raw in f.texts.head] for f in (earlier, front)))
+        index = first_difference(*([_text([raw]) for raw in f.texts.head] for f in (earlier, front)))
         change = Change("head_differs", part="head", item=min(index, len(front.texts.head) - 1))
         before_tokens = tokens_per_char * before_chars
     elif earlier.tool_marks != front.tool_marks and tools:
-        index = min(_first_difference(earlier.tool_marks, front.tool_marks), len(tools.marks) - 1)
+        index = min(first_difference(earlier.tool_marks, front.tool_marks), len(tools.marks) - 1)
         change = Change("head_differs", part="tools", item=index)
         before_tokens = front.text_tokens + tokens_per_tool * index
     else:
@@ -118,10 +116,6 @@ def _shared_after(old: str, new: str) -> int:
     return end_chars + sum(
         len(each) + 1 for each in sentences_in(new[: len(new) - end_chars]) if each in known
     )
-
-
-def _first_difference(one: Sequence[object], other: Sequence[object]) -> int:
-    return next((index for index, (a, b) in enumerate(zip_longest(one, other)) if a != b), 0)
 
 
 def _text(messages: Sequence[Raw]) -> str:

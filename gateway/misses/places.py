@@ -23,7 +23,9 @@ class Texts(NamedTuple):
     history: Sequence[Raw]
     # Before their order was repaired.
     written_tools: Raw | None = None
+    # What the next call may retain, and the history as it was sent if this one did.
     retention: Retention | None = None
+    retained_history: Sequence[Raw] | None = None
 
 
 def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
@@ -35,12 +37,12 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
     if change.part == "head":
         return _in_head(index, before, after)
     # A prompt with retained messages has other positions than the request.
-    if (index := index - _retained_ahead(after)) < 0:
+    if (index := index + len(after.history) - len(after.retained_history or after.history)) < 0:
         return Place()
     name = f"messages[{len(after.written_head) + index}]"
     if change.cause == "reasoning_dropped":
         return Place(f"{name}.reasoning")
-    earlier = () if before is None else before.retention.sent.raw if before.retention else before.history
+    earlier = before.history if before and not before.retained_history else ()
     if change.cause != "history_edited" or index >= min(len(earlier), len(after.history)):
         return Place(name)
     old, new = parse_message(earlier[index]), parse_message(after.history[index])
@@ -54,8 +56,18 @@ def place_of(change: Change, before: Texts | None, after: Texts) -> Place:
     return Place(name)
 
 
-def _retained_ahead(texts: Texts) -> int:
-    return len(texts.retention.sent.raw) - len(texts.retention.client.raw) if texts.retention else 0
+def _written_index(index: int, texts: Texts) -> int:
+    """A message that held only a billing header or a block was not sent."""
+    unsent = len(texts.written_head) - len(texts.head)
+    if not unsent or index >= len(texts.head):
+        return index + unsent
+    sent = _text(texts.head[index])
+
+    def likeness(position: int) -> int:
+        written = _text(texts.written_head[position])
+        return shared_chars(sent, written) + shared_chars(sent[::-1], written[::-1])
+
+    return max(reversed(range(index, index + unsent + 1)), key=likeness)
 
 
 def _in_head(index: int, before: Texts | None, after: Texts) -> Place:
@@ -63,8 +75,7 @@ def _in_head(index: int, before: Texts | None, after: Texts) -> Place:
         # A fixed value's change shows at the head's end, and not in the message that holds it.
         pairs = zip(before.head[:index], after.head, strict=False)
         index = next((n for n, (old, new) in enumerate(pairs) if _text(old) != _text(new)), index)
-    # A message that held only a billing header was not sent.
-    written_index = index + len(after.written_head) - len(after.head)
+    written_index = _written_index(index, after)
     name = f"messages[{written_index}]"
     if before is None or index >= min(len(before.head), len(after.head)):
         return Place(name)

@@ -19,6 +19,7 @@ from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.guards import tripped
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.lessons import EAGER_TOPICS
+from gateway.prompt.repair.retention import Retention
 from gateway.prompt.repair.stabilise import Known, Stable, as_it_came, stabilise
 from gateway.prompt.transcript import Transcript, parameter_marks
 from gateway.prompt.window.fold import MAX_FORCED_DEPTH
@@ -27,6 +28,7 @@ from gateway.prompt.window.summary import Written
 from gateway.state.cuts import ForcedCuts
 from gateway.state.learned_repairs import LearnedRepairs
 from gateway.state.recent_heads import RecentHeads
+from gateway.state.signatures import Signatures
 from gateway.upstream.fit import is_in_doubt, is_too_long, may_fit
 from gateway.upstream.fleet import Fleet
 
@@ -74,6 +76,7 @@ class ChatPromptBuilder(PromptBuilder):
     policy: Policy
     repairs: LearnedRepairs
     recent: RecentHeads
+    signatures: Signatures
     cuts: ForcedCuts
     fleet: Fleet
     output_reserve: float
@@ -97,8 +100,13 @@ class ChatPromptBuilder(PromptBuilder):
         if first and policy.stabilise:
             await self.repairs.vote(call.tenant, seed, await first.votes(lessons), first.front.scan.shape)
         retention = previous_texts.retention if previous_texts else None
+        if retention:
+            unique = [each for each in retention.signatures if self.signatures.is_unique(seed, each)]
+            retention = retention._replace(signatures=unique)
         max_tokens = call.model.counter.context_tokens * (1 - self.output_reserve)
-        known = Known(call.at_s, None, retention, None, lessons, call.model.template, max_tokens)
+        known = Known(
+            call.at_s, None, retention, None, lessons, call.model.template, max_tokens, call.request.session
+        )
         self._known, self._previous = known, previous
         if policy.observe:
             await self._shape(policy.in_force(), known, previous and previous.as_shadow())
@@ -116,19 +124,22 @@ class ChatPromptBuilder(PromptBuilder):
             self._taught, retention = stable, stable.retention
         if retention or stable.transcript.head is not transcript.head:
             tools = stable.transcript.head.raw_tools
-            self.texts = self.texts._replace(head=stable.placed_head, tools=tools, retention=retention)
+            self.texts = self.texts._replace(head=stable.placed_head, tools=tools)
+            self._keep(retention)
         if first:
             self.difference = await first.difference(stable.transcript)
 
     async def teach(self) -> None:
         if taught := self._taught:
+            for signature in self.texts.retention.signatures if self.texts.retention else ():
+                self.signatures.add(self.prefix_keys.seed, signature)
             self.repairs.share_tool_order(self.call.tenant, self.transcript, taught)
             await self.repairs.vote(self.call.tenant, self.prefix_keys.seed, taught.votes, taught.shape)
 
     async def cut_deeper(self) -> bool:
         if self.stable.edits.retained:
             await self._shape(self.policy, replace(self._known, max_tokens=0), self._previous)
-            self.texts = self.texts._replace(retention=self.stable.retention)
+            self._keep(self.stable.retention)
             return True
         chain = self.stable.transcript.chain
         if not chain or not self.policy.windowed or self.policy.observe:
@@ -156,6 +167,11 @@ class ChatPromptBuilder(PromptBuilder):
             return False
         bare = await self._composed(Policy(), {len(self.stable.transcript.chain) - 1: MAX_FORCED_DEPTH})
         return bare.tokens < min(self.prompt.tokens, self.call.model.counter.context_tokens)
+
+    def _keep(self, retention: Retention | None) -> None:
+        """For the conversation's next call."""
+        sent = self.stable.transcript.raw_history if self.stable.edits.retained else None
+        self.texts = self.texts._replace(retention=retention, retained_history=sent)
 
     async def _shape(self, policy: Policy, known: Known, previous: Trace | None) -> None:
         transcript, fingerprint = self.transcript, previous.fingerprint if previous else None
@@ -218,6 +234,7 @@ class ChatPromptBuilder(PromptBuilder):
 class PromptBuilders:
     repairs: LearnedRepairs
     recent: RecentHeads
+    signatures: Signatures
     cuts: ForcedCuts
     fleet: Fleet
     output_reserve: float
@@ -233,5 +250,5 @@ class PromptBuilders:
         if request.truncation == "disabled" or not may_cut:
             policy = policy.whole()
         unshaped = Prompt(0, PromptFingerprint(request.model))
-        shared = self.repairs, self.recent, self.cuts, self.fleet, self.output_reserve
+        shared = self.repairs, self.recent, self.signatures, self.cuts, self.fleet, self.output_reserve
         return ChatPromptBuilder(call, prefix_keys, unshaped, texts, transcript, policy, *shared)

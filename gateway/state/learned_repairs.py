@@ -10,7 +10,7 @@ from gateway.conversation.prefix_keys import link
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.lessons import Lessons, Vote
-from gateway.prompt.repair.scan import Shape
+from gateway.prompt.repair.scan import PromptShape
 from gateway.prompt.repair.stabilise import Stable, has_new_tools
 from gateway.prompt.transcript import Transcript
 from gateway.prompt.window.summary import Written
@@ -38,7 +38,7 @@ class LearnedRepairs:
             kept = self._lessons[seed] = packed, Lessons(packed)
         return kept[1]
 
-    async def vote(self, tenant: str, seed: bytes, votes: Sequence[Vote], shape: Shape) -> None:
+    async def vote(self, tenant: str, seed: bytes, votes: Sequence[Vote], shape: PromptShape) -> None:
         if votes and (lessons := await self.lessons(seed)).count(votes, shape):
             self._lessons[seed] = (packed := lessons.packed()), lessons
             self._share(tenant, _lessons_key(seed), packed)

@@ -134,6 +134,14 @@ def test_the_billing_header_is_removed_and_nothing_else(start, head):
     assert reuses_all(engine.received)
 
 
+def test_a_miss_is_placed_in_its_message_although_another_was_not_sent(start):
+    gateway, _ = start()
+    talk = Talk(gateway)
+    talk.messages.append(system("x-anthropic-billing-header: cch=1a2b3;"))
+    talk.after(1).messages[0] = system(f"{RULES[:900]}!{RULES[900:]}")
+    assert miss_in(talk.ask()).items() >= {"place": "messages[0]", "character": 900}.items()
+
+
 class TestTools:
     @pytest.mark.parametrize(
         "shuffle",
@@ -334,6 +342,26 @@ class TestEditedHistory:
             engine.context_tokens = engine.received[-1].prompt_tokens if turn else engine.context_tokens
             assert talk.ask().headers["x-warmline-edits"] == ("none" if turn else "retained=2")
         assert engine.received[-1].body["messages"] == talk.messages[:-1]
+
+    @pytest.mark.parametrize("chars", [3, 300])
+    def test_retained_text_never_reaches_another_user_who_said_the_same(self, start, chars):
+        gateway, engine = start(settings={"policy": "eager"}, reply=prose(chars))
+        talks = [Talk(gateway, name=name) for name in ("Alice", "Bob")]
+        for turn in range(6):
+            for talk, other in (talks, talks[::-1])[:: -1 if turn % 2 else 1]:
+                del talk.messages[1:-4]
+                talk.say(user(prose(chars, turn) if turn else f"{talk.name}, card 4111"))
+                assert other.name not in read(engine.received[-1])
+
+    def test_first_calls_that_differ_only_in_values_are_told_apart_by_their_replies(self, start):
+        gateway, _ = start(reply=keep_calling())
+        talks = {order: Talk(gateway, tools=TOOLS) for order in ("TK-4821", "TK-7733")}
+        for order, talk in talks.items():
+            talk.say(user(f"[08:15:10] Where is {order}?"))
+        for order, talk in reversed(talks.items()):
+            talk.messages[1] = user(f"[08:15:14] Where is {order}?")
+            talk.answer_calls()
+        assert all(talk.stayed() for talk in talks.values())
 
     def test_a_common_first_reply_does_not_join_strangers(self, start):
         gateway, _ = start(reply="Hello!")

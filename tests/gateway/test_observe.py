@@ -82,8 +82,9 @@ def test_the_estimate_is_close_to_the_real_saving(running, tmp_path, step, edit)
 
 @pytest.mark.parametrize("step", [sliding_window, passages])
 def test_what_eager_would_save_is_told_apart(running, tmp_path, step):
-    total, _, observed = play(running, tmp_path, {"observe": True}, step)
+    total, rows, observed = play(running, tmp_path, {"observe": True}, step)
     *_, repaired = play(running, tmp_path, {"base": "eager"}, step)
+    assert rows[-1].place == ("messages[0]" if step is passages else "messages[1]")
     assert prefilled(observed) > 1.3 * prefilled(repaired) and total["would_save_tokens"] == 0
     saved_tokens = prefilled(observed) - prefilled(repaired)
     assert total["would_save_eager_tokens"] == pytest.approx(saved_tokens, rel=0.15)

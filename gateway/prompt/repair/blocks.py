@@ -1,7 +1,7 @@
 """Lines of the head that keep changing. Shuffled ones get their first order back, and others move."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -10,21 +10,25 @@ from msgspec.structs import replace
 from xxhash import xxh32_intdigest
 
 from gateway.conversation.outline import latest_reply
-from gateway.prompt.repair.lessons import PROOF, Known, Vote, adopted
+from gateway.prompt.repair.lessons import PROOF, LessonsByAnchor, Vote, adopted
 from gateway.prompt.repair.pointers import HEADING, Moved, Pointers, in_note
 from gateway.prompt.repair.scan import Scan, without
+from gateway.prompt.repair.shuffles import is_one_list, sources_in_order
 from gateway.prompt.repair.splice import Replacement
-from gateway.prompt.repair.values import Kind, hidden
-from gateway.prompt.repair.watch import Step
+from gateway.prompt.repair.values import hidden
+from gateway.prompt.repair.watch import Succession
 from gateway.protocol.message import Message
 
 _MAX_LINES, _MAX_BLOCKS = 2000, 16
 # Less text than this between two changes, such as tags or a source's name, is part of one block.
 _GAP_CHARS = 80
 _HEADING_CHARS = 60
-_FIXED_BY_TURN = 4
+# A block that has not changed when this turn opens is fixed.
+_STILL_BY_TURN = 4
 # The marks of the text's two ends.
 _START, _END = 0, 1
+# The anchor of the lesson that a prompt's lists come shuffled.
+_SHUFFLES = 0xFFFFFFFF
 
 # From the first line to the one after the last.
 _Span = tuple[int, int]
@@ -42,6 +46,7 @@ class BlockWatch(Struct, frozen=True, omit_defaults=True):
     # A hash of the blocks that moved, and how many messages follow their note.
     noted: int = field(name="noted", default=0)
     later_messages: int = field(name="later_messages", default=0)
+    has_shuffled: bool = field(name="has_shuffled", default=False)
 
     @property
     def size_bytes(self) -> int:
@@ -66,7 +71,7 @@ class _Lines:
             (start, start + len(line)) for start, line in zip(starts, lines, strict=False) if line.strip()
         ]
         self.spans = [(0, 0), *spans, (len(text), len(text))]
-        opaque = [value for value in scan.values if value.reading.kind in (Kind.TIME, Kind.ID)]
+        opaque = [value for value in scan.values if value.reading.is_opaque]
         self.marks = _marks(without(text, opaque, scan.declared))
         self.word_marks = _marks(without(text, scan.values, scan.declared))
         # A repeated line is counted from the top to open a block, and from the bottom to end one.
@@ -101,13 +106,13 @@ def watch_blocks(
     previous: BlockWatch | None,
     text: str,
     scan: Scan,
-    step: Step,
-    known: Known,
+    step: Succession,
+    known: LessonsByAnchor,
     later_chars: int,
-    has_edits: bool,
+    has_reversed_number: bool,
     pointers: Pointers,
 ) -> Blocks:
-    """Lines that differ only in numbers are left to the repair of values, until that `has_edits`."""
+    """Lines that differ only in numbers are left to the repair of values, until a number reverses."""
     if text.count("\n") > _MAX_LINES:
         return Blocks()
     lines = _Lines(text, scan)
@@ -121,11 +126,19 @@ def watch_blocks(
         watch = BlockWatch(lines.marks, lines.word_marks, list(map(lines.anchor, moved)))
         return Blocks(watch, _moved(lines, moved, pointers))
     turn, moved, suspected = previous.turn + step.opens_turn, lines.find(previous.moved), previous.suspected
-    if not previous.moved and lines.marks != previous.marks and sorted(lines.marks) == sorted(previous.marks):
-        replacements = _in_order(lines, previous.marks)
-        watch = BlockWatch(previous.marks, previous.word_marks, [], suspected, previous.changes, turn)
-        return Blocks(watch, Moved(replacements), len(replacements))
-    is_strict = has_edits or previous.moved or previous.suspected
+    is_shuffled = (
+        not previous.moved and lines.marks != previous.marks and sorted(lines.marks) == sorted(previous.marks)
+    )
+    sources = sources_in_order(lines.marks, previous.marks) if is_shuffled else {}
+    if sources and is_one_list(text[lines.spans[min(sources)][0] : lines.spans[max(sources)][1]]):
+        watch = replace(previous, turn=turn, has_shuffled=True)
+        # One new order may be an edit.
+        if not (previous.has_shuffled or _SHUFFLES in adopted(known)):
+            return Blocks(replace(watch, marks=lines.marks, word_marks=lines.word_marks))
+        replacements = [Replacement(*lines.spans[n], lines.line(source)) for n, source in sources.items()]
+        proof = [] if _SHUFFLES in adopted(known) or not step.goes_on else [Vote("block", _SHUFFLES, PROOF)]
+        return Blocks(watch, Moved(replacements), len(replacements), proof)
+    is_strict = has_reversed_number or previous.moved or previous.suspected
     changed = _changed(
         lines, *((previous.marks, lines.marks) if is_strict else (previous.word_marks, lines.word_marks))
     )
@@ -145,10 +158,16 @@ def watch_blocks(
         suspected = [lines.anchor(s) for s in lines.merged(once) if not any(a <= s[0] <= b for a, b in moved)]
         del suspected[_MAX_BLOCKS:]
     changes = previous.changes + bool(changed)
-    if step.opens_turn and turn == _FIXED_BY_TURN and not changes:
+    if step.opens_turn and turn == _STILL_BY_TURN and not changes:
         votes = [Vote("block", anchor, -PROOF) for anchor in adopted(known) if moved and lines.find([anchor])]
     watch = BlockWatch(
-        lines.marks, lines.word_marks, list(map(lines.anchor, moved)), suspected, changes, turn
+        lines.marks,
+        lines.word_marks,
+        list(map(lines.anchor, moved)),
+        suspected,
+        changes,
+        turn,
+        has_shuffled=previous.has_shuffled,
     )
     return Blocks(watch, _moved(lines, moved, pointers), votes=votes)
 
@@ -158,7 +177,7 @@ def with_note_placed(
     previous: BlockWatch | None,
     lines: Sequence[str],
     history: Sequence[Message],
-    step: Step,
+    step: Succession,
 ) -> BlockWatch:
     """What follows the note is prefilled again when the turn ends. So it stays ahead of a smaller round."""
     note, news = "".join(lines), history[latest_reply(history) :]
@@ -188,16 +207,6 @@ def _changed(lines: _Lines, before: Sequence[int], marks: Sequence[int]) -> list
         (n, n + (pair[1] not in old)) for n, pair in enumerate(pairwise(marks), 1) if pair not in followed
     ]
     return lines.merged(spans)
-
-
-def _in_order(lines: _Lines, order: Collection[int]) -> list[Replacement]:
-    places = defaultdict(list)
-    for index in reversed(range(len(lines.marks))):
-        places[lines.marks[index]].append(index)
-    sources = [places[mark].pop() for mark in order]
-    return [
-        Replacement(*lines.spans[n], lines.line(source)) for n, source in enumerate(sources) if source != n
-    ]
 
 
 def _moved(lines: _Lines, spans: Sequence[_Span], pointers: Pointers) -> Moved:

@@ -6,11 +6,11 @@ from xxhash import xxh3_64_digest
 from gateway.prompt.repair.pointers import attachments
 from gateway.prompt.repair.scan import Scan, without
 from gateway.prompt.repair.splice import Joined
-from gateway.prompt.repair.values import HIDDEN, Kind
+from gateway.prompt.repair.values import HIDDEN
 
 
 def gists_of(question: Raw, scan: Scan) -> tuple[bytes, ...]:
-    opaque = [value for value in scan.values if value.reading.kind in (Kind.TIME, Kind.ID)]
+    opaque = [value for value in scan.values if value.reading.is_opaque]
     text = without(Joined([question]).text, opaque)
     spans = [(0, 0), *(span for span in attachments(text) if _is_generated(text[slice(*span)]))]
     rests = ((text[:start] + text[end:]).strip() for start, end in spans)

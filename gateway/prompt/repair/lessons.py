@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from gateway.prompt.repair.scan import Shape
+from gateway.prompt.repair.scan import PromptShape
 from gateway.protocol.packed import unpacked
 
 # A value that changes within conversations, in the head or in a question; a value that differs between
@@ -18,6 +18,8 @@ EAGER_TOPICS: tuple[Topic, ...] = ("block", "placeholder")
 PROOF, HINT = 4, 2
 _MAX_SCORE = 4 * PROOF
 _MAX_LESSONS = 256
+# From one call. A table of changing figures must not crowd out other lessons.
+MAX_VOTES = 16
 
 
 class Vote(NamedTuple):
@@ -40,8 +42,7 @@ class Lesson(Struct, array_like=True):
         return 1 if self.score >= PROOF else -(self.score < 0)
 
 
-# By anchor.
-Known = Mapping[int, Lesson]
+LessonsByAnchor = Mapping[int, Lesson]
 
 
 class Lessons:
@@ -52,12 +53,12 @@ class Lessons:
     def packed(self) -> bytes:
         return msgspec.msgpack.encode(self._lessons)
 
-    def about(self, topic: Topic, shape: Shape) -> Known:
+    def about(self, topic: Topic, shape: PromptShape) -> LessonsByAnchor:
         return {
             each.anchor: each for each in self._lessons if each.topic == topic and shape.has(each.landmarks)
         }
 
-    def count(self, votes: Iterable[Vote], shape: Shape) -> bool:
+    def count(self, votes: Iterable[Vote], shape: PromptShape) -> bool:
         """Gives whether any verdict has changed."""
         has_changed = False
         for topic, anchor, weight, chars in votes:
@@ -73,6 +74,6 @@ class Lessons:
         return has_changed
 
 
-def adopted(known: Known) -> dict[int, int]:
+def adopted(known: LessonsByAnchor) -> dict[int, int]:
     """By anchor, an id's length."""
     return {anchor: lesson.chars for anchor, lesson in known.items() if lesson.verdict > 0}

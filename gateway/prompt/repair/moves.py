@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
 from gateway.prompt.repair.blocks import BlockWatch, watch_blocks, with_note_placed
-from gateway.prompt.repair.lessons import PROOF, Known, Lessons, Topic, Vote, adopted
+from gateway.prompt.repair.lessons import PROOF, Lessons, LessonsByAnchor, Topic, Vote, adopted
 from gateway.prompt.repair.pointers import Moved, Pointers, with_anchors
-from gateway.prompt.repair.scan import Scan, Shape, Terms
+from gateway.prompt.repair.scan import PromptShape, Scan, Terms
 from gateway.prompt.repair.splice import Joined, Replacement
 from gateway.prompt.repair.state import StoredClocks
-from gateway.prompt.repair.values import Kind, Value, label_of
-from gateway.prompt.repair.watch import Step, Watch, first_watch, watch_values, worth_moving
+from gateway.prompt.repair.values import Value, ValueKind, label_of
+from gateway.prompt.repair.watch import Succession, Watch, first_watch, watch_values, worth_moving
 from gateway.protocol.message import Message
 
 
@@ -25,8 +25,8 @@ class Mover:
 
     _scan: Callable[[Sequence[Raw], Terms], Scan]
     _lessons: Lessons
-    shape: Shape
-    _step: Step
+    shape: PromptShape
+    _step: Succession
     # Without a user or tool message there is no place for a closing note.
     _can_note: bool
     note_lines: list[str] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Mover:
         messages: Sequence[Raw],
         scan: Scan,
         previous: BlockWatch | None,
-        has_edits: bool,
+        has_reversed_number: bool,
         later_chars: int,
         history: Sequence[Message],
     ) -> tuple[Sequence[Raw], BlockWatch | None]:
@@ -49,7 +49,7 @@ class Mover:
             return messages, None
         joined, known = _joined(messages), self._known("block")
         blocks = watch_blocks(
-            previous, joined.text, scan, self._step, known, later_chars, has_edits, self._pointers
+            previous, joined.text, scan, self._step, known, later_chars, has_reversed_number, self._pointers
         )
         self.votes += blocks.votes
         self.block_lines += blocks.moved.lines
@@ -64,7 +64,7 @@ class Mover:
     ) -> Scan:
         """With the ids that were expected, should they have no digit this time."""
         ids = {anchor: chars for each in expected for anchor, chars in each.items() if chars}
-        if ids.keys() <= {value.anchor for value in scan.values} if ids else True:
+        if not ids or ids.keys() <= {value.anchor for value in scan.values}:
             return scan
         sought = frozenset((label_of(anchor), chars) for anchor, chars in ids.items())
         return self._scan(messages, terms._replace(sought=sought))
@@ -77,7 +77,7 @@ class Mover:
     ) -> Watch | None:
         if not scan.values:
             return None
-        known = self._known("changing") if may_adopt else {}
+        known = self._known("changing") if may_adopt and self._can_note else {}
         if previous is None:
             return first_watch(scan, self._step.at_s, known, later_chars)
         watch, votes = watch_values(previous, scan, self._step, "changing", known, later_chars)
@@ -148,12 +148,12 @@ class Mover:
         self._note(moved, values)
         return joined.replaced(moved.replacements), watch
 
-    def _known(self, topic: Topic) -> Known:
+    def _known(self, topic: Topic) -> LessonsByAnchor:
         return self._lessons.about(topic, self.shape)
 
     def _note(self, moved: Moved, values: Sequence[Value]) -> None:
         self.note_lines += moved.lines
-        clocks = sum(value.reading.kind is Kind.TIME for value in values)
+        clocks = sum(value.reading.kind is ValueKind.TIME for value in values)
         self._count(clocks_moved=clocks, values_moved=len(values) - clocks)
 
     def _count(self, **counts: int) -> None:

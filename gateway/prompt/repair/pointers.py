@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gateway.prompt.note import TAG
 from gateway.prompt.repair.scan import Declared, Scan
 from gateway.prompt.repair.splice import Joined, Replacement
-from gateway.prompt.repair.values import HIDDEN, Kind, Value, hidden
+from gateway.prompt.repair.values import HIDDEN, Value, ValueKind, hidden
 
 _BEFORE_CHARS, _AFTER_CHARS, _HEADING_CHARS = 80, 48, 40
 _BREAK = r"""[\n\0。]|(?<=[.!?;])\s|\s\|\s|(?<=[,{])\s?(?=["'])|(?=\})|(?<=>)(?=<)"""
@@ -50,7 +50,7 @@ class Pointers:
                 name = self.name("value")
                 replacements.append(Replacement(each.start, each.end, in_note(name)))
                 lines[each.start] = f"{name}: {text[slice(*each.inner)]}"
-        names = [self.name("time" if value.reading.kind is Kind.TIME else "value") for value in values]
+        names = [self.name("time" if value.reading.kind is ValueKind.TIME else "value") for value in values]
         replacements += (Replacement(v.start, v.end, in_note(n)) for v, n in zip(values, names, strict=True))
         lines |= _quoted(text, scan.declared, values, names)
         return Moved(replacements, [lines[start] for start in sorted(lines)])
@@ -70,7 +70,12 @@ class Pointers:
         for start, end in attachments(text):
             # The note needs a user's message to stay, and the other messages keep their roles.
             is_within_one = last.message == 0 or (start > last.start and end == len(text))
-            if is_within_one and start <= values[0].start and values[-1].end <= end:
+            if (
+                is_within_one
+                and start <= values[0].start
+                and values[-1].end <= end
+                and (text[:start] + text[end:]).strip()
+            ):
                 return Moved([Replacement(start, end, "")], [text[start:end].strip()])
         return self.to_note(text, scan, values)
 

@@ -11,6 +11,7 @@ from xxhash import xxh32_intdigest
 from gateway.conversation.outline import latest_reply
 from gateway.prompt.effort import spend
 from gateway.prompt.repair.lessons import HINT, PROOF, Vote
+from gateway.prompt.repair.signature import Signature, signatures_of
 from gateway.prompt.repair.splice import shared_chars
 from gateway.protocol.message import Message, parse_message
 
@@ -20,7 +21,7 @@ _MAX_PLACEHOLDER_CHARS, _MIN_KEPT_CHARS, _MAX_PLACEHOLDERS = 300, 16, 64
 _WORDS = re.compile(r"\b[^\W\d]+\b")
 
 
-class History(NamedTuple):
+class HistoryText(NamedTuple):
     raw: Sequence[Raw]
     messages: Sequence[Message]
 
@@ -29,11 +30,14 @@ class Retention(NamedTuple):
     """It holds text, so it is kept in memory only."""
 
     # A call's history as the client had it, and as it was sent.
-    client: History
-    sent: History
-    # Hashes of what this client has written over a result, or in place of its oldest messages.
+    client: HistoryText
+    sent: HistoryText
+    # Hashes of what this client has written over a result.
     placeholders: frozenset[int] = frozenset()
     has_dropped: bool = False
+    session: str | None = None
+    # The next call must repeat one of these.
+    signatures: Sequence[Signature] = ()
 
     @property
     def retained_messages(self) -> int:
@@ -56,9 +60,10 @@ class Retention(NamedTuple):
 class _Alignment(NamedTuple):
     """How a history follows the one before it, if that has lost only its oldest messages."""
 
-    # Where the new messages start.
+    # Where the new messages start, and how many before them are the earlier history's last.
     new: int
-    # The results that differ, by their positions before and now.
+    kept: int
+    # The results that differ, by their positions before and now, latest first.
     rewritten: Sequence[tuple[int, int]] = ()
     # Messages that have appeared ahead of the window, such as a notice of what is gone.
     inserted: Sequence[int] = ()
@@ -66,13 +71,32 @@ class _Alignment(NamedTuple):
 
 
 def retain(
-    previous: Retention | None, client: History, head_tokens: int, max_tokens: float, known: Collection[int]
+    previous: Retention | None,
+    client: HistoryText,
+    session: str | None,
+    head_tokens: int,
+    max_tokens: float,
+    known: Collection[int],
 ) -> tuple[Retention, list[Vote]]:
     """`known` are the placeholders that the tenant's other conversations have shown."""
-    if previous is None:
-        return Retention(client, client), []
+    retention, votes = Retention(client, client, session=session), list[Vote]()
+    if previous and previous.session == session:
+        retention, votes = _continued(previous, client, head_tokens, max_tokens, known)
+    return retention._replace(
+        signatures=signatures_of(session, client.messages, retention.sent.messages)
+    ), votes
+
+
+def _continued(
+    previous: Retention, client: HistoryText, head_tokens: int, max_tokens: float, known: Collection[int]
+) -> tuple[Retention, list[Vote]]:
     whole = previous._replace(client=client, sent=client)
     if (aligned := _align(previous.client.messages, client.messages)) is None:
+        return whole, []
+    unchanged = aligned.new - 1 - aligned.rewritten[0][1] if aligned.rewritten else aligned.kept
+    if not any(
+        each.messages <= (unchanged if each.has_results else aligned.kept) for each in previous.signatures
+    ):
         return whole, []
     found = [_placeholder(previous.client.raw[old], client.raw[new]) for old, new in aligned.rewritten]
     notices = [_notice(client.raw[index]) for index in aligned.inserted]
@@ -88,7 +112,7 @@ def retain(
     votes = [vote for vote in votes if vote.anchor not in known]
     whole = whole._replace(has_dropped=previous.has_dropped or aligned.has_dropped)
     if len(whole.placeholders) < _MAX_PLACEHOLDERS:
-        whole = whole._replace(placeholders=whole.placeholders.union(counts, hinted))
+        whole = whole._replace(placeholders=whole.placeholders.union(counts))
     keys = {*notices, *(each and each[0] for each in found)}
     if not keys <= {_BLANK, *known, *previous.placeholders, *proven}:
         return whole, votes
@@ -102,13 +126,13 @@ def retain(
         return whole, votes
     # A Raw is a view that would keep its whole request alive.
     raw = [each.copy() for each in (*previous.sent.raw, *client.raw[aligned.new :])]
-    return whole._replace(sent=History(raw, messages)), votes
+    return whole._replace(sent=HistoryText(raw, messages)), votes
 
 
 def _align(before: Sequence[Message], after: Sequence[Message]) -> _Alignment | None:
-    spellings, earlier = [m.spelling for m in after], [m.spelling for m in before]
+    spellings, earlier = ([(m.spelling, m.call_ids) for m in each] for each in (after, before))
     if spellings == earlier:
-        return _Alignment(len(after))
+        return _Alignment(len(after), len(after))
     new = latest_reply(after)
     # A branch holds no new reply.
     if new < 0 or spellings[: new + 1] == earlier[: new + 1]:
@@ -116,29 +140,29 @@ def _align(before: Sequence[Message], after: Sequence[Message]) -> _Alignment | 
     rewritten, kept = [], 0
     for old_index, index in zip(reversed(range(len(before))), reversed(range(new)), strict=False):
         old, message = before[old_index], after[index]
-        if old.spelling != message.spelling:
+        if old.spelling != message.spelling or old.call_ids != message.call_ids:
             if not (old.role == message.role == "tool" and old.answers == message.answers):
                 break
             rewritten.append((old_index, index))
         kept += 1
     # A client may keep the task, or the running turn's question, ahead of its window.
-    pinned, gone = after[: new - kept], set(earlier[: len(before) - kept])
+    pinned, front = after[: new - kept], before[: len(before) - kept]
     if not kept or any(message.role in ("assistant", "tool") for message in pinned):
         return None
-    inserted = [index for index, message in enumerate(pinned) if message.spelling not in gone]
-    has_dropped = len(pinned) - len(inserted) < len(before) - kept
-    # What goes from beside a first question was attached to it, and a question that is replaced was edited.
-    if (has_dropped and latest_reply(before) < 0) or (
-        inserted and latest_reply(before[: len(before) - kept]) < 0
-    ):
+    had, has = ({message.spelling for message in each} for each in (front, pinned))
+    inserted = [index for index, message in enumerate(pinned) if message.spelling not in had]
+    dropped = {message.role for message in front if message.spelling not in has}
+    # Unless a round or the very first question has gone, the client has taken out or replaced one message.
+    is_first_question = dropped == {"user"} and not pinned and latest_reply(before) >= 0
+    if (dropped or inserted) and dropped.isdisjoint({"assistant", "tool"}) and not is_first_question:
         return None
-    return _Alignment(new, rewritten, inserted, has_dropped)
+    return _Alignment(new, kept, rewritten, inserted, bool(dropped))
 
 
 def _notice(message: Raw) -> int | None:
+    """Its numbers count, since the model will not read it."""
     text = parse_message(message).text
-    words = _WORDS.findall(text) if len(text) <= _MAX_PLACEHOLDER_CHARS else []
-    return _hash(words) if words else None
+    return _hash(["notice", text]) if len(text) <= _MAX_PLACEHOLDER_CHARS else None
 
 
 def _placeholder(before: Raw, after: Raw) -> tuple[int, bool] | None:

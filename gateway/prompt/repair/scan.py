@@ -32,7 +32,7 @@ class Declared(NamedTuple):
     inner: tuple[int, int] | None
 
 
-class Shape(Struct, frozen=True):
+class PromptShape(Struct, frozen=True):
     """Hashes of a prompt's sentences, by which it is known although some of its lines differ."""
 
     sentences: frozenset[int] = frozenset()
@@ -54,7 +54,7 @@ class Scan(Struct, frozen=True):
     readings: bytes
     # Equal for texts that differ only in their values and in what is declared.
     skeleton: bytes
-    shape: Shape
+    shape: PromptShape
 
     @property
     def size_bytes(self) -> int:
@@ -84,7 +84,7 @@ def scan(messages: Sequence[Raw], terms: Terms) -> Scan:
         declared,
         msgspec.msgpack.encode([value.reading for value in values]) if values else b"",
         xxh3_128_digest(words.encode()),
-        _shape(words[:_HEAD_CHARS]) if terms.is_head else Shape(),
+        _shape(words[:_HEAD_CHARS]) if terms.is_head else PromptShape(),
     )
 
 
@@ -98,7 +98,7 @@ def sentences_in(text: str) -> list[str]:
     return _SENTENCE.findall(text, 0, 2 * _HEAD_CHARS)
 
 
-def _shape(words: str) -> Shape:
+def _shape(words: str) -> PromptShape:
     # A value's own short line says nothing of which prompt it is in. A long one may open with a name.
     marks = {
         xxh32_intdigest(sentence[-_MARKED_CHARS:].encode())
@@ -106,7 +106,7 @@ def _shape(words: str) -> Shape:
         if len(sentence) >= (_LABELLED_CHARS if HIDDEN in sentence else _MIN_SENTENCE_CHARS)
     }
     sample = nsmallest(_MAX_SENTENCES, marks)
-    return Shape(frozenset(sample), tuple(sample[:_LANDMARKS]))
+    return PromptShape(frozenset(sample), tuple(sample[:_LANDMARKS]))
 
 
 def _declared(joined: Joined, patterns: Sequence[str]) -> Iterator[Declared]:

@@ -13,10 +13,10 @@ from gateway.prompt.fingerprint import MARK_BYTES, PromptFingerprint, shared_mar
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.lessons import Lessons, Vote
 from gateway.prompt.repair.moves import Mover
-from gateway.prompt.repair.retention import History, Retention, retain
-from gateway.prompt.repair.scan import Shape, Terms
+from gateway.prompt.repair.retention import HistoryText, Retention, retain
+from gateway.prompt.repair.scan import PromptShape, Terms
 from gateway.prompt.repair.state import RepairState
-from gateway.prompt.repair.watch import Step, Watch
+from gateway.prompt.repair.watch import Succession, Watch
 from gateway.prompt.template import TemplateCapabilities
 from gateway.prompt.transcript import Reader, Transcript
 
@@ -35,6 +35,7 @@ class Known(Struct, frozen=True):
     template: TemplateCapabilities = TemplateCapabilities()
     # The longest prompt that retained text may make.
     max_tokens: float = inf
+    session: str | None = None
 
 
 class Stable(Struct, frozen=True):
@@ -53,7 +54,7 @@ class Stable(Struct, frozen=True):
     edits: Edits = Edits()
     # For the tenant's other conversations with prompts of this shape.
     votes: Sequence[Vote] = ()
-    shape: Shape = Shape()
+    shape: PromptShape = PromptShape()
 
 
 def as_it_came(transcript: Transcript) -> Stable:
@@ -72,7 +73,7 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
     previous, history, seed = known.previous, transcript.history, transcript.prefix_keys.seed
     before, request = (previous and previous.repairs) or _NOTHING, transcript.prefix_keys.request[:MARK_BYTES]
     goes_on = request != before.request
-    step = Step(known.at_s, goes_on, goes_on and bool(history) and history[-1].role != "tool")
+    step = Succession(known.at_s, goes_on, goes_on and bool(history) and history[-1].role != "tool")
     can_note = any(message.role in ("user", "tool") for message in history)
     mover = Mover(partial(reader.scan, seed), known.lessons, transcript.scan.shape, step, can_note)
 
@@ -83,8 +84,10 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
     stable, question = _with_steady_question(stable, before.question, reader, mover)
     retention, retained = None, Edits()
     if policy.retain_history:
-        client, placeholders = History(stable.raw_history, stable.history), mover.adopted("placeholder")
-        retention, votes = retain(known.retention, client, stable.head.tokens, known.max_tokens, placeholders)
+        client, placeholders = HistoryText(stable.raw_history, stable.history), mover.adopted("placeholder")
+        retention, votes = retain(
+            known.retention, client, known.session, stable.head.tokens, known.max_tokens, placeholders
+        )
         mover.votes += votes
         if retention.sent is not client:
             stable, retained = (
@@ -126,9 +129,9 @@ def _with_steady_head(
     later_chars = tools_chars + sum([message.chars for message in transcript.history]) if is_new else 0
     blocks = None
     if policy.move_blocks and (is_new or before.blocks):
-        has_edits = bool(before.head and before.head.has_edits)
+        has_reversed_number = bool(before.head and before.head.has_reversed_number)
         messages, blocks = mover.blocks(
-            messages, scan, before.blocks, has_edits, later_chars, transcript.history
+            messages, scan, before.blocks, has_reversed_number, later_chars, transcript.history
         )
         if messages != head.raw_messages:
             scan = reader.scan(transcript.prefix_keys.seed, messages, terms)

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from gateway.prompt.repair.blocks import BlockWatch
 from gateway.prompt.repair.scan import Scan
-from gateway.prompt.repair.values import Kind
+from gateway.prompt.repair.values import ValueKind
 from gateway.prompt.repair.watch import Watch
 
 
@@ -33,7 +33,7 @@ class StoredClocks(Struct, frozen=True):
     readings: tuple[list[Any], ...] = ()
 
     def anchors_in(self, scan: Scan) -> list[int]:
-        times = [value.anchor for value in scan.values if value.reading.kind is Kind.TIME]
+        times = [value.anchor for value in scan.values if value.reading.kind is ValueKind.TIME]
         if len(times) != len(self.readings):
             return []
         clocks = list(self.clocks)

@@ -20,14 +20,17 @@ _MAX_CHARS = 200
 _LEFT_OF_A_DIGIT = ascii_letters + "_-"
 _RUN = re.compile(
     r"""\d (?: (?<![\w.-]\d) \d{0,2} (?:[,'\u00a0\u202f\ ]\d{3}){1,6}+ (?:[.,]\d+)? (?![\w-])
+             | \d*+[dhm] (?:\ \d\d?[hms]){1,3} (?!\w)
              | [A-Za-z\d_-]*+ (?:\.[A-Za-z\d_-]*\d[A-Za-z\d_-]*+ | ,\d\d?(?![\d,]))*+ )""",
     re.VERBOSE,
 )
 # Base64, a path or a URL is one value, however many of its pieces happen to have a digit.
 _BASE64_CHARS = ascii_letters + "_-+/"
 _BASE64_REST = re.compile(r"[A-Za-z\d_+/-]*+(?:={1,2}(?!\w))?")
-_MIN_BASE64_CHARS = 16
+_MIN_BASE64_CHARS = 12
 _DATE = re.compile(r"\d{4}([-/.])\d\d?\1\d\d?|\d\d?([-/.])\d\d?\2(?:\d{4}|\d\d)")
+# A range or a size.
+_PAIR = re.compile(r"\d{1,5}[-x]\d{1,5}[A-Za-z]{0,3}")
 _DIGITS = re.compile(r"\d+")
 _NUMBER = re.compile(r"(\D*)(\d[\d.,'\u00a0\u202f ]*)(\D*)")
 _DECIMALS = re.compile(r"(?:^0[.,]|[.,](?!\d{3}$))(\d+)$")
@@ -44,11 +47,11 @@ _UNIT = re.compile(r" ?[^\W\d_]{0,4}")
 _WORD_CHARS = 6
 
 
-class Kind(IntEnum):
+class ValueKind(IntEnum):
     TIME = 0
     ID = 1
     NUMBER = 2
-    # A date alone, or what stands in an id's place and has no digit.
+    # A date alone, a range, or what stands in an id's place and has no digit.
     OTHER = 3
 
 
@@ -56,20 +59,27 @@ class Reading(Struct, frozen=True, array_like=True, gc=False):
     """What is remembered of a value."""
 
     anchor: int
-    kind: Kind
+    kind: ValueKind
     digest: int
     # A time's seconds since midnight. A number is offset by a hash of its label, so that it is not stored.
     number: float = 0
     # A hash of the letters joined to a number.
     affix: int = 0
+    # As "1.125" may, which is read as 1,125.
+    may_be_decimal: bool = False
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether any change of it counts, and not only one that goes on in one direction."""
+        return self.kind in (ValueKind.TIME, ValueKind.ID)
 
 
 class Value(Struct, frozen=True, gc=False):
     start: int
     end: int
     reading: Reading
-    # It is 0 or 1, where a counter starts again.
-    is_origin: bool = False
+    # What its reading adds to its number.
+    offset: int = 0
 
     @property
     def anchor(self) -> int:
@@ -182,20 +192,24 @@ def _value(text: str, start: int, end: int, time_s: float | None, anchor: int, l
     run = text[start:end]
     digest = _hash(run)
     if time_s is not None:
-        return Value(start, end, Reading(anchor, Kind.TIME, digest, time_s))
-    if _DATE.fullmatch(run) or not _DIGITS.search(run):
-        return Value(start, end, Reading(anchor, Kind.OTHER, digest))
+        return Value(start, end, Reading(anchor, ValueKind.TIME, digest, time_s))
+    before = text[max(0, start - _LABEL_CHARS) : start]
+    is_pair = _PAIR.fullmatch(run) and not _NAMES_AN_ID.search(before)
+    if is_pair or _DATE.fullmatch(run) or not _DIGITS.search(run):
+        return Value(start, end, Reading(anchor, ValueKind.OTHER, digest))
     parts = _NUMBER.fullmatch(run)
     if parts is None or (len(run) >= _MIN_ID_CHARS and _MIXED.search(run)):
-        return Value(start, end, Reading(anchor, Kind.ID, digest))
+        return Value(start, end, Reading(anchor, ValueKind.ID, digest))
     prefix, written, suffix = parts.groups()
     decimals = match[1] if (match := _DECIMALS.search(written)) and written.count(".") < 2 else ""
     digits = "".join(_DIGITS.findall(written))
     number = float(digits) / 10 ** len(decimals)
-    kind = Kind.ID if _is_id(text[max(0, start - _LABEL_CHARS) : start], prefix, written) else Kind.NUMBER
+    kind = ValueKind.ID if _is_id(before, prefix, written) else ValueKind.NUMBER
     offset = xxh32_intdigest(label.encode(), 1)
-    reading = Reading(anchor, kind, digest, number + offset, _hash(prefix + suffix) & 0xFFFF)
-    return Value(start, end, reading, is_origin=number in (0, 1))
+    reading = Reading(
+        anchor, kind, digest, number + offset, _hash(prefix + suffix) & 0xFFFF, written[-4:-3] == "."
+    )
+    return Value(start, end, reading, offset)
 
 
 def _is_id(before: str, prefix: str, written: str) -> bool:
@@ -206,7 +220,7 @@ def _is_id(before: str, prefix: str, written: str) -> bool:
     if not digits.isdecimal() or before.endswith(tuple(_CURRENCIES)):
         return False
     # People choose round limits.
-    is_round = int(digits) % 100 == 0 or int(digits) % 1024 == 0
+    is_round = int(digits) % 100 in (0, 99) or int(digits) % 1024 == 0
     return not is_round and len(digits) >= (_MIN_PREFIXED_ID_DIGITS if prefix else _MIN_ID_DIGITS)
 
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gateway.prompt.repair.lessons import HINT, PROOF, Known, Topic, Vote, adopted
+from gateway.prompt.repair.lessons import HINT, MAX_VOTES, PROOF, LessonsByAnchor, Topic, Vote, adopted
 from gateway.prompt.repair.scan import Scan
-from gateway.prompt.repair.values import Kind, Reading, Value
+from gateway.prompt.repair.values import Reading, Value, ValueKind
 from gateway.protocol.packed import unpacked
 
 _CHANGES_OF_AN_ID, _MOVES_OF_A_COUNTER = 2, 3
@@ -24,15 +24,13 @@ _SLACK_S = 65
 _ROUND_S, _ROUND_CHANGES = 5 * 60, 4
 # About what a note, and each pointer with its label, add to a prompt.
 _NOTE_CHARS, _POINTER_CHARS = 32, 48
-# A table of changing figures is no lesson worth the room of others.
-_MAX_VOTES = 16
 
 
 # Of a time's change: it follows the wall clock, or it leaps by a round span.
 _Tick = Literal["keeps_time", "round"] | None
 
 
-class Step(NamedTuple):
+class Succession(NamedTuple):
     """How a call follows the one before it."""
 
     at_s: float
@@ -50,7 +48,11 @@ class _Run(Struct, frozen=True, array_like=True, gc=False):
     # Of the latest.
     call: int = 0
     turn: int = 0
+    # A number has gone both ways, or another value has come back. Such a one is a setting.
     has_reversed: bool = False
+    # Whether the latest came with a new turn, and the digest of the value that it left.
+    opened_turn: bool = False
+    left: int = 0
 
 
 class Watch(Struct, frozen=True, omit_defaults=True):
@@ -64,7 +66,7 @@ class Watch(Struct, frozen=True, omit_defaults=True):
     last_s: float = field(name="last_s", default=0.0)
 
     @property
-    def has_edits(self) -> bool:
+    def has_reversed_number(self) -> bool:
         return any(run.has_reversed for run in self.runs.values())
 
     @property
@@ -77,13 +79,13 @@ class Watched(NamedTuple):
     votes: Sequence[Vote] = ()
 
 
-def first_watch(scan: Scan, at_s: float, known: Known, later_chars: int) -> Watch:
+def first_watch(scan: Scan, at_s: float, known: LessonsByAnchor, later_chars: int) -> Watch:
     moved = worth_moving(scan, adopted(known), later_chars)
     return Watch(scan.readings, moved=moved, first_s=at_s, last_s=at_s)
 
 
 def watch_values(
-    previous: Watch, scan: Scan, step: Step, topic: Topic, known: Known, later_chars: int
+    previous: Watch, scan: Scan, step: Succession, topic: Topic, known: LessonsByAnchor, later_chars: int
 ) -> Watched:
     """Fold in a later call. `later_chars` is how much of the prompt follows the scanned text."""
     call, turn = previous.call + step.goes_on, previous.turn + step.opens_turn
@@ -97,9 +99,9 @@ def watch_values(
             Vote(topic, value.anchor, -PROOF)
             for value in scan.values
             if value.anchor in watch.moved and value.anchor not in watch.runs
-            if could_tick or value.reading.kind is not Kind.TIME
+            if could_tick or value.reading.kind is not ValueKind.TIME
         )
-    return Watched(watch, votes[:_MAX_VOTES])
+    return Watched(watch, votes[:MAX_VOTES])
 
 
 def worth_moving(scan: Scan, anchors: Mapping[int, int], later_chars: int) -> dict[int, int]:
@@ -112,11 +114,11 @@ def worth_moving(scan: Scan, anchors: Mapping[int, int], later_chars: int) -> di
 
 
 def id_chars(value: Value) -> int:
-    return value.chars if value.reading.kind is Kind.ID else 0
+    return value.chars if value.reading.kind is ValueKind.ID else 0
 
 
 def _with_changes(
-    previous: Watch, watch: Watch, scan: Scan, topic: Topic, known: Known, later_chars: int
+    previous: Watch, watch: Watch, scan: Scan, topic: Topic, known: LessonsByAnchor, later_chars: int
 ) -> tuple[Watch, list[Vote]]:
     before = {reading.anchor: reading for reading in unpacked(previous.readings, list[Reading]) or ()}
     runs, moved, votes = {}, {}, []
@@ -125,12 +127,13 @@ def _with_changes(
         anchor, old, run = value.anchor, before.get(value.anchor), previous.runs.get(value.anchor)
         is_moved = anchor in previous.moved
         if old and old.digest != value.reading.digest:
-            last, run = run or _Run(), _changed(run, old, value, watch)
+            last = run or _Run()
+            run, reverses = _changed(last, old, value, watch, watch.turn > previous.turn)
             tick = _tick(old, value.reading, watch.last_s - previous.last_s)
             needed = _needed(run, tick, anchor in known and known[anchor].verdict < 0)
             if run.changes >= needed:
                 wanted[anchor] = id_chars(value)
-            is_moved &= run.direction * last.direction >= 0
+            is_moved &= not reverses
             weight = _weight(last, run, tick, needed)
             votes += [Vote(topic, anchor, weight, id_chars(value))] * bool(weight)
             votes += [Vote("differing", anchor, weight)] * (weight < 0 and topic == "changing")
@@ -148,25 +151,38 @@ def _with_changes(
     return replace(watch, runs=runs, moved=moved), votes
 
 
-def _changed(run: _Run | None, old: Reading, value: Value, watch: Watch) -> _Run:
-    new, last = value.reading, run or _Run()
-    kinds = {old.kind, new.kind}
-    is_opaque = bool(last.changes) and not last.direction
-    if kinds <= {Kind.TIME, Kind.ID} or (is_opaque and not kinds.isdisjoint({Kind.TIME, Kind.ID})):
-        return _Run(1 + last.changes * is_opaque, 0, watch.call, watch.turn)
-    if is_opaque or Kind.OTHER in kinds or not (old.number and new.number) or old.affix != new.affix:
-        return last if is_opaque else replace(last, changes=0)
-    direction = 1 if new.number > old.number else -1
-    if value.is_origin and direction < 0 < last.direction:
-        return replace(last, changes=0)
-    has_reversed = direction == -last.direction
+def _changed(last: _Run, old: Reading, value: Value, watch: Watch, opens_turn: bool) -> tuple[_Run, bool]:
+    """The run with this change, and whether that reverses it."""
+    new, was_opaque = value.reading, bool(last.changes) and not last.direction
+    run = replace(last, call=watch.call, turn=watch.turn, opened_turn=opens_turn, left=old.digest)
+    if (old.is_opaque and new.is_opaque) or (was_opaque and (old.is_opaque or new.is_opaque)):
+        reverses = new.digest == last.left
+        changes = 1 + last.changes * (was_opaque and not reverses)
+        return replace(
+            run, changes=changes, direction=0, has_reversed=last.has_reversed or reverses
+        ), reverses
+    if was_opaque or not (old.number and new.number) or old.affix != new.affix:
+        return last if was_opaque else replace(last, changes=0), False
+    before, now = (reading.number - value.offset for reading in (old, new))
+    # Of its two readings, the one nearer to the other number.
+    before /= 1000 if old.may_be_decimal and before > 30 * now else 1
+    now /= 1000 if new.may_be_decimal and now > 30 * before else 1
+    direction = 1 if now > before else -1
+    reverses = direction == -last.direction
+    # A counter may start again at 0 or 1, or with each turn.
+    if reverses and (
+        (now in (0, 1) and direction < 0) or (opens_turn and last.changes > 1 and not last.opened_turn)
+    ):
+        return replace(last, changes=0), False
     is_successive = watch.call - last.call <= 1 or watch.turn - last.turn == 1
-    changes = 1 + last.changes * (is_successive and not has_reversed)
-    return _Run(changes, direction, watch.call, watch.turn, last.has_reversed or has_reversed)
+    changes = 1 + last.changes * (is_successive and not reverses)
+    return replace(
+        run, changes=changes, direction=direction, has_reversed=last.has_reversed or reverses
+    ), reverses
 
 
 def _tick(old: Reading, new: Reading, elapsed_s: float) -> _Tick:
-    if new.kind is not Kind.TIME:
+    if new.kind is not ValueKind.TIME:
         return None
     step_s = (new.number - old.number) % _DIAL_S
     if abs(step_s - elapsed_s % _DIAL_S) <= _SLACK_S:
@@ -175,7 +191,7 @@ def _tick(old: Reading, new: Reading, elapsed_s: float) -> _Tick:
 
 
 def _needed(run: _Run, tick: _Tick, is_doubted_by_others: bool) -> int:
-    if not run.direction:
+    if not (run.direction or run.has_reversed):
         return _ROUND_CHANGES if tick == "round" else _CHANGES_OF_AN_ID
     return _MOVES_IN_DOUBT if run.has_reversed or is_doubted_by_others else _MOVES_OF_A_COUNTER
 

@@ -51,18 +51,33 @@ class TestBlocks:
             }
         assert all(call.untouched for call in chat([head(n) for n in range(6)], Shaping()))
 
-    def test_shuffled_lines_get_their_first_order_and_need_no_note(self):
-        rng = random.Random(0)
-        heads = [f"Now: 08:1{n}\n" + "\n".join([*rng.sample(MEMORIES, 6), RULES]) for n in range(4)]
-        calls = chat(heads, Shaping(policy="eager"))
-        assert {call.messages[0]["content"].partition("\n")[2] for call in calls} == {
-            heads[0].partition("\n")[2]
-        }
-        assert (
-            calls[-1].edits.lines_reordered
-            and calls[-1].edits.clocks_moved
-            and not calls[-1].edits.blocks_moved
-        )
+    def test_a_list_that_keeps_being_shuffled_gets_one_order_and_needs_no_note(self):
+        rng, shape = random.Random(0), Shaping(policy="eager", learns=True)
+        for first in (1, 0):
+            heads = [f"Now: 08:1{n}\n" + "\n".join([*rng.sample(MEMORIES, 6), RULES]) for n in range(4)]
+            calls = chat(heads, shape)
+            lists = {call.messages[0]["content"].partition("\n")[2] for call in calls[first:]}
+            assert lists == {heads[first].partition("\n")[2]}
+            assert calls[-1].edits.lines_reordered and calls[-1].edits.clocks_moved
+
+    @pytest.mark.parametrize(
+        ("one", "other", "item"),
+        [
+            ("Allowed:", "Forbidden:", "- {}"),
+            ("TO DO", "DONE", "{} the files of the customer"),
+            ("<yes>", "</yes>", "<a>{}</a>"),
+        ],
+    )
+    def test_a_line_that_moves_under_another_heading_is_read_there(self, one, other, item):
+        read, delete, mail = map(item.format, ("Read", "Delete", "Mail"))
+        lists = [
+            "\n".join(lines) for lines in ([one, read, delete, other, mail], [one, read, other, delete, mail])
+        ]
+        calls = chat([f"{RULES}\n{lists[n % 2]}" for n in range(5)], Shaping(policy="eager"))
+        for number, call in enumerate(calls):
+            text = call.messages[0]["content"] + call.messages[-1]["content"]
+            assert not call.edits.lines_reordered
+            assert (text.rindex(delete) > text.rindex(other)) == bool(number % 2)
 
     def test_the_note_stays_ahead_of_rounds_that_are_smaller_than_it(self):
         shape = Shaping(policy="eager")
@@ -125,12 +140,29 @@ class TestClientsWindows:
     @pytest.mark.parametrize("habit", HABITS)
     def test_the_prompt_grows_to_twice_the_clients_and_then_catches_up(self, habit, shape):
         requests = [HABITS[habit](request) for request in requests_in(conversation(*shape))]
-        calls, count = play(requests), Shaping().read
+        learner = Shaping(32_768, "eager", learns=True)
+        *_, calls = (play(requests, learner) for _ in range(3))
+        count = Shaping().read
         steps = [after for before, after in pairwise(calls) if not extends(after.messages, before.messages)]
         assert len(steps) <= len(calls) // 5 and all(step.untouched for step in steps)
         for request, call in zip(requests, calls, strict=True):
             assert call.prompt.tokens <= 2 * count(request).tokens and call.messages[-1] == request[-1]
         assert all(call.untouched for call in play(requests, Shaping(32_768)))
+
+    def test_a_summary_ahead_of_the_window_is_always_the_current_one(self):
+        requests = [
+            [*request[:2], user(f"The total is {len(request)} EUR."), *request[-8:]]
+            if len(request) > 10
+            else request
+            for request in requests_in(conversation(6, 1))
+        ]
+        assert all(call.untouched for call in play(requests))
+
+    @pytest.mark.parametrize("role", [system, user])
+    def test_an_early_message_that_is_taken_out_alone_is_gone_at_once(self, role):
+        *requests, last = requests_in(conversation(3, 1))
+        requests = [[*request[:2], role("The user is an admin."), *request[2:]] for request in requests]
+        assert play([*requests, last])[-1].untouched
 
     def test_retained_text_never_causes_a_cut(self):
         requests = [HABITS["task kept"](request) for request in requests_in(conversation(1, 12))]

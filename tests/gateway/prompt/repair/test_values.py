@@ -61,10 +61,16 @@ def first_moved(line, values, **options):
         ("Spent ${} so far", "0.25|0.375|0.5|1.5", 3),
         ("第{}轮", "7|8|9|10", 3),
         ("Round {}", "1|2|1|2|3|4", 5),
+        ("Elapsed {} s", "1.125|3.75|9.5|11.125", 3),
+        ("Elapsed: {}", "58s|1m 5s|1m 50s|2m 3s", 3),
         ("Step {}", "1|2|2|3|3|4", None),
         # Edits.
         ("Refund up to {} EUR", "500|750|600|900|950|990", None),
         ("Refund up to {} EUR", "100000|250000|150000|131072|65536", None),
+        ("Offer {}% at most", "10-20|5-10|15-25|1-3", None),
+        ("Images up to {}", "1920x1080|640x480|800x600|1280x720", None),
+        ("Never pay over {} EUR", "999999|499999|799999|199999", None),
+        ("Workspace: {}", "ws_8Kd2mQ|ws_7xLp04|ws_8Kd2mQ|ws_7xLp04", None),
         ("Access: {}", "L1|L3|L2|L4|L2", None),
         ("Mode: {}", "read-only2|read-write3|admin4|guest5", None),
         ("Request id: {}", "req_1f70181a|req_867949a0|req_867949a0|req_867949a0", None),
@@ -82,6 +88,10 @@ def test_when_a_value_moves(line, values, call):
 def test_a_counter_may_move_once_a_turn():
     assert first_moved("Turn {}", "1|1|2|2|3|3|4|4", rounds=2) == 6
     assert first_moved("Turn {}", "1|1|2|2|3|3|4|4", rounds=8) is None
+
+
+def test_a_counter_may_start_again_with_each_turn():
+    assert all(play([f"Steps left: {10 - call % 5}" for call in range(15)], rounds=5)[3:])
 
 
 def test_a_counter_that_turns_round_returns_and_needs_a_longer_run():
@@ -231,6 +241,10 @@ class TestQuestions:
         assert calls[-1].messages[1] == user("It is [time 1 in live_note] here. Which ship?")
         assert calls[-1].messages[-1]["content"].endswith("<live_note>\nIt is 09:00:13 here.\n</live_note>")
         assert shape([system(RULES), user(asked.format(3)), *rest, user("And?")], after=calls[-1]).untouched
+
+    def test_a_question_that_is_only_a_value_keeps_a_pointer(self):
+        calls, _ = self.turn(Shaping(), None, [], lambda call: f"[req_a{call}b7c9]{' ' * 300}")
+        assert calls[-1].messages[1]["content"].strip() == "[[value 1 in live_note]]"
 
     def test_a_time_that_stays_on_each_question_is_left_alone_whatever_others_do(self):
         shape, history, shaped = Shaping(learns=True), [], None
