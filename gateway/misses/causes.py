@@ -30,8 +30,9 @@ CAUSES: dict[Cause, Explanation] = {
     "cold": Explanation("none", "None: this is a conversation's first call."),
     "head_differs": Explanation(
         "client",
-        "Put what differs between conversations after what they share: in a second system message, or in the "
-        "first user message. An id or a time needs neither: it is moved after a few such misses.",
+        "Put what conversations share in the system prompt, and what differs after it: in a second system "
+        "message, or in the first user message. An id or a time in the system prompt is moved after a few "
+        "such misses, and under the `eager` policy also in a request that has none.",
     ),
     "model_changed": Explanation("client", "Keep a conversation on one model."),
     "system_changed": Explanation(

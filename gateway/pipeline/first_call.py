@@ -30,7 +30,8 @@ class FirstCall:
     async def of(cls, recent: RecentHeads, call: Call, transcript: Transcript) -> "FirstCall | None":
         """None if its head is too short to matter."""
         head, seed, scan = transcript.head, transcript.prefix_keys.seed, transcript.scan
-        written, key = head.raw_messages or transcript.opening, transcript.prefix_keys.head
+        opening = transcript.opening if len(transcript.history) == 1 else ()
+        written, key = head.raw_messages or opening, transcript.prefix_keys.head
         if sum(map(len, written)) + len(head.raw_tools or b"") < LONG_CHARS:
             return None
         if not head.raw_messages and written:
@@ -55,10 +56,11 @@ class FirstCall:
         if self._repeats:
             return None
         texts, head = self.front.texts, sent.head
-        messages = head.messages or sent.history[: len(sent.opening)]
+        messages = head.messages or sent.history[: len(texts.head)]
         # A Raw is a view that would keep its whole request alive.
         written, lead = (
-            [raw.copy() for raw in raws] for raws in (texts.head, head.raw_messages or sent.opening)
+            [raw.copy() for raw in raws]
+            for raws in (texts.head, head.raw_messages or sent.raw_history[: len(texts.head)])
         )
         tools = head.raw_tools and head.raw_tools.copy()
         front = Front(

@@ -93,7 +93,13 @@ def test_a_failure_that_the_client_has_not_seen_is_retried_elsewhere(start, stre
         *(pytest.param(saying(content="Half"), ending, id=name) for name, ending in ENDINGS.items()),
         pytest.param(saying(reasoning="Hmm"), None, id="after reasoning"),
         pytest.param(
-            saying(tool_calls=[{"index": 0, "function": {"name": "f"}}]), None, id="after a tool call"
+            saying(
+                tool_calls=[
+                    {"index": 0, "id": "c", "type": "function", "function": {"name": "f", "arguments": ""}}
+                ]
+            ),
+            None,
+            id="after a tool call",
         ),
     ],
 )

@@ -25,10 +25,10 @@ def test_an_id_above_a_shared_prompt_is_explained_and_then_moved_within_its_role
         "user alone": lambda text: ([user(f"{text}\nHi")], {}),
     }
     for app, build in apps.items():
-        rows = []
+        rows, headers = [], {"x-warmline-policy": "eager" if app == "user alone" else "default"}
         for number in range(5):
             messages, fields = build(f"Request {request_id(number)}.\n{rules(app)}")
-            rows.append(gateway.row_of(gateway.chat(messages, **fields)))
+            rows.append(gateway.row_of(gateway.chat(messages, headers, **fields)))
             sent = engine.received[-1].body["messages"]
             holders = [m["role"] for m in sent if f"Request {request_id(number)}." in text_of(m)]
             assert holders == [messages[0]["role"]], app
@@ -39,7 +39,7 @@ def test_an_id_above_a_shared_prompt_is_explained_and_then_moved_within_its_role
 
         # The conversation goes on from the prompt that it began with.
         first = engine.received[-1]
-        assert not miss_in(gateway.chat([*messages, assistant("Yes."), user("And?")], **fields))
+        assert not miss_in(gateway.chat([*messages, assistant("Yes."), user("And?")], headers, **fields))
         assert engine.received[-1].prompt_ids[: first.prompt_tokens] == first.prompt_ids, app
     assert "head_differs" in gateway.http.get("/admin/misses").text
 
@@ -73,6 +73,10 @@ def test_what_cannot_be_moved_is_named_in_the_clients_terms_and_the_rest_is_no_m
     assert not first_miss([f"{rules('b')}\nYou help {name}, number {len(name)}." for name in names])
     assert not first_miss([rules(name) for name in names])
     assert not first_miss([f"Refund up to {limit}.\n{rules('c')}" for limit in (100, 200, 500) * 4])
+
+    for number in range(4):
+        response = gateway.chat([user(f"Job {request_id(number)}\n{rules('f')}")])
+    assert (miss_in(response)["cause"], response.headers["x-warmline-edits"]) == ("head_differs", "none")
 
     first_miss([rules("d")], tools=TOOLS)
     assert first_miss([rules("d")], tools=TOOLS[::-1])[:2] == ("head_differs", "tools[0]")

@@ -79,8 +79,10 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
 
     if transcript.head.raw_messages:
         stable, placed_head, state = _with_steady_head(transcript, policy, known, reader, mover)
-    else:
+    elif policy.move_blocks:
         (stable, state), placed_head = _with_steady_opening(transcript, known, reader, mover), ()
+    else:
+        stable, state, placed_head = transcript, _NOTHING, ()
     stable, question = _with_steady_question(stable, before.question, reader, mover)
     retention, retained = None, Edits()
     if policy.retain_history:

@@ -108,7 +108,8 @@ def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_
         assert row["Hit rate, 1 h"] == f"{total(calls, 'cached_tokens') / total(calls, 'prompt_tokens'):.1%}"
     [row] = console.rows("#misses")
     assert (row["Cause and place"], row["Party"]) == ("System changed at messages[0]", "client")
-    assert (row["Tokens"], row["Remedy"]) == (miss["tokens_lost"], CAUSES["system_changed"].remedy)
+    remedy = CAUSES["system_changed"].remedy.replace("`", "")
+    assert (row["Tokens"], row["Remedy"]) == (miss["tokens_lost"], remedy)
 
     console.page.locator("#misses a").click()
     assert console.drawn().text("h1") == "ticket-7"
@@ -122,7 +123,7 @@ def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_
     assert [number(row["Cached"]) for row in console.rows("#calls")] == [c.cached_tokens for c in calls]
     for place in ("#chosen", "#calls .below"):
         assert "System changed at messages[0], character 700" in console.text(place)
-        assert CAUSES["system_changed"].remedy in console.text(place)
+        assert remedy in console.text(place)
 
 
 def test_every_panel_has_the_sums_of_the_ledgers_rows(call_node, filled):

@@ -77,6 +77,8 @@ each_addition = pytest.mark.parametrize(("api", "tools", "later_tools", "additio
 def converse(gateway, engine, api, tools, later_tools, entries):
     """Gives the second of two calls' response, and both prompts."""
     engine.reply, field = "Yes.", "messages" if api is Messages else "input"
+    # An earlier case may have left the later tools cached.
+    engine.evict()
     history = [user(prose(400, secrets.token_hex(8)))]
     api(gateway).create(tools=tools, **{field: history})
     history += [assistant("Yes."), user("Go on."), *entries]
