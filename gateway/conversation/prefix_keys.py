@@ -52,7 +52,7 @@ class PrefixKeys(Struct, frozen=True):
     question: bytes = b""
     # For a second call, the first reply alone. It finds a first call whose question has since been edited.
     first_reply: bytes | None = None
-    # Keys that leave the running question out, or hold only its gist: this call's, and the previous one's.
+    # Keys that outlast a change to the question or to results: this call's, and the previous one's.
     loose: Sequence[bytes] = ()
     loose_predecessors: Sequence[bytes] = ()
 
@@ -79,11 +79,14 @@ def _resent(seed: bytes, exchange: bytes) -> bytes:
     return link(seed, b"resent" + exchange)
 
 
-def _first_round(seed: bytes, history: Sequence[Message], reply: int, stop: int) -> list[bytes]:
-    """A key for a turn's first reply and the last message before `stop`, whatever its question says."""
-    if history[reply - 1].role == "tool" or history[stop - 1].role != "tool":
-        return []
-    return [link(seed, b"round" + history[reply].digest + history[stop - 1].digest)]
+def _by_reply(seed: bytes, history: Sequence[Message], reply: int, stop: int) -> list[bytes]:
+    """A key for the call that ended at `stop`, which holds neither a turn's question nor a tool result."""
+    message = history[reply]
+    # Two users' turns can open alike, but not with the same ids.
+    if message.call_ids:
+        return [link(seed, b"round" + message.digest + msgspec.json.encode(message.call_ids))]
+    after_result = history[reply - 1].role == "tool"
+    return [link(seed, b"answer" + message.digest + history[stop - 1].digest)] if after_result else []
 
 
 def chat_prefix_keys(
@@ -119,8 +122,8 @@ def chat_prefix_keys(
         exchange=_resent(seed, latest),
         question=history[-1].digest,
         first_reply=None if earlier else _generated(seed, history[replies[0]].digest),
-        loose=_first_round(seed, history, replies[-1], len(history)),
-        loose_predecessors=_first_round(seed, history, *replies[-2:]) if earlier else opening(replies[0]),
+        loose=_by_reply(seed, history, replies[-1], len(history)),
+        loose_predecessors=_by_reply(seed, history, *replies[-2:]) if earlier else opening(replies[0]),
     )
 
 

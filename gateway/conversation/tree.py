@@ -151,7 +151,7 @@ class ConversationTree:
         if prefix_keys.answered and prefix_keys.answered in self._nodes:
             keys = [prefix_keys.answered]
         elif keys and keys[0] not in self._nodes and prefix_keys.request not in self._nodes:
-            # It is no retry and no branch, so its question may have changed.
+            # It is no retry and no branch, so its question or a result may have changed.
             exact = next(filter(None, map(self._open_at, keys)), [])
             alike = next(filter(None, map(self._open_at, prefix_keys.loose_predecessors)), [])
             replied = {call_node.id for call_node in self.openings(prefix_keys)}

@@ -312,6 +312,14 @@ class TestEditedHistory:
             assert talk.stayed(), name
             assert talk.misses()[-1] == ("history_edited" if name == "words" else None), name
 
+    def test_a_client_that_keeps_only_its_last_result_stays_one_conversation(self, start):
+        gateway, *_ = start(3, reply=keep_calling())
+        talk = Talk(gateway, tools=TOOLS).after(1)
+        for _ in range(4):
+            talk.messages = [m | {"content": ""} if m["role"] == "tool" else m for m in talk.messages]
+            talk.answer_calls()
+        assert talk.stayed() and talk.misses()[2:] == ["history_edited"] * 3
+
     def test_reasoning_that_never_comes_back_is_named_where_the_template_would_keep_it(self, start):
         reply = calling(path="a") | {"reasoning": prose(200)}
         gateway, engine = start(template="strips_reasoning", reply=reply)

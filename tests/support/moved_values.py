@@ -1,6 +1,6 @@
 """Does a real model answer as well from a value that was moved as from one that stayed?
 
-    python -m tests.support.moved_values [--seed N] [--cases N] [--place note|head|question|block ...]
+    python -m tests.support.moved_values [--seed N] [--cases N] [--place PLACE ...]
 
 Each case is asked greedily as the client wrote it, and as the gateway would send it. In a third of the
 cases the user claims another value.
@@ -25,7 +25,7 @@ from tests.support.talk import tool
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 ANSWER_TOKENS = 32
 BATCH_PROMPTS = 16
-PLACES = ["note", "head", "question", "block"]
+PLACES = ["note", "head", "question", "attachment", "block"]
 # A round of the running turn. This model's template shows no calls.
 LOOKUP = [
     assistant("Let me check your account first."),
@@ -187,7 +187,7 @@ def score(model, name, cases, prompts):
 
 def through_the_gateway(case, place):
     """The prompt for the case's last call, once the gateway has moved its value to this place."""
-    shape, shaped = Shaping(policy="eager" if place == "block" else "default"), None
+    shape, shaped = Shaping(policy="eager" if place in ("attachment", "block") else "default"), None
     # These prompts are too short for a move to pay, so each has tools, which the model is not shown.
     tools = [tool("search", "query")]
     if place == "head":
@@ -202,7 +202,7 @@ def through_the_gateway(case, place):
         return [system(f"{rules['content']}\n\n{end['content']}"), *history]
     for call in range(len(case.values)):
         messages = case.in_head(call)
-        if place == "question":
+        if place in ("question", "attachment"):
             messages = case.on_question(call) + LOOKUP * bool(call)
         elif place == "block":
             words = ["red", "green", "blue", case.values[-1]]
@@ -221,7 +221,7 @@ def main():
     options = parser.parse_args()
     cases, places, arms = make_cases(options.seed, options.cases), options.place or PLACES, {}
     for place in places:
-        if place == "question":
+        if place in ("question", "attachment"):
             arms["on the question"] = [case.on_question() + LOOKUP for case in cases]
         else:
             arms["in the system prompt"] = [case.in_head() for case in cases]

@@ -104,7 +104,7 @@ def _findings(report: Report) -> Iterable[str]:
             f"{effect} tokens of prefill."
         )
         if (eager_tokens := observed.get("would_save_eager_tokens", 0)) > max(0, tokens):
-            yield f"With the `eager` policy's repairs too, it would have saved {eager_tokens:,} more."
+            yield f"With the `eager` policy's repairs too, that would be {eager_tokens:,} in all."
         if tokens := observed.get("would_remove_tokens"):
             yield f"Apart from that, the edits would have removed {tokens:,} tokens of text from prompts."
 

@@ -10,7 +10,7 @@ from gateway.prompt.edits import Edits
 from gateway.prompt.effort import spend
 from gateway.prompt.repair.blocks import BlockWatch, watch_blocks, with_note_placed
 from gateway.prompt.repair.lessons import PROOF, Lessons, LessonsByAnchor, Topic, Vote, adopted
-from gateway.prompt.repair.pointers import Moved, Pointers, with_anchors
+from gateway.prompt.repair.pointers import Moved, Pointers, detached, with_anchors
 from gateway.prompt.repair.scan import PromptShape, Scan, Terms
 from gateway.prompt.repair.splice import Joined, Replacement
 from gateway.prompt.repair.state import StoredClocks
@@ -128,7 +128,7 @@ class Mover:
         return joined.replaced([*ended.replacements, end])[0]
 
     def question(
-        self, messages: Sequence[Raw], previous: Watch | None, later_chars: int | None
+        self, messages: Sequence[Raw], previous: Watch | None, later_chars: int | None, may_detach: bool
     ) -> tuple[Sequence[Raw], Watch | None]:
         """`later_chars` is None on a turn's first call. A value moves once it has changed in its turn."""
         terms = Terms(is_head=False)
@@ -144,7 +144,7 @@ class Mover:
         if not (values := with_anchors(scan, watch.moved)):
             return messages, watch
         joined = _joined(messages)
-        moved = self._pointers.off_question(joined, scan, values)
+        moved = (may_detach and detached(joined, values)) or self._pointers.to_note(joined.text, scan, values)
         self._note(moved, values)
         return joined.replaced(moved.replacements), watch
 

@@ -11,8 +11,10 @@ from gateway.prompt.repair.splice import Joined, Replacement
 from gateway.prompt.repair.values import HIDDEN, Value, ValueKind, hidden
 
 _BEFORE_CHARS, _AFTER_CHARS, _HEADING_CHARS = 80, 48, 40
-_BREAK = r"""[\n\0。]|(?<=[.!?;])\s|\s\|\s|(?<=[,{])\s?(?=["'])|(?=\})|(?<=>)(?=<)"""
-_LAST_BREAK, _NEXT_BREAK = re.compile(rf"(?s).*(?:{_BREAK})"), re.compile(_BREAK)
+# Between sentences, cells, JSON fields and elements. A full stop before a small letter ends an abbreviation.
+_BREAK = r"""[\n\0。]|(?<=[.!?;])\s(?![a-z])|\s\|\s|(?<=,)\s?(?=["'])|(?=\})"""
+_OPENING = re.compile(rf"""{_BREAK}|(?<!:)(?<!: )\{{(?=")|</[\w:-]+>|/>""")
+_CLOSING = re.compile(rf"{_BREAK}|(?<=>)(?=<[^/])")
 _LAST_WORDS = re.compile(r"(?:\S{1,24}\s){0,3}\S{0,12}$")
 HEADING = re.compile(r"(?m)^(?:#.*|.*[:：>\]*])\s*\Z")
 _LETTER = re.compile(r"[^\W\d_]")
@@ -64,20 +66,17 @@ class Pointers:
             [Replacement(v.start, v.end, f"[{n} below]") for v, n in zip(values, names, strict=True)], lines
         )
 
-    def off_question(self, joined: Joined, scan: Scan, values: Sequence[Value]) -> Moved:
-        """An attachment moves whole. A client that takes it off after the turn then changes nothing."""
-        text, last = joined.text, joined.parts[-1]
-        for start, end in attachments(text):
-            # The note needs a user's message to stay, and the other messages keep their roles.
-            is_within_one = last.message == 0 or (start > last.start and end == len(text))
-            if (
-                is_within_one
-                and start <= values[0].start
-                and values[-1].end <= end
-                and (text[:start] + text[end:]).strip()
-            ):
-                return Moved([Replacement(start, end, "")], [text[start:end].strip()])
-        return self.to_note(text, scan, values)
+
+def detached(question: Joined, values: Sequence[Value]) -> Moved | None:
+    """The whole attachment that holds the values. A client that takes it off later then changes nothing."""
+    text, last = question.text, question.parts[-1]
+    for start, end in attachments(text):
+        # No message may be left blank, and the other messages keep their roles.
+        is_within_one = last.message == 0 or (start > last.start and end == len(text))
+        holds_all = start <= values[0].start and values[-1].end <= end
+        if is_within_one and holds_all and (text[:start] + text[end:]).strip():
+            return Moved([Replacement(start, end, "")], [text[start:end].strip()])
+    return None
 
 
 def in_note(name: str) -> str:
@@ -99,38 +98,38 @@ def attachments(text: str) -> Iterator[tuple[int, int]]:
 def _quoted(
     text: str, declared: Sequence[Declared], values: Sequence[Value], names: Sequence[str]
 ) -> Iterator[tuple[int, str]]:
-    """By where it starts, each sentence that holds any of the values."""
+    """By where it starts, each sentence that holds any of the values. A lone, labelled one has no name."""
     text = hidden(text, [each[:2] for each in declared])
     groups: list[list[int]] = []
     spans: list[tuple[int, int, bool]] = []
     for index, value in enumerate(values):
         start, end, is_cut = _sentence(text, value)
         if spans and start < spans[-1][1]:
-            spans[-1] = spans[-1][0], max(end, spans[-1][1]), spans[-1][2]
+            spans[-1] = min(start, spans[-1][0]), max(end, spans[-1][1]), spans[-1][2]
             groups[-1].append(index)
         else:
             spans.append((start, end, is_cut))
             groups.append([index])
-    labels = [
-        hidden(text[start:end], [(values[n].start - start, values[n].end - start) for n in group], False)
-        for (start, end, _), group in zip(spans, groups, strict=True)
-    ]
-    counts = Counter(labels)
-    for (start, end, is_cut), group, label in zip(spans, groups, labels, strict=True):
+    for (start, end, is_cut), group in zip(spans, groups, strict=True):
         line = "… " * is_cut + text[start:end].strip().removesuffix(",")
-        is_clear = _LETTER.search(label) and counts[label] == 1
+        is_clear = len(spans) == 1 and _LETTER.search(text, start, values[group[0]].start)
         yield start, line if is_clear else f"{', '.join(names[n] for n in group)}: {line}"
 
 
 def _sentence(text: str, value: Value) -> tuple[int, int, bool]:
     """Of a long one only the nearest words, since a part of a rule can say the opposite of the whole."""
     floor, ceiling = max(0, value.start - _BEFORE_CHARS), value.end + _AFTER_CHARS
-    opening = _LAST_BREAK.match(text, floor, value.start + 1)
-    start, is_cut = min(opening.end(), value.start) if opening else floor, not opening and floor > 0
+    starts = [
+        opening.end()
+        for opening in _OPENING.finditer(text, floor, value.start)
+        # Within a line, the label may stand before a break, as in "no. 5" or a table's row.
+        if opening[0] in ("\n", HIDDEN) or _LETTER.search(text, opening.end(), value.start)
+    ]
+    start, is_cut = max(starts, default=floor), not starts and floor > 0
     if is_cut and (words := _LAST_WORDS.search(text, floor, value.start)):
         start = words.start()
     elif not text[start : value.start].strip():
         heading = HEADING.search(text, max(0, start - _HEADING_CHARS), start)
         start = heading.start() if heading and HIDDEN not in heading[0] else start
-    closing = _NEXT_BREAK.search(text, value.end, ceiling)
+    closing = _CLOSING.search(text, value.end, ceiling)
     return start, closing.start() if closing else len(text) if len(text) <= ceiling else value.end, is_cut

@@ -83,7 +83,7 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
         (stable, state), placed_head = _with_steady_opening(transcript, known, reader, mover), ()
     else:
         stable, state, placed_head = transcript, _NOTHING, ()
-    stable, question = _with_steady_question(stable, before.question, reader, mover)
+    stable, question = _with_steady_question(stable, before.question, policy, reader, mover)
     retention, retained = None, Edits()
     if policy.retain_history:
         client, placeholders = HistoryText(stable.raw_history, stable.history), mover.adopted("placeholder")
@@ -175,7 +175,7 @@ def _with_steady_opening(
 
 
 def _with_steady_question(
-    transcript: Transcript, previous: Watch | None, reader: Reader, mover: Mover
+    transcript: Transcript, previous: Watch | None, policy: Policy, reader: Reader, mover: Mover
 ) -> tuple[Transcript, Watch | None]:
     history = transcript.history
     # A turn of one call leaves nothing behind its question.
@@ -184,7 +184,7 @@ def _with_steady_question(
     places = running_question(history)
     messages, later = transcript.raw_history[places.start : places.stop], history[places.stop :]
     later_chars = sum([message.chars for message in later]) if later else None
-    steady, watch = mover.question(messages, previous, later_chars)
+    steady, watch = mover.question(messages, previous, later_chars, policy.move_blocks)
     return transcript if steady is messages else reader.with_messages(transcript, places, steady), watch
 
 

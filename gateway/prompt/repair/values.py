@@ -39,6 +39,8 @@ _MIXED = re.compile(r"[A-Za-z]\d+[A-Za-z]|\d[A-Za-z]+\d|(?<![A-Za-z\d])(?=\d*[a-
 _NAMES_AN_ID = re.compile(r"(?:(?i:(?<![a-z])(?:uu|gu)?id)|[a-z]I[Dd])[\W_]*$|#$")
 _CURRENCIES = "$€£¥₹"
 _MIN_ID_DIGITS, _MIN_PREFIXED_ID_DIGITS, _MIN_ID_CHARS = 6, 4, 4
+_LONG_DIGITS = 9
+_ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 
 _LABEL_CHARS = 48
 _CLAUSE = re.compile(r"(?s).*(?:[\n\0,;|({\[。；，、（]|[.!?]\s|</\w+>)")
@@ -201,6 +203,7 @@ def _value(text: str, start: int, end: int, time_s: float | None, anchor: int, l
     if parts is None or (len(run) >= _MIN_ID_CHARS and _MIXED.search(run)):
         return Value(start, end, Reading(anchor, ValueKind.ID, digest))
     prefix, written, suffix = parts.groups()
+    suffix = "" if suffix in _ORDINAL_ENDINGS else suffix
     decimals = match[1] if (match := _DECIMALS.search(written)) and written.count(".") < 2 else ""
     digits = "".join(_DIGITS.findall(written))
     number = float(digits) / 10 ** len(decimals)
@@ -220,7 +223,8 @@ def _is_id(before: str, prefix: str, written: str) -> bool:
     if not digits.isdecimal() or before.endswith(tuple(_CURRENCIES)):
         return False
     # People choose round limits.
-    is_round = int(digits) % 100 in (0, 99) or int(digits) % 1024 == 0
+    number, is_short = int(digits), len(digits) < _LONG_DIGITS and not prefix
+    is_round = number % 100 in (0, 99) or number % 1024 == 0 or (is_short and number % 5 == 0)
     return not is_round and len(digits) >= (_MIN_PREFIXED_ID_DIGITS if prefix else _MIN_ID_DIGITS)
 
 

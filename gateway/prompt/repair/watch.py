@@ -128,13 +128,15 @@ def _with_changes(
         is_moved = anchor in previous.moved
         if old and old.digest != value.reading.digest:
             last = run or _Run()
-            run, reverses = _changed(last, old, value, watch, watch.turn > previous.turn)
+            # An id of digits alone can look like a number.
+            was_opaque = bool(previous.moved.get(anchor) or (last.changes and not last.direction))
+            run, reverses = _changed(last, was_opaque, old, value, watch, watch.turn > previous.turn)
             tick = _tick(old, value.reading, watch.last_s - previous.last_s)
             needed = _needed(run, tick, anchor in known and known[anchor].verdict < 0)
             if run.changes >= needed:
                 wanted[anchor] = id_chars(value)
             is_moved &= not reverses
-            weight = _weight(last, run, tick, needed)
+            weight = _weight(last, run, tick, needed, value)
             votes += [Vote(topic, anchor, weight, id_chars(value))] * bool(weight)
             votes += [Vote("differing", anchor, weight)] * (weight < 0 and topic == "changing")
         if run:
@@ -151,9 +153,11 @@ def _with_changes(
     return replace(watch, runs=runs, moved=moved), votes
 
 
-def _changed(last: _Run, old: Reading, value: Value, watch: Watch, opens_turn: bool) -> tuple[_Run, bool]:
+def _changed(
+    last: _Run, was_opaque: bool, old: Reading, value: Value, watch: Watch, opens_turn: bool
+) -> tuple[_Run, bool]:
     """The run with this change, and whether that reverses it."""
-    new, was_opaque = value.reading, bool(last.changes) and not last.direction
+    new = value.reading
     run = replace(last, call=watch.call, turn=watch.turn, opened_turn=opens_turn, left=old.digest)
     if (old.is_opaque and new.is_opaque) or (was_opaque and (old.is_opaque or new.is_opaque)):
         reverses = new.digest == last.left
@@ -196,11 +200,13 @@ def _needed(run: _Run, tick: _Tick, is_doubted_by_others: bool) -> int:
     return _MOVES_IN_DOUBT if run.has_reversed or is_doubted_by_others else _MOVES_OF_A_COUNTER
 
 
-def _weight(last: _Run, run: _Run, tick: _Tick, needed: int) -> int:
+def _weight(last: _Run, run: _Run, tick: _Tick, needed: int, value: Value) -> int:
     """What this change tells the tenant's other conversations."""
     if run.has_reversed and not last.has_reversed:
         return -PROOF
     if run.changes == needed > last.changes:
-        return PROOF
+        # One user may have had a limit raised again and again, most likely to a round number.
+        is_round = (value.reading.number - value.offset) % 10 == 0
+        return PROOF if not run.direction else HINT // 2 if is_round else HINT
     # A short chat may end before it has proof.
     return HINT * ((tick, run.changes) in (("keeps_time", 1), ("round", 2)))

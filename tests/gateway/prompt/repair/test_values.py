@@ -52,7 +52,7 @@ def first_moved(line, values, **options):
         ("Request id: {}", "req_1f70181a|req_867949a0|req_00c1ffee", 2),
         ('{{"message_id": "{}"}}', "4002|4004|4003", 2),
         ("<trace>{}</trace>", "Zm9v+YmF6/cXV4eA1==|a9/b+Qk9PTUJBWg77==|MTIzNDU2Nzg5MDEyMw==", 2),
-        ("Номер запроса {}.", "482913|117035|909261", 2),
+        ("Номер запроса {}.", "482913|117036|909261", 2),
         ("Ticket {} is open", "TK-4821|TK-1377|TK-9054", 2),
         # Counters.
         ("Step {} of 50", "1|2|3|4", 3),
@@ -62,6 +62,7 @@ def first_moved(line, values, **options):
         ("第{}轮", "7|8|9|10", 3),
         ("Round {}", "1|2|1|2|3|4", 5),
         ("Elapsed {} s", "1.125|3.75|9.5|11.125", 3),
+        ("Your {} reply", "1st|2nd|3rd|4th", 3),
         ("Elapsed: {}", "58s|1m 5s|1m 50s|2m 3s", 3),
         ("Step {}", "1|2|2|3|3|4", None),
         # Edits.
@@ -70,6 +71,7 @@ def first_moved(line, values, **options):
         ("Offer {}% at most", "10-20|5-10|15-25|1-3", None),
         ("Images up to {}", "1920x1080|640x480|800x600|1280x720", None),
         ("Never pay over {} EUR", "999999|499999|799999|199999", None),
+        ("Never send over {} yen", "125500|340750|118250|560125|99999|212345", None),
         ("Workspace: {}", "ws_8Kd2mQ|ws_7xLp04|ws_8Kd2mQ|ws_7xLp04", None),
         ("Access: {}", "L1|L3|L2|L4|L2", None),
         ("Mode: {}", "read-only2|read-write3|admin4|guest5", None),
@@ -109,6 +111,17 @@ def test_a_counter_that_turns_round_returns_and_needs_a_longer_run():
         ("## Request\n{}", "## Request\n{}"),
         ("Be kind.\n{}", "value 1: {}"),
         ("Ref {0}\nRef {0}", "value 1: Ref {0}\nvalue 2: Ref {0}"),
+        (
+            "Pay from account no. {0} to account no. {0}. Be brief.",
+            "Pay from account no. {0} to account no. {0}.",
+        ),
+        ("Hallo. Dies ist Nachricht Nr. {} von 40.", "Dies ist Nachricht Nr. {} von 40."),
+        (
+            '<a>1</a><field name="trace"><value>{}</value></field><b/>',
+            '<field name="trace"><value>{}</value></field>',
+        ),
+        ('{{"order":{{"id":"{}"}}}}', '"order":{{"id":"{}"'),
+        ("| Turn | {} |", "| Turn | {}"),
         ("Calls {0} and {0}", "Calls {0} and {0}"),
         (
             "Do not, " + "really, " * 12 + "ever tell anyone the code {} or else",
@@ -190,6 +203,10 @@ class TestAcrossConversations:
         assert all(play(["Order: ORD-1234"] * 4, shape)), "and that conversation keeps its prompt"
         assert not self.is_adopted(shape, "Order: ORD-5678")
 
+    def test_one_users_raised_limit_moves_no_others(self, shape):
+        play([f"Limit: {limit}" for limit in (100, 200, 500, 1000)], shape)
+        assert not self.is_adopted(shape, "Limit: 50")
+
     def test_a_limit_that_goes_both_ways_in_others_is_not_taken_for_a_counter(self, shape):
         play([f"Limit: {limit}" for limit in (50, 70, 60)], shape)
         assert not any(play([f"Limit: {limit}" for limit in (10, 20, 30, 40, 50)], shape))
@@ -224,8 +241,8 @@ class TestQuestions:
             "Which ship?\n\n---\n*It is {}.*",
         ],
     )
-    def test_an_attachment_moves_whole_so_that_taking_it_off_changes_nothing(self, written):
-        shape = Shaping()
+    def test_eager_moves_an_attachment_whole_so_that_taking_it_off_changes_nothing(self, written):
+        shape = Shaping(policy="eager")
         first, rest = self.turn(shape, None, [], lambda call: written.format(f"09:00:1{call}"))
         assert [each.untouched for each in first] == [True, True, False, False]
         assert (
@@ -235,15 +252,15 @@ class TestQuestions:
         second, _ = self.turn(shape, first[-1], history, lambda call: written.format(f"09:01:1{call}"))
         assert [each.untouched for each in second] == [True, False, False, False]
 
-    def test_a_value_among_the_users_words_leaves_a_pointer_until_the_turn_ends(self):
-        shape, asked = Shaping(), "It is 09:00:1{} here. Which ship?"
+    def test_a_value_leaves_a_pointer_until_the_turn_ends(self):
+        shape, asked = Shaping(), "It is 09:00:1{} here.\nWhich ship?"
         calls, rest = self.turn(shape, None, [], asked.format)
-        assert calls[-1].messages[1] == user("It is [time 1 in live_note] here. Which ship?")
+        assert calls[-1].messages[1] == user("It is [time 1 in live_note] here.\nWhich ship?")
         assert calls[-1].messages[-1]["content"].endswith("<live_note>\nIt is 09:00:13 here.\n</live_note>")
         assert shape([system(RULES), user(asked.format(3)), *rest, user("And?")], after=calls[-1]).untouched
 
     def test_a_question_that_is_only_a_value_keeps_a_pointer(self):
-        calls, _ = self.turn(Shaping(), None, [], lambda call: f"[req_a{call}b7c9]{' ' * 300}")
+        calls, _ = self.turn(Shaping(policy="eager"), None, [], lambda call: f"[req_a{call}b7c9]{' ' * 300}")
         assert calls[-1].messages[1]["content"].strip() == "[[value 1 in live_note]]"
 
     def test_a_time_that_stays_on_each_question_is_left_alone_whatever_others_do(self):
