@@ -1,6 +1,7 @@
 """The conversation tree: which earlier call a new one continues."""
 
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakValueDictionary
 
@@ -147,16 +148,20 @@ class ConversationTree:
         return _claim(list(filter(asked_alike, self.openings(prefix_keys))), prefix_keys, session)
 
     def _continuable(self, prefix_keys: PrefixKeys) -> list[CallNode]:
-        keys = prefix_keys.predecessors
+        keys, loose = prefix_keys.predecessors, prefix_keys.loose_predecessors
         if prefix_keys.answered and prefix_keys.answered in self._nodes:
-            keys = [prefix_keys.answered]
-        elif keys and keys[0] not in self._nodes and prefix_keys.request not in self._nodes:
-            # It is no retry and no branch, so its question or a result may have changed.
-            exact = next(filter(None, map(self._open_at, keys)), [])
-            alike = next(filter(None, map(self._open_at, prefix_keys.loose_predecessors)), [])
-            replied = {call_node.id for call_node in self.openings(prefix_keys)}
-            return exact or [call_node for call_node in alike if call_node.id in replied] or alike
-        return next(filter(None, map(self._open_at, keys)), [])
+            return self._open_at(prefix_keys.answered)
+        if not keys or keys[0] in self._nodes or prefix_keys.request in self._nodes:
+            return next(filter(None, map(self._open_at, keys)), [])
+        # It is no retry and no branch, so its question or a result may have changed. Keys that hold less
+        # fit strangers too, and the call that has most of them is likeliest.
+        found = [self._open_at(key) for key in (*keys, *loose)]
+        matches = Counter(
+            call_node.id for calls in (*found, self.openings(prefix_keys)) for call_node in calls
+        )
+        calls = next(filter(None, found), [])
+        most = max((matches[call_node.id] for call_node in calls), default=0)
+        return [call_node for call_node in calls if matches[call_node.id] == most]
 
     def _open_at(self, key: bytes) -> list[CallNode]:
         return [call_node for call_node in self._nodes.get(key, ()) if call_node.open]

@@ -23,6 +23,8 @@ _MAX_LINES, _MAX_BLOCKS = 2000, 16
 # Less text than this between two changes, such as tags or a source's name, is part of one block.
 _GAP_CHARS = 80
 _HEADING_CHARS = 60
+# Of prose, which most blocks are.
+_CHARS_PER_TOKEN = 4
 # A block that has not changed when this turn opens is fixed.
 _STILL_BY_TURN = 4
 # The marks of the text's two ends.
@@ -183,7 +185,7 @@ def with_note_placed(
     note, news = "".join(lines), history[latest_reply(history) :]
     noted = xxh32_intdigest(note.encode())
     stays = previous and previous.noted == noted and not step.opens_turn
-    if not (previous and stays and sum([message.chars for message in news]) < len(note)):
+    if not (previous and stays and _CHARS_PER_TOKEN * sum([m.tokens for m in news]) < len(note)):
         return replace(watch, noted=noted)
     return replace(watch, noted=noted, later_messages=previous.later_messages + len(news) * step.goes_on)
 

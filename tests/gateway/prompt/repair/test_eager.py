@@ -81,8 +81,8 @@ class TestBlocks:
 
     def test_the_note_stays_ahead_of_rounds_that_are_smaller_than_it(self):
         shape = Shaping(policy="eager")
-        *_, first = chat([f"{RULES}\n{prose(400, n)}" for n in range(3)], shape)
-        request = [system(f"{RULES}\n{prose(400, 2)}"), *first.messages[1:-1], *tool_round("Small.")]
+        *_, first = chat([f"{RULES}\n{prose(500, n)}" for n in range(3)], shape)
+        request = [system(f"{RULES}\n{prose(500, 2)}"), *first.messages[1:-1], *tool_round("Small.")]
         second = shape(request, after=first)
         assert extends(second.messages, first.messages)
         third = shape([*request, *tool_round(prose(600))], after=second)
