@@ -80,13 +80,15 @@ def _resent(seed: bytes, exchange: bytes) -> bytes:
 
 
 def _by_reply(seed: bytes, history: Sequence[Message], reply: int, stop: int) -> list[bytes]:
-    """A key for the call that ended at `stop`, which holds neither a turn's question nor a tool result."""
-    message = history[reply]
-    # Two users' turns can open alike, but not with the same ids.
-    if message.call_ids:
-        return [link(seed, b"round" + message.digest + msgspec.json.encode(message.call_ids))]
-    after_result = history[reply - 1].role == "tool"
-    return [link(seed, b"answer" + message.digest + history[stop - 1].digest)] if after_result else []
+    """A key for the call that ended at `stop`, without the message before its latest reply.
+
+    Strangers can have the same reply, so it holds one more message, of a kind that the client leaves alone.
+    """
+    message, follows_result = history[reply], history[reply - 1].role == "tool"
+    if not (message.call_ids or follows_result):
+        return []
+    other = history[0 if message.call_ids and follows_result else stop - 1]
+    return [link(seed, b"reply" + message.digest + other.digest + msgspec.json.encode(message.call_ids))]
 
 
 def chat_prefix_keys(
