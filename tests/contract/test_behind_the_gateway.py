@@ -69,7 +69,9 @@ def test_a_model_in_a_loop_is_made_to_answer_in_text(gateway, engine, stream):
     assert gateway.chat(messages, **fields).json()["choices"][0]["message"]["tool_calls"]
 
     response = gateway.chat(messages, {"x-warmline-policy": "agent"}, stream=stream, **fields)
-    first = json.loads(response.text.removeprefix("data: ").partition("\n\n")[0])["choices"][0]
+    # A slow engine's stream opens with a keep-alive.
+    events = (event for event in response.text.split("\n\n") if not event.startswith(":"))
+    first = json.loads(next(events).removeprefix("data: "))["choices"][0]
     text = first["delta" if stream else "message"]["content"]
     assert response.headers["x-warmline-guard"] == "repeats"
     assert len(text.split()) > 3 and "tool_call" not in response.text and '"arguments' not in text
