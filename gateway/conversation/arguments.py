@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.conversation.order import decode_verbatim, in_order, order_of
-from gateway.protocol.jsontext import has_too_many_values
+from gateway.conversation.order import in_order, order_of
+from gateway.protocol.jsontext import decode_verbatim, has_too_many_values
 from gateway.protocol.message import ToolCall
 
 

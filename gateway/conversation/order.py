@@ -8,9 +8,6 @@ import msgspec
 
 from gateway.protocol.packed import unpacked
 
-# Numbers stay as they were spelled.
-decode_verbatim = msgspec.json.Decoder(float_hook=msgspec.Raw).decode
-
 
 def order_of(value: Any) -> bytes:
     """Empty when no object in the value has two keys."""

@@ -8,9 +8,9 @@ from fastapi import FastAPI, Request, Response
 from msgspec import Raw
 from xxhash import xxh3_128_hexdigest
 
-from gateway.conversation.order import decode_verbatim
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import invalid
+from gateway.protocol.jsontext import decode_verbatim
 from gateway.protocol.reading import read, unsupported
 from gateway.protocol.responses.items import Heading
 from gateway.protocol.responses.output import ID_PREFIXES

@@ -8,10 +8,9 @@ from msgspec import Raw, Struct
 from gateway.misses.changes import Change, first_difference
 from gateway.misses.comparison import Miss
 from gateway.misses.places import Texts, place_of
-from gateway.prompt.effort import spend
 from gateway.prompt.repair.lessons import HINT, MAX_VOTES, Vote
 from gateway.prompt.repair.scan import Scan, sentences_in, without
-from gateway.prompt.repair.splice import Joined, shared_chars
+from gateway.prompt.repair.splice import joined_with_effort, shared_chars, shared_end_chars
 from gateway.prompt.repair.values import HIDDEN
 from gateway.prompt.repair.watch import id_chars
 from gateway.prompt.tools import ToolSet
@@ -111,7 +110,7 @@ def head_difference(earlier: Front, front: Front) -> HeadDifference | None:
 
 def _shared_after(old: str, new: str) -> int:
     """Their common end, and the sentences ahead of it that both have."""
-    end_chars = shared_chars(old[::-1], new[::-1])
+    end_chars = shared_end_chars(old, new)
     known = set(sentences_in(old[: len(old) - end_chars]))
     return end_chars + sum(
         len(each) + 1 for each in sentences_in(new[: len(new) - end_chars]) if each in known
@@ -119,5 +118,4 @@ def _shared_after(old: str, new: str) -> int:
 
 
 def _text(messages: Sequence[Raw]) -> str:
-    spend(sum(map(len, messages)) // 8)
-    return Joined(messages).text
+    return joined_with_effort(messages).text

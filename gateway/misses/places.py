@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from gateway.conversation.order import decode_verbatim
 from gateway.misses.changes import Change
 from gateway.prompt.repair.retention import Retention
-from gateway.prompt.repair.splice import shared_chars
+from gateway.prompt.repair.splice import shared_chars, shared_end_chars
+from gateway.protocol.jsontext import decode_verbatim
 from gateway.protocol.message import parse_message
 from gateway.protocol.places import Place, compact
 
@@ -65,7 +65,7 @@ def _written_index(index: int, texts: Texts) -> int:
 
     def likeness(position: int) -> int:
         written = _text(texts.written_head[position])
-        return shared_chars(sent, written) + shared_chars(sent[::-1], written[::-1])
+        return shared_chars(sent, written) + shared_end_chars(sent, written)
 
     return max(reversed(range(index, index + unsent + 1)), key=likeness)
 

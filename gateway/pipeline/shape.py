@@ -109,9 +109,10 @@ class ChatPromptBuilder(PromptBuilder):
         )
         self._known, self._previous = known, previous
         if policy.observe:
-            await self._shape(policy.in_force(), known, previous and previous.as_shadow())
+            in_force = policy.in_force()
+            await self._shape(in_force, known, previous and previous.as_shadow())
             self.shadow, own, policy = self.prompt, self.stable, policy.hands_off()
-            if (eager := self.policy.in_force().eagerly()) != self.policy.in_force():
+            if (eager := in_force.eagerly()) != in_force:
                 await self._shape(eager, known, previous and previous.as_shadow(is_eager=True))
             self.eager_shadow, retention = self.prompt, self.stable.retention
             votes = [

@@ -12,7 +12,7 @@ from gateway.prompt.effort import spend
 from gateway.prompt.fingerprint import PromptFingerprint
 from gateway.prompt.fitting import fitted_messages
 from gateway.prompt.guards import Trip
-from gateway.prompt.note import closing_note, escape_fence, system_message, with_note
+from gateway.prompt.note import closing_note, escape_fence, with_note
 from gateway.prompt.policy import Policy
 from gateway.prompt.repair.inline import place_instructions
 from gateway.prompt.repair.stabilise import Stable
@@ -21,7 +21,7 @@ from gateway.prompt.tokens import TokenCounter
 from gateway.prompt.window.fold import Window
 from gateway.prompt.window.shaper import CutTerms, Shaped, Shaper
 from gateway.prompt.window.summary import Written
-from gateway.protocol.message import Message, Role, role_of
+from gateway.protocol.message import Message, Role, role_of, system_message
 
 
 class Prompt(Struct, frozen=True):

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import msgspec
 import regex
 from msgspec import Raw
 
@@ -19,10 +18,6 @@ _LONG_CHARS = 2**16
 def closing_note(lines: Sequence[str]) -> str:
     body = _escape("\n".join(lines))
     return f"<{TAG}>\n{body}\n</{TAG}>"
-
-
-def system_message(text: str) -> Raw:
-    return Raw(msgspec.json.encode({"role": "system", "content": text}))
 
 
 def with_note(message: Raw, note: str) -> Raw:

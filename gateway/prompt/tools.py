@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest, xxh3_128_digest
 
-from gateway.conversation.order import decode_verbatim, in_order, order_of
-from gateway.protocol.jsontext import canonical
+from gateway.conversation.order import in_order, order_of
+from gateway.protocol.jsontext import canonical, decode_verbatim
 
 
 class ToolSet(Struct, frozen=True):

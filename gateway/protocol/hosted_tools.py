@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from gateway.protocol.errors import ApiError
 from gateway.protocol.jsontext import NULL
-from gateway.protocol.message import parse_message, role_of, with_content
+from gateway.protocol.message import parse_message, role_of, system_message, with_content
 from gateway.protocol.reading import read_optional, type_of, unsupported
 from gateway.protocol.removal import LeftOut
 from gateway.protocol.request import SplitBody, check_count
@@ -50,7 +50,7 @@ def with_tools_notice(messages: Sequence[Raw], kinds: Collection[str]) -> tuple[
     text = tools_notice(kinds)
     leading = len(list(takewhile(lambda raw: role_of(raw) == "system", messages)))
     if not leading:
-        return [Raw(msgspec.json.encode({"role": "system", "content": text})), *messages], True
+        return [system_message(text), *messages], True
     try:
         content = parse_message(last := messages[leading - 1]).content or ""
     except msgspec.DecodeError:

@@ -98,3 +98,7 @@ def respell(text: str | msgspec.Raw) -> str:
         return canonical(_decode_values(text))
     except (msgspec.DecodeError, RecursionError):
         return text if isinstance(text, str) else bytes(text).decode()
+
+
+# Numbers stay as they were spelled.
+decode_verbatim = msgspec.json.Decoder(float_hook=msgspec.Raw).decode

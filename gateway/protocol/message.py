@@ -202,6 +202,10 @@ def as_parts(content: Content) -> list[Part]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def system_message(text: str) -> Raw:
+    return Raw(msgspec.json.encode({"role": "system", "content": text}))
+
+
 def with_content(message: Raw, content: Content) -> Raw:
     """The message with other content, and every other field as the client wrote it."""
     fields = decode_fields(message)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from gateway.protocol.jsontext import decode_verbatim
 from gateway.protocol.message import Part
 from gateway.protocol.unreadable import Medium
 
@@ -15,7 +16,6 @@ _IN_CHAT = re.compile(r"(messages|tools)\[(\d+)\](?:\.(reasoning|tool_calls))?")
 _ESCAPE = re.compile(r"\\u.{4}|\\[^u]|(\\.*)")
 _STRING_OR_SPACE = re.compile(r'("(?:\\.|[^"\\])*"?)|\s+')
 _NEEDLESS_ESCAPE = re.compile(r"(\\\\)|\\/|(?:\\u[dD][89abAB]..)?\\u(?!00[01])....")
-_verbatim = msgspec.json.Decoder(float_hook=Raw).decode
 
 
 class Place(NamedTuple):
@@ -75,7 +75,7 @@ class Origin(NamedTuple):
 
 def in_tool(character: int, definition: dict[str, Any], written: Raw) -> int | None:
     """A position in a chat tool's compact JSON, as one in that of the tool as the client wrote it."""
-    function, fields = _verbatim(compact(definition["function"])), _verbatim(written)
+    function, fields = decode_verbatim(compact(definition["function"])), decode_verbatim(written)
     character -= _value_start(definition, "function")
     for name, value in function.items():
         offset, sent = character - _value_start(function, name), compact(value)

@@ -13,7 +13,7 @@ from gateway.conversation.prefix_keys import PrefixKeys, link
 from gateway.conversation.tree import CallNode, ConversationTree
 from gateway.misses.places import Texts
 from gateway.misses.trace import Trace
-from gateway.prompt.repair.splice import shared_chars
+from gateway.prompt.repair.splice import shared_chars, shared_end_chars
 from gateway.protocol.message import parse_message
 from gateway.state.stored_calls import Row, StoredCalls
 
@@ -173,7 +173,7 @@ def response_key(prefix_keys: PrefixKeys, response_id: str) -> bytes:
 
 
 def _is_alike(resent: str, asked: str) -> bool:
-    shared = shared_chars(resent, asked) + shared_chars(resent[::-1], asked[::-1])
+    shared = shared_chars(resent, asked) + shared_end_chars(resent, asked)
     return resent in asked or 2 * shared >= max(len(resent), len(asked))
 
 

@@ -27,8 +27,8 @@ _HEADINGS = {key: f"From {tier}" for key, tier in _TIERS.items()} | {
     "share": "Of input",
     "time": "Time (UTC)",
 }
-# For scripts that read by position, these come last in a CSV, in the order in which they were added.
 _NOT_CACHED = ("input_tokens", "distinct_tokens", "prefill_s")
+# For scripts that read by position, these come last in a CSV, in the order in which they were added.
 _LATER_COLUMNS = (
     "ram_tokens",
     "disk_tokens",

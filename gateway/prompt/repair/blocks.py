@@ -147,16 +147,17 @@ def watch_blocks(
     fresh = [span for span in changed if not any(a <= span[0] and span[1] <= b for a, b in moved)]
     votes = []
     if 0 < len(fresh) <= _MAX_BLOCKS - len(moved):
-        earlier = [*moved, *lines.find(suspected), *lines.find(adopted(known))]
+        suspects = lines.find(suspected)
+        earlier = [*moved, *suspects, *lines.find(adopted(known))]
         # A line that seemed to border a block may have been part of it, and now be gone.
-        has_lost_one = len(moved) + len(lines.find(suspected)) < len(previous.moved) + len(suspected)
+        has_lost_one = len(moved) + len(suspects) < len(previous.moved) + len(suspected)
         again = [s for s in fresh if has_lost_one or any(len(lines.merged([s, e])) == 1 for e in earlier)]
         grown = [
             s for s in lines.merged([*earlier, *again]) if any(s[0] <= a and b <= s[1] for a, b in again)
         ]
         votes = [Vote("block", lines.anchor(span), PROOF) for span in grown]
         moved = lines.merged([*moved, *worthwhile(grown)])
-        once = [*lines.find(suspected), *fresh]
+        once = [*suspects, *fresh]
         suspected = [lines.anchor(s) for s in lines.merged(once) if not any(a <= s[0] <= b for a, b in moved)]
         del suspected[_MAX_BLOCKS:]
     changes = previous.changes + bool(changed)

@@ -7,12 +7,11 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from gateway.prompt.edits import Edits
-from gateway.prompt.effort import spend
 from gateway.prompt.repair.blocks import BlockWatch, watch_blocks, with_note_placed
 from gateway.prompt.repair.lessons import PROOF, Lessons, LessonsByAnchor, Topic, Vote, adopted
 from gateway.prompt.repair.pointers import Moved, Pointers, detached, with_anchors
 from gateway.prompt.repair.scan import PromptShape, Scan, Terms
-from gateway.prompt.repair.splice import Joined, Replacement
+from gateway.prompt.repair.splice import Replacement, joined_with_effort
 from gateway.prompt.repair.state import StoredClocks
 from gateway.prompt.repair.values import Value, ValueKind, label_of
 from gateway.prompt.repair.watch import Succession, Watch, first_watch, watch_values, worth_moving
@@ -47,7 +46,7 @@ class Mover:
     ) -> tuple[Sequence[Raw], BlockWatch | None]:
         if not self._can_note:
             return messages, None
-        joined, known = _joined(messages), self._known("block")
+        joined, known = joined_with_effort(messages), self._known("block")
         blocks = watch_blocks(
             previous, joined.text, scan, self._step, known, later_chars, has_reversed_number, self._pointers
         )
@@ -104,7 +103,7 @@ class Mover:
         ending = with_anchors(scan, fixed)
         if not (changing or ending or scan.declared):
             return messages, messages
-        joined = _joined(messages)
+        joined = joined_with_effort(messages)
         billing = [Replacement(each.start, each.end, "") for each in scan.declared if not each.inner]
         noted = self._pointers.to_note(joined.text, scan, changing) if self._can_note else Moved()
         self._note(noted, changing)
@@ -121,7 +120,7 @@ class Mover:
         """Where there is no system prompt, the first message's fixed values go to its own end."""
         if not (values := with_anchors(scan, fixed)):
             return message
-        joined = _joined([message])
+        joined = joined_with_effort([message])
         ended, chars = self._pointers.to_end(joined.text, scan, values), len(joined.text)
         self._count(values_moved=len(values))
         end = Replacement(chars, chars, "\n\n" + "\n".join(ended.lines))
@@ -143,7 +142,7 @@ class Mover:
         self.votes += votes
         if not (values := with_anchors(scan, watch.moved)):
             return messages, watch
-        joined = _joined(messages)
+        joined = joined_with_effort(messages)
         moved = (may_detach and detached(joined, values)) or self._pointers.to_note(joined.text, scan, values)
         self._note(moved, values)
         return joined.replaced(moved.replacements), watch
@@ -158,9 +157,3 @@ class Mover:
 
     def _count(self, **counts: int) -> None:
         self.edits = self.edits.plus(Edits(**counts))
-
-
-def _joined(messages: Sequence[Raw]) -> Joined:
-    # Splicing is several times quicker than tokenizing.
-    spend(sum(map(len, messages)) // 8)
-    return Joined(messages)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from gateway.prompt.effort import spend
 from gateway.protocol.message import TEXT_FIELDS, Content, parse_message, with_content
 
 
@@ -61,6 +62,16 @@ def shared_chars(one: str, other: str) -> int:
     """The length of the start that two texts have in common."""
     ends = range(1, min(len(one), len(other)) + 1)
     return bisect_left(ends, True, key=lambda end: not one.startswith(other[:end]))
+
+
+def shared_end_chars(one: str, other: str) -> int:
+    return shared_chars(one[::-1], other[::-1])
+
+
+def joined_with_effort(messages: Sequence[Raw]) -> Joined:
+    # Splicing is several times quicker than tokenizing.
+    spend(sum(map(len, messages)) // 8)
+    return Joined(messages)
 
 
 def _content_with(raw: Raw, texts: dict[int, str]) -> Content:
