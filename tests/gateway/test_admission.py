@@ -11,7 +11,7 @@ from gateway.pipeline import client
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL
-from tests.support.disconnects import disconnect
+from tests.stress.disconnects import disconnect
 from tests.support.messages import prose, user
 from tests.support.talk import TOOLS, Talk, calling
 

@@ -36,7 +36,7 @@ from bench.overhead.servers import Rig
 from bench.overhead.stub import Hint
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
-from tests.support.failover import wait_until_it_leads
+from tests.stress.failover import wait_until_it_leads
 from tests.support.messages import prose, system, user
 from tests.support.postgres import Postgres
 from tests.support.processes import gateway_process

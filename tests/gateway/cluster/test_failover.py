@@ -6,7 +6,7 @@ import pytest
 
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
-from tests.support.failover import load_through, wait_until_it_leads
+from tests.stress.failover import load_through, wait_until_it_leads
 from tests.support.processes import gateway_process
 from tests.support.rotation import Rotation
 

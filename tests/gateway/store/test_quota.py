@@ -18,7 +18,7 @@ from gateway.store.quota import stored_bytes_by_tenant
 from gateway.store.sql import put
 from gateway.store.tables import facts
 from tests.fakes.background import wait_until
-from tests.support import release
+from tests.generators import release
 from tests.support.dialects import Responses, bulky_input
 from tests.support.ledger import call, new_ledger, rows_by_table, run
 from tests.support.messages import user

@@ -29,9 +29,9 @@ from gateway.store.migrate import VERSIONS
 from gateway.store.tables import metadata, visits
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
-from tests.support import release
+from tests.generators import release
+from tests.generators.release import bearer, take_turn
 from tests.support.gateway import RunningGateway
-from tests.support.release import bearer, take_turn
 from warmline.cli import app
 
 # By store format version.

@@ -12,7 +12,7 @@ from gateway.state import responses
 from gateway.store.ledger_tables import DAY_S
 from gateway.store.retention_clock import Reading
 from tests.fakes.background import wait_until
-from tests.support import release
+from tests.generators import release
 from tests.support.cuts import store_cut
 from tests.support.ledger import call, new_ledger, run, stored_totals, tables_with
 from warmline.cli import app

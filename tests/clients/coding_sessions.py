@@ -1,7 +1,7 @@
 """Codex and Claude Code, as they ship, search for tools, try the web and read a PDF and an image.
 
     npm install --prefix DIR @openai/codex @anthropic-ai/claude-code
-    python -m tests.support.coding_sessions DIR [--engine URL] [--sessions NAME...]
+    python -m tests.clients.coding_sessions DIR [--engine URL] [--sessions NAME...]
 
 Each is told only the base URL, key, model and context, so run this with only loopback (`unshare -n`).
 The model follows a script: in a stand-in engine, or held to it in a text-only vLLM with the `hermes` parser.
@@ -19,13 +19,13 @@ from typing import NamedTuple
 
 import httpx
 
+from tests.clients.coding_clients import run
+from tests.clients.coding_setups import CLIENTS, Server
+from tests.clients.steered import Steering
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import text_of
-from tests.support.coding_clients import run
-from tests.support.coding_setups import CLIENTS, Server
 from tests.support.gateway import RunningGateway
 from tests.support.messages import image
-from tests.support.steered import Steering
 
 TASK, ERRAND, QUESTION = "Look through the papers.", "Count the pages.", "What is 2+2?"
 DONE, COUNTED, ANSWER = "I have looked.", "There is one page.", "It is four."

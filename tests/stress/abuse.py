@@ -1,10 +1,12 @@
 """Send a gateway process the worst requests within its limits and past them, while a stream runs beside them.
 
-python -m tests.support.abuse [WORD]     only the cases with that word in their names
+python -m tests.stress.abuse [WORD] [--max-pause-s N]     WORD picks the cases with it in their names
 
 Each line has the answers, the time taken, the stream's longest pause and the gateway's peak memory (Linux).
+It exits with 1 if an answer is not one that the limits promise, or if the stream breaks or pauses too long.
 """
 
+import argparse
 import gzip
 import json
 import resource
@@ -13,6 +15,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -97,7 +100,7 @@ REQUESTS = {
 def ask(sent, url):
     with connect(url, sent) as sock:
         sock.settimeout(300)
-        return response_on(sock).status
+        return {response_on(sock).status: 1}
 
 
 def open_streams(count, manner, url, **more):
@@ -134,15 +137,22 @@ def expand(count, megabytes, url):
         return dict(Counter(response_on(sock).status for sock in socks))
 
 
+# By name: what is sent, and each set of answers that is right for it.
 CROWDS = {
-    "crowd: 48 compressed bodies of 1 GB": partial(expand, 48, 1000),
-    "crowd: 48 compressed bodies of 31 MB": partial(expand, 48, 31),
-    "crowd: 30 stalled readers of endless answers": partial(open_streams, 30, Stub.FLOOD),
-    "crowd: 2,000 open streams": partial(open_streams, 2000, Stub.WAIT),
-    "crowd: 5,500 open streams": partial(open_streams, 5500, Stub.WAIT),
-    "crowd: 150 open streams of 4 MB": partial(open_streams, 150, Stub.WAIT, padding="a" * 4 * MB),
-    "crowd: 48 unfinished bodies of 32 MB": partial(hoard, 48, 32 * MB),
+    "crowd: 48 compressed bodies of 1 GB": (partial(expand, 48, 1000), [{413}]),
+    "crowd: 48 compressed bodies of 31 MB": (partial(expand, 48, 31), [{200}, {200, 429}]),
+    "crowd: 30 stalled readers of endless answers": (partial(open_streams, 30, Stub.FLOOD), [{200}]),
+    "crowd: 2,000 open streams": (partial(open_streams, 2000, Stub.WAIT), [{200}]),
+    "crowd: 5,500 open streams": (partial(open_streams, 5500, Stub.WAIT), [{200, 429}]),
+    "crowd: 150 open streams of 4 MB": (partial(open_streams, 150, Stub.WAIT, padding="a" * 4 * MB), [{200}]),
+    "crowd: 48 unfinished bodies of 32 MB": (partial(hoard, 48, 32 * MB), [{"held", 429}]),
 }
+
+
+def _case(name):
+    if name in CROWDS:
+        return CROWDS[name]
+    return partial(ask, REQUESTS[name]()), [{400}, {413}, {431}] if name.startswith("past") else [{200}]
 
 
 @contextmanager
@@ -152,22 +162,23 @@ def stream_beside(url):
     def listen(sock):
         while not stopping.is_set():
             since_s = time.monotonic()
-            assert sock.recv(MB)
+            assert sock.recv(MB), "the stream was cut off"
             pauses_s.append(time.monotonic() - since_s)
 
-    with connect(url, whole(CHAT, request_for(CHAT, [user(Stub.TICK)], stream=True))) as sock:
+    ticking = whole(CHAT, request_for(CHAT, [user(Stub.TICK)], stream=True))
+    with connect(url, ticking) as sock, ThreadPoolExecutor(1) as pool:
         sock.recv(MB)
-        listener = threading.Thread(target=listen, args=[sock])
-        listener.start()
+        listener = pool.submit(listen, sock)
         wait_until(lambda: pauses_s)
         try:
             yield pauses_s
         finally:
             stopping.set()
-            listener.join()
+            listener.result()
 
 
-def measure(name, work, gateway):
+def faults_in(name, gateway, max_pause_s):
+    work, right_answers = _case(name)
     status = Path(f"/proc/{gateway.process.pid}/status")
     status.with_name("clear_refs").write_text("5")
     before_mb = gateway.rss_mb()
@@ -181,17 +192,27 @@ def measure(name, work, gateway):
         f"{name}: {answers} in {took_s:.2f} s, pause {max(pauses_s):.2f} s, {before_mb} to {peak_mb} MB",
         flush=True,
     )
+    if set(answers) not in right_answers:
+        yield f"{name}: the answers were {answers}"
+    if max(pauses_s) > max_pause_s:
+        yield f"{name}: the stream paused for {max(pauses_s):.2f} s"
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("word", nargs="?", default="")
+    parser.add_argument("--max-pause-s", type=float, default=2)
+    options = parser.parse_args()
+    if not (names := [name for name in REQUESTS | CROWDS if options.word in name]):
+        parser.error(f"no case has {options.word!r} in its name")
     with tempfile.TemporaryDirectory() as folder, Stub() as engine:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         # The gateway starts with the limit that most shells give.
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most_files))
         with gateway_process(Path(folder), [engine.url]) as gateway:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-            for name in (name for name in REQUESTS | CROWDS if "".join(sys.argv[1:]) in name):
-                measure(name, CROWDS.get(name) or partial(ask, REQUESTS[name]()), gateway)
+            faults = [fault for name in names for fault in faults_in(name, gateway, options.max_pause_s)]
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

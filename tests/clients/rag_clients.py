@@ -1,6 +1,6 @@
 """LangChain and LlamaIndex index, retrieve, rerank and answer through one gateway.
 
-python tests/support/rag_clients.py URL KEY CHAT_MODEL EMBEDDER RERANKER
+python tests/clients/rag_clients.py URL KEY CHAT_MODEL EMBEDDER RERANKER
 
 Run it in an environment of its own, with langchain-openai, langchain-cohere, numpy,
 llama-index-embeddings-openai-like, llama-index-llms-openai-like and llama-index-postprocessor-jinaai-rerank.

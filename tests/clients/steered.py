@@ -1,6 +1,6 @@
 """Run the SDKs' tool loops through a gateway on real vLLM, and print what each reused.
 
-    python -m tests.support.steered ENGINE_URL [LOOP...]
+    python -m tests.clients.steered ENGINE_URL [LOOP...]
 
 A small model calls no tool by itself, so a proxy between the gateway and the engine holds it to a scripted
 text with constrained decoding. The template, the cache, the tool parser and the stream are the engine's own,

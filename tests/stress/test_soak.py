@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.soak import Seen, audit
+from tests.stress.soak import Seen, audit
 
 SEEN = [Seen("answered", "a", 7), Seen("left in the body")]
 

@@ -1,6 +1,9 @@
 """Kill the busiest of four real engines under streaming chat, and compare the answers with a calm run's.
 
-python -m tests.support.kill_replica [MODEL] [ENGINE FLAGS]
+python -m tests.stress.kill_replica [MODEL] [ENGINE FLAGS]
+
+It exits with 1 if a call is not answered whole, or if the kill interrupted none. Answers that differ are
+only listed: an engine's greedy output depends on what else is in its batch.
 """
 
 import json
@@ -119,6 +122,10 @@ def main():
         for call, answer in sorted(answers.items()):
             if answer[:3] != calm[call][:3]:
                 print(call, "resumed" if answer.request_id in resumed else "", calm[call][:3], answer[:3])
+    if failed := sum(answer.ending != "answered" for answer in [*calm.values(), *answers.values()]):
+        sys.exit(f"{failed} calls were not answered whole")
+    if not retried:
+        sys.exit("The kill interrupted no call, so nothing was tested")
 
 
 if __name__ == "__main__":

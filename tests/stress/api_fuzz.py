@@ -1,6 +1,6 @@
 """Run schemathesis on the OpenAPI description of a gateway of its own, with a fake engine. Needs `uvx`.
 
-python -m tests.support.api_fuzz [SCHEMATHESIS OPTIONS]
+python -m tests.stress.api_fuzz [SCHEMATHESIS OPTIONS]
 """
 
 import json

@@ -2,7 +2,7 @@
 Then audit the ledger against what the clients saw. It exits with 1 if a row is lost, doubled or wrong, or if
 a replica's fault did more harm than it may.
 
-python -m tests.support.soak [SECONDS]
+python -m tests.stress.soak [SECONDS]
 """
 
 import json

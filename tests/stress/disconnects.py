@@ -1,12 +1,15 @@
 """Clients that leave at random moments: while sending, waiting for room, before a token or in mid-stream.
 
-python -m tests.support.disconnects [--calls N]
+python -m tests.stress.disconnects [--calls N]
+
+It exits with 1 if a call fails, or if the gateway or an engine still holds one at the end.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
@@ -94,4 +97,6 @@ def _how(row):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--calls", type=int, default=10_000)
-    print(json.dumps(disconnect(parser.parse_args().calls)))
+    endings = disconnect(parser.parse_args().calls)
+    print(json.dumps(endings))
+    sys.exit(any(ending != "ok" and not ending.startswith("left") for ending in endings))

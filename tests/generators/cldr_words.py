@@ -1,4 +1,4 @@
-"""Writes the gateway's table of calendar words from Unicode's CLDR: `python -m tests.support.cldr_words`.
+"""Writes the gateway's table of calendar words from Unicode's CLDR: `python -m tests.generators.cldr_words`.
 
 Reading every locale takes seconds and hundreds of megabytes, which a gateway should not spend at start-up.
 """

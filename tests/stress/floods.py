@@ -1,14 +1,17 @@
 """One tenant's 20 KB calls, alone and beside another tenant's floods. The gateway is a process of its own.
 
-python -m tests.support.floods [--engine-ms N]
+python -m tests.stress.floods [--engine-ms N] [--max-ratio X]
 
 The engine is a stub with a cache of 100,000 tokens, which takes that long over any call.
+It exits with 1 if one of the first tenant's calls fails, if a flood makes their median more than X times as
+slow, or if a flood gets a server error.
 """
 
 import argparse
 import asyncio
 import itertools
 import json
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -59,8 +62,8 @@ FLOODS = {
 }
 
 
-async def _measure(url):
-    numbers, text = itertools.count(), prose(20_000, 0)
+async def _faults(url, max_ratio):
+    numbers, text, faults = itertools.count(), prose(20_000, 0), []
 
     async def post(tenant, path, body):
         began_s = time.monotonic()
@@ -89,6 +92,11 @@ async def _measure(url):
             shown = {key: round(1000 * seconds, 1) for key, seconds in figures.items()}
             ratio = round(median(beside_s) / median(alone_s), 2)
             print(json.dumps({"flood": name, **shown, "ratio": ratio, "answers": statuses}), flush=True)
+            if ratio > max_ratio:
+                faults.append(f"{name}: the other tenant's calls took {ratio} times as long")
+            if max(statuses) >= 500:
+                faults.append(f"{name}: the answers were {dict(statuses)}")
+    return faults
 
 
 def _serve(port, engine_ms):
@@ -105,6 +113,7 @@ def _serve(port, engine_ms):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--engine-ms", type=int, default=12)
+    parser.add_argument("--max-ratio", type=float, default=3)
     parser.add_argument("--serve", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
@@ -112,10 +121,11 @@ if __name__ == "__main__":
     else:
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            words = ["tests.support.floods", "--engine-ms", options.engine_ms, "--serve"]
+            words = ["tests.stress.floods", "--engine-ms", options.engine_ms, "--serve"]
             engine = stack.enter_context(Child(lambda port: [*words, port], "/health", folder / "engine.log"))
             keys = ",".join(f"{tenant}:{key}" for tenant, key in KEYS.items())
             gateway = gateway_process(
                 folder, [engine.url], keys=keys, tenants__limited__tokens_per_minute=1000
             )
-            asyncio.run(_measure(stack.enter_context(gateway).url))
+            faults = asyncio.run(_faults(stack.enter_context(gateway).url, options.max_ratio))
+        sys.exit("\n".join(faults) or None)

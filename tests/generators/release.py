@@ -1,6 +1,6 @@
 """Have a released gateway fill a SQLite folder and a PostgreSQL database, and keep both for the tests.
 
-python -m tests.support.release CHECKOUT FORMAT_VERSION
+python -m tests.generators.release CHECKOUT FORMAT_VERSION
 """
 
 import fcntl

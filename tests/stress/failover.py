@@ -1,6 +1,8 @@
 """How soon there is a new leader, and whether any call fails meanwhile. Each gateway is a process.
 
-python -m tests.support.failover [--repeats N]
+python -m tests.stress.failover [--repeats N]
+
+It exits with 1 if a call fails, or if no new leader comes.
 """
 
 import argparse

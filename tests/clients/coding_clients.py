@@ -1,7 +1,7 @@
 """Codex, opencode and Claude Code read files through a real gateway, from an engine that follows a script.
 
 npm install --prefix DIR @openai/codex opencode-ai @anthropic-ai/claude-code
-python -m tests.support.coding_clients DIR [--context TOKENS] [--untold]
+python -m tests.clients.coding_clients DIR [--context TOKENS] [--untold]
 
 The clients' own traffic is turned off. To be sure, run this where there is only loopback (`unshare -n`).
 """
@@ -16,9 +16,9 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from tests.clients.coding_setups import ALIAS, CLIENTS, Server
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import MODEL, encode, text_of
-from tests.support.coding_setups import ALIAS, CLIENTS, Server
 from tests.support.gateway import RunningGateway
 
 TASK = "Read every file in src, one after another."
