@@ -8,7 +8,7 @@ from typing import Any
 from bench.errors import BenchError
 from bench.measure.arms import ROUND_ROBIN, Arm
 from bench.measure.load import Load
-from bench.workloads.faults import FAULTS
+from bench.workloads.faults import chosen_faults
 from bench.workloads.sizes import CPU_SIZES, GPU_SIZES, Sizes
 from gateway.prompt.policy import policy_fields
 
@@ -42,7 +42,7 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _require_known("--fault", self.faults, ["none", *FAULTS])
+        chosen_faults(self.faults)
         numbers = [*self.rates, self.turn_limit_s, self.gpu_hour_price, *self.sizes.values()]
         if not all(math.isfinite(number) for number in numbers if isinstance(number, float)):
             raise BenchError("every number must be finite")

@@ -19,7 +19,7 @@ from bench.measure.setting import caches_of, notes_on, setting_of
 from bench.measure.target import Target, http_client
 from bench.report.model import Report, Result
 from bench.report.summary import meets, needs_own_baseline, summarise, with_own_baseline, with_result
-from bench.workloads.faults import with_fault
+from bench.workloads.faults import chosen_faults, with_fault
 from bench.workloads.files import read_file
 from bench.workloads.model import Workload
 from bench.workloads.source import Source
@@ -85,7 +85,7 @@ class Session:
                 if workload.name in names:
                     raise BenchError(f"two workloads are named {workload.name!r}")
                 names.add(workload.name)
-                for fault in dict.fromkeys(self._options.faults or ["none"]):
+                for fault in chosen_faults(self._options.faults):
                     yield with_fault(workload, fault), name in self._scalable
 
     def _sweep(

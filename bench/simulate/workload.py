@@ -6,6 +6,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.floor import EndlessCache
 from bench.records import CONVERSATIONS, MOONCAKE, open_records
 from bench.simulate import traces
 from bench.simulate.script import Call, Script, Workload
@@ -87,12 +88,9 @@ def draw(scripts: Sequence[Script], conversations: int, window_s: float, seed: i
 
 
 def floor_tokens(arrivals: Sequence[Arrival], block_tokens: int) -> int:
-    """What one endless cache would prefill."""
-    seen, tokens = set[int](), 0
-    for arrival in arrivals:
-        for call in arrival.script:
-            blocks = arrival.blocks(call, block_tokens)
-            hits = sum(map(seen.__contains__, blocks[: (call.prompt_tokens - 1) // block_tokens]))
-            tokens += call.prompt_tokens - hits * block_tokens
-            seen.update(blocks[hits:])
-    return tokens
+    cache = EndlessCache(block_tokens)
+    return sum(
+        cache.prefill_blocks(arrival.blocks(call, block_tokens), call.prompt_tokens)
+        for arrival in arrivals
+        for call in arrival.script
+    )

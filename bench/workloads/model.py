@@ -11,6 +11,18 @@ Tool = dict[str, Any]
 INSTRUCTIONS = ("system", "developer")
 
 
+class Injected(NamedTuple):
+    """What a fault did to a call."""
+
+    # What a tidy client would have sent.
+    tidy_messages: Sequence[Message]
+    tidy_tools: Sequence[Tool]
+    # What the model must read whole, wherever a gateway puts it.
+    values: Sequence[str] = ()
+    # What stands for text that the client removed, so that the model need not read it.
+    placeholders: Sequence[str] = ()
+
+
 class Call(NamedTuple):
     messages: Sequence[Message]
     tools: Sequence[Tool]
@@ -18,6 +30,13 @@ class Call(NamedTuple):
     # From the previous answer to this call: a tool's time, or the user's.
     pause_s: float = 0.0
     ends_turn: bool = True
+    injected: Injected | None = None
+
+    @property
+    def tidy(self) -> "Call":
+        if not (injected := self.injected):
+            return self
+        return self._replace(messages=injected.tidy_messages, tools=injected.tidy_tools, injected=None)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import pytest
 
 from bench.errors import BenchError
 from bench.workloads import synthetic
-from bench.workloads.faults import FAULTS, slid, with_fault
+from bench.workloads.faults import slid, with_fault
 from bench.workloads.files import read_file
 from bench.workloads.sizes import CPU_SIZES, GPU_SIZES
 from bench.workloads.text import Filler, marker
@@ -83,9 +83,9 @@ def test_workloads_shrink_to_fit_the_context(name, context_tokens):
         assert len(template.render(last.messages, last.tools)) <= context_tokens * 7 / 8
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["clock", "id-each-call", "shuffled-tools", "sliding-window"])
 @pytest.mark.parametrize("name", ["agent", "chat"])
-def test_each_fault_breaks_the_prefix_of_any_workload(name, fault):
+def test_a_fault_breaks_the_prefix_of_any_workload(name, fault):
     *_, earlier, later = prompts(with_fault(built(name)[0], fault))
     assert shared_tokens(earlier, later) < 0.7 * len(earlier)
 

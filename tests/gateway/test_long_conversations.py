@@ -57,7 +57,7 @@ def test_agents_that_outgrow_the_context_never_fail_and_rarely_prefill_twice(sta
     assert [result[name] for name in ("failed", "engine_refusals", "malformed", "without_task")] == [0] * 4
 
 
-@pytest.mark.parametrize("fault", ["clock", "shuffle"])
+@pytest.mark.parametrize("fault", ["clock:2", "shuffled-tools:2"])
 def test_agents_with_a_clock_or_shuffled_tools_cost_little_and_the_ledger_adds_up(start, fault):
     gateway, *engines = start(replicas=4, block_tokens=BLOCK_TOKENS)
     warm_up = replay(gateway, [agent_run(n, 5) for n in range(8)], fault=fault)

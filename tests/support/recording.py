@@ -4,6 +4,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.floor import EndlessCache, block_hashes
 from bench.records import records
 from bench.simulate.engine import Engine
 from tests.fakes.template import encode, render
@@ -59,12 +60,6 @@ def reply_ids(reply):
     return render([reply], add_generation_prompt=False)[len(render([])) : -len(encode("\n"))]
 
 
-def block_hashes(ids, block_tokens, salt=None):
-    key = hash(salt)
-    ends = range(block_tokens, len(ids) + 1, block_tokens)
-    return [key := hash((key, *ids[end - block_tokens : end])) for end in ends]
-
-
 def final_tokens(agent):
     last = agent[-1]
     return len(render(last.messages, last.tools)) + len(reply_ids(last.reply))
@@ -78,14 +73,12 @@ def exchanges(agent, manner=AS_RECORDED):
 
 def floor_tokens(agents, block_tokens, manner=AS_RECORDED):
     """What one endless cache would prefill. Like the engines, it keeps what it generates."""
-    held, total = set(), 0
-    for prompt, output in (each for agent in agents for each in exchanges(agent, manner)):
-        # The last token of a prompt is always computed, and that of a reply never.
-        hashes = block_hashes(prompt + output[:-1], block_tokens)
-        found = sum(block in held for block in hashes[: (len(prompt) - 1) // block_tokens])
-        total += len(prompt) - found * block_tokens
-        held.update(hashes)
-    return total
+    cache, calls = EndlessCache(block_tokens), (each for agent in agents for each in exchanges(agent, manner))
+    # The last token of a reply is never computed.
+    return sum(
+        cache.prefill_blocks(block_hashes(prompt + output[:-1], block_tokens), len(prompt))
+        for prompt, output in calls
+    )
 
 
 def alone_s(agent, profile, manner=AS_RECORDED):

@@ -22,18 +22,20 @@ from functools import partial
 
 import httpx
 
+from bench.replay.arrival import lacks_text
+from bench.workloads.faults import chosen_faults, with_fault
+from bench.workloads.model import Call, Workload
 from tests.contract.client import Metrics
 from tests.fakes.background import wait_until
 from tests.fakes.blocks import BlockCache
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import text_of
 from tests.support.gateway import RunningGateway
-from tests.support.habits import HABITS, Call, calls_of, format_numbers, lacks_text
-from tests.support.messages import holds, is_well_formed
+from tests.support.messages import holds, is_well_formed, requests_in
 from tests.support.recording import conversations_in
 
 BLOCK_TOKENS = 32
-FAULTS = ("clock", "shuffle")
+FAULTS = ("clock:2", "shuffled-tools:2")
 # The command prints these even when they are zero.
 _MAIN_FIGURES = ("excess_prefill", "cached_share", "causes", "split", "moved", "text_missing", "changed")
 _TIME = re.compile(r"[\d-]{10}T[\d:]{8}\.\d{3}\+00:00")
@@ -56,7 +58,6 @@ def replay(
     first=0,
     fields=lambda *_: {},
     pause_s=0.0,
-    format_number=1,
 ):
     """Each conversation's calls, with no session header. `user` tags a call so that `figures` can find it.
 
@@ -67,14 +68,17 @@ def replay(
     def send(call, number, position):
         common = {"model": model, "max_tokens": 1, "user": f"{number}.{position}", **fields(number, position)}
         time.sleep(pause_s * random.Random(common["user"]).uniform(0.5, 1.5))
-        sent = call.sent | common
-        return Replayed(call.tidy | common, sent, gateway.http.post("/v1/chat/completions", json=sent), call)
+        sent, tidy = ({"tools": c.tools or None, "messages": c.messages} | common for c in (call, call.tidy))
+        return Replayed(tidy, sent, gateway.http.post("/v1/chat/completions", json=sent), call)
 
     def run(numbered):
         number, conversation = numbered
         if number - first < concurrency:
             time.sleep((number - first) * pause_s)
-        calls = calls_of(conversation, number, fault or "tidy", format_number)
+        tidy = (
+            Call(each, conversation.get("tools") or (), 1) for each in requests_in(conversation["messages"])
+        )
+        calls = with_fault(Workload("", "", lambda _: tidy), fault or "none").calls(number)
         return [send(call, number, position) for position, call in enumerate(calls)]
 
     with ThreadPoolExecutor(concurrency) as pool:
@@ -193,7 +197,7 @@ def shortened(conversation, calls=None, chars=None):
     return conversation | {"messages": messages}
 
 
-def measure(conversations, options, format_number, floor_of):
+def measure(conversations, options, fault, floor_of):
     with ExitStack() as stack:
         fakes = [FakeEngine(options.context_tokens, BLOCK_TOKENS) for _ in range(0 if options.replica else 4)]
         urls = options.replica or [stack.enter_context(fake).url for fake in fakes]
@@ -205,9 +209,8 @@ def measure(conversations, options, format_number, floor_of):
             replay,
             gateway,
             concurrency=options.concurrency,
-            fault=options.fault,
+            fault=fault,
             fields=lambda *_: salt,
-            format_number=format_number,
         )
         warm_up = play(conversations[: options.warm_up])
         runs = play(conversations[options.warm_up :], first=options.warm_up)
@@ -226,8 +229,7 @@ def main():
     parser.add_argument("--context-tokens", type=int, default=131_072, help="of the fake engines")
     parser.add_argument("--replica", action="append", help=f"an engine with blocks of {BLOCK_TOKENS} tokens")
     parser.add_argument("--concurrency", type=int, default=8)
-    parser.add_argument("--fault", choices=HABITS, default="tidy", help="the client's habit")
-    parser.add_argument("--format", default="all", help="a number from 1, or all")
+    parser.add_argument("--fault", default="none", help="the client's habit")
     parser.add_argument("--limit", type=int, help="the first so many conversations, warm-up included")
     parser.add_argument("--calls", type=int, help="the first so many of each conversation")
     parser.add_argument("--chars", type=int, help="the first so many of each recorded message")
@@ -236,17 +238,14 @@ def main():
     )
     parser.add_argument("--policy", default="default")
     options = parser.parse_args()
-    numbers = [n for n in format_numbers(options.fault) if options.format in ("all", str(n))]
-    if not numbers:
-        parser.error(f"{options.fault} has formats 1 to {len(format_numbers(options.fault))}")
     recorded = conversations_in(options.file, options.limit)
     if len(recorded) <= options.warm_up:
         parser.error(f"--warm-up leaves none of the {len(recorded)} conversations to count")
     conversations = [shortened(each, options.calls, options.chars) for each in recorded]
     floor_of = KeptFloor()
-    for number in numbers:
-        result = measure(conversations, options, number, floor_of)
-        line = {"fault": options.fault, "format": number}
+    for fault in chosen_faults([options.fault]):
+        result = measure(conversations, options, fault, floor_of)
+        line = {"fault": fault}
         line |= {name: result[name] for name in _MAIN_FIGURES if name in result}
         line |= {name: value for name, value in result.items() if value}
         print(json.dumps(line, separators=(",", ":")), flush=True)

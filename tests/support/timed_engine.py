@@ -17,12 +17,13 @@ from dataclasses import asdict
 import msgspec
 from aiohttp import web
 
+from bench.floor import block_hashes
 from bench.simulate.engine import Engine
 from bench.simulate.profile import load_profile
 from tests.fakes.answers import Answer
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import decode
-from tests.support.recording import AS_RECORDED, Manner, block_hashes, exchanges, load_agents
+from tests.support.recording import AS_RECORDED, Manner, exchanges, load_agents
 
 # As with vLLM's --stream-interval. A chunk for each token would make this machine's CPU the limit.
 CHUNK_TOKENS = 16

@@ -29,6 +29,11 @@ EngineArguments = Annotated[
     ),
 ]
 
+FAULT_HELP = (
+    "What the client does to its prompts: none, clock, shuffled-tools, sliding-window, id-each-call or "
+    "another of the bench's faults. NAME:2 is its second format, and NAME:all each in turn. Repeatable."
+)
+
 KvDirPath = Annotated[
     str,
     typer.Option(metavar="DIR", help="A folder in which replicas share their KV cache.", show_default=False),

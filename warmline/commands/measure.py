@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from warmline.commands.common import EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import FAULT_HELP, EngineArguments, interrupt_on_signals, reported
 from warmline.commands.reports import ByRound
 
 _SERVERS, _WORK, _SIZES, _LOAD, _OUTPUT = "Running servers", "Work", "Sizes", "Load", "Output"
@@ -50,9 +50,7 @@ def run(
             show_default="the first four; on a CPU agent and chat",
         ),
     ] = None,
-    fault: Annotated[
-        list[str] | None, _option(_WORK, "none, clock, shuffled-tools or sliding-window. Repeatable.")
-    ] = None,
+    fault: Annotated[list[str] | None, _option(_WORK, FAULT_HELP)] = None,
     arm: Annotated[
         list[str] | None,
         _option(

@@ -44,8 +44,8 @@ def an_agent_on_each(engines, lasting, rotation):
 @pytest.mark.parametrize(
     ("workload", "kv_tokens", "cause"),
     [
-        (Workload(agents(7, 5, 500, 500), fault="clock"), 2**20, "system_changed"),
-        (Workload(agents(5, 9, 500, 2000), fault="shuffle", context_tokens=4096), 2**20, "cut"),
+        (Workload(agents(7, 5, 500, 500), fault="clock:2"), 2**20, "system_changed"),
+        (Workload(agents(5, 9, 500, 2000), fault="shuffled-tools:2", context_tokens=4096), 2**20, "cut"),
         # One fits a replica, and a second does not. Where several fit, rounds this short are mostly spent on
         # the way to the engine, and a newcomer that overtakes one there evicts its blocks.
         (Workload(agents(7, 3, 10_000, 100), concurrency=6, pause_s=0.02), 4000, None),
