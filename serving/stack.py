@@ -37,14 +37,19 @@ class GatewayPlan:
     log: Path | None = None  # None shows its lines on stderr.
     drain_s: float = 0  # How long calls in progress get when the stack stops.
 
+    def argv(self, replica_urls: Sequence[str]) -> list[str]:
+        argv = [sys.executable, "-m", "warmline", "gateway", "--host", self.host, "--port", str(self.port)]
+        return [*argv, *self.flags, *(word for url in replica_urls for word in ("--replica", url))]
+
 
 class Stack:
-    """`with Stack(...)` starts everything, and returns once the gateway can use every replica."""
+    """`with Stack(...)` starts everything, and returns once the gateway, if any, can use every replica."""
 
     def __init__(
-        self, launches: Sequence[Launch], gateway: GatewayPlan, log_dir: Path, progress: Progress
+        self, launches: Sequence[Launch], gateway: GatewayPlan | None, log_dir: Path, progress: Progress
     ) -> None:
-        self.url = local_url(gateway.host, gateway.port)
+        self.url = local_url(gateway.host, gateway.port) if gateway else ""
+        self._port = gateway.port if gateway else 0
         self.replicas: list[Replica] = []
         self._launches, self._plan, self._log_dir, self._progress = launches, gateway, log_dir, progress
         self._gateway: Process | None = None
@@ -58,7 +63,8 @@ class Stack:
             if shared := self._launches[0].shared:
                 self._sweeper.enter_context(sweeping(shared.kv_dir, self._progress))
             self._start_engines()
-            self._start_gateway()
+            if self._plan:
+                self._start_gateway(self._plan)
         except BaseException:
             self._kill()
             raise
@@ -89,7 +95,8 @@ class Stack:
             time.sleep(2 * POLL_S)
 
     def _check(self) -> None:
-        check_port(self._plan.host, self._plan.port)
+        if self._plan:
+            check_port(self._plan.host, self._plan.port)
         given = [ExtraFlags(launch.flags) for launch in self._launches]
         for flag in ("--host", "--port", "--uds", "--api-key"):
             if any(flags.value(flag) is not None for flags in given):
@@ -103,7 +110,7 @@ class Stack:
         total, first = len(self._launches), self._launches[0]
         for wave in sorted({launch.placement.wave for launch in self._launches}):
             due = [launch for launch in self._launches if launch.placement.wave == wave]
-            ports = free_ports(len(due), besides=self._plan.port)
+            ports = free_ports(len(due), besides=self._port)
             started = [self._start_engine(launch, port) for launch, port in zip(due, ports, strict=True)]
             with self._progress.step(f"Starting {first.engine.name}") as show:
                 while started := [replica for replica in started if not replica.has_started()]:
@@ -118,7 +125,7 @@ class Stack:
     def _start_engine(self, launch: Launch, port: int) -> Replica:
         number = len(self.replicas) + 1
         # The gateway's port keeps apart the logs of two stacks that share a folder.
-        log = self._log_dir / f"engine-{self._plan.port}-{number}.log"
+        log = self._log_dir / f"engine-{self._port}-{number}.log"
         # vLLM would demand this key of the gateway, which has none to give.
         environment = {name: value for name, value in launch.environment.items() if name != "VLLM_API_KEY"}
         launch = replace(launch, environment=environment)
@@ -130,10 +137,8 @@ class Stack:
         )
         return self.replicas[-1]
 
-    def _start_gateway(self) -> None:
-        plan = self._plan
-        argv = [sys.executable, "-m", "warmline", "gateway", "--host", plan.host, "--port", str(plan.port)]
-        argv += [*plan.flags, *(word for replica in self.replicas for word in ("--replica", replica.url))]
+    def _start_gateway(self, plan: GatewayPlan) -> None:
+        argv = plan.argv([replica.url for replica in self.replicas])
         # No spinner here: the gateway may write to the same terminal.
         self._progress.say("Starting the gateway")
         self._gateway = Process(argv, plan.environment, plan.log, plan.drain_s + EXIT_S)

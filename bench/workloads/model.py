@@ -31,6 +31,8 @@ class Call(NamedTuple):
     pause_s: float = 0.0
     ends_turn: bool = True
     injected: Injected | None = None
+    # What the model answered when the conversation was recorded.
+    reply: Message | None = None
 
     @property
     def tidy(self) -> "Call":
@@ -51,6 +53,8 @@ class Workload:
     window: int = 20
     # The policy that an operator would give the gateway for such traffic.
     policy: str = "default"
+    # The kind of client that has the conversation with this number, where several are reported apart.
+    kind: Callable[[int], str] | None = None
 
 
 def text_message(role: str, text: str) -> Message:

@@ -139,4 +139,5 @@ def recorded_calls(branches: Sequence[Record], source: Source) -> Iterator[Call]
     for number, ((messages, tools), end) in enumerate(distinct_calls(branches)):
         pause_s = sizes.pause_s(messages[end - 1]["role"] == "tool", rng) if number else 0.0
         ends_turn = end == len(messages) or not messages[end].get("tool_calls")
-        yield Call(messages[:end], tools, sizes.output_tokens, pause_s, ends_turn)
+        reply = messages[end] if end < len(messages) else None
+        yield Call(messages[:end], tools, sizes.output_tokens, pause_s, ends_turn, reply=reply)

@@ -107,9 +107,9 @@ def _chat(source: Source, turns: int) -> Workload:
     def calls(number: int) -> Iterator[Call]:
         filler = source.filler("chat", number)
         messages: list[Message] = [text_message("system", "Answer each question in turn.")]
-        for _ in range(turns):
+        for turn in range(turns):
             messages.append(text_message("user", filler.text(question_tokens)))
-            yield Call(messages.copy(), (), sizes.output_tokens)
+            yield Call(messages.copy(), (), sizes.output_tokens, sizes.think_time_s if turn else 0.0)
             messages.append(text_message("assistant", filler.text(sizes.chat_turn_tokens - question_tokens)))
 
     description = f"{sizes.chat_turn_tokens:,} tokens a turn, windows of {sizes.chat_window} turns"
