@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry
@@ -13,11 +14,13 @@ from gateway.cluster.address import listen
 from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.config.keys import Caller
+from gateway.config.live import LiveSettings
+from gateway.config.reloader import Reloader
 from gateway.config.settings import Settings
 from gateway.http.admin import add_admin_routes
 from gateway.http.console.routes import add_console_routes
 from gateway.http.cors import cors_headers, is_preflight, preflight_headers
-from gateway.http.gauges import read_gauges
+from gateway.http.gauges import read_gauges, settings_gauges
 from gateway.http.openapi import add_description_route
 from gateway.http.paths import ROUTES, Route
 from gateway.http.replicas import add_replica_routes
@@ -26,6 +29,7 @@ from gateway.http.routes import add_routes
 from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.client import Client
 from gateway.pipeline.inflight import Hold, InflightLimiter
+from gateway.pipeline.serve import Pipeline
 from gateway.protocol.errors import ApiError
 from gateway.state.archive import Archive
 from gateway.store.configured import open_configured_store
@@ -53,8 +57,10 @@ _STOPPING = ApiError(
 
 
 class Gateway:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, reloader: Reloader | None = None) -> None:
+        self.settings = live = LiveSettings(settings)
+        self._reloader = reloader
+        self._pipeline: Pipeline
         self._store = open_configured_store(settings)
         self.file_guard = FileGuard(self._store.database)
         self._key_store = KeyStore(settings, self._store)
@@ -70,14 +76,16 @@ class Gateway:
         self._stopping = asyncio.Event()
         self.inflight = InflightLimiter(settings.max_open_requests, settings.max_open_bytes)
         self._telemetry = Telemetry(settings, self._fleet)
+        live.on_change(self._fleet.configure)
+        live.on_change(lambda new: self._telemetry.metrics.configure(new.tenants, new.policies))
         self.cluster, self._listener = ClusterClient(), listen(settings) if settings.database_url else None
         self._admission = Admission(self._fleet, self.cluster)
         self.background, self._calls = TaskSet(), TaskSet()
-        self.ledger = Ledger(self._store, settings)
-        self._archive = Archive(self._store.database, settings)
+        self.ledger = Ledger(self._store, live)
+        self._archive = Archive(self._store.database, live)
         # The framework's API pages load scripts from other hosts, and its description lacks inference.
         self._api = FastAPI(lifespan=self._lifespan, openapi_url=None)
-        add_routes(self._api, settings, self._fleet, self._scrape, self._stopping)
+        add_routes(self._api, live, self._fleet, self._scrape, self._stopping)
         add_description_route(self._api)
         add_response_routes(self._api, self._archive)
         add_replica_routes(self._api, settings, self._fleet, self._membership)
@@ -91,7 +99,7 @@ class Gateway:
             return
         client = Client(scope, receive, send)
         enter_request(client.request_id, scope["path"], client.request_headers)
-        if origins := self._settings.cors_origins:
+        if origins := self.settings.current.cors_origins:
             client.response_headers |= cors_headers(origins, scope["path"], client.request_headers)
         # A browser sends no key with it.
         if is_preflight(scope["method"], client.request_headers):
@@ -115,17 +123,18 @@ class Gateway:
         """Take no new call, and give those in progress `drain_s` to finish."""
         log.info("stopping, with %d calls in progress", self._calls.running)
         self._stopping.set()
-        await self._calls.close(self._settings.drain_s)
+        await self._calls.close(self.settings.current.drain_s)
 
     async def _scrape(self) -> CollectorRegistry:
         parts = self._fleet, self._admission, self.cluster, self.ledger
         self._telemetry.metrics.gauges = await read_gauges(*parts, self._calls.running)
+        self._telemetry.metrics.gauges += settings_gauges(self._reloader)
         self._telemetry.flush()
         return self._telemetry.metrics.registry
 
     async def _answer_preflight(self, path: str, client: Client) -> None:
         try:
-            headers = preflight_headers(self._settings.cors_origins, path, client.request_headers)
+            headers = preflight_headers(self.settings.current.cors_origins, path, client.request_headers)
         except ApiError as refusal:
             self._telemetry.metrics.count_refusal(None, refusal.code)
             await client.send_error(refusal)
@@ -171,9 +180,13 @@ class Gateway:
             with suppress(TimeoutError, RuntimeError):
                 await asyncio.wait_for(client.send_error(_STOPPING), _LAST_WORD_S)
 
+    def _serve_under(self, settings: Settings) -> None:
+        """Calls in progress go on in the pipeline that they entered."""
+        self._pipeline = self._pipeline.under(settings)
+
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
-        parts = self._settings, self._store, self._fleet, self._admission, self.ledger, self.background
+        parts = self.settings, self._store, self._fleet, self._admission, self.ledger, self.background
         try:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
@@ -182,6 +195,9 @@ class Gateway:
                     *parts, self._telemetry.record, self.cluster, self._listener
                 ) as self._pipeline,
             ):
+                self.settings.on_change(self._serve_under)
+                if self._reloader:
+                    self.background.keep_running(partial(self._reloader.follow, self.settings))
                 yield
         finally:
             await self._telemetry.close()

@@ -11,6 +11,7 @@ from typing import Any
 import uvicorn
 
 from gateway.app import Gateway
+from gateway.config.reloader import Reloader
 from gateway.config.settings import Settings, SettingsError
 from gateway.http.connection import Connection
 from gateway.http.connection_limiter import ConnectionLimiter
@@ -97,14 +98,15 @@ def build_server(gateway: Gateway, settings: Settings) -> uvicorn.Server:
     return _Server(config, gateway, settings, limiter)
 
 
-def serve(settings: Settings) -> None:
+def serve(reloader: Reloader) -> None:
     """Serve until SIGINT or SIGTERM. Raises `SettingsError` for a setting that turns out not to work."""
+    settings = reloader.at_start
     configure_logs(settings.log_format)
     settings = settings.model_copy(update={"max_open_requests": make_room_for(settings.max_open_requests)})
     try:
         if settings.tokenizer:
             load_tokenizer(settings.tokenizer)
-        gateway = Gateway(settings)
+        gateway = Gateway(settings, reloader)
     except NoTokenizer as error:
         raise SettingsError(f"tokenizer: {error}") from None
     ipv6 = ":" in settings.host

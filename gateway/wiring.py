@@ -15,7 +15,7 @@ from gateway.cluster.messages import Forced, Learned, Quarantined
 from gateway.cluster.placer import Placer
 from gateway.cluster.quotas import Quotas
 from gateway.cluster.server import ClusterServer
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.conversation.prefix_keys import TextEnds
 from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.background.own_calls import OwnCalls
@@ -50,7 +50,7 @@ _GRACE_S = 2.0
 
 @asynccontextmanager
 async def running_pipeline(
-    settings: Settings,
+    live: LiveSettings,
     store: Store,
     fleet: Fleet,
     admission: Admission,
@@ -70,7 +70,7 @@ async def running_pipeline(
         tell(entry)
 
     async def is_full(tenant: str) -> bool:
-        return await facts.is_full(tenant, settings.tenant(tenant).quota_bytes)
+        return await facts.is_full(tenant, live.tenant(tenant).quota_bytes)
 
     def new_placer() -> Placer:
         scheduler = Scheduler(
@@ -78,13 +78,15 @@ async def running_pipeline(
         )
         return GuardedPlacer(fleet, scheduler, quarantine, lambda key: cluster.tell(0, Quarantined(key)))
 
+    settings = live.current
     upstream, quarantine = Upstream(settings.replica_headers, fleet), Quarantine()
     executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
     stored_calls = StoredCalls(executor)
     conversations = SharedIndex(stored_calls, settings.tree_bytes * 25 // 32, cluster)
     text_ends = TextEnds(settings.tree_bytes // 16)
-    server = ClusterServer(new_placer, Limiter(settings.tenant), conversations, text_ends)
+    server = ClusterServer(new_placer, Limiter(live.tenant), conversations, text_ends)
+    live.on_change(lambda _: server.limiter.follow_limits(time.monotonic()))
     conversations.identify_here = server.identify
     facts = Facts(executor, settings.tree_bytes // 16)
     repairs = LearnedRepairs(facts, duties, lambda key, value: cluster.tell(0, Learned(key, value)))
@@ -107,7 +109,7 @@ async def running_pipeline(
     warmer = Warmer(fleet, cluster, histories, builders, conversations, own_calls, background)
     transcriber = ledger if settings.transcripts else None
     summaries = SummaryWriter(fleet, admission, cluster, repairs, own_calls, background, is_full)
-    election = Election(settings, store, cluster, server, stored_calls)
+    election = Election(live, store, cluster, server, stored_calls)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
         await stack.enter_async_context(ledger.running())
@@ -125,7 +127,7 @@ async def running_pipeline(
         yield Pipeline(
             settings,
             fleet,
-            Quotas(settings.tenant, cluster),
+            Quotas(live.tenant, cluster),
             Decoder(settings, store.secret, fleet),
             histories,
             conversations,

@@ -1,5 +1,6 @@
 """Engines and a gateway on this machine, started and stopped as one."""
 
+import signal
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -85,6 +86,11 @@ class Stack:
 
     def served_model(self) -> str:
         return str(self._client.get(f"{self.replicas[0].url}/v1/models").json()["data"][0]["id"])
+
+    def reload(self) -> None:
+        """Have the gateway read its settings file again."""
+        if self._gateway:
+            self._gateway.send_signal(signal.SIGHUP)
 
     def watch(self) -> None:
         """Restart replicas as they die. Raises when the gateway has."""

@@ -17,7 +17,8 @@ from gateway.cluster.client import ClusterClient
 from gateway.cluster.connection import BEAT_S, OTHER_SECRET, Connection
 from gateway.cluster.messages import Join, Message, Status
 from gateway.cluster.server import ClusterServer, Session
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
+from gateway.config.settings import RELOADED, Settings
 from gateway.state.stored_calls import StoredCalls
 from gateway.store.errors import StoreError
 from gateway.store.folder import Store
@@ -38,24 +39,21 @@ _GATHERING_S = 0.4
 # database, the leader has until the next look to take it again.
 _FOLLOWER_BEATS = 3
 _MAX_STRANGERS = 64
-# Those that decide a prompt or a limit.
-_SHARED_SETTINGS = (
-    *("policy", "model_policies", "aliases", "tokenizer", "context_tokens", "output_reserve"),
-    *("tenants", "tenant_defaults", "shared_cache_tenants"),
-)
+# Those that decide a prompt, a limit or a price.
+_SHARED_SETTINGS = (*RELOADED, "tokenizer", "context_tokens", "output_reserve")
 
 
 class Election:
     def __init__(
         self,
-        settings: Settings,
+        live: LiveSettings,
         store: Store,
         client: ClusterClient,
         server: ClusterServer,
         calls: StoredCalls,
     ) -> None:
-        self._settings, self._store, self._client, self._server = settings, store, client, server
-        self._calls, self._hashes, self._tasks = calls, _hashes(settings), TaskSet()
+        self._settings, self._store, self._client, self._server = live.current, store, client, server
+        self._calls, self._hashes, self._tasks = calls, _hashes(live.current), TaskSet()
         # By connection. None until the other side has shown that it is a gateway.
         self._followers: dict[Connection, Session | None] = {}
         self._leader: tuple[Holder, asyncio.Task[None]] | None = None
@@ -64,6 +62,8 @@ class Election:
         self._settled, self._hurry = asyncio.Event(), asyncio.Event()
         self._complaint = ""
         client.on(Status, self._hear_status)
+        server.on_introduction = self._compare_again
+        live.on_change(self._follow_settings)
 
     @asynccontextmanager
     async def running(self, listener: socket.socket | None) -> AsyncIterator[None]:
@@ -178,16 +178,18 @@ class Election:
             nonlocal has_joined
             if isinstance(message, Join):
                 log.info("gateway %s is the leader", message.gateway)
-                self._differs(message)
+                self._warn_if_different(message)
                 self._end_handover()
                 self._dismiss_followers()
                 self._server.reset()
                 connection.hear, has_joined, self._complaint = self._client.hear, True, ""
                 self._client.attach(connection.send, is_following=True)
+                if introduction.settings != self._hashes:
+                    connection.send(0, self._introduction())
                 self._settled.set()
 
         connection.hear, loop = join, asyncio.get_running_loop()
-        connection.send(0, self._introduction())
+        connection.send(0, introduction := self._introduction())
         try:
             async with asyncio.timeout(_CONNECTING_S):
                 await loop.create_connection(lambda: connection, holder.host, holder.port)
@@ -227,9 +229,8 @@ class Election:
         def join(_: int, message: Message) -> None:
             if isinstance(message, Join):
                 self._server.limiter.adopt(message.balances, time.monotonic(), only_lower=True)
-                session = self._followers[connection] = Session(
-                    connection.send, differs=self._differs(message)
-                )
+                self._warn_if_different(message)
+                session = self._followers[connection] = Session(connection.send, introduction=message)
                 self._server.sessions.add(session)
                 connection.hear = partial(self._server.hear, session)
                 connection.send(0, self._introduction())
@@ -268,7 +269,10 @@ class Election:
     def _report(self) -> None:
         """With the balances, so that the next leader brings no new allowance."""
         sessions = self._server.sessions
-        differing = sum(each.differs for each in sessions) + self._complaint.endswith(OTHER_SECRET)
+        others = [each.introduction for each in sessions if each.introduction]
+        differing = sum(bool(self._differences(each)) for each in others) + self._complaint.endswith(
+            OTHER_SECRET
+        )
         status = Status(len(sessions), differing, self._server.limiter.balances(time.monotonic()))
         for session in sessions:
             session.send(0, status)
@@ -282,20 +286,36 @@ class Election:
         name = f"{socket.gethostname()}:{self._settings.port}"
         return Join(name, self._hashes, self._server.limiter.balances(time.monotonic()))
 
-    def _differs(self, other: Join) -> bool:
-        names = [name for name, mine in self._hashes.items() if other.settings.get(name, mine) != mine]
-        if names:
-            log.error(
+    def _follow_settings(self, settings: Settings) -> None:
+        self._hashes = _hashes(settings)
+        if self._client.is_following:
+            self._client.tell(0, self._introduction())
+        else:
+            self._compare_again(*(each.introduction for each in self._server.sessions if each.introduction))
+
+    def _compare_again(self, *others: Join) -> None:
+        for other in others:
+            # No error, since the gateways cannot all reload at the same moment.
+            self._warn_if_different(other, logging.WARNING)
+        self._report()
+
+    def _differences(self, other: Join) -> list[str]:
+        return [name for name, mine in self._hashes.items() if other.settings.get(name, mine) != mine]
+
+    def _warn_if_different(self, other: Join, level: int = logging.ERROR) -> None:
+        if names := self._differences(other):
+            log.log(
+                level,
                 "gateway %s uses this database with another %s, so calls that pass from one to the other "
                 "may miss the cache or be limited otherwise; give all gateways the same",
                 other.gateway,
                 ", ".join(f"`{name}`" for name in names),
             )
-        return bool(names)
 
 
 def _hashes(settings: Settings) -> dict[str, bytes]:
     values = {name: getattr(settings, name) for name in _SHARED_SETTINGS}
     values["policies"] = {name: policy.model_dump_json() for name, policy in settings.policies.items()}
+    values["tenants"] = {name: settings.tenant(name) for name in settings.tenants}
     ordered = {name: sorted(v.items()) if isinstance(v, dict) else v for name, v in values.items()}
     return {name: hmac.digest(b"", to_json(value), "sha256")[:8] for name, value in ordered.items()}

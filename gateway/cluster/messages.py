@@ -22,7 +22,10 @@ class Message(Struct, tag_field="is", omit_defaults=True):
 
 
 class Join(Message, tag="join"):
-    """The leader answers with its own. `settings` are hashes of those that all should share."""
+    """The leader answers the first with its own. A follower sends another when its settings have changed.
+
+    `settings` are hashes of those that all should share.
+    """
 
     gateway: str
     settings: dict[str, bytes]

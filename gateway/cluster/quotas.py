@@ -1,7 +1,6 @@
 """Tenants' limits across gateways. Only a tenant that has a limit waits for the leader's word."""
 
 from collections.abc import Callable
-from functools import cache
 
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.messages import Admit, End, Permission, Reserve, Reserved
@@ -11,7 +10,7 @@ from gateway.tenants.limits import Cost
 
 class Quotas:
     def __init__(self, tenants: Callable[[str], Tenant], cluster: ClusterClient) -> None:
-        self._tenants, self._cluster = cache(tenants), cluster
+        self._tenants, self._cluster = tenants, cluster
 
     async def admit(self, tenant: str) -> int:
         """A slot to `close`, or 0 if there is no limit. Raises 429, which costs the tenant nothing."""

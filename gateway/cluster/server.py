@@ -33,7 +33,8 @@ class Session:
 
     send: Send
     is_remote: bool = True
-    differs: bool = False
+    # The latest that it sent, if it is remote.
+    introduction: m.Join | None = None
     placements: dict[int, Placement] = field(default_factory=dict)
     # None while a slot is being decided.
     slots: dict[int, Reservation | None] = field(default_factory=dict)
@@ -49,6 +50,7 @@ class ClusterServer:
         self._new_placer, self.limiter, self._index, self._ends = new_placer, limiter, index, ends
         self.placer, self.tasks = new_placer(), TaskSet()
         self.sessions: set[Session] = set()
+        self.on_introduction: Callable[[m.Join], None] = lambda _: None
         self._summaries: TTLCache[bytes, bool] = TTLCache(10_000, SUMMARY_RETRY_S)
         self._warming: dict[str, Session] = {}
         self._held: list[tuple[Session, int, m.Message]] | None = None
@@ -138,6 +140,9 @@ class ClusterServer:
                 return m.Reserved(slot.reserved_tokens if slot else 0)
             case m.Sync() if session.syncs:
                 session.syncs.pop(0).set_result(None)
+            case m.Join():
+                session.introduction = message
+                self.on_introduction(message)
             case m.FindTrace():
                 self._later(session, number, self._find_trace(message.response))
             case m.FindEnds():

@@ -18,8 +18,11 @@ from gateway.protocol.request import ENGINE_FIELDS
 PREFIX = "WARMLINE_"
 _MB = 2**20
 _ModelName = Annotated[str, Field(min_length=1, max_length=1024)]
+_PolicyName = Annotated[str, Field(pattern=r"^[a-z0-9_-]+$")]
 # It goes into a response header.
 _HostedName = Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
+# Marks a setting that changes without a restart. Whatever uses it must get it from `LiveSettings`.
+RELOADS = object()
 
 
 class SettingsError(Exception):
@@ -99,17 +102,17 @@ class Settings(BaseSettings):
     """More host names under which a gateway [without keys](tenants.md#without-keys) answers."""
     cors_origins: Annotated[list[Annotated[str, AfterValidator(web_origin)]], NoDecode, Commas] = []
     """The origins whose [web pages](api.md#calls-from-a-web-page) may call the API."""
-    tenants: dict[Annotated[str, AfterValidator(tenant_name)], Tenant] = {}
+    tenants: Annotated[dict[Annotated[str, AfterValidator(tenant_name)], Tenant], RELOADS] = {}
     """[Models, policies and limits](tenants.md#models-policies-and-limits), by tenant."""
-    tenant_defaults: Tenant = Tenant()
+    tenant_defaults: Annotated[Tenant, RELOADS] = Tenant()
     """The same, for whatever a tenant does not set."""
     shared_cache_tenants: Annotated[
-        list[Annotated[str, AfterValidator(_tenant_or_all)]], NoDecode, Commas
+        list[Annotated[str, AfterValidator(_tenant_or_all)]], NoDecode, Commas, RELOADS
     ] = []
     """Tenants that may use [servers](replicas.md#servers-that-are-not-vllm) and
     [hosted models](hosted.md#tenants) that cannot keep their caches apart, or `*`."""
 
-    aliases: dict[_ModelName, _ModelName] = {}
+    aliases: Annotated[dict[_ModelName, _ModelName], RELOADS] = {}
     """[Other names](replicas.md#aliases) for served models."""
     tokenizer: str | None = None
     """A hub name or a folder, for when the model's `root` is a path that only the engine has."""
@@ -117,14 +120,16 @@ class Settings(BaseSettings):
     """Use no more context than this. Unless set, it is the replicas', or 131,072 if none states one."""
     output_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.125
     """The share of the context kept for the answer."""
-    policy: str = "default"
+    policy: Annotated[str, RELOADS] = "default"
     """The [policy](policies.md) for calls that name none."""
-    model_policies: dict[str, str] = {}
+    model_policies: Annotated[dict[str, str], RELOADS] = {}
     """A policy by model."""
-    policies: dict[Annotated[str, Field(pattern=r"^[a-z0-9_-]+$")], Policy] = Field(default_factory=dict)
+    policies: Annotated[dict[_PolicyName, Policy], RELOADS] = Field(default_factory=dict)
     """[Your own policies](policies.md#your-own-policies)."""
 
-    allow_fields: Annotated[list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, Commas] = []
+    allow_fields: Annotated[
+        list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, Commas, RELOADS
+    ] = []
     """The [engine-steering fields](api.md#requests) that clients may send."""
     max_body_mb: Annotated[int, Field(ge=1)] = 32
     """The largest request body, in MiB."""
@@ -203,23 +208,29 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _hosted_only_by_name(self) -> Self:
+        self.check_hosted_names()
+        return self
+
+    def check_hosted_names(self) -> None:
         for name in self.hosted.keys() & self.aliases.keys():
             raise ValueError(f"aliases: {name!r} is the name of a hosted model")
         for name, policy in self.policies.items():
-            if (writer := policy.summary_model) and self.aliases.get(writer, writer) in self.hosted:
+            if (writer := policy.summary_model) and self.unaliased(writer) in self.hosted:
                 raise ValueError(
                     f"policies.{name}.summary_model: {writer!r} is hosted, and gets only calls that name it"
                 )
-        return self
 
     def tenant(self, name: str) -> Tenant:
         own = self.tenants.get(name)
         return own.over(self.tenant_defaults) if own else self.tenant_defaults
 
+    def unaliased(self, name: str) -> str:
+        return self.aliases.get(name, name)
+
     def policy_for(self, tenant: str, model: str, asked: str | None = None) -> str:
         """An alias with no policy of its own has that of its model."""
         policies = self.model_policies
-        fallback = policies.get(model) or policies.get(self.aliases.get(model, model), self.policy)
+        fallback = policies.get(model) or policies.get(self.unaliased(model), self.policy)
         return self.tenant(tenant).choose_policy(asked, fallback, self.policies)
 
     def shares_cache(self, tenant: str) -> bool:
@@ -245,3 +256,6 @@ class Settings(BaseSettings):
     @property
     def memo_bytes(self) -> int:
         return self.memo_mb * _MB
+
+
+RELOADED = tuple(name for name, field in Settings.model_fields.items() if RELOADS in field.metadata)

@@ -1,20 +1,21 @@
 """Read the settings: flags over `WARMLINE_*` variables over a YAML file."""
 
+import io
 import json
 import os
 import re
+import stat
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pydantic_settings
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from gateway.config.hosting import Hosting
 from gateway.config.settings import PREFIX, Settings, SettingsError
@@ -39,12 +40,24 @@ class _Variables(pydantic_settings.EnvSettingsSource):
         return super().decode_complex_value(field_name, field, value)
 
 
+class FileVersion(NamedTuple):
+    path: Path
+    text: str
+    # Its real path and its inode, which a write in place leaves as they were.
+    identity: tuple[str, int]
+    is_regular: bool
+
+
 def load_settings(
     flags: Mapping[str, Any], config: Path | None = None, needs_replicas: bool = True
 ) -> Settings:
+    from_file = parse_file(read_file(config)) if config else None
+    return layered_settings(flags, from_file or {}, needs_replicas)
+
+
+def layered_settings(flags: Mapping[str, Any], from_file: dict[str, Any], needs_replicas: bool) -> Settings:
     _check_variable_names(os.environ)
     _check_variable_values(os.environ)
-    from_file = _read_file(config) if config else {}
 
     class Layered(Settings):
         @classmethod
@@ -78,13 +91,32 @@ def _patterns(text: str) -> list[str]:
     return [patterns] if isinstance(patterns, str) else patterns
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> FileVersion:
     try:
-        values = YAML(typ="safe", pure=True).load(path) or {}
-    except (OSError, YAMLError) as error:
+        with path.open("rb") as file:
+            content, status = file.read(), os.fstat(file.fileno())
+        text = content.decode("utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise SettingsError(f"cannot read {path}: it is not UTF-8") from None
+    return FileVersion(path, text, (os.path.realpath(path), status.st_ino), stat.S_ISREG(status.st_mode))
+
+
+def parse_file(version: FileVersion) -> dict[str, Any] | None:
+    """None if it holds nothing but comments."""
+    # Given a string, the parser's errors would quote lines, which may hold keys.
+    path, stream = version.path, io.StringIO(version.text)
+    stream.name = str(path)
+    try:
+        values = YAML(typ="safe", pure=True).load(stream)
+    # Besides its own errors, it lets through those for a date such as 2027-13-01, or for deep nesting.
+    except Exception as error:
         # The message for a repeated name quotes both values, which may be keys.
         cause = re.sub(r' with value ".*"\)', "", str(error), flags=re.DOTALL)
         raise SettingsError(f"cannot read {path}: {cause}") from None
+    if values is None:
+        return None
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `name: value` lines")
     for name, value in values.items():

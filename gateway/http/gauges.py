@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
+from gateway.config.reloader import Reloader
 from gateway.ledger.write.ledger import Ledger
 from gateway.upstream.fleet import Fleet
 
@@ -60,6 +61,14 @@ async def read_gauges(
         _gauge("gateways_differing", "Those with another secret or prompt settings.", cluster.differing),
         _gauge("ledger_pending_rows", "Rows not yet stored.", rows, "place"),
         CounterMetricFamily("warmline_ledger_dropped_rows", "Rows lost.", ledger.dropped_rows),
+    ]
+
+
+def settings_gauges(reloader: Reloader | None) -> list[Metric]:
+    is_refused, names = (reloader.is_refused, reloader.awaiting_restart) if reloader else (False, [])
+    return [
+        _gauge("settings_refused", "Whether the settings file as it stands was refused.", is_refused),
+        _gauge("settings_awaiting_restart", "Changed settings that only a restart applies.", len(names)),
     ]
 
 

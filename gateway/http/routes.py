@@ -11,7 +11,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 
 from gateway.config.keys import Caller
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.http.paths import ROUTES
 from gateway.protocol.errors import ApiError, ClientLeft, internal_error, too_deep
 from gateway.protocol.model_tasks import ANY_TASK, TASK_PATHS, in_order
@@ -52,7 +52,7 @@ def _error_response(request: Request, error: ApiError) -> Response:
 
 def add_routes(
     app: FastAPI,
-    settings: Settings,
+    live: LiveSettings,
     fleet: Fleet,
     scrape: Callable[[], Awaitable[CollectorRegistry]],
     stopping: asyncio.Event,
@@ -90,8 +90,9 @@ def add_routes(
 
     @app.get("/v1/models")
     async def models(request: Request) -> dict[str, object]:
-        fleet.require_models()
-        names, usable = fleet.names(), usable_names(settings, fleet, request.user, "generate")
+        settings = live.current
+        fleet.require_models(settings)
+        names, usable = fleet.names(settings), usable_names(settings, fleet, request.user, "generate")
         # Pooling models come last, as many clients chat with the first. Anthropic's API has no use for them.
         if not _is_anthropic(request):
             usable = list(dict.fromkeys(usable + usable_names(settings, fleet, request.user)))
@@ -104,7 +105,7 @@ def add_routes(
 
     @app.get("/v1/models/{name:path}")
     async def model(request: Request, name: str) -> dict[str, object]:
-        return _card(name, fleet.models[model_named(name, settings, fleet, request.user)], request)
+        return _card(name, fleet.models[model_named(name, live.current, fleet, request.user)], request)
 
     @app.exception_handler(ApiError)
     async def refused(request: Request, error: ApiError) -> Response:

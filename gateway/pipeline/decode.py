@@ -121,8 +121,8 @@ class Decoder:
 
     def _model(self, caller: Caller, name: str) -> ServedModel | None:
         """None for one that `scoped` will refuse."""
-        served = self.fleet.names().get(name) if self.settings.tenant(caller.tenant).may_use(name) else None
-        return self.fleet.models.get(served or "")
+        may_use = self.settings.tenant(caller.tenant).may_use(name)
+        return self.fleet.models.get(self.settings.unaliased(name)) if may_use else None
 
     def _engine_context_tokens(self, model: str) -> int:
         """It is more than clients are offered if `context_tokens` is set. 0 if no replica states one."""

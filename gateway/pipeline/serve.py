@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -57,6 +57,9 @@ class Pipeline:
     admission: Admission
     upstream: Upstream
     recorder: Recorder
+
+    def under(self, settings: Settings) -> "Pipeline":
+        return replace(self, settings=settings, decoder=replace(self.decoder, settings=settings))
 
     async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
         settings, tenant, translator = self.settings, caller.tenant, client.translator

@@ -15,7 +15,7 @@ from msgspec import Raw, Struct, field
 from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.protocol.chat import Json
 from gateway.protocol.errors import ApiError
 from gateway.protocol.jsontext import decode_fields
@@ -56,8 +56,8 @@ class _Body(Struct):
 
 
 class Archive:
-    def __init__(self, database: Engine, settings: Settings) -> None:
-        self._database, self._settings = database, settings
+    def __init__(self, database: Engine, live: LiveSettings) -> None:
+        self._database, self._settings, settings = database, live, live.current
         self._keep_s = settings.response_days * DAY_S
         self.is_on, self.max_bytes = bool(self._keep_s), settings.max_body_bytes
         self._store = ResponseStore(database)

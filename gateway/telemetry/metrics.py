@@ -65,9 +65,15 @@ _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160,
 class _FirstSeen:
     """Admits values to a label until it is full."""
 
-    def __init__(self, most: int, always: Iterable[str] = ()) -> None:
-        self._values = set(always)
-        self._most = most + len(self._values)
+    def __init__(self, most: int) -> None:
+        self._values: set[str] = set()
+        self._most = most
+
+    def allow(self, values: Iterable[str]) -> None:
+        """These take none of the room."""
+        added = set(values) - self._values
+        self._values |= added
+        self._most += len(added)
 
     def label(self, value: str | None) -> str:
         if value is not None and len(self._values) < self._most:
@@ -80,9 +86,9 @@ class Metrics(Collector):
         self, fleet: Fleet, configured_tenants: Iterable[str], policies: Mapping[str, Policy]
     ) -> None:
         self._fleet = fleet
-        # Why a policy removes text: it was chosen for that, or the request did not fit the context.
-        self._reasons = {name: "policy" if each.acts_ahead else "overflow" for name, each in policies.items()}
-        self._tenants = _FirstSeen(MAX_TENANTS, configured_tenants)
+        self._reasons: dict[str, str] = {}
+        self._tenants = _FirstSeen(MAX_TENANTS)
+        self.configure(configured_tenants, policies)
         self._models, self._guards = _FirstSeen(MAX_MODELS), _FirstSeen(_MAX_GUARDS)
         # The library's own look-up costs more than the counting. Every label is bounded, so this is too.
         self._series = cache(lambda metric, *labels: metric.labels(*labels))
@@ -114,6 +120,11 @@ class Metrics(Collector):
         self._duration = histogram("call_duration_seconds", "Time to the end of an answer.")
         self._first_token = histogram("first_token_seconds", "Time to the first output.")
         self._queue = histogram("queue_seconds", "Time that a call waited in the gateway.")
+
+    def configure(self, tenants: Iterable[str], policies: Mapping[str, Policy]) -> None:
+        self._tenants.allow(tenants)
+        # Why a policy removes text: it was chosen for that, or the request did not fit the context.
+        self._reasons |= {name: "policy" if p.acts_ahead else "overflow" for name, p in policies.items()}
 
     def collect(self) -> list[Metric]:
         return self.gauges

@@ -11,7 +11,7 @@ def needs_salt(settings: Settings, caller: Caller) -> bool:
 
 
 def usable_names(settings: Settings, fleet: Fleet, caller: Caller, task: Task | None = None) -> list[str]:
-    names, salted = fleet.names(), needs_salt(settings, caller)
+    names, salted = fleet.names(settings), needs_salt(settings, caller)
     visible = filter(settings.tenant(caller.tenant).may_use, names)
     if task:
         visible = filter(lambda name: task in fleet.models[names[name]].tasks, visible)
@@ -20,9 +20,9 @@ def usable_names(settings: Settings, fleet: Fleet, caller: Caller, task: Task | 
 
 def model_named(name: str, settings: Settings, fleet: Fleet, caller: Caller, task: Task | None = None) -> str:
     """The served model that a name stands for. A refusal lists only usable names."""
-    fleet.require_models(name, caller.tenant)
-    tenant, model = settings.tenant(caller.tenant), fleet.names().get(name)
-    if model is None or not tenant.may_use(name):
+    fleet.require_models(settings, name, caller.tenant)
+    tenant, model = settings.tenant(caller.tenant), settings.unaliased(name)
+    if model not in fleet.models or not tenant.may_use(name):
         raise tenant.model_refusal(name, usable_names(settings, fleet, caller))
     if task and task not in (tasks := fleet.models[model].tasks):
         others = usable_names(settings, fleet, caller, task)

@@ -55,6 +55,11 @@ class _Bucket:
         if self.per_minute:
             self._level, self._at_s = min(self.per_minute, self.level(now_s) - amount), now_s
 
+    def resize(self, per_minute: int, now_s: float) -> None:
+        """What was used stays used: a higher allowance adds the difference, and a lower one caps the rest."""
+        level = self.level(now_s) + max(0, per_minute - self.per_minute)
+        self.per_minute, self._level, self._at_s = per_minute, level if per_minute else 0.0, now_s
+
 
 @dataclass(slots=True)
 class _Account:
@@ -168,6 +173,14 @@ class Limiter:
                 excess = bucket.level(now_s) - level
                 if excess > 0 or not only_lower:
                     bucket.take(excess, now_s)
+
+    def follow_limits(self, now_s: float) -> None:
+        """Call it when tenants' limits have changed."""
+        for tenant, account in self._accounts.items():
+            limits = self._tenants(tenant)
+            account.requests.resize(limits.requests_per_minute, now_s)
+            account.tokens.resize(limits.tokens_per_minute, now_s)
+            account.concurrency = limits.concurrency
 
     def _account(self, tenant: str, now_s: float) -> _Account:
         if not (account := self._accounts.get(tenant)):

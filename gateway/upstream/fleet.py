@@ -33,7 +33,7 @@ _RECHECK_TIMEOUT_S = 1.0
 
 class Fleet:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self.replicas = ReplicaPool(settings.health_interval_s)
         self.replicas.set_servers(dict.fromkeys(settings.replicas, False), slow_start=False)
         self._tokenizers = Tokenizers()
@@ -43,12 +43,16 @@ class Fleet:
         self._serve({})
         self._http: httpx.AsyncClient | None = None
 
-    def require_models(self, name: str | None = None, tenant: str | None = None) -> None:
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self._warn_of_names()
+
+    def require_models(self, settings: Settings, name: str | None = None, tenant: str | None = None) -> None:
         """Refuse with 503, which clients retry, while no model is served or `name` may soon be."""
-        settings, waiting = self._settings, "The gateway is waiting for its first replica."
+        waiting = "The gateway is waiting for its first replica."
         if not self.models:
             raise unavailable(waiting)
-        if name is None or name in self._names:
+        if name is None or (served := settings.unaliased(name)) in self.models:
             return
         # A tenant must not learn that a model exists which it may not use.
         askers = [tenant] if tenant else ["", *settings.tenants]
@@ -57,7 +61,6 @@ class Fleet:
         if (self.replicas or settings.discover) and len(self.models) == len(self.hosted):
             raise unavailable(waiting)
         # In a rollout, a model's only pod can be gone before the next is found.
-        served = settings.aliases.get(name, name)
         if settings.discover and any(served in replica.cards for replica in self.replicas.former.values()):
             raise unavailable(f"No replica of `{name}` is up.")
 
@@ -102,9 +105,10 @@ class Fleet:
             message += ", or give it a key of its own in `tenant_keys`." if model in self.hosted else "."
             raise ApiError(403, message, code="model_not_allowed", param="model")
 
-    def names(self) -> Mapping[str, str]:
+    def names(self, settings: Settings) -> Mapping[str, str]:
         """Each name that a client may use, and the served model that it means."""
-        return self._names
+        names = {name: name for name in self.models} | settings.aliases
+        return {name: served for name, served in names.items() if served in self.models}
 
     async def recheck(self, url: str, since_s: float) -> None:
         """Read a replica's `boot`, `rendering` and `busy_calls`, unless that was done after `since_s`.
@@ -127,7 +131,7 @@ class Fleet:
     async def watch(self, contexts: Contexts) -> None:
         """Probe the replicas until cancelled."""
         async with httpx.AsyncClient(
-            headers=self._settings.replica_headers,
+            headers=self.settings.replica_headers,
             timeout=_PROBE_TIMEOUT_S,
             # A kept connection can be closed just as a probe uses it, which would read as an outage.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
@@ -135,7 +139,7 @@ class Fleet:
         ) as http:
             self._http = http
             learn = partial(self._learn, http, contexts)
-            await HealthChecker(self.replicas, http, self._settings.health_interval_s, learn).run()
+            await HealthChecker(self.replicas, http, self.settings.health_interval_s, learn).run()
 
     async def _learn(self, http: httpx.AsyncClient, contexts: Contexts) -> bool:
         listings = [replica.cards for replica in self.replicas.values()]
@@ -151,14 +155,14 @@ class Fleet:
         listed = {name for cards in listings for name in cards}
         names = sorted(listed - self.hosted.keys())
         for name in names:
-            facts = model_facts(name, listings, self._settings)
+            facts = model_facts(name, listings, self.settings)
             if "generate" not in (tasks := self._tasks_of(name)):
                 models[name] = self._pooling_model(name, facts, tasks)
                 continue
             shortest_tokens = facts.context_tokens
             if lengths := context_lengths(name, listings):
                 steady = await contexts.tokens(facts.base, lengths)
-                facts = facts._replace(context_tokens=min(steady, self._settings.context_tokens or steady))
+                facts = facts._replace(context_tokens=min(steady, self.settings.context_tokens or steady))
             if model := known.get(facts) or await self._load(http, name, facts) or self.models.get(name):
                 if model not in models.values():
                     await self._follow_template(http, name, model)
@@ -166,7 +170,7 @@ class Fleet:
                 model.offered_tokens = min(shortest_tokens, model.facts.context_tokens)
                 model.tasks = tasks
         self._serve(models)
-        self._warn_of_names(listed, is_whole=all(listings) and bool(listings or not self._settings.discover))
+        self._warn_of_names()
         return len(models) == len(names)
 
     def _tasks_of(self, name: str) -> frozenset[Task]:
@@ -180,7 +184,7 @@ class Fleet:
         """Nothing is cut for it, so it needs neither its tokenizer nor its template."""
         if (model := self.models.get(name)) is None or (model.facts, model.tasks) != (facts, tasks):
             model = ServedModel(
-                facts, TokenCounter(ESTIMATE, Overhead(), facts.context_tokens), self._settings
+                facts, TokenCounter(ESTIMATE, Overhead(), facts.context_tokens), self.settings
             )
             model.tasks = tasks
             log.info(
@@ -193,15 +197,16 @@ class Fleet:
 
     def _serve(self, learned: dict[str, ServedModel]) -> None:
         self.models = learned | {name: model.served for name, model in self.hosted.items()}
-        names = {name: name for name in self.models} | self._settings.aliases
-        self._names = {name: served for name, served in names.items() if served in self.models}
 
-    def _warn_of_names(self, listed: set[str], is_whole: bool) -> None:
-        """`is_whole` once every replica has listed its models."""
+    def _warn_of_names(self) -> None:
+        listings = [replica.cards for replica in self.replicas.values()]
+        listed = {name for cards in listings for name in cards}
+        # Only then has every replica listed its models.
+        is_whole = all(listings) and bool(listings or not self.settings.discover)
         warnings = [
             f"{name} is a hosted model, so its replicas get no calls" for name in listed & self.hosted.keys()
         ]
-        for alias, target in self._settings.aliases.items():
+        for alias, target in self.settings.aliases.items():
             if is_whole and target not in listed and target not in self.hosted:
                 warnings.append(f"the alias {alias} stands for {target}, which no replica serves")
         for warning in sorted(set(warnings) - self._warned):
@@ -217,7 +222,7 @@ class Fleet:
         try:
             overhead = await measure_overhead(renderer, tokenizer) if replica.is_vllm else Overhead()
             counter = TokenCounter(tokenizer, overhead, facts.context_tokens)
-            model = ServedModel(facts, counter, self._settings)
+            model = ServedModel(facts, counter, self.settings)
             if replica.is_vllm and not await _probe(model, replica, renderer, dates):
                 return None
         except httpx.RequestError:

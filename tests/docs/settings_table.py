@@ -1,4 +1,4 @@
-"""Write what is made from the gateway's settings: their table in the docs, and the chart's list of names.
+"""Write what is made from the gateway's settings: their table in the docs, and the chart's lists of names.
 
 uv run python -m tests.docs.settings_table
 """
@@ -9,12 +9,12 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
-from gateway.config.settings import Settings
+from gateway.config.settings import RELOADED, Settings
 from warmline.commands.gateway import gateway
 
 ROOT = Path(__file__).parents[2]
 PAGE, CHART_NAMES = ROOT / "docs/settings.md", ROOT / "k8s/warmline/files/settings.txt"
-_HEADING = "| Setting | Flag | Default | Meaning |\n|---|---|---|---|\n"
+_HEADING = "| Setting | Flag | Default | Reloads | Meaning |\n|---|---|---|---|---|\n"
 
 
 def descriptions():
@@ -47,14 +47,18 @@ def shown(default):
 def table():
     meanings, fields = descriptions(), Settings.model_fields
     assert fields.keys() == meanings.keys(), f"these need a docstring: {fields.keys() - meanings.keys()}"
-    rows = ((f"`{name}`", flag(name), shown(field.default), meanings[name]) for name, field in fields.items())
+    rows = (
+        (f"`{name}`", flag(name), shown(field.default), "yes" if name in RELOADED else "", meanings[name])
+        for name, field in fields.items()
+    )
     return _HEADING + "".join(f"| {' | '.join(row)} |\n".replace("  ", " ") for row in rows)
 
 
 def files():
     page, found = re.subn(re.escape(_HEADING) + r"(\|.*\n)*", lambda _: table(), PAGE.read_text())
     assert found == 1
-    return {PAGE: page, CHART_NAMES: "".join(f"{name}\n" for name in Settings.model_fields)}
+    lists = {CHART_NAMES: Settings.model_fields, CHART_NAMES.with_name("reloaded.txt"): RELOADED}
+    return {PAGE: page} | {path: "".join(f"{name}\n" for name in names) for path, names in lists.items()}
 
 
 if __name__ == "__main__":

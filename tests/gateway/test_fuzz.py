@@ -38,7 +38,7 @@ from tests.support.sockets import DIALECTS, MESSAGES, RESPONSES
 fuzz = settings(max_examples=50 * int(os.environ.get("FUZZ_SCALE", 1)))
 NO_ARCHIVE = Archive(
     SimpleNamespace(dialect=SimpleNamespace(name="sqlite")),
-    SimpleNamespace(response_days=0, max_body_bytes=2**25),
+    SimpleNamespace(current=SimpleNamespace(response_days=0, max_body_bytes=2**25)),
 )
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import httpx
 
 from gateway.app import Gateway
+from gateway.config.reloader import Reloader
 from gateway.config.settings import Settings
 from gateway.server import build_server
 from gateway.store.ledger_tables import calls
@@ -14,16 +15,14 @@ from tests.fakes.template import MODEL
 
 
 class RunningGateway:
-    def __init__(self, replica_urls, data_dir, **settings):
-        settings = Settings(
-            **{"health_interval_s": 0.1, "drain_s": 1} | settings,
-            replicas=replica_urls,
-            data_dir=data_dir,
-            port=free_port(),
-        )
+    def __init__(self, replica_urls, data_dir, config=None, **settings):
+        flags = {"health_interval_s": 0.1, "drain_s": 1} | settings
+        flags |= {"replicas": replica_urls, "data_dir": data_dir, "port": free_port()}
+        self.reloader = Reloader(flags, config) if config else None
+        settings = self.reloader.at_start if config else Settings(**flags)
         self.url = f"http://127.0.0.1:{settings.port}"
         self._replicas = len(replica_urls)
-        self.app = Gateway(settings)
+        self.app = Gateway(settings, self.reloader)
         self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
         self._server = build_server(self.app, settings)
         self._thread = threading.Thread(target=self._server.run, daemon=True)

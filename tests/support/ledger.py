@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import func, select
 
+from gateway.config.live import LiveSettings
 from gateway.config.settings import Settings
 from gateway.ledger.write.ledger import Ledger
 from gateway.misses.causes import CAUSES
@@ -19,7 +20,7 @@ from gateway.store.tables import metadata
 
 def new_ledger(folder, database_url=None, **settings):
     store = open_store(folder, "the tests' own secret", database_url)
-    return Ledger(store, Settings(replicas=["http://127.0.0.1:1"], **settings))
+    return Ledger(store, LiveSettings(Settings(replicas=["http://127.0.0.1:1"], **settings)))
 
 
 @contextmanager

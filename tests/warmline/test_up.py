@@ -8,7 +8,6 @@ import socket
 import subprocess
 
 import httpx
-import pytest
 
 from tests.fakes.background import wait_until
 
@@ -40,11 +39,13 @@ def test_an_open_address_is_refused_before_any_engine_starts(sandbox):
     assert sandbox.journal("help", "start") == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_stops_everything(sandbox, number):
-    up = sandbox.up()
+def test_sighup_reaches_the_gateway_and_sigterm_stops_everything(sandbox, tmp_path):
+    (config := tmp_path / "settings.yaml").write_text("policy: chat\n")
+    up = sandbox.up("--config", str(config))
     up.wait_for(READY)
-    up.signal(number)
+    up.signal(signal.SIGHUP)
+    up.wait_for(f"reloaded {config}, which changes nothing")
+    up.signal(signal.SIGTERM)
     assert up.wait() == 0
     assert sandbox.processes() == []
 

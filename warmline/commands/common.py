@@ -100,11 +100,11 @@ def kv_dir_from(path: str, gib: float, hours: float) -> "KvDir | None":
     return KvDir(Path(path).expanduser().absolute(), int(gib * 2**30), hours * 3600) if path else None
 
 
-def interrupt_on_signals() -> None:
-    """Make SIGTERM and SIGHUP act as Ctrl-C does."""
+def interrupt_on_signals(hangup: bool = True) -> None:
+    """Make SIGTERM, and with `hangup` SIGHUP, act as Ctrl-C does."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
+    if hangup and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 

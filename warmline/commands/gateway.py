@@ -15,6 +15,7 @@ from warmline.commands.common import (
     Tokenizer,
     reported,
 )
+from warmline.commands.hangup import reload_on_hangup
 
 
 def gateway(
@@ -35,8 +36,11 @@ def gateway(
     tokenizer: Tokenizer = None,
 ) -> None:
     """Run the gateway in front of engines that are started elsewhere."""
+    # From now, so that an early signal ends nothing. Until the file is read, there is none to read again.
+    reloader = None
+    reload_on_hangup(lambda: reloader.ask() if reloader else None)
+    from gateway.config.reloader import Reloader
     from gateway.config.settings import SettingsError
-    from gateway.config.sources import load_settings
     from gateway.server import serve
 
     flags = {
@@ -50,4 +54,5 @@ def gateway(
         "no_auth": no_auth or None,
     }
     with reported("gateway", SettingsError, exit_code=2):
-        serve(load_settings({name: value for name, value in flags.items() if value is not None}, config))
+        reloader = Reloader({name: value for name, value in flags.items() if value is not None}, config)
+        serve(reloader)

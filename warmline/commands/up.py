@@ -27,6 +27,7 @@ from warmline.commands.common import (
     kv_dir_from,
     reported,
 )
+from warmline.commands.hangup import reload_on_hangup
 
 if TYPE_CHECKING:
     from gateway.config.settings import Settings
@@ -53,7 +54,9 @@ def up(
     kv_dir_hours: KvDirHours = KV_DIR_HOURS,
 ) -> None:
     """Run engines and the gateway on this machine, until Ctrl-C."""
-    interrupt_on_signals()
+    interrupt_on_signals(hangup=False)
+    stack = None
+    reload_on_hangup(lambda: stack.reload() if stack else None)
     from gateway.config.settings import SettingsError
     from gateway.config.sources import load_settings
     from serving.errors import ServingError

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import asdict
 
-from gateway.config.settings import Settings
+from gateway.config.live import LiveSettings
 from gateway.ledger.clean import clean_entry
 from gateway.ledger.transcripts.exchanges import Exchange, ExchangeBuilder
 from gateway.ledger.write.deletion import Retention, sweep
@@ -44,7 +44,8 @@ _BATCH_TEXT_BYTES = 2**20
 
 
 class Ledger:
-    def __init__(self, store: Store, settings: Settings) -> None:
+    def __init__(self, store: Store, live: LiveSettings) -> None:
+        settings = live.current
         self.database, self._folder = store.database, store.folder
         self._transcribing = settings.transcripts
         self._retention = Retention(settings.ledger_days, settings.transcript_days)
@@ -55,7 +56,7 @@ class Ledger:
             self._spill,
             self._retention,
             self._builder,
-            lambda name: settings.tenant(name).quota_bytes,
+            lambda name: live.tenant(name).quota_bytes,
         )
 
         self._entries: deque[Entry] = deque()

@@ -69,7 +69,7 @@ class SummaryWriter:
         raise unavailable(f"No replica of `{writer}` is up.")
 
     async def _write(self, of: Entry, builder: ChatPromptBuilder, writer: str, key: bytes) -> None:
-        call, writer = builder.call, self._fleet.names().get(writer, writer)
+        call, writer = builder.call, self._fleet.settings.unaliased(writer)
         model, salted = self._fleet.models.get(writer), call.request.salted
         if model is None or not self._fleet.replicas_for(writer, salted):
             if writer not in self._tried:

@@ -13,6 +13,7 @@ import pytest
 from aiohttp import web
 
 from gateway.cluster import address
+from gateway.config import reloader
 from gateway.store.folder import open_store
 from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL
@@ -285,6 +286,24 @@ def test_another_policy_is_named_in_the_log_and_another_secret_is_refused(severa
     # It serves alone, and spends nothing of what the leader counts.
     assert [each.chat([user("hi")]).status_code for each in rotation.gateways[::-1]] == [200, 200, 429, 429]
     assert rotation.leader.app.cluster.gateways == 3
+
+
+def test_the_comparison_of_settings_follows_a_reload(several, tmp_path, monkeypatch):
+    monkeypatch.setattr(reloader, "POLL_S", 0.02)
+    rotation, _ = several(0)
+    files = [tmp_path / "leader.yaml", tmp_path / "follower.yaml"]
+    for path in files:
+        path.write_text("tenant_defaults: {requests_per_minute: 1}")
+        rotation.add(config=path)
+    leader, follower = rotation.gateways
+    assert [follower.chat([user("hi")]).status_code for _ in range(2)] == [200, 429]
+    for limit, order in ((1000, files), (2000, files[::-1])):
+        for path, differing in zip(order, (1, 0), strict=True):
+            path.write_text(f"tenant_defaults: {{requests_per_minute: {limit}}}")
+            wait_until(
+                lambda n=differing: leader.app.cluster.differing == follower.app.cluster.differing == n
+            )
+        assert follower.chat([user("hi")]).status_code == 200
 
 
 def test_a_gateway_that_cannot_reach_the_leader_decides_alone_and_says_so(

@@ -117,9 +117,9 @@ def test_a_model_between_two_pods_is_unavailable_to_those_who_may_use_it():
     fleet.models["other"] = fleet.models["far"]
     for name in ("near", "n"):
         with pytest.raises(ApiError, match=f"No replica of `{name}` is up"):
-            fleet.require_models(name, "blue")
+            fleet.require_models(fleet.settings, name, "blue")
     for name, tenant in (("near", "red"), ("near", None), ("never", "blue"), ("far", "red")):
-        assert fleet.require_models(name, tenant) is None
+        assert fleet.require_models(fleet.settings, name, tenant) is None
 
 
 def test_calls_go_through_the_proxy_that_is_set(host, running):
