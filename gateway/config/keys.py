@@ -4,12 +4,16 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterable
+from datetime import UTC, date, datetime, time
 from typing import NamedTuple
 
 # Lower case, because a variable such as WARMLINE_TENANTS__SEARCH__CONCURRENCY can spell no other.
 _TENANT_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _SUPPLIED_KEY = re.compile(r"[!-~]{16,256}")
 _GENERATED_KEY = re.compile(r"wl-([0-9a-f]{12})-[0-9a-f]+")
+_MAX_LABEL_CHARS = 100
+_UNITS_S = {"s": 1, "h": 3600, "d": 24 * 3600}
+_LAST_EXPIRY_S = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Caller(NamedTuple):
@@ -31,6 +35,34 @@ def tenant_name(name: str) -> str:
             "and starts with a letter or digit"
         )
     return name
+
+
+def key_label(text: str) -> str:
+    if not (label := text.strip()) or len(label) > _MAX_LABEL_CHARS or not label.isprintable():
+        raise ValueError(f"a label is 1 to {_MAX_LABEL_CHARS} printable characters on one line")
+    return label
+
+
+def key_expiry_s(text: str, now_s: float) -> float:
+    """From a lifetime such as `90d`, the key's last day, or a time. UTC, unless the time names a zone."""
+    text = text.strip()
+    try:
+        if lifetime := re.fullmatch(r"([0-9]{1,9})([shd])", text):
+            at_s = now_s + int(lifetime[1]) * _UNITS_S[lifetime[2]]
+        elif ":" in text:
+            moment = datetime.fromisoformat(text)
+            at_s = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        else:
+            at_s = datetime.combine(date.fromisoformat(text), time(), UTC).timestamp() + _UNITS_S["d"]
+    except ValueError:
+        raise ValueError(
+            "an expiry is a lifetime (90d, 12h, 600s), a last day (2027-06-30) or a time (2027-06-30T18:00Z)"
+        ) from None
+    if at_s <= now_s:
+        raise ValueError(f"the expiry {text} is not in the future")
+    if at_s > _LAST_EXPIRY_S:
+        raise ValueError(f"the expiry {text} is too far off; leave it out for a key that never expires")
+    return at_s
 
 
 def new_key() -> str:

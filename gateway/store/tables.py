@@ -30,6 +30,9 @@ api_keys = Table(
     Column("admin", Boolean, nullable=False),
     Column("created_s", Double, nullable=False),
     Column("revoked_s", Double),
+    Column("label", Text),
+    # Not `expires_s`, by which retention would delete the row.
+    Column("valid_until_s", Double),
 )
 generated = Table(
     "generated",

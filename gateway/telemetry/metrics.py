@@ -21,6 +21,7 @@ _REFUSALS = frozenset(
     {
         "missing_api_key",
         "invalid_api_key",
+        "expired_api_key",
         "admin_key_required",
         "host_not_allowed",
         "origin_not_allowed",
@@ -29,6 +30,7 @@ _REFUSALS = frozenset(
         "rate_limit_exceeded",
         "concurrency_limit_exceeded",
         "token_limit_exceeded",
+        "budget_exceeded",
         "storage_quota_exceeded",
         "storage_full",
     }

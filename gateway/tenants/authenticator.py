@@ -9,6 +9,7 @@ from gateway.config.origins import is_cross_origin, is_own_host
 from gateway.config.settings import Settings
 from gateway.protocol.errors import ApiError
 from gateway.protocol.model_tasks import PASSTHROUGH_PATHS
+from gateway.protocol.times import utc_time
 from gateway.tenants.key_store import KeyStore
 
 _OPEN_PATHS = ("/health", "/ready")
@@ -43,6 +44,8 @@ class Authenticator:
         challenge = {"www-authenticate": f'{"Basic" if browsable else "Bearer"} realm="Warmline"'}
         if caller:
             message, code = needs_admin, "admin_key_required"
+        elif expired_s := next(filter(None, map(self._key_store.expired_at_s, keys)), None):
+            message, code = f"The API key expired at {utc_time(expired_s)}.", "expired_api_key"
         elif keys:
             message, code = "The API key is unknown or revoked.", "invalid_api_key"
         else:

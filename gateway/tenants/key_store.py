@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
@@ -12,7 +13,7 @@ from gateway.config.origins import is_loopback
 from gateway.config.settings import Settings, SettingsError
 from gateway.store.errors import reason
 from gateway.store.folder import Store
-from gateway.store.keys import stored_keys
+from gateway.store.keys import digest_of, stored_keys
 from gateway.store.marks import HAD_KEYS, HAD_KEYS_AND_NO_AUTH, find_marks, mark_folder, set_marks
 from gateway.store.salts import stored_nonces, tenant_digest
 
@@ -30,6 +31,7 @@ class KeyStore:
         self._is_marked = False
         self._given = parse_keys(key.get_secret_value() for key in settings.keys)
         self._stored: Mapping[bytes, Caller] = {}
+        self._valid_until_s: Mapping[bytes, float] = {}
         self._filed: Mapping[bytes, Caller] = {}
         self._file_bytes: bytes | None = None
         self._nonces: Mapping[bytes, bytes] = {}
@@ -43,8 +45,14 @@ class KeyStore:
 
     def caller(self, key: str) -> Caller | None:
         digest = key_digest(key)
+        if digest in self._valid_until_s and self.expired_at_s(key):
+            return None
         caller = self._given.get(digest) or self._filed.get(digest) or self._stored.get(digest)
         return caller and self.with_nonce(caller)
+
+    def expired_at_s(self, key: str) -> float | None:
+        until_s = self._valid_until_s.get(key_digest(key))
+        return until_s if until_s and until_s <= time.time() else None
 
     def with_nonce(self, caller: Caller) -> Caller:
         nonce = self._nonces and self._nonces.get(tenant_digest(caller.tenant))
@@ -74,7 +82,9 @@ class KeyStore:
     def _read_store(self) -> None:
         with _reading_store():
             keys, self._nonces = stored_keys(self._database), stored_nonces(self._database)
-        self._stored = {key.digest: Caller(key.owner, key.admin) for key in keys if key.revoked_s is None}
+        unrevoked = {digest_of(key): key for key in keys if key.revoked_s is None}
+        self._valid_until_s = {d: key.valid_until_s for d, key in unrevoked.items() if key.valid_until_s}
+        self._stored = {digest: Caller(key.owner, key.admin) for digest, key in unrevoked.items()}
         if keys:
             self.required = True
         if self.required and not self._is_marked:

@@ -1,9 +1,9 @@
 """`warmline keys`."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,22 +23,32 @@ keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke API keys.
 def create(
     tenant: Annotated[str, typer.Argument(help="The app or team that the key names.")],
     admin: Annotated[bool, typer.Option("--admin", help="Also allow the console and admin routes.")] = False,
+    label: Annotated[str | None, typer.Option(help="A note for `list`, such as who holds the key.")] = None,
+    expires: Annotated[
+        str | None,
+        typer.Option(
+            metavar="WHEN",
+            help="A lifetime (90d, 12h), the key's last day in UTC (2027-06-30), or a time.",
+            show_default="never",
+        ),
+    ] = None,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
     """Print a new key, this once. From the first key on, every caller needs one."""
-    from gateway.config.keys import key_id, tenant_name
+    from gateway.config.keys import key_expiry_s, key_id, key_label, tenant_name
     from gateway.store.keys import create_key
     from gateway.store.marks import HAD_KEYS, set_marks
 
     with reported("keys create", ValueError, exit_code=2):
         tenant_name(tenant)
+        label = None if label is None else key_label(label)
+        until_s = None if expires is None else key_expiry_s(expires, time.time())
     with _created("keys create", data_dir, config) as (database, folder):
         set_marks(database, folder, [HAD_KEYS])
-        key = create_key(database, tenant, admin)
-    typer.echo(
-        f"Key {key_id(key)} for {tenant}. {_place(database)} keeps only its hash: copy it now.", err=True
-    )
+        key = create_key(database, tenant, admin, label, until_s)
+    whose = f"Key {key_id(key)} for {tenant}" + (f", valid until {_time(until_s)}" if until_s else "")
+    typer.echo(f"{whose}. {_place(database)} keeps only its hash: copy it now.", err=True)
     typer.echo(key)
     let_gateways_notice()
 
@@ -60,6 +70,8 @@ def list_keys(
                 "role": "admin" if key.admin else "client",
                 "created": _time(key.created_s),
                 "revoked": _time(key.revoked_s),
+                "expires": _time(key.valid_until_s),
+                "label": key.label,
             }
             for key in stored_keys(database)
         ]
@@ -132,4 +144,6 @@ def _place(database: "sqlalchemy.Engine") -> str:
 
 
 def _time(at_s: float | None) -> str | None:
-    return None if at_s is None else datetime.fromtimestamp(at_s, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    from gateway.protocol.times import utc_time
+
+    return None if at_s is None else utc_time(at_s)
