@@ -9,7 +9,7 @@ from functools import partial
 
 from gateway.cluster.messages import Message, Place, Placed, Refused, Running, Waiting
 from gateway.schedule.request import Outcome, SchedulingRequest, Sequel
-from gateway.schedule.scheduler import Scheduler
+from gateway.schedule.scheduler import Load, Scheduler
 from gateway.schedule.ticket import Ticket
 from gateway.schedule.tiers import Tiers
 from gateway.state.stored_calls import LatestCall
@@ -81,6 +81,18 @@ class Placer:
         elif self._waiting.pop(placement.ticket, None):
             self.scheduler.withdraw(placement.ticket)
         self._advance()
+
+    def loads(self, urls: list[str]) -> dict[str, Load]:
+        # A replica may have restarted since the last call was placed.
+        self._follow_fleet(urls)
+        loads = {url: self.scheduler.load(url, time.monotonic()) for url in urls}
+        for url in urls:
+            if (replica := self._fleet.replicas.get(url)) and not replica.up:
+                loads[url] = loads[url]._replace(
+                    claimed_tokens=0, resident_conversations=0, resident_tokens=0
+                )
+        self._advance()
+        return loads
 
     def stop(self) -> None:
         if self._timer:

@@ -148,7 +148,7 @@ class ClusterServer:
             case m.FindEnds():
                 return m.Found(ends=self._ends.exchange(message.blocks, message.end))
             case m.FindLoads():
-                return m.Found(loads={url: scheduler.load(url, now_s) for url in message.replicas})
+                return m.Found(loads=self.placer.loads(message.replicas))
             case m.MaySummarise(key):
                 if is_first := key not in self._summaries:
                     self._summaries[key] = True

@@ -49,6 +49,4 @@ def _tiers(tiers: Tiers | None) -> dict[str, object] | None:
 
 
 def _replica(replica: Replica, fleet: Fleet, load: Load) -> dict[str, object]:
-    if not replica.up:
-        load = load._replace(claimed_tokens=0, resident_conversations=0, resident_tokens=0)
     return replica_row(replica, fleet) | {"tiers": _tiers(replica.tiers), **load._asdict()}
