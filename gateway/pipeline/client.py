@@ -10,6 +10,7 @@ from starlette.types import Message, Receive, Scope, Send
 from gateway.pipeline.body import read_body
 from gateway.pipeline.inflight import Hold
 from gateway.pipeline.translate.translator import Translator
+from gateway.protocol.error_page import PAGE_HEADERS, error_page, wants_page
 from gateway.protocol.errors import ApiError, ClientLeft
 from gateway.protocol.sse import encode_event
 
@@ -109,6 +110,9 @@ class Client:
             await self._write(
                 translator.failure(error) if translator else encode_event(error.body()), last=True
             )
+        elif wants_page(self.path, self.request_headers):
+            await self._start(error.status, {**error.headers, **PAGE_HEADERS})
+            await self._write(error_page(error), last=True)
         # Any other body has no place for an error. It is left unfinished, which closes the connection.
         elif not self._has_pieces:
             self.response_headers.update(error.headers)
