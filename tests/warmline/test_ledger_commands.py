@@ -169,9 +169,8 @@ def test_a_gateway_answers_as_its_database_does(served, tmp_path, database_url):
 def test_the_consoles_routes_answer_and_an_outage_is_a_503(served, request, database_url):
     with httpx.Client(base_url=served[1], headers={"authorization": "Bearer admin"}, trust_env=False) as http:
         assert sum(point["calls"] for point in http.get("/admin/series?step=hour").json()["points"]) == 4
-        assert http.get("/admin/misses").json()["misses"][0]["examples"] == [
-            {"tenant": "a", "conversation": "c1"}
-        ]
+        [example] = http.get("/admin/misses").json()["misses"][0]["examples"]
+        assert (example["tenant"], example["conversation"]) == ("a", "c1")
         assert len(http.get("/admin/conversations?order=heaviest&limit=1").json()["conversations"]) == 1
         assert http.get("/admin/replica-usage").json()["replicas"] == []
         assert [http.get(f"/admin/explain{query}").status_code for query in ("", "?conversation=%00")] == [

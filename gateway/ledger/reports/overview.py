@@ -1,10 +1,10 @@
 """The reports behind the console's first page."""
 
 import time
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnCollection, ColumnElement, Connection, func, select
 
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
 from gateway.misses.causes import CAUSES, Cause
@@ -12,6 +12,7 @@ from gateway.store import ledger_tables as tables
 from gateway.store.ledger_tables import BRIEF_MEASURES, DAY_S, HOUR_S, calls, days, hours, misses
 
 _EXAMPLES = 3
+_LOSS = ("calls", "lost_tokens", "lost_s")
 
 
 def explained(cause: Cause | None) -> Report:
@@ -38,21 +39,32 @@ class Misses(Scope):
 
     def answer(self, connection: Connection) -> Report:
         key = misses.c["cause", "place"]
-        query = select(*key, *sums(misses, ["calls", "lost_tokens", "lost_s"])).where(*self.of(misses))
-        order = query.selected_columns.lost_s.desc(), query.selected_columns.lost_tokens.desc(), *key
+        query = select(*key, *sums(misses, _LOSS)).where(*self.of(misses))
+        order = *_costliest(query.selected_columns), *key
         ranked = [
-            shown(row) | explained(row.cause) | {"examples": self._examples(connection, row.cause, row.place)}
+            shown(row) | explained(row.cause) | self._culprits(connection, row.cause, row.place)
             for row in connection.execute(query.group_by(*key).order_by(*order).limit(self.limit)).all()
         ]
         return {"scope": self.shown(), "misses": ranked}
 
-    def _examples(self, connection: Connection, cause: str, place: str) -> list[Report]:
-        """The latest, from the tenants that lost most."""
-        query = select(misses.c.tenant, misses.c.conversation).where(
-            misses.c.cause == cause, misses.c.place == place, misses.c.conversation != "", *self.of(misses)
-        )
-        rows = connection.execute(query.order_by(misses.c.day.desc(), misses.c.lost_s.desc()).limit(20))
-        return [shown(row) for row in dict.fromkeys(rows)][:_EXAMPLES]
+    def _culprits(self, connection: Connection, cause: str, place: str) -> Report:
+        """The tenants that lost most over the whole range, each with a conversation from its worst day."""
+        kind = misses.c.cause == cause, misses.c.place == place, *self.of(misses)
+        query = select(misses.c.tenant, *sums(misses, _LOSS)).where(*kind).group_by(misses.c.tenant)
+        tenants = connection.execute(
+            query.order_by(*_costliest(query.selected_columns), misses.c.tenant)
+        ).all()
+        worst = select(misses.c.conversation).where(*kind, misses.c.conversation != "")
+        worst = worst.order_by(*_costliest(misses.c), misses.c.day.desc()).limit(1)
+        examples = [
+            shown(row) | {"conversation": connection.scalar(worst.where(misses.c.tenant == row.tenant))}
+            for row in tenants[:_EXAMPLES]
+        ]
+        return {"tenants": len(tenants), "examples": examples}
+
+
+def _costliest(columns: ColumnCollection[str, Any]) -> list[ColumnElement[Any]]:
+    return [columns.lost_s.desc(), columns.lost_tokens.desc()]
 
 
 class Conversations(Scope):

@@ -120,8 +120,13 @@ def test_the_consoles_reports_are_exact_in_every_scope(ledger, entries):
         for miss, kind in zip(misses, ranked, strict=False):
             assert_sums(miss, kinds[kind])
             assert (miss["party"], miss["remedy"]) == CAUSES[miss["cause"]]
-            examples = {(example["tenant"], example["conversation"]) for example in miss["examples"]}
-            assert set() < examples <= {(e.tenant, e.conversation) for e in kinds[kind]}
+            tenants = grouped(kinds[kind], lambda e: e.tenant)
+            worst = sorted(tenants.values(), key=lambda own: -total(own, "lost_s"))
+            assert miss["tenants"] == len(tenants)
+            for example, own in zip(miss["examples"], worst, strict=True):
+                assert example["tenant"] == own[0].tenant
+                assert example["conversation"] in {e.conversation for e in own}
+                assert_sums(example, own)
 
         conversations = {key: c for key, c in all_conversations.items() if within(latest(c))}
         orders = {"recent": lambda c: latest(c).at_s, "heaviest": lambda c: total(c, "input_tokens")}

@@ -3,7 +3,7 @@
 import { chart, legend, slider, slotAt, strip, swatch } from "./chart.js";
 import { h } from "./dom.js";
 import { NONE, brief, clock, count, day, seconds, whole, words } from "./format.js";
-import { cause, party, remedy } from "./misses.js";
+import { cause, missKey, party, remedy } from "./misses.js";
 import { figure, name, panel, quiet, table, tag, text } from "./parts.js";
 import { removedTokens } from "./removed.js";
 import { address, go } from "./view.js";
@@ -21,7 +21,7 @@ const OWN = {
 export const isMiss = (call) => call.cause !== null && call.cause !== "cold";
 
 const prefilled = (call) => call.input_tokens - call.cached_tokens;
-const choose = (number) => go(address({ call: number }), { replace: true });
+const choose = (number, options) => go(address({ call: number }), { replace: true, ...options });
 
 function bar(call) {
   const lost = Math.min(call.lost_tokens, prefilled(call));
@@ -78,8 +78,8 @@ const detail = (call) =>
   );
 
 // A button that has nowhere to go keeps the focus, which a disabled one would drop.
-const stepTo = (label, call) =>
-  h("button", { "aria-disabled": !call && "true", onclick: () => call && choose(call.number) }, label);
+const stepTo = (label, call, options) =>
+  h("button", { "aria-disabled": !call && "true", onclick: () => call && choose(call.number, options) }, label);
 
 function barsPanel(calls, chosen, start, page) {
   const slots = Math.max(MIN_SLOTS, Math.min(PAGE_CALLS, calls.length));
@@ -132,7 +132,7 @@ function barsPanel(calls, chosen, start, page) {
 
 function listPanel(calls, chosen, start, page) {
   const columns = [
-    figure("Call", (call) => whole(call.number)),
+    figure("Call", (call) => h("a", { href: address({ call: call.number }) }, whole(call.number))),
     text("Time", (call) => clock(call.at_s)),
     figure("Turn", (call) => call.turn ?? NONE),
     figure("Round", (call) => call.round ?? NONE),
@@ -151,8 +151,8 @@ function listPanel(calls, chosen, start, page) {
     "calls",
     ["Calls", quiet(` ${whole(start + 1)} to ${whole(start + page.length)} of ${whole(calls.length)}`)],
     calls.length > PAGE_CALLS && [
-      stepTo("Earlier", calls[start - PAGE_CALLS]),
-      stepTo("Later", calls[start + PAGE_CALLS]),
+      stepTo("Earlier", calls[start - PAGE_CALLS], { keepScroll: true }),
+      stepTo("Later", calls[start + PAGE_CALLS], { keepScroll: true }),
     ],
     table("Calls", columns, page, (call) => ({
       key: call.number,
@@ -164,7 +164,9 @@ function listPanel(calls, chosen, start, page) {
 
 // Without a choice, the first miss is shown: unlike the latest or the costliest, it stays put as calls come.
 export function callPanels(calls, view) {
-  const chosen = calls[Number(view.call) - 1] ?? calls.find(isMiss) ?? calls[0];
+  const misses = calls.filter(isMiss);
+  const chosen =
+    calls[Number(view.call) - 1] ?? misses.find((call) => missKey(call) === view.miss) ?? misses[0] ?? calls[0];
   const start = chosen.number - 1 - ((chosen.number - 1) % PAGE_CALLS);
   const page = calls.slice(start, start + PAGE_CALLS);
   return [barsPanel(calls, chosen, start, page), listPanel(calls, chosen, start, page)];

@@ -5,8 +5,8 @@ import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { count, moment, whole } from "./format.js";
 import { conversationTable } from "./lists.js";
-import { missTable } from "./misses.js";
-import { name, notice, panel, quiet } from "./parts.js";
+import { missKey, missTable } from "./misses.js";
+import { facts, name, notice, panel, quiet, text } from "./parts.js";
 import { removedFrom } from "./removed.js";
 import { totals } from "./totals.js";
 import { OVERVIEW, address } from "./view.js";
@@ -14,16 +14,13 @@ import { OVERVIEW, address } from "./view.js";
 const MAX_KINDS = 5;
 const MAX_LINKS = 4;
 
-function title(text, facts = []) {
-  const items = facts.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value)));
-  return h("div", { id: "title" }, h("h1", {}, name(text)), h("dl", { class: "facts" }, items));
-}
+const title = (heading, pairs = []) => h("div", { id: "title" }, h("h1", {}, name(heading)), facts(pairs));
 
 // By cause and place, costliest first, each with the numbers of its calls.
 function rankedMisses(calls) {
   const kinds = new Map();
   for (const call of calls.filter(isMiss)) {
-    const key = `${call.cause} ${call.place}`;
+    const key = missKey(call);
     if (!kinds.has(key)) kinds.set(key, { ...call, calls: 0, lost_s: 0, lost_tokens: 0, numbers: [] });
     const kind = kinds.get(key);
     kind.calls = kind.numbers.push(call.number);
@@ -46,21 +43,21 @@ function missesPanel(calls) {
       ? `The costliest ${MAX_KINDS} of ${count(kinds.length, "kind")}`
       : "By modelled prefill lost",
     kinds.length
-      ? missTable(kinds.slice(0, MAX_KINDS), "In calls", links)
-      : notice("No misses: every call reused all that it could."),
+      ? missTable(kinds.slice(0, MAX_KINDS), text("In calls", links, "links"))
+      : notice("No misses."),
   );
 }
 
 function one(found, view) {
   const calls = found.calls.map((call, index) => ({ ...call, number: index + 1 }));
-  const facts = [
+  const about = [
     ["Id", h("code", {}, name(found.conversation))],
     ["Tenant", name(found.tenant)],
     ["Model", name(found.model)],
     ["First call", moment(found.first_s)],
     ["Latest call", moment(found.last_s)],
   ];
-  const heading = [title(found.name ?? found.conversation, facts), totals(found.total)];
+  const heading = [title(found.name ?? found.conversation, about), totals(found.total)];
   if (!calls.length)
     return [heading, panel("empty", "Calls", null, notice("Its calls are past the ledger's retention."))];
   const [bars, list] = callPanels(calls, view);

@@ -1,6 +1,6 @@
 // Build elements, and bring the page up to date with them. A string is always text, never markup.
 
-const HANDLERS = ["onclick", "onchange", "onkeydown", "onpointermove", "onpointerleave", "onblur"];
+const HANDLERS = ["onclick", "onchange", "onsubmit", "onkeydown", "onpointermove", "onpointerleave", "onblur"];
 
 const isShown = (value) => value !== null && value !== undefined && value !== false;
 const flat = (children) => children.flat(Infinity).filter(isShown);

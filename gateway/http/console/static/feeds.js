@@ -3,13 +3,16 @@
 import { PAGE, query, redraw } from "./view.js";
 
 const TIMEOUT_MS = 30_000;
+// After this long without an answer, the page stops calling itself live. It goes on waiting.
+const LATE_MS = 2500;
 const RETRY_S = 5;
 
 // By slot, which is a place on the page.
 const feeds = new Map();
 let shown = new Set();
 
-// `data` is the latest answer. While `outdated`, it answers what the slot asked before.
+// `data` is the latest answer. While `outdated`, it answers what the slot asked before. While `late`,
+// the next answer is overdue.
 export function feed(slot, route, parameters = {}, everyS = 15) {
   const url = new URL(`admin/${route}${query(parameters)}`, PAGE).href;
   let found = feeds.get(slot);
@@ -41,16 +44,22 @@ export function refreshAll() {
 
 async function load(found) {
   const request = (found.request = new AbortController());
+  const lateness = setTimeout(() => {
+    found.late = true;
+    redraw();
+  }, LATE_MS);
   const { data, error } = await ask(
     found.url,
     AbortSignal.any([request.signal, AbortSignal.timeout(TIMEOUT_MS)]),
   );
+  clearTimeout(lateness);
   if (request.signal.aborted) return;
   if (data) found.loadedAtS = Date.now() / 1000;
   // The last answer outlasts an outage, but not the news that its subject is gone.
   if (data || found.outdated || error.status === 404) found.data = data;
   const waitS = error ? Math.min(RETRY_S, found.everyS) : found.everyS;
-  Object.assign(found, { error, outdated: false, request: null, dueMs: performance.now() + 1000 * waitS });
+  const dueMs = performance.now() + 1000 * waitS;
+  Object.assign(found, { error, outdated: false, late: false, request: null, dueMs });
   redraw();
 }
 

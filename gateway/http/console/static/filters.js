@@ -39,20 +39,32 @@ function dayOf(text, otherwise) {
   return /^\d{1,5}d$/.test(given) ? isoDay(Date.now() / 1000 - parseInt(given) * DAY_S) : given;
 }
 
+function applyDays(event) {
+  event.preventDefault();
+  const { since, until } = event.target.elements;
+  if (since.value && until.value && since.value > until.value) {
+    until.setCustomValidity("The last day is before the first day.");
+    until.reportValidity();
+  } else go(address({ since: since.value || ALL_TIME, until: until.value || null }));
+}
+
+// A day that is being typed passes through days that are not meant, so nothing applies until it is submitted.
+function dayForm(days) {
+  const input = (name, label) =>
+    h("input", { type: "date", name, "aria-label": label, value: days[name], min: "1970-01-01", max: "9999-12-31" });
+  const forgetFault = ({ currentTarget }) => currentTarget.elements.until.setCustomValidity("");
+  return h(
+    "form",
+    { onsubmit: applyDays, onchange: forgetFault },
+    input("since", "First day"),
+    input("until", "Last day"),
+    h("button", {}, "Apply"),
+  );
+}
+
 function rangeFilter(view) {
   const preset = !view.until && RANGES.has(view.since);
   const days = { since: dayOf(view.since, preset ? "89d" : ""), until: dayOf(view.until, "0d") };
-  const dayInput = (field, label) =>
-    h("input", {
-      type: "date",
-      "aria-label": label,
-      value: days[field],
-      min: "1970-01-01",
-      max: "9999-12-31",
-      // A year that is being typed passes through dates that are not meant.
-      onchange: ({ target }) =>
-        target.value && target.validity.valid && go(address({ [field]: target.value })),
-    });
   return [
     select(
       "Time range",
@@ -60,7 +72,7 @@ function rangeFilter(view) {
       preset ? view.since : CHOSEN_DAYS,
       (since) => (since === CHOSEN_DAYS ? days : { since, until: null }),
     ),
-    !preset && [dayInput("since", "First day"), dayInput("until", "Last day")],
+    !preset && dayForm(days),
   ];
 }
 

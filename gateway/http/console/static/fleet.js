@@ -49,8 +49,8 @@ function replicaTable(replicas, usage) {
   const columns = [
     text("Replica", (r) => name(r.url)),
     text("State", state),
-    text("Models", (r) => name(r.models.join(", "))),
-    text("KV tokens", cacheSizes),
+    text("Models", (r) => h("div", { class: "names" }, r.models.map(name))),
+    text("KV tokens", cacheSizes, "labelled"),
     figure("Running", (r) => whole(r.running_calls)),
     figure("Waiting", (r) => whole(r.waiting_calls)),
     figure("Queued tokens", (r) => whole(r.queued_tokens)),
@@ -63,8 +63,10 @@ function replicaTable(replicas, usage) {
 
 const waiting = ({ waiting_calls }) => (waiting_calls ? `, ${whole(waiting_calls)} waiting for room` : "");
 
+export const fleetFeed = () => feed("fleet", "fleet", {}, 2);
+
 export function fleet() {
-  const now = feed("fleet", "fleet", {}, 3);
+  const now = fleetFeed();
   const usage = feed("replica-usage", "replica-usage");
   const up = now.data?.replicas.filter((replica) => replica.state === "up");
   return panel(

@@ -3,14 +3,21 @@
 import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { brief, moment, percent, seconds, whole } from "./format.js";
-import { answered, conversationLink, figure, name, notice, panel, table, text } from "./parts.js";
+import { answered, conversationLink, figure, name, notice, panel, table, tenantLink, text } from "./parts.js";
 import { removedTokens } from "./removed.js";
 import { address, scope } from "./view.js";
 
-const CALLS = figure("Calls", (row) => whole(row.calls));
-const INPUT = figure("Input", (row) => brief(row.input_tokens));
-const HIT_RATE = figure("Hit rate", (row) => percent(row.cached_tokens, row.input_tokens));
-const LOST = figure("Lost", (row) => seconds(row.lost_s));
+// A column whose rows can be put in order by `size`.
+const sortable = (title, size, format) => ({ ...figure(title, (row) => format(size(row), row)), size });
+
+const CALLS = sortable("Calls", (row) => row.calls, whole);
+const INPUT = sortable("Input", (row) => row.input_tokens, brief);
+const HIT_RATE = sortable(
+  "Hit rate",
+  (row) => (row.input_tokens ? row.cached_tokens / row.input_tokens : null),
+  (_, row) => percent(row.cached_tokens, row.input_tokens),
+);
+const LOST = sortable("Lost", (row) => row.lost_s, seconds);
 
 export function conversationTable(
   rows,
@@ -53,22 +60,32 @@ export function conversations(view) {
   );
 }
 
-export function tenants(usage) {
+// The largest first, and those without a figure last. Ties stay in the ledger's order, by input tokens.
+function sorted(rows, size) {
+  return rows.toSorted((a, b) => (size(b) ?? -1) - (size(a) ?? -1));
+}
+
+export function tenants(usage, view) {
+  const figures = new Map([
+    ["lost", LOST],
+    ["calls", CALLS],
+    ["input", INPUT],
+    ["hit-rate", HIT_RATE],
+    ["spent", sortable("Spent", (row) => row.prefill_s, seconds)],
+    ["removed", sortable("Removed", removedTokens, brief)],
+  ]);
+  const [first] = figures.keys();
+  const by = figures.has(view.sort) ? view.sort : first;
   const columns = [
-    text("Tenant", (row) =>
-      h("a", { href: address({ tenant: row.tenant ?? "" }) }, row.tenant ? name(row.tenant) : "(none)"),
-    ),
-    CALLS,
-    INPUT,
-    HIT_RATE,
-    figure("Spent", (row) => seconds(row.prefill_s)),
-    LOST,
-    figure("Removed", (row) => brief(removedTokens(row))),
+    text("Tenant", tenantLink),
+    ...[...figures].map(([sort, column]) => ({ ...column, href: address({ sort }), sorted: sort === by })),
   ];
   return panel(
     "tenants",
     "Tenants",
-    "By input tokens",
-    answered(usage, ({ groups }) => table("Tenants", columns, groups, (row) => ({ key: row.tenant ?? "" }))),
+    "Choose a column's title to sort by it",
+    answered(usage, ({ groups }) =>
+      table("Tenants", columns, sorted(groups, figures.get(by).size), (row) => ({ key: row.tenant ?? "" })),
+    ),
   );
 }

@@ -3,9 +3,10 @@
 import { conversation } from "./conversation.js";
 import { h, patch } from "./dom.js";
 import { following, refreshAll, refreshDue } from "./feeds.js";
+import { fleetFeed } from "./fleet.js";
 import { clock } from "./format.js";
 import { overview } from "./overview.js";
-import { PAGE, address, currentView, go, redraw } from "./view.js";
+import { OVERVIEW, PAGE, address, currentView, go, redraw } from "./view.js";
 
 const [main, controls, live, trouble, search] = ["main", "#controls", "#live", "#trouble", "#search"].map(
   (selector) => document.querySelector(selector),
@@ -16,12 +17,16 @@ let paused = false;
 let refused = false;
 let frame = null;
 let drawnConversation = currentView().conversation;
+// Whether to scroll to the chosen call, once it is drawn.
+let revealing = Boolean(currentView().call);
 
 function draw() {
   cancelAnimationFrame(frame);
   frame = null;
   const view = currentView();
   const feeds = following(() => {
+    // It is asked for often and is cheap to answer, so on every page it shows that the gateway is alive.
+    fleetFeed();
     const page = view.conversation ? conversation(view) : overview(view);
     patch(controls, page.controls);
     patch(main, page.body);
@@ -32,6 +37,15 @@ function draw() {
     feeds.some((feed) => feed.outdated),
   );
   drawStatus(feeds);
+  if (revealing) revealChosen();
+}
+
+function revealChosen() {
+  const chosen = main.querySelector("#chosen");
+  if (!chosen) return;
+  revealing = false;
+  // The call's bar too, if the screen has room for both.
+  for (const element of [chosen.parentElement, chosen]) element.scrollIntoView({ block: "nearest" });
 }
 
 function drawStatus(feeds) {
@@ -40,12 +54,10 @@ function drawStatus(feeds) {
     ({ error, url }) => error && !(error.status === 404 && url.includes("/explain?")),
   );
   refused = failed.some(({ error }) => [401, 403].includes(error.status));
-  patch(
-    trouble,
-    failed.length > 0 &&
-      h("p", {}, h("b", {}, failed[0].error.message.replace(/\.?$/, ".")), " ", advice(failed)),
-  );
-  const state = failed.length ? "Not live" : paused ? "Paused" : "Live";
+  const stale = [...failed, ...feeds.filter((feed) => feed.late)];
+  const fault = failed[0]?.error.message.replace(/\.?$/, ".") ?? "The gateway is slow to answer.";
+  patch(trouble, stale.length > 0 && h("p", {}, h("b", {}, fault), " ", advice(stale, failed[0]?.error)));
+  const state = stale.length ? "Not live" : paused ? "Paused" : "Live";
   patch(
     live,
     h(
@@ -58,13 +70,13 @@ function drawStatus(feeds) {
   );
 }
 
-function advice(failed) {
+function advice(stale, error) {
   if (refused) return "Reload the page to give an admin key.";
-  if (failed[0].error.status === 400) return h("a", { href: PAGE }, "Clear the filters");
-  const keptS = failed.filter((feed) => feed.data).map((feed) => feed.loadedAtS);
+  if (error?.status === 400) return h("a", { href: PAGE }, "Clear the filters");
+  const keptS = stale.filter((feed) => feed.data && !feed.outdated).map((feed) => feed.loadedAtS);
   return [
     keptS.length > 0 && `Figures date from ${clock(Math.min(...keptS))} UTC. `,
-    !paused && "Trying again.",
+    error ? !paused && "Trying again." : "Still waiting.",
   ];
 }
 
@@ -74,8 +86,9 @@ function togglePause() {
   redraw();
 }
 
-function arrive({ type }) {
-  const { conversation } = currentView();
+function arrive({ type, detail }) {
+  const { conversation, call } = currentView();
+  revealing = type === "moved" && Boolean(call) && !detail.keepScroll;
   const isNewPage = conversation !== drawnConversation;
   drawnConversation = conversation;
   draw();
@@ -99,7 +112,7 @@ addEventListener("click", (event) => {
 search.addEventListener("submit", (event) => {
   event.preventDefault();
   const text = search.elements.conversation.value.trim();
-  if (text) go(address({ conversation: text, of: null, call: null }));
+  if (text) go(address({ ...OVERVIEW, conversation: text }));
 });
 
 setInterval(() => !paused && !refused && !document.hidden && refreshDue(), 1000);

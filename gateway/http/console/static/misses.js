@@ -6,6 +6,7 @@ import { NONE, seconds, whole, words } from "./format.js";
 import {
   answered,
   conversationLink,
+  culprits,
   figure,
   gauge,
   name,
@@ -31,24 +32,28 @@ export const party = (miss) => (miss.party ? tag(miss.party) : NONE);
 export const remedy = (miss) =>
   (miss.remedy ?? NONE).split("`").map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
 
-export function missTable(misses, examplesTitle, examples) {
+export const missKey = (miss) => `${miss.cause} ${miss.place ?? ""}`.trim();
+
+// `whose` is a column that says where each miss happened.
+export function missTable(misses, whose) {
   const mostS = Math.max(...misses.map((miss) => miss.lost_s));
   const columns = [
     text("Cause and place", cause),
     figure("Prefill lost", (miss) => gauge(seconds(miss.lost_s), miss.lost_s, mostS, "lost")),
+    whose,
     figure("Tokens", (miss) => whole(miss.lost_tokens)),
     figure("Calls", (miss) => whole(miss.calls)),
     text("Party", party),
     text("Remedy", remedy, "prose"),
-    text(examplesTitle, examples, "links"),
   ];
-  return table("Misses", columns, misses, (miss) => ({ key: `${miss.cause} ${miss.place}` }));
+  return table("Misses", columns, misses, (miss) => ({ key: missKey(miss) }));
 }
 
-const examples = (miss) =>
-  miss.examples.map((example) =>
-    conversationLink(example, [name(example.tenant), h("code", {}, ` ${example.conversation.slice(0, 4)}`)]),
-  );
+const tenants = (miss) =>
+  culprits(miss.examples, miss.tenants, (example) => [
+    seconds(example.lost_s),
+    example.conversation && [quiet(" · "), conversationLink(example, "example", missKey(miss))],
+  ]);
 
 export function misses(view) {
   const ranked = feed("misses", "misses", { ...scope(view), limit: LIMIT });
@@ -60,8 +65,8 @@ export function misses(view) {
       : "By modelled prefill lost",
     answered(ranked, ({ misses }) =>
       misses.length
-        ? missTable(misses, "Examples", examples)
-        : notice("No misses: every call reused all that it could."),
+        ? missTable(misses, text("Tenants", tenants, "culprits"))
+        : notice("No misses."),
     ),
   );
 }

@@ -7,7 +7,7 @@ import { fleet } from "./fleet.js";
 import { DAY_S, isoDay } from "./format.js";
 import { conversations, tenants } from "./lists.js";
 import { misses } from "./misses.js";
-import { answered, notice, panel } from "./parts.js";
+import { answered, facts, name, notice, panel } from "./parts.js";
 import { removed } from "./removed.js";
 import { savings } from "./savings.js";
 import { tiers } from "./tiers.js";
@@ -28,11 +28,17 @@ function noCalls({ tenant, model, since, until }) {
   return answered(earlier, ({ points }) => (points.length ? noneMatch : noneYet));
 }
 
+// A drop-down list cannot wrap, so on a narrow screen it may show only the start of a name.
+function chosenNames({ tenant, model }) {
+  const pairs = Object.entries({ Tenant: tenant, Model: model }).filter(([, chosen]) => chosen);
+  return pairs.length > 0 && facts(pairs.map(([label, chosen]) => [label, name(chosen)]));
+}
+
 export function overview(view) {
   const usage = feed("usage", "usage", { ...scope(view), limit: 1 });
   const total = usage.data?.total;
   const controls = filters(view, usage);
-  const heading = h("h1", { class: "unseen" }, "Overview");
+  const heading = [h("h1", { class: "unseen" }, "Overview"), chosenNames(view)];
   if (total?.calls === 0)
     return { controls, body: [heading, fleet(), panel("empty", "Calls", null, noCalls(usage.data.scope))] };
   return {
@@ -44,8 +50,9 @@ export function overview(view) {
       tiers(usage),
       fleet(),
       savings(view),
+      tenants(usage, view),
       misses(view),
-      h("div", { id: "lists", class: "pair uneven" }, conversations(view), tenants(usage)),
+      conversations(view),
     ],
   };
 }

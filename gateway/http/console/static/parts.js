@@ -1,18 +1,36 @@
 // The pieces that panels share.
 
 import { h, svg } from "./dom.js";
-import { NONE } from "./format.js";
-import { address } from "./view.js";
+import { NONE, whole } from "./format.js";
+import { OVERVIEW, address } from "./view.js";
 
-// Text that a client chose. It can neither reorder its neighbours nor widen its column.
-export const name = (text) => (text ? h("bdi", { class: "name", title: text }, text) : NONE);
+// Text that a client chose. It can neither reorder its neighbours nor widen its column. It wraps and is never
+// cut, since two names can differ anywhere.
+export const name = (text) => (text ? h("bdi", { class: "name" }, text) : NONE);
 
 export const quiet = (...children) => h("span", { class: "quiet" }, children);
 export const notice = (...children) => h("p", { class: "notice" }, children);
 export const tag = (text, kind = "") => h("span", { class: `tag ${kind}` }, text);
 
-export const conversationLink = ({ conversation, tenant }, label) =>
-  h("a", { href: address({ conversation, of: tenant ?? "", call: null }) }, label);
+export const conversationLink = ({ conversation, tenant }, label, miss = null) =>
+  h("a", { href: address({ ...OVERVIEW, conversation, of: tenant ?? "", miss }) }, label);
+
+export const tenantLink = ({ tenant }) =>
+  h("a", { href: address({ tenant: tenant ?? "" }) }, tenant ? name(tenant) : "(none)");
+
+// The first few of `count` tenants, a line each, with what `detail` says of it.
+export const culprits = (rows, count, detail) => [
+  rows.map((row) => h("div", {}, tenantLink(row), " ", detail(row))),
+  count > rows.length && h("div", {}, quiet(`and ${whole(count - rows.length)} more`)),
+];
+
+// Pairs of a label and a value.
+export const facts = (pairs) =>
+  h(
+    "dl",
+    { class: "facts" },
+    pairs.map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))),
+  );
 
 export const panel = (id, title, aside, ...body) =>
   h(
@@ -65,9 +83,12 @@ export const gauge = (text, part, all, kind) =>
 export const text = (title, cell, kind) => ({ title, cell, kind });
 export const figure = (title, cell) => ({ title, cell, kind: "figure" });
 
+// A column with an `href` has a title that sorts the table, and is `sorted` while it does.
+const titleCell = ({ title, kind, href, sorted }) =>
+  h("th", { scope: "col", class: kind, "aria-sort": sorted && "descending" }, href ? h("a", { href }, title) : title);
+
 // `rowOptions` gives a row's `key` and `kind`, and anything to show `below` it.
 export function table(label, columns, rows, rowOptions) {
-  const titles = columns.map(({ title, kind }) => h("th", { scope: "col", class: kind }, title));
   const groups = rows.map((row) => {
     const { key, kind, below } = rowOptions(row);
     return h(
@@ -86,6 +107,6 @@ export function table(label, columns, rows, rowOptions) {
   return h(
     "div",
     { class: "scroll", tabindex: 0, role: "group", "aria-label": label },
-    h("table", {}, h("thead", {}, h("tr", {}, titles)), groups),
+    h("table", {}, h("thead", {}, h("tr", {}, columns.map(titleCell))), groups),
   );
 }

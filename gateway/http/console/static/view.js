@@ -1,11 +1,12 @@
 // What the reader is looking at. All of it is in the address, so that it can be shared and Back works.
 
-// `of` is the tenant of the conversation, which the `tenant` filter need not be.
-const FIELDS = ["tenant", "model", "since", "until", "order", "conversation", "of", "call"];
+// `of` is the tenant of the conversation, which the `tenant` filter need not be. `miss` is the cause and
+// place to show when no `call` is given.
+const FIELDS = ["tenant", "model", "since", "until", "order", "sort", "conversation", "of", "miss", "call"];
 const DEFAULT_SINCE = "6d";
 
 export const ALL_TIME = "all";
-export const OVERVIEW = { conversation: null, of: null, call: null };
+export const OVERVIEW = { conversation: null, of: null, miss: null, call: null };
 // Without any user name and password that the address had, which `fetch` refuses.
 export const PAGE = location.origin + location.pathname;
 
@@ -35,7 +36,7 @@ export const scope = ({ tenant, model, since, until }) => ({
 
 export const redraw = () => dispatchEvent(new Event("redraw"));
 
-export function go(url, { replace = false } = {}) {
+export function go(url, { replace = false, keepScroll = false } = {}) {
   if (url !== PAGE + location.search) history[replace ? "replaceState" : "pushState"](null, "", url);
-  dispatchEvent(new Event("moved"));
+  dispatchEvent(new CustomEvent("moved", { detail: { keepScroll } }));
 }

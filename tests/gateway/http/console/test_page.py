@@ -1,11 +1,12 @@
 """The console in Chromium, against a real gateway."""
 
 import time
+from base64 import b64encode
 from datetime import UTC, datetime
 from urllib.parse import urlencode
 
 import pytest
-from playwright.sync_api import Error, expect
+from playwright.sync_api import expect
 
 from gateway.misses.causes import CAUSES
 from gateway.store.ledger_tables import DAY_S
@@ -111,7 +112,7 @@ def test_real_calls_are_shown_as_their_engines_counted_them_and_a_miss_leads_to_
     remedy = CAUSES["system_changed"].remedy.replace("`", "")
     assert (row["Tokens"], row["Remedy"]) == (miss["tokens_lost"], remedy)
 
-    console.page.locator("#misses a").click()
+    console.page.get_by_role("link", name="example").click()
     assert console.drawn().text("h1") == "ticket-7"
     calls = max((engine.received for engine in engines), key=len)
     lost = [0, 0, int(miss["tokens_lost"])]
@@ -207,6 +208,7 @@ def test_filters_live_in_the_address_and_back_undoes_them(call_node, filled):
 
     page.get_by_label("Time range").select_option(label="Choose days…")
     page.get_by_label("Last day").fill(datetime.fromtimestamp((today - 2) * DAY_S, UTC).date().isoformat())
+    page.get_by_role("button", name="Apply").click()
     assert number(console.drawn().tiles()["Calls"]) == sum(e.at_s // DAY_S <= today - 2 for e in filled[1])
 
     page.get_by_label("Conversation id or name").fill(" n3 ")
@@ -313,10 +315,10 @@ def test_empty_pages_say_why_they_are_empty(call_node, start):
     assert console.drawn().tiles()["Calls"] == "1"
     assert "No misses" in console.text("#misses")
     assert "no conversation with this id or name" in console.open("?conversation=absent").text("main")
-    assert console.text("#trouble") == ""
+    expect(console.page.get_by_role("alert")).to_be_empty()
     assert "`since` must be a day" in console.open("?since=soon").text("#trouble")
     console.page.get_by_role("link", name="Clear the filters").click()
-    assert console.drawn().text("#trouble") == ""
+    expect(console.drawn().page.get_by_role("alert")).to_be_empty()
 
 
 def test_an_outage_keeps_the_last_figures_and_the_fleet_and_ends_by_itself(call_node, filled):
@@ -342,19 +344,18 @@ def test_an_outage_keeps_the_last_figures_and_the_fleet_and_ends_by_itself(call_
     assert console.tiles()["Calls"] == "400"
 
 
-@pytest.mark.parametrize("key", [KEYS["a"], "unknown-0123456789abcdef", None])
-def test_a_browser_without_an_admin_key_is_refused(call_node, start, key):
+def test_a_browser_without_an_admin_key_is_told_why_and_how_to_sign_in(call_node, start):
     gateway, _ = start(settings=KEYED)
-    console = call_node(gateway, key, failing=["401"])
-    statuses = []
-    console.page.on("response", lambda response: statuses.append(response.status))
-    try:
-        console.page.goto(console.url)
-    except Error as error:
-        # A headless browser cannot ask for a password.
-        assert "ERR_INVALID_AUTH_CREDENTIALS" in error.message
-    assert set(statuses) == {401}
-    assert console.page.locator("#search").count() == 0
+    # A headless browser cannot ask for a password. After a wrong one it cancels, as a person would.
+    console = call_node(gateway, "wrong", failing=["401"])
+    reasons = {KEYS["a"]: "This needs an admin key", "unknown-0123456789abcdef": "unknown or revoked"}
+    for key, reason in reasons.items():
+        console.page.set_extra_http_headers(
+            {"authorization": f"Basic {b64encode(f':{key}'.encode()).decode()}"}
+        )
+        assert console.page.goto(console.url).status == 401
+        assert reason in console.text("body") and "an admin key as the password" in console.text("body")
+        assert console.page.locator("#search").count() == 0
 
 
 def test_a_page_whose_key_is_revoked_says_so_and_stops_asking(call_node, start, tmp_path):
