@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import aiohttp
@@ -23,12 +24,13 @@ class Answer(NamedTuple):
     cached_tokens: int | None
     first_token_s: float
     whole_s: float
+    headers: Mapping[str, str] = MappingProxyType({})
 
 
 class CallFailed(Exception):
     def __init__(self, reason: str, status: int = 200) -> None:
         super().__init__(" ".join(reason.split())[:300])
-        self.status = status
+        self.status, self.reason = status, reason
 
 
 class _Details(Struct):
@@ -115,6 +117,5 @@ async def _read(reply: aiohttp.ClientResponse, started_s: float) -> Answer:
         raise CallFailed("the stream ended without usage, so its tokens cannot be counted")
     whole_s, details = time.monotonic() - started_s, usage.prompt_tokens_details
     # A few tokens can all be special ones, which show no text.
-    return Answer(
-        usage.prompt_tokens, details.cached_tokens if details else None, first_token_s or whole_s, whole_s
-    )
+    cached_tokens = details.cached_tokens if details else None
+    return Answer(usage.prompt_tokens, cached_tokens, first_token_s or whole_s, whole_s, reply.headers)

@@ -14,6 +14,9 @@ from bench.workloads.model import Call, Workload, chars_of
 from bench.workloads.text import marker
 from serving.meters import Meter, Usage
 
+# Hears how each call ended, after the numbers of its conversation and of the call.
+Watch = Callable[[int, int, Call, Answer | CallFailed], None]
+
 _UNMETERED = Usage(None)
 
 
@@ -43,6 +46,8 @@ class Run:
 class Instruments:
     counters: Counters | None = None
     meter: Meter | None = None
+    # It judges each call by itself, so with one a conversation goes on as recorded after a failure.
+    watch: Watch | None = None
 
 
 class Player:
@@ -58,6 +63,7 @@ class Player:
         self._call_limit_s = call_limit_s
         self._workload, self._load, self._requests, self._show = workload, load, requests, show
         self._counters, self._meter = instruments.counters, instruments.meter
+        self._watch = instruments.watch
         self._meters_calls = bool(load.is_serial and self._meter and self._meter.resolves_calls)
         self._run = Run()
 
@@ -99,7 +105,12 @@ class Player:
                 sample = await self._send(client, number, index, call)
             except CallFailed as failure:
                 self._run.failures.append(str(failure))
-                return
+                if not self._watch:
+                    return
+                self._watch(number, index, call, failure)
+                continue
+            if self._watch:
+                self._watch(number, index, call, sample.answer)
             self._run.samples.append(sample)
             self._show(f"{len(self._run.samples):,} calls")
             turn_s += sample.answer.whole_s

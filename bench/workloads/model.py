@@ -1,8 +1,9 @@
 """What a workload is."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 Message = dict[str, Any]
@@ -31,6 +32,10 @@ class Call(NamedTuple):
     pause_s: float = 0.0
     ends_turn: bool = True
     injected: Injected | None = None
+    # What the model answered, if that was recorded.
+    reply: Message | None = None
+    # More of the request, such as `chat_template_kwargs`.
+    fields: Mapping[str, Any] = MappingProxyType({})
     # What the model answered when the conversation was recorded.
     reply: Message | None = None
 
