@@ -60,6 +60,7 @@ class Requests:
         mark = marker() if self.arm.defeats_cache else self.mark
         messages = slid(call.messages, self.window) if self.arm.slides else call.messages
         body = {
+            **call.fields,
             "model": self.model,
             "messages": with_opening(messages, mark),
             "max_tokens": call.output_tokens,

@@ -32,8 +32,6 @@ class Call(NamedTuple):
     pause_s: float = 0.0
     ends_turn: bool = True
     injected: Injected | None = None
-    # What the model answered, if that was recorded.
-    reply: Message | None = None
     # More of the request, such as `chat_template_kwargs`.
     fields: Mapping[str, Any] = MappingProxyType({})
     # What the model answered when the conversation was recorded.

@@ -1,6 +1,5 @@
 """The faults that the bench gives a client, and the floor that they are measured against."""
 
-import json
 import random
 
 import pytest
@@ -27,7 +26,7 @@ def faulty(fault, workload=RECORDED):
 @pytest.mark.parametrize("name", FAULTS)
 def test_each_format_is_repeatable_distinct_and_untidy_unless_its_change_is_meant(name):
     faults = chosen_faults([f"{name}:all"])
-    assert len({json.dumps(faulty(fault)) for fault in faults}) == len(FAULTS[name])
+    assert len({repr(faulty(fault)) for fault in faults}) == len(FAULTS[name])
     for fault in faults:
         calls = faulty(fault)
         assert calls == faulty(fault)
