@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
 from statistics import median
+from typing import NamedTuple
 
 import uvloop
 
@@ -18,6 +19,9 @@ from bench.errors import BenchError
 from bench.layout import WIDTH, wrap
 from bench.overhead.bounds import CHECKS, Bench
 from bench.overhead.costs import WORKS, Cost, cost_of
+from bench.overhead.database import scratch_schema
+from bench.overhead.gateways import compare_gateways
+from bench.overhead.ledger import time_reports
 from bench.overhead.servers import LITELLM, SMG, WARMLINE, Rig, Server
 from bench.workloads.text import Filler
 from serving.hardware import cpu_name, usable_cores
@@ -27,6 +31,7 @@ from serving.progress import Progress
 _CONTEXT_TOKENS, _LONG_CONTEXT_TOKENS = 131_072, 2**21
 # It is tens of times slower.
 _LITELLM_SHARE = 0.15
+_GATEWAYS, _LEDGER = "gateways", "ledger"
 _ROW = "{:<14}{:>12}{:>20}{:>12}{:>22}"
 
 
@@ -97,18 +102,37 @@ def _table(
     return "\n".join(lines)
 
 
-def check_bounds(
-    model: str, names: Sequence[str], calls: int, repeats: int, say: Callable[[str], None]
-) -> None:
-    """Each on a new gateway."""
-    if unknown := [name for name in names if name not in CHECKS]:
-        raise BenchError(f"--check: {unknown[0]!r} is not one of {', '.join(CHECKS)}")
+class CheckOptions(NamedTuple):
+    calls: int
+    repeats: int
+    gateways: int
+    # A PostgreSQL server's. Without one, each gateway has its own SQLite.
+    database_url: str | None
 
-    async def check(name: str, gateway: Server, engine: Server) -> None:
+
+def run_checks(
+    model: str, names: Sequence[str], options: CheckOptions, say: Callable[[str], None], progress: Progress
+) -> None:
+    """Each on new gateways, with an empty store."""
+    calls, repeats, gateways, database_url = options
+    known = [*CHECKS, _GATEWAYS, _LEDGER]
+    if unknown := [name for name in names if name not in known]:
+        raise BenchError(f"--check: {unknown[0]!r} is not one of {', '.join(known)}")
+    if _GATEWAYS in names and not database_url:
+        raise BenchError("--check gateways needs --database-url: gateways find each other through PostgreSQL")
+
+    async def check(name: str, gateway: Server) -> None:
         async for line in CHECKS[name](Bench(gateway, engine, model, Filler(name), calls, repeats)):
             say(line)
 
     with _rig(model) as rig, rig.engine(_LONG_CONTEXT_TOKENS) as engine:
         for name in names:
-            with rig.router(WARMLINE, sys.executable, engine.url) as gateway:
-                uvloop.run(check(name, gateway, engine))
+            if name == _GATEWAYS:
+                say(compare_gateways(rig, engine, database_url, gateways, repeats, progress))
+                continue
+            with scratch_schema(database_url) as url:
+                if name == _LEDGER:
+                    say(time_reports(rig, engine, url, calls, repeats, progress))
+                    continue
+                with rig.gateway(engine.url, database_url=url) as gateway:
+                    uvloop.run(check(name, gateway))

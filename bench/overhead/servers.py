@@ -5,8 +5,8 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,17 @@ from serving.process import Process
 
 WARMLINE, SMG, VLLM_ROUTER, LITELLM = "warmline", "smg", "vllm-router", "litellm"
 _START_LIMIT_S = 180
+
+
+def as_variables(**settings: str | None) -> dict[str, str]:
+    """Not as flags, which every user of the machine could read a database's password from."""
+    return {f"WARMLINE_{name.upper()}": value for name, value in settings.items() if value}
+
+
+def environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """The operator's own gateway settings would change what is measured."""
+    inherited = {key: value for key, value in os.environ.items() if not key.upper().startswith("WARMLINE_")}
+    return {**inherited, **variables}
 
 
 @dataclass(frozen=True)
@@ -51,9 +62,21 @@ class Rig:
         with self._running("direct", argv, port) as server:
             yield server
 
+    def gateway(
+        self, engine_url: str, api_key: str | None = None, **settings: str | None
+    ) -> AbstractContextManager[Server]:
+        """`api_key` is one that the settings let in."""
+        return self.router(WARMLINE, sys.executable, engine_url, (), as_variables(**settings), api_key)
+
     @contextmanager
     def router(
-        self, name: str, executable: str, engine_url: str, flags: Sequence[str] = ()
+        self,
+        name: str,
+        executable: str,
+        engine_url: str,
+        flags: Sequence[str] = (),
+        variables: Mapping[str, str] = {},
+        api_key: str | None = None,
     ) -> Iterator[Server]:
         port, metrics_port = free_ports(2)
         own = ["--host", LOOPBACK, "--port", str(port)]
@@ -87,23 +110,24 @@ class Rig:
             VLLM_ROUTER: ["--log-level", "warning", *rust],
             LITELLM: ["--config", str(config), *own],
         }
-        # LiteLLM does not start without a key.
-        api_key = f"sk-{secrets.token_hex(24)}" if name == LITELLM else None
-        with self._running(name, [executable, *words[name], *flags], port, api_key) as server:
+        if name == LITELLM:
+            # It does not start without a key, and it would fetch a price list.
+            api_key = f"sk-{secrets.token_hex(24)}"
+            variables = {**variables, "LITELLM_MASTER_KEY": api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
+        with self._running(name, [executable, *words[name], *flags], port, api_key, variables) as server:
             yield server
 
     @contextmanager
     def _running(
-        self, name: str, argv: Sequence[str], port: int, api_key: str | None = None
+        self,
+        name: str,
+        argv: Sequence[str],
+        port: int,
+        api_key: str | None = None,
+        variables: Mapping[str, str] = {},
     ) -> Iterator[Server]:
-        # The operator's own gateway settings would change what is measured.
-        inherited = {
-            key: value for key, value in os.environ.items() if not key.upper().startswith("WARMLINE_")
-        }
-        # LiteLLM would also fetch a price list.
-        variables = {"LITELLM_MASTER_KEY": api_key, "LITELLM_LOCAL_MODEL_COST_MAP": "True"} if api_key else {}
         url, log, started_s = local_url(LOOPBACK, port), self.folder / f"{name}.log", time.monotonic()
-        with Process(argv, inherited | variables, log, grace_s=5) as process, http_client(api_key) as http:
+        with Process(argv, environment(variables), log, grace_s=5) as process, http_client(api_key) as http:
             while not self._answers(http, url):
                 if process.exit_code is not None or time.monotonic() - started_s > _START_LIMIT_S:
                     how = "in time" if process.exit_code is None else f"(exit code {process.exit_code})"

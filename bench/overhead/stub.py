@@ -25,6 +25,8 @@ class Hint(NamedTuple):
     prompt_tokens: int
     cached_tokens: int = 0
     chunk_ms: int = 0
+    # 1 asks for the messages back, in the answer's `echo`.
+    echo: int = 0
 
     def __str__(self) -> str:
         return "/".join(map(str, self))
@@ -36,6 +38,7 @@ class _Request(msgspec.Struct):
     stream: bool = False
     stream_options: dict[str, Any] = {}
     input: list[msgspec.Raw] = []
+    messages: msgspec.Raw = msgspec.Raw()
 
 
 class Stub:
@@ -91,6 +94,7 @@ class Stub:
             message = {"role": "assistant", "content": f"This is answer {number}."}
             choices = [{"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}]
             body = head | {"object": "chat.completion", "choices": choices, "usage": whole_usage}
+            body |= {"echo": request.messages} if hint.echo else {}
             return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
         def event(choices: list[Any], **more: Any) -> bytes:

@@ -1,18 +1,22 @@
 """That the overhead bench runs and counts. What it finds is for the benchmarks, not for a test."""
 
+import re
 import sys
 
+import psycopg
 import pytest
 import uvloop
 
 from bench.errors import BenchError
-from bench.overhead import costs
+from bench.overhead import costs, gateways, ledger
 from bench.overhead.apis import Case, compare_apis
-from bench.overhead.run import check_bounds, compare_costs
+from bench.overhead.database import scratch_schema
+from bench.overhead.run import CheckOptions, compare_costs, run_checks
 from bench.overhead.servers import WARMLINE, Rig
 from bench.workloads.text import Filler
 from gateway.store.folder import existing_database
 from gateway.store.ledger_tables import calls
+from gateway.store.postgres import connect
 from serving.progress import Progress
 from tests.fakes.template import MODEL
 
@@ -67,5 +71,33 @@ def test_a_peer_that_ends_at_once_is_named_with_its_exit_code():
 def test_wrong_options_are_refused_before_anything_starts():
     with pytest.raises(BenchError, match="not an executable"):
         compare_costs(MODEL, {"smg": "/no/such/smg"}, 1, Progress())
-    with pytest.raises(BenchError, match="not one of scaling"):
-        check_bounds(MODEL, ["speed"], 100, 1, print)
+    for name, refusal in [("speed", "not one of scaling"), ("gateways", "needs --database-url")]:
+        with pytest.raises(BenchError, match=refusal):
+            run_checks(MODEL, [name], CheckOptions(100, 1, 2, None), print, Progress())
+
+
+def test_the_checks_on_postgresql_run_and_leave_the_database_as_it_was(postgres, monkeypatch):
+    for name, value in {"WARM_UP_S": 0, "TIMED_S": 0.1, "_CONVERSATIONS": 4}.items():
+        monkeypatch.setattr(gateways, name, value)
+    monkeypatch.setattr(ledger, "_COMMANDS", ())
+    said, url = [], postgres.new_database()
+    run_checks(MODEL, ["gateways", "ledger"], CheckOptions(100, 1, 2, url), said.append, Progress())
+    costs, reports = said
+    assert (
+        len(re.findall(r"(?m)^.{35} +[\d,]+ +[\d.]+ +[\d.]+$", costs)) == 4 and "2 gateways together" in costs
+    )
+    assert "warmline explain" in reports and "GET /admin/usage" in reports and "100 made-up calls" in reports
+    with psycopg.connect(url) as connection:
+        assert not connection.execute(
+            "select from pg_tables where tableowner = user and schemaname !~ '^(pg_|inf)'"
+        ).fetchall()
+        assert not connection.execute("select from pg_namespace where nspname ~ 'bench'").fetchall()
+
+
+def test_a_search_path_in_the_url_does_not_lead_a_check_to_other_tables(postgres):
+    url = postgres.new_database() + "?options=-csearch_path%3Dpublic%20-cwork_mem%3D7MB"
+    with scratch_schema(url) as scratch, connect(scratch).connect() as connection:
+        query = "select current_schemas(false), current_setting('work_mem')"
+        [schema], work_mem = connection.exec_driver_sql(query).one()
+        connection.invalidate()
+    assert schema.startswith("warmline_bench_") and work_mem == "7MB"

@@ -9,6 +9,7 @@ from warmline.commands.accept import accept
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.measure import run
 from warmline.commands.overhead import overhead
+from warmline.commands.recall import recall
 from warmline.commands.replay import replay
 from warmline.commands.reports import compare, show
 from warmline.commands.simulate import calibrate, plan, simulate
@@ -32,6 +33,7 @@ bench.command()(show)
 bench.command()(compare)
 bench.command(context_settings=PASS_THROUGH)(calibrate)
 bench.command()(replay)
+bench.command()(recall)
 bench.command()(simulate)
 bench.command()(plan)
 bench.command()(overhead)

@@ -1,0 +1,1 @@
+"""Whether a model still finds a value that the gateway has moved, or a name that a cut has kept."""
