@@ -191,9 +191,7 @@ class Gateway:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
                 self._membership.following(),
-                running_pipeline(
-                    *parts, self._telemetry.record, self.cluster, self._listener
-                ) as self._pipeline,
+                running_pipeline(*parts, self._telemetry, self.cluster, self._listener) as self._pipeline,
             ):
                 self.settings.on_change(self._serve_under)
                 if self._reloader:

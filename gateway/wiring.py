@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
@@ -10,6 +10,7 @@ from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.election import Election
+from gateway.cluster.gpu_time import GpuTime
 from gateway.cluster.guarded_placer import GuardedPlacer
 from gateway.cluster.messages import Forced, Learned, Quarantined
 from gateway.cluster.placer import Placer
@@ -18,6 +19,7 @@ from gateway.cluster.server import ClusterServer
 from gateway.config.live import LiveSettings
 from gateway.conversation.prefix_keys import TextEnds
 from gateway.ledger.write.ledger import Ledger
+from gateway.pipeline.background.idle import IdleRecorder
 from gateway.pipeline.background.own_calls import OwnCalls
 from gateway.pipeline.background.summaries import SummaryWriter
 from gateway.pipeline.background.warming import Warmer
@@ -39,12 +41,13 @@ from gateway.store.entry import Entry
 from gateway.store.executor import StoreExecutor
 from gateway.store.folder import Store
 from gateway.tasks import TaskSet
+from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.limits import Limiter
 from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.stored_contexts import Contexts
 
-# For rows that wait on a look at their replica, and for learned repairs on their way to the store.
+# For rows that wait on their replica or the leader, and for learned repairs on their way to the store.
 _GRACE_S = 2.0
 
 
@@ -56,18 +59,18 @@ async def running_pipeline(
     admission: Admission,
     ledger: Ledger,
     background: TaskSet,
-    tell: Callable[[Entry], None],
+    telemetry: Telemetry,
     cluster: ClusterClient,
     listener: socket.socket | None,
 ) -> AsyncIterator[Pipeline]:
-    """`background` is for work that a shutdown may drop. `tell` hears of each entry that the ledger gets.
+    """`background` is for work that a shutdown may drop.
 
     `listener` is for the other gateways, if the store can have any.
     """
 
     def write(entry: Entry) -> None:
         ledger.record(entry)
-        tell(entry)
+        telemetry.record(entry)
 
     async def is_full(tenant: str) -> bool:
         return await facts.is_full(tenant, live.tenant(tenant).quota_bytes)
@@ -80,12 +83,14 @@ async def running_pipeline(
 
     settings = live.current
     upstream, quarantine = Upstream(settings.replica_headers, fleet), Quarantine()
-    executor, meter = StoreExecutor(store.database), Meter(admission)
     loops, duties = TaskSet(), TaskSet()
+    executor, meter = StoreExecutor(store.database), Meter(admission, duties, write)
+    gpu_time = GpuTime(fleet, admission.costs, lambda: live.current)
+    idle = IdleRecorder(gpu_time, cluster, executor, telemetry.metrics.count_idle)
     stored_calls = StoredCalls(executor)
     conversations = SharedIndex(stored_calls, settings.tree_bytes * 25 // 32, cluster)
     text_ends = TextEnds(settings.tree_bytes // 16)
-    server = ClusterServer(new_placer, Limiter(live.tenant), conversations, text_ends)
+    server = ClusterServer(new_placer, Limiter(live.tenant), conversations, text_ends, gpu_time)
     live.on_change(lambda _: server.limiter.follow_limits(time.monotonic()))
     conversations.identify_here = server.identify
     facts = Facts(executor, settings.tree_bytes // 16)
@@ -105,7 +110,7 @@ async def running_pipeline(
         fleet,
         settings.output_reserve,
     )
-    own_calls = OwnCalls(upstream, meter, write)
+    own_calls = OwnCalls(upstream, meter, admission)
     warmer = Warmer(fleet, cluster, histories, builders, conversations, own_calls, background)
     transcriber = ledger if settings.transcripts else None
     summaries = SummaryWriter(fleet, admission, cluster, repairs, own_calls, background, is_full)
@@ -117,11 +122,13 @@ async def running_pipeline(
         await stack.enter_async_context(election.running(listener))
         stack.push_async_callback(upstream.close)
         stack.push_async_callback(stored_calls.flush)
+        stack.push_async_callback(idle.close)
         stack.push_async_callback(loops.close)
         stack.push_async_callback(duties.close, _GRACE_S)
         stack.push_async_callback(background.close)
         loops.keep_running(partial(fleet.watch, Contexts(executor)))
         loops.keep_running(stored_calls.keep_writing)
+        loops.keep_running(idle.keep_recording)
         if listener:
             loops.keep_running(cuts.keep_reading)
         yield Pipeline(
@@ -134,5 +141,5 @@ async def running_pipeline(
             builders,
             admission,
             upstream,
-            Recorder(fleet, conversations, meter, duties, write, summaries, warmer, transcriber),
+            Recorder(fleet, conversations, meter, duties, summaries, warmer, transcriber),
         )

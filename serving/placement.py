@@ -81,3 +81,15 @@ def place_beside(
         wave = sum(gpu in other.gpus for other in (*placed, *added))
         added.append(Placement((gpu,), None if is_alone else fraction, wave))
     return list(map(narrowed, placed)), added
+
+
+def gpus_held(placement: Placement, everyone: Sequence[Placement]) -> float:
+    """Engines on one GPU hold it in proportion to the memory that each is given."""
+
+    def claim(each: Placement) -> float:
+        return each.memory_fraction or 1.0
+
+    return sum(
+        claim(placement) / sum(claim(other) for other in everyone if gpu in other.gpus)
+        for gpu in placement.gpus
+    )

@@ -1,5 +1,6 @@
 """Engines and a gateway on this machine, started and stopped as one."""
 
+import json
 import signal
 import sys
 import time
@@ -17,6 +18,7 @@ from serving.flags import ExtraFlags
 from serving.kv_sweep import sweeping
 from serving.launch import Launch
 from serving.model_files import downloading_bytes
+from serving.placement import gpus_held
 from serving.ports import LOOPBACK, check_port, free_ports, local_url
 from serving.process import Process
 from serving.progress import POLL_S, Progress
@@ -147,7 +149,8 @@ class Stack:
         argv = plan.argv([replica.url for replica in self.replicas])
         # No spinner here: the gateway may write to the same terminal.
         self._progress.say("Starting the gateway")
-        self._gateway = Process(argv, plan.environment, plan.log, plan.drain_s + EXIT_S)
+        environment = {**self._gpu_counts(), **plan.environment}
+        self._gateway = Process(argv, environment, plan.log, plan.drain_s + EXIT_S)
         deadline_s = time.monotonic() + GATEWAY_START_LIMIT_S
         while not self._all_usable(readiness := self._readiness()):
             self._raise_if_gateway_ended()
@@ -155,6 +158,17 @@ class Stack:
             if time.monotonic() > deadline_s:
                 raise ServingError(f"the gateway did not become ready; its last answer was {readiness}")
             time.sleep(POLL_S)
+
+    def _gpu_counts(self) -> dict[str, str]:
+        """For GPU seconds. Each data-parallel rank is a replica."""
+        everyone = [launch.placement for launch in self._launches]
+        counts = {
+            replica.url: gpus_held(replica.launch.placement, everyone)
+            / ExtraFlags(replica.launch.flags).ranks
+            for replica in self.replicas
+            if replica.launch.placement.gpus
+        }
+        return {"WARMLINE_REPLICA_GPUS": json.dumps(counts)} if counts else {}
 
     def _readiness(self) -> dict[str, Any]:
         try:

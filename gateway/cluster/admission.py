@@ -10,10 +10,11 @@ from functools import partial
 from gateway.cluster import messages as m
 from gateway.cluster.client import ClusterClient, expect
 from gateway.schedule.cost import CostModel
-from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.request import GpuShare, Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Load
 from gateway.schedule.spans import Span
 from gateway.schedule.ticket import Lease
+from gateway.upstream.attempt import Attempt
 from gateway.upstream.fleet import Fleet
 
 # How soon a waiting call learns that replicas have come or gone.
@@ -36,7 +37,10 @@ class Admission:
         self.costs, self.waited_calls = defaultdict[str, CostModel](CostModel), 0
         self._waiting: dict[int, _Waiter] = {}
         self._running: dict[Lease, int] = {}
+        self._uncharged: dict[int, asyncio.Future[GpuShare | None]] = {}
         cluster.on(m.Waiting, self._note_waiting)
+        cluster.on(m.Charged, self._note_charged)
+        cluster.on_attach.append(self._give_up_charges)
 
     async def enter(self, request: SchedulingRequest, replicas: Replicas) -> Lease:
         """`replicas` says where the call may go now, or raises if nowhere. Hand the lease to `leave`."""
@@ -62,9 +66,17 @@ class Admission:
         self._running[lease] = number
         return lease
 
-    def leave(self, lease: Lease, outcome: Outcome) -> None:
+    def enter_unplaced(self, request: SchedulingRequest, replica: str) -> Lease:
+        """For warming, which gives way to any other call. It is only charged."""
+        number = self._running[lease := Lease(replica, 0)] = self._cluster.next_number()
+        self._cluster.tell(number, m.Warming(request, replica))
+        return lease
+
+    def leave(self, lease: Lease, outcome: Outcome, attempt: Attempt) -> None:
+        """Gives the attempt its `gpu_share`."""
         if number := self._running.pop(lease, 0):
-            self._cluster.end(number, m.End(outcome))
+            attempt.gpu_share = self._uncharged[number] = asyncio.get_running_loop().create_future()
+            self._cluster.end(number, m.End(outcome, has_run=True, prompt_counts=attempt.prompt_counts))
 
     def observe(self, replica: str, tokens: tuple[int, int, int], span: Span, other_calls: int) -> None:
         """Teach a replica's cost model, here and at the leader: new, cached and decoded `tokens`."""
@@ -109,6 +121,15 @@ class Admission:
                 self.waited_calls += not waiting.replica
                 self._waiting[number] = _Waiter(asked, self._cluster.postpone(number, waiting))
             self._waiting[number].replica = waiting.replica
+
+    def _note_charged(self, number: int, charged: m.Charged) -> None:
+        if share := self._uncharged.pop(number, None):
+            share.set_result(charged.share)
+
+    def _give_up_charges(self) -> None:
+        """The leader that timed these calls is gone."""
+        for number in list(self._uncharged):
+            self._note_charged(number, m.Charged())
 
     def _prefilled(self, number: int, running: m.Running) -> None:
         running.is_prefilled = True

@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from gateway.conversation.prefix_keys import PrefixKeys
 from gateway.misses.trace import Trace
-from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.request import GpuShare, Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Load
 from gateway.schedule.tiers import Reach
 from gateway.state.conversations import Kept, Located
 from gateway.tenants.limits import Balances, Cost
 
-VERSION = 1
+VERSION = 2
 
 
 class Message(Struct, tag_field="is", omit_defaults=True):
@@ -89,6 +89,8 @@ class Placed(Message, tag="placed"):
     replica: str
     other_calls: int
     reach: Reach
+    # As the scheduler expects it.
+    prefill_s: float = 0.0
 
 
 class Running(Message, tag="running"):
@@ -120,6 +122,22 @@ class End(Message, tag="end"):
     output_tokens: int = 0
     # The call in the conversation tree, if it left no reply to continue.
     failed_call: str | None = None
+    # Whether the call ran, and so waits to be `Charged`. The tokens prefilled and cached, if they are known.
+    has_run: bool = False
+    prompt_counts: tuple[int, int] | None = None
+
+
+class Charged(Message, tag="charged"):
+    """Without a share if this leader never knew of the call."""
+
+    share: GpuShare | None = None
+
+
+class Warming(Message, tag="warming"):
+    """A call that takes a replica's time and no place on it."""
+
+    request: SchedulingRequest
+    replica: str
 
 
 class FindTrace(Message, tag="find_trace"):

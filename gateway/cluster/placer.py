@@ -102,7 +102,7 @@ class Placer:
         ticket, lease = placement.ticket, placement.ticket.lease
         if lease and not lease.send_now:
             lease.on_sent = None
-            placement.tell(Placed(lease.replica, lease.other_calls, lease.reach))
+            placement.tell(Placed(lease.replica, lease.other_calls, lease.reach, lease.queued_s))
         elif lease:
             lease.on_sent = partial(self._report, placement)
             placement.tell(Waiting(lease.replica))

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass, field
@@ -12,10 +13,11 @@ from cachetools import TTLCache
 
 from gateway.cluster import messages as m
 from gateway.cluster.client import Send
+from gateway.cluster.gpu_time import GpuTime, TimedCall
 from gateway.cluster.placer import Placement, Placer
 from gateway.conversation.prefix_keys import TextEnds
 from gateway.protocol.errors import ApiError, internal_error
-from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.request import GpuShare, Outcome, SchedulingRequest
 from gateway.schedule.spans import Span
 from gateway.state.conversations import ConversationIndex
 from gateway.tasks import TaskSet
@@ -36,6 +38,7 @@ class Session:
     # The latest that it sent, if it is remote.
     introduction: m.Join | None = None
     placements: dict[int, Placement] = field(default_factory=dict)
+    timed_calls: dict[int, TimedCall] = field(default_factory=dict)
     # None while a slot is being decided.
     slots: dict[int, Reservation | None] = field(default_factory=dict)
     # The key of each identified call's history.
@@ -45,10 +48,15 @@ class Session:
 
 class ClusterServer:
     def __init__(
-        self, new_placer: Callable[[], Placer], limiter: Limiter, index: ConversationIndex, ends: TextEnds
+        self,
+        new_placer: Callable[[], Placer],
+        limiter: Limiter,
+        index: ConversationIndex,
+        ends: TextEnds,
+        gpu_time: GpuTime,
     ) -> None:
         self._new_placer, self.limiter, self._index, self._ends = new_placer, limiter, index, ends
-        self.placer, self.tasks = new_placer(), TaskSet()
+        self.placer, self.tasks, self._gpu_time = new_placer(), TaskSet(), gpu_time
         self.sessions: set[Session] = set()
         self.on_introduction: Callable[[m.Join], None] = lambda _: None
         self._summaries: TTLCache[bytes, bool] = TTLCache(10_000, SUMMARY_RETRY_S)
@@ -71,6 +79,8 @@ class ClusterServer:
         # Those that wait go first, or they would be given the room of those that run.
         for placement in sorted(session.placements.values(), key=lambda each: bool(each.ticket.lease)):
             self.placer.end(placement, Outcome())
+        for number in list(session.timed_calls):
+            self._charge(session, number)
         for slot in filter(None, session.slots.values()):
             slot.close(slot.prefill_tokens, time.monotonic())
         for sync in session.syncs:
@@ -118,6 +128,8 @@ class ClusterServer:
                 session.placements[number] = self.placer.place(message, tell)
             case m.Prefilled() if placement:
                 self.placer.prefilled(placement)
+                if timed := session.timed_calls.get(number):
+                    self._gpu_time.prefilled(timed)
             case m.End():
                 self._end(session, number, message)
             case m.Identify():
@@ -129,7 +141,13 @@ class ClusterServer:
                 span = Span(now_s - message.ages_s[0], now_s - message.ages_s[1])
                 scheduler.costs[message.replica].observe(*message.tokens, span, message.other_calls)
             case m.Running():
-                session.placements[number] = self.placer.resume(message)
+                session.placements[number] = resumed = self.placer.resume(message)
+                prefill_s = resumed.ticket.lease.queued_s if resumed.ticket.lease else 0.0
+                session.timed_calls[number] = self._gpu_time.start(
+                    message.request, message.replica, prefill_s
+                )
+            case m.Warming(request, replica):
+                session.timed_calls[number] = self._gpu_time.start(request, replica, math.inf)
             case m.Admit(tenant, held_tokens) if held_tokens is not None:
                 session.slots[number] = self.limiter.resume(tenant, held_tokens, now_s)
             case m.Admit():
@@ -164,6 +182,8 @@ class ClusterServer:
     def _tell_placement(
         self, session: Session, number: int, request: SchedulingRequest, message: m.Message
     ) -> None:
+        if isinstance(message, m.Placed):
+            session.timed_calls[number] = self._gpu_time.start(request, message.replica, message.prefill_s)
         if isinstance(message, m.Placed) and request.call:
             if call_node := self._index.tree.node(request.call):
                 call_node.replica, call_node.prompt_tokens = message.replica, request.prompt_tokens
@@ -173,12 +193,21 @@ class ClusterServer:
 
     def _end(self, session: Session, number: int, end: m.End) -> None:
         session.histories.pop(number, None)
+        share = self._charge(session, number, end.prompt_counts)
+        if end.has_run:
+            session.send(number, m.Charged(share))
         if placement := session.placements.pop(number, None):
             self.placer.end(placement, end.outcome or Outcome())
         if slot := session.slots.pop(number, None):
             slot.close(end.used_tokens, time.monotonic(), end.output_tokens)
         if end.failed_call and (call_node := self._index.tree.node(end.failed_call)):
             call_node.open = False
+
+    def _charge(
+        self, session: Session, number: int, counts: tuple[int, int] | None = None
+    ) -> GpuShare | None:
+        timed = session.timed_calls.pop(number, None)
+        return self._gpu_time.end(timed, counts) if timed else None
 
     def _admit(self, session: Session, number: int, tenant: str) -> m.Permission | None:
         async def try_again() -> m.Permission:

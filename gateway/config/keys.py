@@ -22,6 +22,8 @@ class Caller(NamedTuple):
     keyed: bool = True
     # Part of its cache salt, once the tenant has been forgotten.
     nonce: bytes = b""
+    # Public, and in each of its ledger rows.
+    key_id: str | None = None
 
 
 # Everyone, while the gateway has no keys.
@@ -77,6 +79,11 @@ def key_id(key_or_id: str) -> str:
 def key_digest(key: str) -> bytes:
     # A key is random, so a slow hash would add nothing but time to every call.
     return hashlib.sha256(key.encode()).digest()
+
+
+def supplied_key_id(digest: bytes, secret: bytes) -> str:
+    """Keyed, because a person may have chosen the key, and a plain hash would let others test guesses."""
+    return hashlib.blake2b(digest, digest_size=6, key=hashlib.sha256(secret).digest()).hexdigest()
 
 
 def parse_keys(lines: Iterable[str], unit: str = "line") -> dict[bytes, Caller]:

@@ -1,6 +1,7 @@
 """The gateway's settings, and what values each may take."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -8,6 +9,7 @@ from pydantic import AfterValidator, Field, HttpUrl, SecretStr, field_validator,
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.config.discovery import source_address
+from gateway.config.gpus import GpuCounts, HourPrices, number_for
 from gateway.config.hosting import Hosting, bare_url
 from gateway.config.keys import parse_keys, tenant_name
 from gateway.config.origins import web_origin
@@ -85,6 +87,11 @@ class Settings(BaseSettings):
     """The port for other gateways, which is open only on PostgreSQL. 0 takes any that is free."""
     ledger_days: Annotated[int, Field(ge=0)] = 90
     """How long the [ledger](ledger.md) keeps a call. 0 is for ever."""
+    replica_gpus: Annotated[GpuCounts, RELOADS] = {}
+    """How many GPUs a replica has, for [GPU seconds](costs.md): a number, or one for each model or URL.
+    Unless set, it is 1. `warmline up` and the chart set it."""
+    gpu_hour_price: Annotated[HourPrices, RELOADS] = {}
+    """The [price](costs.md) of one GPU for an hour: a number, or one for each model or URL."""
     transcripts: bool = False
     """Also keep each conversation's [text](ledger.md#transcripts)."""
     transcript_days: Annotated[int, Field(ge=1)] = 30
@@ -232,6 +239,10 @@ class Settings(BaseSettings):
         policies = self.model_policies
         fallback = policies.get(model) or policies.get(self.unaliased(model), self.policy)
         return self.tenant(tenant).choose_policy(asked, fallback, self.policies)
+
+    def gpu_rates(self, names: Sequence[str]) -> tuple[float, float | None]:
+        """A replica's GPUs and the price of an hour of each, by the first of its names that is listed."""
+        return number_for(self.replica_gpus, names) or 1.0, number_for(self.gpu_hour_price, names)
 
     def shares_cache(self, tenant: str) -> bool:
         return tenant in self.shared_cache_tenants or "*" in self.shared_cache_tenants

@@ -80,7 +80,7 @@ class Admitter:
         if token_s:
             replica.pace.observe(self._identity.call_node.id, token_s)
         if reply.finish_reason is None or has_crashed:
-            return self._admission.leave(lease, Outcome(has_crashed=has_crashed, token_s=token_s))
+            return self._admission.leave(lease, Outcome(has_crashed=has_crashed, token_s=token_s), attempt)
         # A miss that the prompt itself explains says nothing about how much the replica holds.
         changed = previous and (
             first_change(previous, attempt.prompt, self._call.model.template)
@@ -92,7 +92,7 @@ class Admitter:
         outcome = Outcome(
             sequel, reply.input_tokens, cached_tokens, reply.output_tokens, guessed, token_s=token_s
         )
-        return self._admission.leave(lease, outcome)
+        return self._admission.leave(lease, outcome, attempt)
 
     def _request(self, prompt: Prompt, form: Form, held_s: float) -> SchedulingRequest:
         call_node, fingerprint = self._identity.call_node, prompt.fingerprint

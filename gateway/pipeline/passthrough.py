@@ -1,6 +1,7 @@
 """Relay and record a call that goes on as it came. Its reply may be very large, and is never held whole."""
 
 import time
+from itertools import zip_longest
 
 from msgspec.structs import replace
 
@@ -40,8 +41,8 @@ class PassthroughRelay:
         backend = self._backend
         await with_retries(backend.begin, self._send, backend.end, backend.recovers)
 
-    def rows(self, entry: Entry, meter: Meter) -> list[Entry]:
-        """One for each attempt, the call's own entry last."""
+    def record(self, entry: Entry, meter: Meter) -> None:
+        """Write a row for each attempt, the call's own entry last."""
         entry.queue_ms = round(1000 * self._backend.waited_s)
         rows = [
             replace(entry, outcome="retried", elapsed_ms=round(1000 * (each.ended_s - each.started_s)))
@@ -57,7 +58,8 @@ class PassthroughRelay:
                     meter.learn(attempt, counts)
                 meter.charge(row, attempt, counts)
                 row.distinct_tokens = counts.input_tokens
-        return rows
+        for row, ended in zip_longest(rows, self._attempts):
+            meter.write(row, ended)
 
     async def _send(self, attempt: Attempt) -> None:
         self._attempts.append(attempt)

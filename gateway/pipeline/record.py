@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,7 +43,6 @@ class Recorder:
     conversations: ConversationIndex
     meter: Meter
     tasks: TaskSet
-    write: Callable[[Entry], None]
     summaries: SummaryWriter
     warmer: Warmer
     # None unless the operator has turned transcripts on.
@@ -62,7 +61,7 @@ class Recorder:
         except Exception:
             log.exception("a call was not wholly recorded")
         if not rows:
-            self.write(entry)
+            self.meter.write(entry)
         return rows or [entry]
 
 
@@ -165,7 +164,7 @@ class CallRecord:
             if diagnosis.blames_eviction:
                 recorder.tasks.start(self._write_after_recheck(row, attempt))
             else:
-                recorder.write(row)
+                recorder.meter.write(row, attempt)
         # A broken attempt's work was done again by the next, whose prompt holds what the client had of it.
         last = max((n for n, attempt in enumerate(attempts) if attempt.accepted), default=0)
         return [row for n, row in enumerate(rows) if n >= last or not attempts[n].reply.has_broken]
@@ -190,7 +189,7 @@ class CallRecord:
             if miss := self._diagnose(attempt).miss:
                 entry.cause = miss.change.cause
         finally:
-            self._recorder.write(entry)
+            self._recorder.meter.write(entry, attempt)
 
     def _diagnose(self, attempt: Attempt, other: Trace | None = None) -> Diagnosis:
         before = other or self._identity.previous or self._builder.difference

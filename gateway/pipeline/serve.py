@@ -63,7 +63,7 @@ class Pipeline:
 
     async def serve(self, dialect: Dialect, client: Client, caller: Caller) -> None:
         settings, tenant, translator = self.settings, caller.tenant, client.translator
-        entry, started_s = Entry(client.request_id, tenant=tenant), time.monotonic()
+        entry, started_s = _entry(client, caller), time.monotonic()
         slot, identity, record = 0, None, None
         try:
             slot = await self.quotas.admit(tenant)
@@ -115,7 +115,7 @@ class Pipeline:
 
     async def pass_through(self, client: Client, caller: Caller) -> None:
         """A call with no conversation, so nothing is identified or shaped."""
-        entry = Entry(client.request_id, tenant=caller.tenant, task=PASSTHROUGH_PATHS[client.path])
+        entry = _entry(client, caller)
         slot, relay, started_s = 0, None, time.monotonic()
         try:
             slot = await self.quotas.admit(caller.tenant)
@@ -134,8 +134,10 @@ class Pipeline:
         finally:
             entry.elapsed_ms = round((time.monotonic() - started_s) * 1000)
             try:
-                for row in relay.rows(entry, self.recorder.meter) if relay else [entry]:
-                    self.recorder.write(row)
+                if relay:
+                    relay.record(entry, self.recorder.meter)
+                else:
+                    self.recorder.meter.write(entry)
             finally:
                 self.quotas.close(slot, charged_tokens(entry))
 
@@ -163,10 +165,9 @@ class Pipeline:
             self.quotas.close(slot, 0)
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
-        task = PASSTHROUGH_PATHS.get(client.path)
-        self.recorder.write(
-            Entry(client.request_id, tenant=caller.tenant, outcome=str(error.code), task=task)
-        )
+        entry = _entry(client, caller)
+        entry.outcome = str(error.code)
+        self.recorder.meter.write(entry)
         await client.send_error(error)
 
     def _backend(self, call: Call, identity: Identity, keys: PrefixKeys) -> Backend:
@@ -182,6 +183,11 @@ class Pipeline:
         if call.request.task == "tokenize":
             return TokenizerBackend(self.fleet, self.upstream, call)
         return PoolingBackend(self.fleet, self.upstream, self.admission, call)
+
+
+def _entry(client: Client, caller: Caller) -> Entry:
+    task = PASSTHROUGH_PATHS.get(client.path)
+    return Entry(client.request_id, tenant=caller.tenant, key=caller.key_id, task=task)
 
 
 def _describe(client: Client, call: Call, identity: Identity) -> None:

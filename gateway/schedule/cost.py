@@ -8,7 +8,7 @@ from gateway.schedule.spans import Span, Spans
 # The terms are scaled so that on a typical engine each costs about the same: a call's fixed work, a token
 # prefilled, that token's attention to those before it, and a token decoded.
 _CALL_TOKENS = 200
-_ATTENTION_TOKENS = 32_768
+ATTENTION_TOKENS = 32_768
 _DECODE_TOKENS = 50
 # How much the fit leans on those typical ratios where its own samples say nothing.
 _PRIOR_WEIGHT = 1e-4
@@ -22,7 +22,7 @@ _TERMS = range(4)
 
 
 def _terms(new_tokens: int, cached_tokens: int, decoded_tokens: int) -> tuple[float, ...]:
-    attended = new_tokens * (cached_tokens + new_tokens / 2) / _ATTENTION_TOKENS
+    attended = new_tokens * (cached_tokens + new_tokens / 2) / ATTENTION_TOKENS
     return _CALL_TOKENS, new_tokens, attended, decoded_tokens * _DECODE_TOKENS
 
 

@@ -69,3 +69,11 @@ class Outcome(Struct, frozen=True):
     def is_answered(self) -> bool:
         """Nothing follows a pooling call, but an answered one has a count."""
         return self.sequel is not Sequel.NOTHING or self.prompt_tokens is not None
+
+
+class GpuShare(Struct, frozen=True, array_like=True):
+    """An ended call's part of its replica's busy time, in GPU seconds."""
+
+    prefill_s: float
+    decode_s: float
+    hour_price: float | None

@@ -82,6 +82,23 @@ class Entry(Struct, gc=False):
     # For a call that generates nothing: `embed`, `rerank`, `score`, `classify`, `pooling` or `tokenize`.
     task: str | None = None
 
+    # The id of the API key.
+    key: str | None = None
+    # Its share of its replica's busy time, times the GPUs. None if that is unknown, as in an old row.
+    gpu_s: float | None = None
+    gpu_prefill_s: float | None = None
+    gpu_decode_s: float | None = None
+    # At the price of the time, if there was one.
+    cost: float | None = None
+
+    @property
+    def metered_calls(self) -> int:
+        return int(self.gpu_s is not None)
+
+    @property
+    def unpriced_gpu_s(self) -> float | None:
+        return self.gpu_s if self.cost is None else 0.0
+
     @property
     def is_shortened(self) -> bool:
         return self.capped_tokens > 0 or self.cut_tokens > 0

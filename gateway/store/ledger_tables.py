@@ -23,7 +23,10 @@ def _kind(hint: Any) -> tuple[type, bool]:
 FIELDS = {name: _kind(hint) for name, hint in get_type_hints(Entry).items()}
 _TYPES: dict[type, Any] = {bool: Boolean, int: BigInteger, float: Double, str: Text, bytes: LargeBinary}
 
-# What is summed: `calls`, and then fields of an entry.
+GPU_SECONDS = ("gpu_s", "gpu_prefill_s", "gpu_decode_s")
+IDLE_MEASURES = ("gpu_s", "cost", "unpriced_gpu_s")
+_GPU_MEASURES = (*GPU_SECONDS, "metered_calls", "cost", "unpriced_gpu_s")
+# What is summed: `calls`, and then attributes of an entry.
 MEASURES = (
     "calls",
     "input_tokens",
@@ -44,6 +47,7 @@ MEASURES = (
     "saved_s",
     "lost_s",
     "reload_s",
+    *_GPU_MEASURES,
 )
 BRIEF_MEASURES = (
     "calls",
@@ -54,21 +58,36 @@ BRIEF_MEASURES = (
     "prefill_s",
     "saved_s",
     "lost_s",
+    *_GPU_MEASURES,
 )
 
 _TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id"}
 _BYTES = {"digest", "body", "latest", "change"}
 # An older gateway writes its rows without these.
 _DEFAULTS = dict.fromkeys(
-    ("ram_tokens", "disk_tokens", "reload_s", "would_remove_tokens", "would_save_eager_tokens"), "0"
+    (
+        "ram_tokens",
+        "disk_tokens",
+        "reload_s",
+        "would_remove_tokens",
+        "would_save_eager_tokens",
+        "metered_turns",
+        *_GPU_MEASURES,
+    ),
+    "0",
 )
+
+
+def is_fractional(measure: str) -> bool:
+    return measure.endswith("_s") or measure == "cost"
 
 
 def _column(name: str, kind: type | None = None, nullable: bool = False, **options: Any) -> Column[Any]:
     kind = kind or (
-        str if name in _TEXT else bytes if name in _BYTES else float if name.endswith("_s") else int
+        str if name in _TEXT else bytes if name in _BYTES else float if is_fractional(name) else int
     )
-    return Column(name, _TYPES[kind], nullable=nullable, server_default=_DEFAULTS.get(name), **options)
+    default = None if nullable else _DEFAULTS.get(name)
+    return Column(name, _TYPES[kind], nullable=nullable, server_default=default, **options)
 
 
 def _table(
@@ -111,7 +130,7 @@ turns = _table(
     *("day", "model", "last_s", "rounds", *BRIEF_MEASURES),
     indexes=("day tenant model input_tokens",),
 )
-rounds = _table("ledger_rounds", "rounds day tenant model", "turns")
+rounds = _table("ledger_rounds", "rounds day tenant model", "turns", "metered_turns")
 conversations = _table(
     "ledger_conversations",
     "conversation tenant",
@@ -120,6 +139,8 @@ conversations = _table(
 )
 # A resumed session gives an old conversation a new name.
 names = _table("ledger_names", "name tenant conversation", "last_s", indexes=("last_s",))
+
+idle = _table("ledger_idle", "day model", *IDLE_MEASURES)
 
 # Batches that are committed, and whose files may still be in a spill folder.
 batches = _table("ledger_batches", "id", "loaded_s")

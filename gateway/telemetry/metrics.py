@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from gateway.misses.causes import CAUSES
 from gateway.prompt.policy import Policy
 from gateway.store.entry import Entry
+from gateway.store.idle import Idle
 from gateway.upstream.fleet import Fleet
 
 MAX_TENANTS, MAX_MODELS, _MAX_GUARDS = 100, 50, 8
@@ -60,7 +61,8 @@ _OUTCOMES = {
 _TOKEN_KINDS = ("input", "cached", "ram", "disk", "cache_write", "output", "distinct", "capped", "cut")
 _TOKENS = {kind: f"{kind}_tokens" for kind in _TOKEN_KINDS}
 _SECONDS = {"spent": "prefill_s", "saved": "saved_s", "lost": "lost_s", "reload": "reload_s"}
-_amounts = attrgetter(*_TOKENS.values(), *_SECONDS.values())
+_GPU_SECONDS = {"prefill": "gpu_prefill_s", "decode": "gpu_decode_s"}
+_amounts = attrgetter(*_TOKENS.values(), *_SECONDS.values(), *_GPU_SECONDS.values())
 _BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
@@ -111,6 +113,12 @@ class Metrics(Collector):
         tokens = counter("tokens", "Tokens. Input includes cached.", "model", "kind")
         prefill = counter("prefill_seconds", "Modelled prefill time.", "model", "kind")
         kinds = [*((tokens, kind) for kind in _TOKENS), *((prefill, kind) for kind in _SECONDS)]
+        gpu = counter("gpu_seconds", "Calls' shares of their replicas' busy time.", "model", "kind")
+        kinds += ((gpu, kind) for kind in _GPU_SECONDS)
+        self._turns = counter("turns", "Turns begun.", "model")
+        self._idle = Counter(
+            "warmline_idle_gpu_seconds", "With no call running.", ["model"], registry=registry
+        )
         self._amount_series = cache(lambda *who: [each.labels(*who, kind) for each, kind in kinds])
         self._misses = counter("misses", "Calls that reused less than they could.", "model", "cause")
         self._lost = counter("lost_tokens", "Tokens prefilled again after a miss.", "model", "cause")
@@ -134,6 +142,9 @@ class Metrics(Collector):
     def count_refusal(self, tenant: str | None, code: str | None) -> None:
         self._refusals.labels(self._tenants.label(tenant), code if code in _REFUSALS else _OTHER).inc()
 
+    def count_idle(self, idle: Idle) -> None:
+        self._series(self._idle, self._models.label(idle.model)).inc(idle.gpu_s)
+
     def count(self, entry: Entry) -> None:
         known = entry.model is None or entry.model in self._fleet.models
         who = self._tenants.label(entry.tenant), self._models.label(entry.model) if known else _OTHER
@@ -143,7 +154,7 @@ class Metrics(Collector):
         amounts = _amounts(entry)
         # Every series is made at once, so that a ratio of two is never missing.
         for series, amount in zip(self._amount_series(*who), amounts, strict=True) if any(amounts) else ():
-            if amount > 0:
+            if amount and amount > 0:
                 series.inc(amount)
         if entry.cause in CAUSES:
             self._series(self._misses, *who, entry.cause).inc()
@@ -154,6 +165,8 @@ class Metrics(Collector):
             )
         if entry.guard:
             self._tripped.labels(*who, self._guards.label(entry.guard)).inc()
+        if entry.round == 1 and entry.outcome == "ok":
+            self._series(self._turns, *who).inc()
         if entry.kind == "client":
             self._time(entry, model=who[1])
 

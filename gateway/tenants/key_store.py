@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import sqlalchemy
 
-from gateway.config.keys import Caller, key_digest, parse_keys
+from gateway.config.keys import Caller, key_digest, parse_keys, supplied_key_id
 from gateway.config.origins import is_loopback
 from gateway.config.settings import Settings, SettingsError
 from gateway.store.errors import reason
@@ -28,8 +28,8 @@ class KeyStore:
     def __init__(self, settings: Settings, store: Store) -> None:
         self._database, self._folder, self._path = store.database, store.folder, settings.keys_file
         self._marks = [HAD_KEYS, HAD_KEYS_AND_NO_AUTH] if settings.no_auth else [HAD_KEYS]
-        self._is_marked = False
-        self._given = parse_keys(key.get_secret_value() for key in settings.keys)
+        self._is_marked, self._secret = False, store.secret
+        self._given = self._supplied(key.get_secret_value() for key in settings.keys)
         self._stored: Mapping[bytes, Caller] = {}
         self._valid_until_s: Mapping[bytes, float] = {}
         self._filed: Mapping[bytes, Caller] = {}
@@ -79,12 +79,20 @@ class KeyStore:
                 with suppress(OSError):
                     mark_folder(self._folder, self._marks)
 
+    def _supplied(self, lines: Iterable[str]) -> Mapping[bytes, Caller]:
+        return {
+            digest: caller._replace(key_id=supplied_key_id(digest, self._secret))
+            for digest, caller in parse_keys(lines).items()
+        }
+
     def _read_store(self) -> None:
         with _reading_store():
             keys, self._nonces = stored_keys(self._database), stored_nonces(self._database)
         unrevoked = {digest_of(key): key for key in keys if key.revoked_s is None}
         self._valid_until_s = {d: key.valid_until_s for d, key in unrevoked.items() if key.valid_until_s}
-        self._stored = {digest: Caller(key.owner, key.admin) for digest, key in unrevoked.items()}
+        self._stored = {
+            digest: Caller(key.owner, key.admin, key_id=key.id) for digest, key in unrevoked.items()
+        }
         if keys:
             self.required = True
         if self.required and not self._is_marked:
@@ -100,7 +108,7 @@ class KeyStore:
             previous, self._file_bytes = self._file_bytes, self._path.read_bytes()
             # A file that is being rewritten can be caught empty, so a change counts once it is seen twice.
             if previous in (None, self._file_bytes):
-                self._filed = parse_keys(self._file_bytes.decode("utf-8-sig").splitlines())
+                self._filed = self._supplied(self._file_bytes.decode("utf-8-sig").splitlines())
         except (OSError, ValueError) as why:
             cause = "it is not UTF-8" if isinstance(why, UnicodeError) else getattr(why, "strerror", why)
             raise SettingsError(f"keys_file: cannot use {self._path}: {cause}") from None

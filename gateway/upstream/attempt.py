@@ -1,11 +1,13 @@
 """One try of a call."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 from math import inf
 
 from gateway.prompt.composer import Prompt
 from gateway.protocol.reply import Reply
+from gateway.schedule.request import GpuShare
 from gateway.schedule.tiers import NO_REACH, Reach
 from gateway.upstream.replicas.pace import TIMED_TOKENS
 
@@ -36,6 +38,14 @@ class Attempt:
     hidden_tokens: float = inf
     # False where its count of tokens is not that of one sequence, from its start to its end.
     is_timed: bool = False
+    # Once it has ended, unless it used no GPU. It gives None if the leader was lost.
+    gpu_share: asyncio.Future[GpuShare | None] | None = None
+
+    @property
+    def prompt_counts(self) -> tuple[int, int] | None:
+        """The tokens prefilled and the tokens cached, if the engine has told them."""
+        tokens, cached_tokens = self.reply.input_tokens, self.reply.cached_tokens
+        return None if tokens is None or cached_tokens is None else (tokens - cached_tokens, cached_tokens)
 
     @property
     def token_s(self) -> float | None:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gateway.upstream.replicas.hang_detector import Timeouts
 from tests.contract.client import BLOCK_TOKENS, MODEL, cached_tokens, fresh_salt
 from tests.fakes.background import wait_until
 from tests.support.gateway import RunningGateway
@@ -14,7 +15,9 @@ POLICIES = {"short": {"max_turns": 4, "keep_turns": 2, "summary_model": MODEL}}
 
 
 @pytest.fixture
-def gateway(engine, tmp_path):
+def gateway(engine, tmp_path, monkeypatch):
+    # A slow engine would be sent a trial call, which it counts and the ledger does not.
+    monkeypatch.setattr("gateway.upstream.replicas.hang_detector.TIMEOUTS", Timeouts(*[600] * 4))
     with RunningGateway([str(engine.base_url)], tmp_path, policies=POLICIES, health_interval_s=2) as gateway:
         yield gateway.wait_for_replicas()
 
@@ -54,7 +57,8 @@ def test_a_cut_is_summarised_and_warmed_and_the_ledger_agrees_with_the_engine(ga
         return page.value("prompt_tokens_total") - page.value("prompt_tokens_cached_total")
 
     in_ledger = sum(row.input_tokens - row.cached_tokens for row in gateway.rows())
-    wait_until(lambda: prefilled(engine.metrics()) - prefilled(before) == in_ledger)
+    wait_until(lambda: prefilled(engine.metrics()) - prefilled(before) >= in_ledger)
+    assert prefilled(engine.metrics()) - prefilled(before) == in_ledger
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -11,7 +11,7 @@ from serving.errors import ServingError
 from serving.flags import ExtraFlags
 from serving.hardware import Gpu, visible
 from serving.launch import plan_launches
-from serving.placement import place
+from serving.placement import gpus_held, place
 from serving.progress import Progress
 from tests.serving import fake_nvml
 from tests.serving.fake_nvml import FakeGpu
@@ -144,3 +144,11 @@ def test_a_broken_vllm_gives_its_error(sandbox, model):
     (sandbox.folder / "vllm").write_text("#!/bin/sh\necho 'ImportError: libcudart.so.13' >&2; exit 1\n")
     with pytest.raises(ServingError, match=r"did not list vLLM's flags:\nImportError: libcudart"):
         plan_launches([model], Progress())
+
+
+@pytest.mark.parametrize(
+    ("replicas", "gpus", "each", "held"), [(2, 4, 2, [2, 2]), (3, 2, 1, [0.5, 1, 0.5]), (2, 2, 2, [1, 1])]
+)
+def test_replicas_that_share_a_gpu_each_hold_a_part(replicas, gpus, each, held):
+    placements = place(replicas, [f"GPU {number}" for number in range(gpus)], each)
+    assert [gpus_held(placement, placements) for placement in placements] == held

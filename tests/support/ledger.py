@@ -110,4 +110,9 @@ def random_entries(count, seed=0):
             policy=("default", "agent", "chat")[tokens % 3],
             capped_tokens=tokens // 2 if tokens % 5 == 0 else 0,
             cut_tokens=2 * tokens if tokens % 7 == 0 else 0,
+            key=(None, "k1", "k2", "k3")[tokens % 4],
+            gpu_s=(gpu_s := tokens / 1e4 if tokens % 11 > 3 else None),
+            gpu_prefill_s=gpu_s and gpu_s / 4,
+            gpu_decode_s=gpu_s and 3 * gpu_s / 4,
+            cost=gpu_s and gpu_s / 1000 if tokens % 13 > 2 else None,
         )

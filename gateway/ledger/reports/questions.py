@@ -64,5 +64,7 @@ def _in_words(kind: Any) -> str:
             return f"one of {', '.join(map(str, values))}"
         case inspect.IntType(ge=least, le=most):
             return f"a whole number from {least} to {most}"
+        case inspect.UnionType(types=(inspect.FloatType(), _)):
+            return "a number, 0 or more"
         case _:
             return "text"

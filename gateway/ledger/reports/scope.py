@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import date
 from functools import cached_property
 from typing import Annotated, Any
@@ -11,13 +11,13 @@ from msgspec import Meta, Struct
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, Table, cast, func, select
 
 from gateway.ledger.clean import clean_text
-from gateway.store.ledger_tables import DAY_S, days
+from gateway.store.ledger_tables import DAY_S, GPU_SECONDS, days, is_fractional
 
 Report = dict[str, Any]
 Limit = Annotated[int, Meta(ge=1, le=100)]
 
 _EPOCH = date(1970, 1, 1).toordinal()
-_NAMES = ("tenant", "model", "cause", "place", "name", "conversation")
+_NAMES = ("tenant", "model", "cause", "place", "name", "conversation", "key")
 
 
 class Scope(Struct, forbid_unknown_fields=True, dict=True):
@@ -75,18 +75,24 @@ def sums(table: Table, names: Iterable[str]) -> list[ColumnElement[Any]]:
     # PostgreSQL sums integers as decimals.
     totals = {name: func.sum(table.c[name]) for name in names}
     return [
-        (total if name.endswith("_s") else cast(total, BigInteger)).label(name)
+        (total if is_fractional(name) else cast(total, BigInteger)).label(name)
         for name, total in totals.items()
     ]
 
 
-def shown(row: Row[*tuple[Any, ...]]) -> Report:
-    """A rollup's row as JSON has it."""
-    return {name: _shown(name, value) for name, value in row._asdict().items()}
+def shown(row: Row[*tuple[Any, ...]] | Mapping[str, Any]) -> Report:
+    """A rollup's row as JSON has it. What is not known is None, and never 0."""
+    values = row if isinstance(row, Mapping) else row._asdict()
+    report = {name: _shown(name, value) for name, value in values.items()}
+    if report.get("metered_calls") == 0 and report["calls"]:
+        report |= dict.fromkeys((*GPU_SECONDS, "cost"))
+    elif report.get("unpriced_gpu_s") and not values["cost"]:
+        report["cost"] = None
+    return report
 
 
 def _shown(name: str, value: Any) -> Any:
-    if name == "day":
+    if name == "day" and isinstance(value, int):
         return date_of(value)
     if isinstance(value, float):
         return round(value, 6)

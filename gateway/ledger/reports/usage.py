@@ -1,14 +1,17 @@
 """Who read and wrote how much, and what it cost. Every figure comes from a rollup."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated
 
+from msgspec import Meta
 from sqlalchemy import Connection, select
 
+from gateway.ledger.reports.groups import Group, dimensions, summed, zeros
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
 from gateway.store import ledger_tables as tables
-from gateway.store.ledger_tables import MEASURES, days, heads
+from gateway.store.ledger_tables import HOUR_S, IDLE_MEASURES, MEASURES, days, heads
 
 # Calls that are counted apart in each group, by the facet that holds them.
 _APART = {
@@ -17,77 +20,127 @@ _APART = {
     "guard": "guarded_calls",
     "shortened": "shortened_calls",
 }
-_NOTHING = {name: 0.0 if name.endswith("_s") else 0 for name in MEASURES}
+_NOTHING = zeros(MEASURES)
 
 
 class UsageReport(Scope):
-    by: Literal["tenant", "model", "day", "cause"] = "tenant"
+    by: str = "tenant"
     limit: Limit = 5
+    # In place of the prices that were in force.
+    gpu_hour_price: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        dimensions(self.by)
+
+    @cached_property
+    def dimensions(self) -> tuple[str, ...]:
+        return dimensions(self.by)
 
     def answer(self, connection: Connection) -> Report:
-        facets = self._facets(connection)
-        rounds = self._rounds(connection)
-        total = facets["all"].get("", _NOTHING) | _round_figures(sum(rounds.values(), Counter()))
-        total |= {
-            name: sum(part["calls"] for part in facets[facet].values()) for facet, name in _APART.items()
-        }
+        facets, nothing = self._facets(connection), self._priced(_NOTHING)
+        total = self._with_turns(connection, ())[()]
         return {
             "scope": self.shown(),
-            "by": self.by,
+            "by": ",".join(self.dimensions),
             "total": total,
-            "groups": self._causes(connection) if self.by == "cause" else self._groups(connection, rounds),
-            "own_work": {kind: facets["kind"].get(kind, _NOTHING) for kind in ("summary", "warm")},
-            "estimated": facets["estimated"].get("", _NOTHING),
-            "observed": facets["observed"].get("", _NOTHING),
+            "groups": self._groups(connection),
+            "idle": self._idle(connection),
+            "own_work": {kind: facets["kind"].get(kind, nothing) for kind in ("summary", "warm")},
+            "estimated": facets["estimated"].get("", nothing),
+            "observed": facets["observed"].get("", nothing),
             "shortened": facets["shortened"],
             "tasks": facets["task"],
             "outcomes": {outcome: part["calls"] for outcome, part in facets["outcome"].items()},
             "guards": {guard: part["calls"] for guard, part in facets["guard"].items()},
-            "heaviest_turns": greatest(connection, tables.turns, "input_tokens", self, self.limit),
+            "heaviest_turns": list(
+                map(self._priced, greatest(connection, tables.turns, "input_tokens", self, self.limit))
+            ),
             "largest_heads": self._heads(connection, total["input_tokens"]),
         }
 
+    def _summed(
+        self, connection: Connection, by: Sequence[str], *facets: str, measures: Sequence[str] = MEASURES
+    ) -> dict[Group, Report]:
+        return summed(connection, days, by, measures, [days.c.facet.in_(facets), *self.of(days)])
+
+    def _priced(self, sums: Report) -> Report:
+        if self.gpu_hour_price is not None and sums["gpu_s"] is not None:
+            sums = sums | {"cost": sums["gpu_s"] * self.gpu_hour_price / HOUR_S, "unpriced_gpu_s": 0.0}
+        return shown(sums)
+
     def _facets(self, connection: Connection) -> Mapping[str, dict[str, Report]]:
         """By facet and value, the sums."""
-        query = select(days.c.facet, days.c.value, *sums(days, MEASURES)).group_by(days.c.facet, days.c.value)
-        wanted = days.c.facet.in_(["all", "outcome", "observed", "task", *_APART])
+        found = self._summed(connection, ("facet", "value"), "outcome", "observed", "task", *_APART)
         facets: dict[str, dict[str, Report]] = defaultdict(dict)
-        for row in map(shown, connection.execute(query.where(wanted, *self.of(days)).order_by(days.c.value))):
-            facets[row.pop("facet")][row.pop("value")] = row
+        for (facet, value), part in sorted(found.items()):
+            facets[facet][value] = self._priced(part)
         return facets
 
-    def _rounds(self, connection: Connection) -> Mapping[Any, Counter[int]]:
-        """By group, how many turns took each number of rounds."""
-        table = tables.rounds
-        keys = [table.c.rounds] if self.by == "cause" else [table.c.rounds, table.c[self.by]]
-        query = select(*sums(table, ["turns"]), *keys).where(*self.of(table)).group_by(*keys)
-        counts: dict[Any, Counter[int]] = defaultdict(Counter)
-        for turns, rounds, *group in connection.execute(query):
-            counts[tuple(group)][rounds] = turns
-        return counts
+    def _groups(self, connection: Connection) -> list[Report]:
+        by = self.dimensions
+        if "key" in by:
+            groups = self._by_key(connection)
+        elif "cause" in by:
+            groups = {
+                group: self._priced(part) for group, part in self._summed(connection, by, "cause").items()
+            }
+        else:
+            groups = self._with_turns(connection, by)
 
-    def _groups(self, connection: Connection, rounds: Mapping[Any, Counter[int]]) -> list[Report]:
-        key = days.c[self.by]
-        apart = select(days.c.facet, key, *sums(days, ["calls"])).group_by(days.c.facet, key)
-        calls = {
-            row[:2]: row.calls
-            for row in connection.execute(apart.where(days.c.facet.in_(_APART), *self.of(days)))
-        }
-        query = select(key, *sums(days, MEASURES)).where(days.c.facet == "all", *self.of(days)).group_by(key)
-        order = [key] if self.by == "day" else [query.selected_columns.input_tokens.desc(), key]
+        def rank(group: Group) -> tuple[object, ...]:
+            periods = [value for name, value in zip(by, group, strict=True) if name in ("day", "month")]
+            sizes = ("lost_s", "lost_tokens") if "cause" in by else ("input_tokens",)
+            return *periods, *(-groups[group][name] for name in sizes), *group
+
         return [
-            shown(row)
-            | _round_figures(rounds.get(row[:1], Counter()))
-            | {name: calls.get((facet, row[0]), 0) for facet, name in _APART.items()}
-            for row in connection.execute(query.order_by(*order))
+            {name: value or None for name, value in zip(by, group, strict=True)} | groups[group]
+            for group in sorted(groups, key=rank)
         ]
 
-    def _causes(self, connection: Connection) -> list[Report]:
-        """A turn has no single cause, so these groups have no rounds."""
-        query = select(days.c.value.label("cause"), *sums(days, MEASURES)).group_by(days.c.value)
-        query = query.where(days.c.facet == "cause", *self.of(days))
-        order = query.selected_columns.lost_s.desc(), query.selected_columns.lost_tokens.desc(), days.c.value
-        return [shown(row) for row in connection.execute(query.order_by(*order))]
+    def _by_key(self, connection: Connection) -> dict[Group, Report]:
+        """What no key accounts for was sent with none, or was recorded by a release that kept none."""
+        at = self.dimensions.index("key")
+        keyed = self._summed(connection, self.dimensions, "key")
+        rest = self._summed(connection, self.dimensions, "all")
+        for group, part in keyed.items():
+            whole = rest[*group[:at], "", *group[at + 1 :]]
+            whole.update({name: round(whole[name] - part[name], 7) or _NOTHING[name] for name in MEASURES})
+        return {group: self._priced(part) for group, part in (keyed | rest).items() if part["calls"]}
+
+    def _with_turns(self, connection: Connection, by: Sequence[str]) -> dict[Group, Report]:
+        """A turn has no single key or cause, so groups by those have only the sums."""
+        apart = self._summed(connection, ("facet", *by), "task", *_APART, measures=("calls", "gpu_s"))
+        rounds, metered_turns = defaultdict[Group, Counter[int]](Counter), Counter[Group]()
+        counted = summed(
+            connection, tables.rounds, ("rounds", *by), ("turns", "metered_turns"), self.of(tables.rounds)
+        )
+        for (number, *values), part in counted.items():
+            rounds[tuple(values)][int(number)] = part["turns"]
+            metered_turns[tuple(values)] += part["metered_turns"]
+        groups = {}
+        for group, part in self._summed(connection, by, "all").items():
+            # Embeddings and the like belong to no turn.
+            turns_gpu_s = part["gpu_s"] - apart.get(("task", *group), _NOTHING)["gpu_s"]
+            turns = metered_turns[group]
+            groups[group] = (
+                self._priced(part)
+                | _round_figures(rounds[group])
+                | {name: apart.get((facet, *group), _NOTHING)["calls"] for facet, name in _APART.items()}
+                | {"gpu_s_per_turn": round(turns_gpu_s / turns, 6) if turns else None}
+            )
+        return groups
+
+    def _idle(self, connection: Connection) -> Report | None:
+        """It is the fleet's, so a report on one tenant has none."""
+        if self.tenant is not None:
+            return None
+        by = [name for name in self.dimensions if name in ("model", "day", "month")]
+        total, groups = (
+            summed(connection, tables.idle, each, IDLE_MEASURES, self.of(tables.idle)) for each in ((), by)
+        )
+        rows = [dict(zip(by, group, strict=True)) | self._priced(groups[group]) for group in sorted(groups)]
+        return self._priced(total[()]) | {"groups": [row for row in rows if row["gpu_s"]]}
 
     def _heads(self, connection: Connection, input_tokens: int) -> list[Report]:
         # A clock in a system prompt makes a head of every call, far too many to sum. So the candidates

@@ -54,7 +54,7 @@ def sweep(database: Engine, spill: Spill, retention: Retention, now_s: float) ->
             if "expires_s" in table.c
         ),
         (forced_cuts, forced_cuts.c.created_s <= now_s - FORCED_CUTS_KEEP_S),
-        *((table, table.c.day < day) for table in daily),
+        *((table, table.c.day < day) for table in (*daily, tables.idle)),
         (tables.hours, tables.hours.c.hour < day * DAY_S // HOUR_S),
         (tables.names, tables.names.c.last_s < day * DAY_S),
         (tables.calls, tables.calls.c.at_s < day * DAY_S),

@@ -19,8 +19,19 @@ _row = attrgetter(*FIELDS)
 _measures = attrgetter(*MEASURES[1:])
 _brief_measures = attrgetter(*BRIEF_MEASURES[1:])
 _BRIEF_POSITIONS = [MEASURES.index(name) for name in BRIEF_MEASURES]
+_METERED = BRIEF_MEASURES.index("metered_calls")
 _traits = attrgetter(
-    "tenant", "model", "kind", "outcome", "cause", "guard", "estimated", "policy", "is_shortened", "task"
+    "tenant",
+    "model",
+    "kind",
+    "outcome",
+    "cause",
+    "guard",
+    "estimated",
+    "policy",
+    "is_shortened",
+    "task",
+    "key",
 )
 _time = attrgetter("at_s")
 
@@ -64,6 +75,8 @@ def _facets(entry: Entry) -> Iterable[tuple[str, str]]:
     yield from (("all", ""), ("cause", entry.cause or ""))
     if entry.kind != "client":
         yield "kind", entry.kind
+    if entry.key:
+        yield "key", entry.key
     if entry.task:
         yield "task", entry.task
     if entry.outcome != "ok":
@@ -112,7 +125,7 @@ def _add_turns(connection: Connection, entries: Sequence[Entry]) -> None:
     groups = _grouped(entries, lambda e: (e.conversation, e.tenant or "", e.turn))
     earliest = min((entry.turn or 0 for entry in entries), default=0)
     stored = _stored(connection, tables.turns, groups, tables.turns.c.turn >= earliest)
-    rows, turns_by_rounds = [], Counter[tuple[Any, ...]]()
+    rows, turns_by_rounds, metered = [], Counter[tuple[Any, ...]](), Counter[tuple[Any, ...]]()
     for key, group in groups.items():
         old, sums = stored.get(key), _sums(group)
         day, model, last_s = _filing(old, group[-1])
@@ -121,10 +134,13 @@ def _add_turns(connection: Connection, entries: Sequence[Entry]) -> None:
         if old:
             rounds, sums = max(rounds, old.rounds), _plus(old[-len(sums) :], sums)
             turns_by_rounds[old.rounds, old.day, old.tenant, old.model] -= 1
+            metered[old.rounds, old.day, old.tenant, old.model] -= bool(old.metered_calls)
         turns_by_rounds[rounds, day, key[1], model] += 1
+        metered[rounds, day, key[1], model] += bool(sums[_METERED])
         rows.append((*key, day, model, last_s, rounds, *sums))
     put(connection, tables.turns, rows)
-    put(connection, tables.rounds, ((*key, n) for key, n in turns_by_rounds.items() if n), ["turns"])
+    changes = ((*key, n, metered[key]) for key, n in turns_by_rounds.items() if n or metered[key])
+    put(connection, tables.rounds, changes, ["turns", "metered_turns"])
 
 
 def _add_conversations(connection: Connection, entries: Sequence[Entry]) -> None:

@@ -85,7 +85,7 @@ class PoolingBackend(_OnReplicas):
     def end(self, attempt: Attempt, failure: BaseException | None) -> None:
         tokens = None if failure else attempt.reply.input_tokens or self._call.tokens
         outcome = Outcome(prompt_tokens=tokens, has_crashed=isinstance(failure, ReplicaCrashed))
-        self._admission.leave(self._lease, outcome)
+        self._admission.leave(self._lease, outcome, attempt)
         self._failover.end(attempt, failure)
         if failure is None and not (replica := self._fleet.replicas[attempt.replica]).is_vllm:
             replica.last_model, replica.last_path = self._call.model, self._call.request.path

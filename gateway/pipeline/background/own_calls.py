@@ -2,15 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
+from gateway.cluster.admission import Admission
 from gateway.misses.counts import Counts, counts_of, max_count
 from gateway.pipeline.meter import Meter
 from gateway.prompt.tokens import TokenCounter
 from gateway.protocol.errors import ApiError, ReplicaFailed
 from gateway.protocol.request import PATHS
+from gateway.schedule.request import Outcome
+from gateway.schedule.ticket import Lease
 from gateway.store.entry import Entry
 from gateway.upstream.attempt import Attempt
 from gateway.upstream.client import Upstream, read_whole
@@ -22,6 +24,7 @@ def own_entry(kind: Literal["summary", "warm"], model: str, of: Entry) -> Entry:
         # Next after its call, so that it is forgotten with that call however late it is made.
         at_s=math.nextafter(of.at_s, math.inf),
         tenant=of.tenant,
+        key=of.key,
         model=model,
         kind=kind,
         policy=of.policy,
@@ -35,10 +38,12 @@ def own_entry(kind: Literal["summary", "warm"], model: str, of: Entry) -> Entry:
 class OwnCalls:
     upstream: Upstream
     meter: Meter
-    write: Callable[[Entry], None]
+    admission: Admission
 
-    async def send(self, entry: Entry, attempt: Attempt, body: bytes, counter: TokenCounter) -> bool:
-        """Whether the attempt's reply is whole."""
+    async def send(
+        self, entry: Entry, lease: Lease, attempt: Attempt, body: bytes, counter: TokenCounter
+    ) -> bool:
+        """Whether the attempt's reply is whole. It ends the lease."""
         attempt.reply.max_count = max_count(attempt.prompt.tokens, counter)
         try:
             async with self.upstream.post(attempt, PATHS["chat"], body) as response:
@@ -49,6 +54,7 @@ class OwnCalls:
         except ReplicaFailed:
             entry.outcome, attempt.accepted = "replica_failed", False
         finally:
+            self.admission.leave(lease, Outcome(), attempt)
             self._record(entry, attempt, counter)
         return attempt.accepted
 
@@ -63,4 +69,4 @@ class OwnCalls:
         entry.elapsed_ms = round((time.monotonic() - attempt.started_s) * 1000)
         self.meter.learn(attempt, counts)
         self.meter.charge(entry, attempt, counts)
-        self.write(entry)
+        self.meter.write(entry, attempt)

@@ -24,7 +24,7 @@ from gateway.prompt.window.summary_request import MAX_SUMMARY_TOKENS, summary_me
 from gateway.protocol.errors import ApiError, unavailable
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
-from gateway.schedule.request import Outcome, SchedulingRequest
+from gateway.schedule.request import SchedulingRequest
 from gateway.state.learned_repairs import LearnedRepairs, summary_key
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -111,12 +111,11 @@ class SummaryWriter:
                 body["cache_salt"] = salt
         attempt = Attempt(lease.replica, prompt, Reply("messages"), False, lease.other_calls)
         entry, is_whole = own_entry("summary", writer, of), False
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TIMEOUT_S):
-                    is_whole = await self._own.send(entry, attempt, msgspec.json.encode(body), model.counter)
-        finally:
-            self._admission.leave(lease, Outcome())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT_S):
+                is_whole = await self._own.send(
+                    entry, lease, attempt, msgspec.json.encode(body), model.counter
+                )
         if is_whole:
             answer, was_cut_off = (
                 parse_message(attempt.reply.messages()[0]).text,

@@ -20,6 +20,7 @@ from gateway.pipeline.shape import ChatPromptBuilder, PromptBuilders
 from gateway.prompt.window.foresight import least_growth, least_next_messages
 from gateway.protocol.message import parse_message
 from gateway.protocol.reply import Reply
+from gateway.schedule.request import SchedulingRequest
 from gateway.state.conversations import ConversationIndex
 from gateway.store.entry import Entry
 from gateway.tasks import TaskSet
@@ -122,7 +123,12 @@ class Warmer:
         self._prefilling[replica] = self._waiting[call_node.id][0]
         try:
             attempt = Attempt(replica, ahead.prompt, Reply("messages"), streamed=False)
-            if await self._own.send(entry, attempt, msgspec.json.encode(fields), call.model.counter):
+            body, timed = (
+                msgspec.json.encode(fields),
+                SchedulingRequest("", ahead.prompt.tokens, tenant=call.tenant),
+            )
+            lease = self._own.admission.enter_unplaced(timed, replica)
+            if await self._own.send(entry, lease, attempt, body, call.model.counter):
                 self._conversations.keep_warmed(call_node, ahead.prompt.fingerprint.cut)
         finally:
             del self._prefilling[replica]

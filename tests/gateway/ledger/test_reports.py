@@ -10,7 +10,7 @@ import pytest
 from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import report
 from gateway.misses.causes import CAUSES
-from gateway.store.ledger_tables import DAY_S, HOUR_S, MEASURES
+from gateway.store.ledger_tables import DAY_S, GPU_SECONDS, HOUR_S, MEASURES, is_fractional
 from tests.support.ledger import call, random_entries, store_all
 
 
@@ -32,8 +32,13 @@ def total(entries, name):
 def assert_sums(figures, entries):
     for name in set(MEASURES) & set(figures):
         expected = total(entries, name)
-        assert figures[name] == (pytest.approx(expected, abs=1e-5) if name.endswith("_s") else expected), name
-        assert isinstance(figures[name], float if name.endswith("_s") else int)
+        is_unknown = name in GPU_SECONDS and all(entry.gpu_s is None for entry in entries)
+        is_unpriced = name == "cost" and all(entry.cost is None for entry in entries)
+        if entries and (is_unknown or is_unpriced):
+            assert figures[name] is None, name
+        else:
+            assert figures[name] == pytest.approx(expected, abs=1e-5), name
+            assert isinstance(figures[name], float if is_fractional(name) else int)
 
 
 def rank(values, share):
@@ -61,6 +66,18 @@ def scopes(entries):
     yield {"tenant": "nobody\0"}, lambda e: False
 
 
+def test_costs_by_tenant_key_model_and_month_leave_out_no_call(ledger, entries):
+    asked = {"by": "tenant, key,model,month"}
+    groups = grouped(entries, lambda e: (e.tenant, e.key, e.model, day_of(e)[:7]))
+    found = report(ledger.database, "usage", asked)["groups"]
+    assert Counter(tuple(row.values())[:4] for row in found) == Counter(groups.keys())
+    for row in found:
+        assert_sums(row, groups[tuple(row.values())[:4]])
+    repriced = report(ledger.database, "usage", asked | {"gpu_hour_price": "7200"})
+    assert sum(row["cost"] or 0 for row in repriced["groups"]) == pytest.approx(2 * total(entries, "gpu_s"))
+    assert repriced["total"]["unpriced_gpu_s"] == 0
+
+
 def test_usage_is_exact_in_every_grouping_and_scope(ledger, entries):
     of_clients = (e for e in entries if e.kind == "client" and e.conversation)
     all_turns = grouped(of_clients, lambda e: (e.tenant, e.conversation, e.turn)).values()
@@ -77,6 +94,9 @@ def test_usage_is_exact_in_every_grouping_and_scope(ledger, entries):
                     own_turns = [t for t in turns if by not in figures or key(latest(t)) == figures[by]]
                     rounds = [max(e.round for e in turn) for turn in own_turns]
                     assert figures["turns"] == len(rounds)
+                    metered = sum(any(e.gpu_s is not None for e in turn) for turn in own_turns)
+                    per_turn_s = total(own, "gpu_s") / metered if metered else None
+                    assert figures["gpu_s_per_turn"] == pytest.approx(per_turn_s, abs=1e-5)
                     assert figures["rounds_median"] == rank(rounds, 0.5)
                     assert figures["rounds_p95"] == rank(rounds, 0.95)
                     assert figures["own_calls"] == sum(e.kind != "client" for e in own)
@@ -189,7 +209,10 @@ def test_a_conversation_is_found_by_its_id_or_any_of_its_names(ledger):
 @pytest.mark.parametrize(
     ("parameters", "complaint"),
     [
-        ({"by": "colour"}, "^`by` must be one of cause, day, model, tenant$"),
+        ({"by": "colour"}, "^`by` must be one of tenant, key, model, day, month, cause, or several"),
+        ({"by": "key,cause"}, "not both"),
+        ({"gpu_hour_price": "-1"}, "^`gpu_hour_price` must be a number"),
+        ({"gpu_hour_price": "nan"}, "^`gpu_hour_price` must be a number"),
         ({"since": "yesterday"}, "`since` must be a day"),
         ({"until": "2027-02-30"}, "`until` must be a day"),
         ({"since": "1d", "until": "2d"}, "later than"),

@@ -14,6 +14,7 @@ from alembic.migration import MigrationContext
 from typer.testing import CliRunner
 
 from gateway.conversation.tree import CallNode
+from gateway.ledger.reports.text import usage_text
 from gateway.ledger.transcripts.exchanges import Exchange, TranscriptStep
 from gateway.ledger.write.spill import Batch
 from gateway.misses.trace import CacheId, Trace
@@ -117,6 +118,11 @@ def test_a_released_store_opens_whole(stored, a_minute_later, running):
             assert holds(
                 json.loads(now), json.loads(text) | {"scope": {}} if "scope" in text else json.loads(text)
             )
+
+    old = http.get("/admin/usage?tenant=shop&by=key").json()
+    assert [(row["key"], row["gpu_s"], row["cost"]) for row in old["groups"]] == [(None, None, None)]
+    assert old["total"]["gpu_s_per_turn"] is None and "unknown" in usage_text(old)
+    assert gateway.rows(tenant="ops")[0].gpu_s is None
 
     for response in stored.responses:
         assert http.get(f"/v1/responses/{response['id']}", headers=client).json() == response

@@ -1,7 +1,9 @@
+from unittest.mock import ANY
+
 import pytest
 import sqlalchemy
 
-from gateway.config.keys import Caller
+from gateway.config.keys import Caller, key_id
 from gateway.config.settings import Settings, SettingsError
 from gateway.store.folder import open_store
 from gateway.store.keys import create_key, revoke_key
@@ -24,7 +26,7 @@ def test_revoking_the_last_key_opens_nothing_even_after_a_restart(store, running
     running(keys.following())
     assert not keys.required
     key = create_key(store.database, "app")
-    assert wait_until(lambda: keys.required and keys.caller(key)) == Caller("app")
+    assert wait_until(lambda: keys.required and keys.caller(key)) == Caller("app", key_id=ANY)
     assert revoke_key(store.database, key)
     wait_until(lambda: not keys.caller(key))
     assert keys.required and KeyStore(Settings(), store).required
@@ -35,7 +37,11 @@ def test_a_store_outage_keeps_the_keys_and_lookups_never_query(store, running, c
     key = create_key(store.database, "app")
     keys, statements = KeyStore(Settings(), store), []
     sqlalchemy.event.listen(store.database, "before_cursor_execute", lambda *call: statements.append(call))
-    assert (keys.caller("wrong"), keys.caller(key), statements) == (None, Caller("app"), [])
+    assert (keys.caller("wrong"), keys.caller(key), statements) == (
+        None,
+        Caller("app", key_id=key_id(key)),
+        [],
+    )
     running(keys.following())
     api_keys.drop(store.database)
     wait_until(lambda: "cannot read keys" in caplog.text)
@@ -55,7 +61,7 @@ def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(store, running,
     mount(f"# Größe\r\n\r\n app : {ONE} # mine\r\n".encode("utf-8-sig"))
     keys = KeyStore(Settings(keys_file=path), store)
     running(keys.following())
-    assert keys.caller(ONE) == Caller("app")
+    assert keys.caller(ONE) == Caller("app", key_id=ANY)
     for content, fault in [(f"\n{TWO}".encode(), "line 2: write TENANT:KEY"), (b"\xff", "not UTF-8")]:
         mount(content)
         wait_until(lambda fault=fault: fault in caplog.text)
@@ -63,7 +69,7 @@ def test_a_key_file_is_followed_and_a_broken_one_changes_nothing(store, running,
     wait_until(lambda: "No such file" in caplog.text)
     assert keys.caller(ONE) and TWO not in caplog.text
     mount(f"ops:{TWO}:admin".encode())
-    assert wait_until(lambda: keys.caller(TWO)) == Caller("ops", admin=True)
+    assert wait_until(lambda: keys.caller(TWO)) == Caller("ops", admin=True, key_id=ANY)
     assert not keys.caller(ONE)
     mount(b"")
     wait_until(lambda: not keys.caller(TWO))
