@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.cluster.address import listen
 from gateway.cluster.admission import Admission
+from gateway.cluster.budgets import Budgets
 from gateway.cluster.client import ClusterClient
 from gateway.config.keys import Caller
 from gateway.config.live import LiveSettings
@@ -20,12 +21,13 @@ from gateway.config.settings import Settings
 from gateway.http.admin import add_admin_routes
 from gateway.http.console.routes import add_console_routes
 from gateway.http.cors import cors_headers, is_preflight, preflight_headers
-from gateway.http.gauges import read_gauges, settings_gauges
+from gateway.http.gauges import budget_gauges, read_gauges, settings_gauges
 from gateway.http.openapi import add_description_route
 from gateway.http.paths import ROUTES, Route
 from gateway.http.replicas import add_replica_routes
 from gateway.http.responses import add_response_routes
 from gateway.http.routes import add_routes
+from gateway.http.usage import add_usage_routes
 from gateway.ledger.write.ledger import Ledger
 from gateway.pipeline.client import Client
 from gateway.pipeline.inflight import Hold, InflightLimiter
@@ -38,6 +40,7 @@ from gateway.tasks import TaskSet, current_tenant
 from gateway.telemetry.context import enter_request
 from gateway.telemetry.sinks import Telemetry
 from gateway.tenants.authenticator import Authenticator
+from gateway.tenants.budgets import Budget
 from gateway.tenants.key_store import KeyStore
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.membership import Membership
@@ -80,6 +83,7 @@ class Gateway:
         live.on_change(lambda new: self._telemetry.metrics.configure(new.tenants, new.policies))
         self.cluster, self._listener = ClusterClient(), listen(settings) if settings.database_url else None
         self._admission = Admission(self._fleet, self.cluster)
+        self._budgets = Budgets(live.tenant, self.cluster, self._store.database)
         self.background, self._calls = TaskSet(), TaskSet()
         self.ledger = Ledger(self._store, live)
         self._archive = Archive(self._store.database, live)
@@ -90,6 +94,7 @@ class Gateway:
         add_response_routes(self._api, self._archive)
         add_replica_routes(self._api, settings, self._fleet, self._membership)
         add_admin_routes(self._api, self.ledger)
+        add_usage_routes(self._api, self.ledger, self._budgets, self._every_budget)
         add_console_routes(self._api, self._fleet, self._admission)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -128,9 +133,15 @@ class Gateway:
     async def _scrape(self) -> CollectorRegistry:
         parts = self._fleet, self._admission, self.cluster, self.ledger
         self._telemetry.metrics.gauges = await read_gauges(*parts, self._calls.running)
-        self._telemetry.metrics.gauges += settings_gauges(self._reloader)
+        self._telemetry.metrics.gauges += settings_gauges(self._reloader) + budget_gauges(
+            self._every_budget()
+        )
         self._telemetry.flush()
         return self._telemetry.metrics.registry
+
+    def _every_budget(self) -> list[tuple[str, Budget]]:
+        tenants = sorted(self._key_store.tenants() | self.settings.current.tenants.keys())
+        return [(tenant, budget) for tenant in tenants for budget in self._budgets.of(tenant)]
 
     async def _answer_preflight(self, path: str, client: Client) -> None:
         try:
@@ -191,7 +202,9 @@ class Gateway:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
                 self._membership.following(),
-                running_pipeline(*parts, self._telemetry, self.cluster, self._listener) as self._pipeline,
+                running_pipeline(
+                    *parts, self._telemetry, self.cluster, self._listener, self._budgets
+                ) as self._pipeline,
             ):
                 self.settings.on_change(self._serve_under)
                 if self._reloader:

@@ -74,14 +74,17 @@ class TaskSet:
             self._tasks.add(task)
             task.add_done_callback(self._finished)
 
+    async def wait(self, timeout_s: float | None = None) -> None:
+        """For those that are running now."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
+
     async def close(self, grace_s: float = 0.0) -> None:
         """Stop what is not done by then, and wait for it to clean up."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=grace_s)
+        await self.wait(grace_s)
         for task in self._tasks:
             task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        await self.wait()
 
     def _finished(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)

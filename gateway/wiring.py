@@ -1,5 +1,6 @@
 """Put the request path together, and take it apart so that nothing is lost."""
 
+import asyncio
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -7,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from gateway.cluster.admission import Admission
+from gateway.cluster.budgets import Budgets
 from gateway.cluster.client import ClusterClient
 from gateway.cluster.conversations import SharedIndex
 from gateway.cluster.election import Election
@@ -39,10 +41,11 @@ from gateway.state.signatures import Signatures
 from gateway.state.stored_calls import StoredCalls
 from gateway.store.entry import Entry
 from gateway.store.executor import StoreExecutor
+from gateway.store.flush_requests import FlushRequests
 from gateway.store.folder import Store
 from gateway.tasks import TaskSet
 from gateway.telemetry.sinks import Telemetry
-from gateway.tenants.limits import Limiter
+from gateway.tenants.limits import Limiter, charged_tokens
 from gateway.upstream.client import Upstream
 from gateway.upstream.fleet import Fleet
 from gateway.upstream.replicas.stored_contexts import Contexts
@@ -62,6 +65,7 @@ async def running_pipeline(
     telemetry: Telemetry,
     cluster: ClusterClient,
     listener: socket.socket | None,
+    budgets: Budgets,
 ) -> AsyncIterator[Pipeline]:
     """`background` is for work that a shutdown may drop.
 
@@ -69,8 +73,15 @@ async def running_pipeline(
     """
 
     def write(entry: Entry) -> None:
+        # A client's call is charged as it frees its slot.
+        if entry.kind != "client" and entry.tenant:
+            budgets.charge(entry.tenant, charged_tokens(entry))
         ledger.record(entry)
         telemetry.record(entry)
+
+    async def flush() -> bool:
+        await duties.wait(_GRACE_S)
+        return await budgets.flush() and await stored_calls.flush() and await asyncio.to_thread(ledger.flush)
 
     async def is_full(tenant: str) -> bool:
         return await facts.is_full(tenant, live.tenant(tenant).quota_bytes)
@@ -90,7 +101,7 @@ async def running_pipeline(
     stored_calls = StoredCalls(executor)
     conversations = SharedIndex(stored_calls, settings.tree_bytes * 25 // 32, cluster)
     text_ends = TextEnds(settings.tree_bytes // 16)
-    server = ClusterServer(new_placer, Limiter(live.tenant), conversations, text_ends, gpu_time)
+    server = ClusterServer(new_placer, Limiter(live.tenant), conversations, text_ends, gpu_time, budgets)
     live.on_change(lambda _: server.limiter.follow_limits(time.monotonic()))
     conversations.identify_here = server.identify
     facts = Facts(executor, settings.tree_bytes // 16)
@@ -115,9 +126,13 @@ async def running_pipeline(
     transcriber = ledger if settings.transcripts else None
     summaries = SummaryWriter(fleet, admission, cluster, repairs, own_calls, background, is_full)
     election = Election(live, store, cluster, server, stored_calls)
+    flush_requests = FlushRequests(store.folder)
     async with AsyncExitStack() as stack:
         # These run from the last to the first.
+        if not listener:
+            stack.enter_context(flush_requests.announced())
         await stack.enter_async_context(ledger.running())
+        await stack.enter_async_context(budgets.running())
         stack.callback(executor.close)
         await stack.enter_async_context(election.running(listener))
         stack.push_async_callback(upstream.close)
@@ -131,10 +146,12 @@ async def running_pipeline(
         loops.keep_running(idle.keep_recording)
         if listener:
             loops.keep_running(cuts.keep_reading)
+        else:
+            loops.keep_running(partial(flush_requests.keep_answering, flush))
         yield Pipeline(
             settings,
             fleet,
-            Quotas(live.tenant, cluster),
+            Quotas(live.tenant, cluster, budgets),
             Decoder(settings, store.secret, fleet),
             histories,
             conversations,

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
+from warmline.commands.backup import backup
 from warmline.commands.bench import bench
+from warmline.commands.budgets import budgets
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.doctor import doctor
 from warmline.commands.engine import engine
@@ -25,10 +27,12 @@ app.add_typer(bench, name="bench")
 app.command()(doctor)
 app.command()(usage)
 app.command()(explain)
+app.command()(budgets)
 app.add_typer(keys, name="keys")
 app.add_typer(replicas, name="replicas")
 app.command()(forget)
 app.command()(expire)
+app.command()(backup)
 
 
 def _print_version(asked: bool) -> None:

@@ -12,6 +12,7 @@ from gateway.schedule.request import GpuShare, Outcome, SchedulingRequest
 from gateway.schedule.scheduler import Load
 from gateway.schedule.tiers import Reach
 from gateway.state.conversations import Kept, Located
+from gateway.store.spending import Count
 from gateway.tenants.limits import Balances, Cost
 
 VERSION = 2
@@ -199,6 +200,12 @@ class Quarantined(Message, tag="quarantined"):
     """The key of a request that is refused. All are sent it, so that the next leader refuses it too."""
 
     key: bytes
+
+
+class Spent(Message, tag="spent"):
+    """All are sent it. It concerns only tenants that have a budget, which no older release can be given."""
+
+    counts: list[Count]
 
 
 class Forced(Message, tag="forced"):

@@ -12,6 +12,7 @@ from typing import Any
 from cachetools import TTLCache
 
 from gateway.cluster import messages as m
+from gateway.cluster.budgets import Budgets
 from gateway.cluster.client import Send
 from gateway.cluster.gpu_time import GpuTime, TimedCall
 from gateway.cluster.placer import Placement, Placer
@@ -54,9 +55,10 @@ class ClusterServer:
         index: ConversationIndex,
         ends: TextEnds,
         gpu_time: GpuTime,
+        budgets: Budgets,
     ) -> None:
         self._new_placer, self.limiter, self._index, self._ends = new_placer, limiter, index, ends
-        self.placer, self.tasks, self._gpu_time = new_placer(), TaskSet(), gpu_time
+        self.placer, self.tasks, self._gpu_time, self._budgets = new_placer(), TaskSet(), gpu_time, budgets
         self.sessions: set[Session] = set()
         self.on_introduction: Callable[[m.Join], None] = lambda _: None
         self._summaries: TTLCache[bytes, bool] = TTLCache(10_000, SUMMARY_RETRY_S)
@@ -173,7 +175,7 @@ class ClusterServer:
                 return m.Permission(is_first)
             case m.MayWarm():
                 return self._may_warm(session, message)
-            case m.Learned() | m.Forced() | m.Quarantined():
+            case m.Learned() | m.Forced() | m.Quarantined() | m.Spent():
                 # The sender too: if two gateways learn at once, all must end with the same value.
                 for each in self.sessions:
                     each.send(0, message)
@@ -206,27 +208,36 @@ class ClusterServer:
     def _charge(
         self, session: Session, number: int, counts: tuple[int, int] | None = None
     ) -> GpuShare | None:
-        timed = session.timed_calls.pop(number, None)
-        return self._gpu_time.end(timed, counts) if timed else None
+        if not (timed := session.timed_calls.pop(number, None)):
+            return None
+        share = self._gpu_time.end(timed, counts)
+        self._budgets.charge(timed.tenant, gpu_s=share.prefill_s + share.decode_s)
+        return share
 
     def _admit(self, session: Session, number: int, tenant: str) -> m.Permission | None:
-        async def try_again() -> m.Permission:
-            await self.sync(holders)
-            if number in session.slots:
-                session.slots[number] = self.limiter.admit(tenant, time.monotonic())
-            return m.Permission()
+        """The client's last call may have just ended at another gateway, freeing a slot or using a budget."""
 
-        try:
+        def holders() -> list[Session]:
+            others = (each for each in self.sessions if each.is_remote and each is not session)
+            return [s for s in others if any(slot and slot.tenant == tenant for slot in s.slots.values())]
+
+        def decide() -> m.Permission:
+            self._budgets.check(tenant)
             session.slots[number] = self.limiter.admit(tenant, time.monotonic())
             return m.Permission()
-        except ApiError:
-            # The client's last call may have just ended at another gateway.
-            others = (each for each in self.sessions if each.is_remote and each is not session)
-            holders = [s for s in others if any(slot and slot.tenant == tenant for slot in s.slots.values())]
-            if not holders:
-                raise
+
+        async def decide_after_sync() -> m.Permission:
+            await self.sync(holders())
+            return decide() if number in session.slots else m.Permission()
+
+        if not (self._budgets.has_any(tenant) and holders()):
+            try:
+                return decide()
+            except ApiError:
+                if not holders():
+                    raise
         session.slots[number] = None
-        self._later(session, number, try_again())
+        self._later(session, number, decide_after_sync())
         return None
 
     def _may_warm(self, session: Session, asked: m.MayWarm) -> m.Permission:
@@ -264,7 +275,7 @@ class ClusterServer:
 
 def _is_under_way(message: m.Message) -> bool:
     is_held = isinstance(message, m.Admit) and message.held_tokens is not None
-    return is_held or isinstance(message, m.Running | m.Keep | m.Sync)
+    return is_held or isinstance(message, m.Running | m.Keep | m.Sync | m.Spent)
 
 
 def _refusal(fault: Exception) -> m.Refused:

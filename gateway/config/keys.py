@@ -86,6 +86,11 @@ def supplied_key_id(digest: bytes, secret: bytes) -> str:
     return hashlib.blake2b(digest, digest_size=6, key=hashlib.sha256(secret).digest()).hexdigest()
 
 
+def supplied_keys(lines: Iterable[str], secret: bytes) -> dict[bytes, Caller]:
+    keys = parse_keys(lines).items()
+    return {digest: caller._replace(key_id=supplied_key_id(digest, secret)) for digest, caller in keys}
+
+
 def parse_keys(lines: Iterable[str], unit: str = "line") -> dict[bytes, Caller]:
     """Callers by key digest, from `TENANT:KEY` and `TENANT:KEY:admin`. No error repeats a key."""
     callers: dict[bytes, Caller] = {}

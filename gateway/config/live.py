@@ -44,7 +44,7 @@ def differing(one: Settings, other: Settings) -> list[str]:
     def value(settings: Settings, name: str) -> object:
         # A tenant's limit that is set to 0 compares equal to one that is left to `tenant_defaults`.
         if name == "tenants":
-            return {tenant: own.model_dump(exclude_unset=True) for tenant, own in settings.tenants.items()}
+            return {tenant: (own, own.model_fields_set) for tenant, own in settings.tenants.items()}
         return getattr(settings, name)
 
     return [name for name in Settings.model_fields if value(one, name) != value(other, name)]

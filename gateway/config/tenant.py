@@ -1,6 +1,7 @@
 """What a tenant may use. A refusal names nothing that it may not, nor tells whether that exists."""
 
 import math
+import operator
 from collections.abc import Collection, Iterable
 from typing import Annotated, Any
 
@@ -22,6 +23,11 @@ _Names = Annotated[
     tuple[str, ...] | None, NoDecode, Commas, AfterValidator(lambda names: None if names == ("*",) else names)
 ]
 _Limit = Annotated[int, Field(ge=0, le=10**15)]
+# One that is off is left out when gateways compare their settings, so that an older release's are the same.
+_TokenBudget = Annotated[_Limit, Field(exclude_if=operator.not_)]
+_GpuBudget = Annotated[float, Field(ge=0, le=10**15, allow_inf_nan=False, exclude_if=operator.not_)]
+_BUDGETS = ("tokens_per_day", "tokens_per_month", "gpu_seconds_per_day", "gpu_seconds_per_month")
+_budget_limits = operator.attrgetter(*_BUDGETS)
 
 
 class Tenant(BaseModel):
@@ -37,6 +43,19 @@ class Tenant(BaseModel):
     concurrency: _Limit = 0
     tokens_per_minute: _Limit = 0
     stored_mb: _Limit = 512
+    tokens_per_day: _TokenBudget = 0
+    tokens_per_month: _TokenBudget = 0
+    gpu_seconds_per_day: _GpuBudget = 0
+    gpu_seconds_per_month: _GpuBudget = 0
+
+    @property
+    def has_budget(self) -> bool:
+        return any(_budget_limits(self))
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        """Those that are on."""
+        return {name: limit for name, limit in zip(_BUDGETS, _budget_limits(self), strict=True) if limit}
 
     @property
     def quota_bytes(self) -> float:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 PRIVATE_HEADERS = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 # Reports share the database's connections with the request path, and must leave it some.
 _MAX_QUERIES = 4
-_FLUSH_TIMEOUT_S = 0.5
+FLUSH_TIMEOUT_S = 0.5
 
 
 def add_admin_routes(app: FastAPI, ledger: Ledger) -> None:
@@ -37,7 +37,7 @@ def add_admin_routes(app: FastAPI, ledger: Ledger) -> None:
         # Not `async`, so that the framework runs it in a thread.
         def endpoint(request: Request) -> Response:
             # So that a report holds the call that has just been answered.
-            ledger.flush(_FLUSH_TIMEOUT_S)
+            ledger.flush(FLUSH_TIMEOUT_S)
             try:
                 with slots:
                     return answer(name, dict(request.query_params))

@@ -1,6 +1,6 @@
 """The metrics that are read at a scrape. Only the event loop may touch the scheduler."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -9,8 +9,10 @@ from gateway.cluster.admission import Admission
 from gateway.cluster.client import ClusterClient
 from gateway.config.reloader import Reloader
 from gateway.ledger.write.ledger import Ledger
+from gateway.tenants.budgets import Budget
 from gateway.upstream.fleet import Fleet
 
+_MAX_BUDGETS = 1000
 _LOADS = {
     "running_calls": "Calls that this gateway has in progress there.",
     "claimed_tokens": "KV tokens of conversations that are running or between two rounds.",
@@ -69,6 +71,17 @@ def settings_gauges(reloader: Reloader | None) -> list[Metric]:
     return [
         _gauge("settings_refused", "Whether the settings file as it stands was refused.", is_refused),
         _gauge("settings_awaiting_restart", "Changed settings that only a restart applies.", len(names)),
+    ]
+
+
+def budget_gauges(budgets: Iterable[tuple[str, Budget]]) -> list[Metric]:
+    """If there are too many, those that are nearest to their limits."""
+    fullest = sorted(budgets, key=lambda each: -each[1].used / each[1].limit)[:_MAX_BUDGETS]
+    limits = {(tenant, budget.name): budget.limit for tenant, budget in fullest}
+    used = {(tenant, budget.name): budget.used for tenant, budget in fullest}
+    return [
+        _gauge("budget_limit", "A budget, in the unit of its name.", limits, "tenant", "budget"),
+        _gauge("budget_used", "Its use through all gateways, this day or month.", used, "tenant", "budget"),
     ]
 
 

@@ -192,6 +192,32 @@ paths:
       parameters: [{name: name, in: path, required: true, description: It may hold slashes., schema: {type: string}}]
       responses: *object
 
+  /v1/usage:
+    get:
+      operationId: ownUsage
+      summary: The usage and the budgets of the key's own tenant
+      parameters:
+        - {name: by, in: query, description: "What to group by, as in /admin/usage.", schema: {type: string, default: day}}
+        - {name: since, in: query, description: The first day in UTC., schema: {$ref: "#/components/schemas/Day"}}
+        - {name: until, in: query, description: The last day in UTC., schema: {$ref: "#/components/schemas/Day"}}
+        - {name: model, in: query, schema: {type: string}}
+      responses:
+        "200":
+          description: The ledger's sums. The parameters do not apply to `budgets`.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [scope, by, total, groups, budgets]
+                additionalProperties: false
+                properties:
+                  scope: {type: object, required: [tenant, model, since, until]}
+                  by: {type: string}
+                  total: &sums {type: object, required: [calls, input_tokens, cached_tokens, output_tokens, gpu_s, cost]}
+                  groups: {type: array, items: *sums}
+                  budgets: &budgets {type: array, items: {$ref: "#/components/schemas/Budget"}}
+        default: *error
+
   /health:
     get: {operationId: health, summary: Whether the process runs, security: [], responses: *object}
   /ready:
@@ -224,6 +250,15 @@ paths:
         - {name: by, in: query, schema: {type: string, enum: [tenant, model, day, cause]}}
         - *limit
       responses: *object
+  /admin/budgets:
+    get:
+      operationId: budgets
+      summary: Every tenant's budgets, each with its `tenant`
+      responses:
+        "200":
+          description: The budgets.
+          content: {application/json: {schema: {type: object, required: [budgets], properties: {budgets: *budgets}}}}
+        default: *error
   /admin/series:
     get:
       operationId: series
@@ -319,6 +354,15 @@ components:
 
   schemas:
     Model: {type: string, minLength: 1, maxLength: 1024, description: An id from /v1/models.}
+    Budget:
+      type: object
+      required: [budget, limit, used, left, resets]
+      properties:
+        budget: {enum: [tokens_per_day, tokens_per_month, gpu_seconds_per_day, gpu_seconds_per_month]}
+        limit: {type: number}
+        used: {type: number, description: "In this day or month, in UTC. Calls in progress are not yet in it."}
+        left: {type: number, minimum: 0}
+        resets: {type: string, format: date-time}
     Day: {type: string, pattern: "^([0-9]{1,5}d|[0-9]{4}-[0-9]{2}-[0-9]{2})$", examples: ["2027-01-31", 7d]}
 
     ChatRequest:

@@ -110,8 +110,7 @@ class Pipeline:
             rows = self.recorder.record(entry, record, client.streaming)
             if identity:
                 self.conversations.close(identity.call_node)
-            if slot:
-                self.quotas.close(slot, sum(map(charged_tokens, rows)), entry.output_tokens)
+            self.quotas.close(tenant, slot, sum(map(charged_tokens, rows)), entry.output_tokens)
 
     async def pass_through(self, client: Client, caller: Caller) -> None:
         """A call with no conversation, so nothing is identified or shaped."""
@@ -139,7 +138,7 @@ class Pipeline:
                 else:
                     self.recorder.meter.write(entry)
             finally:
-                self.quotas.close(slot, charged_tokens(entry))
+                self.quotas.close(caller.tenant, slot, charged_tokens(entry))
 
     async def count(self, client: Client, caller: Caller) -> None:
         """Tell the prompt's size before caps and cuts. No engine works on it, so it has no ledger row."""
@@ -162,7 +161,7 @@ class Pipeline:
         except Exception as fault:
             await client.send_error(_as_api_error(fault))
         finally:
-            self.quotas.close(slot, 0)
+            self.quotas.close(tenant, slot, 0)
 
     async def refuse(self, client: Client, caller: Caller, error: ApiError) -> None:
         entry = _entry(client, caller)

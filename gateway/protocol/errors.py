@@ -10,8 +10,18 @@ _OVERFLOW = re.compile(r"maximum (context|model) length")
 # vLLM's words for a prompt that is exactly as long as the context.
 _NO_ROOM = "max_tokens must be at least 1, got 0"
 _REQUESTED_OUTPUT = re.compile(r"you requested [1-9]\d* output tokens")
-_KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_KINDS = _KINDS | {404: "not_found_error", 503: "overloaded_error", 504: "timeout_error"}
+_KINDS = {
+    401: "authentication_error",
+    402: "insufficient_quota",
+    403: "permission_error",
+    429: "rate_limit_error",
+}
+_ANTHROPIC_KINDS = _KINDS | {
+    402: "billing_error",
+    404: "not_found_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class ApiError(Exception):

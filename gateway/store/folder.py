@@ -55,13 +55,8 @@ def open_store(folder: Path, secret: str | None, database_url: str | None = None
 @contextmanager
 def existing_database(folder: Path, database_url: str | None = None) -> Iterator[sqlalchemy.Engine]:
     """The database that a gateway made. This creates none, and failures are `StoreError`."""
-    try:
-        if not database_url:
-            _check_is_sqlite(folder)
-        if not database_url and not (folder / FILE).is_file():
-            raise StoreError(f"{folder} holds no {FILE}; give the gateway's --data-dir or --config")
-    except OSError as error:
-        raise StoreError(f"cannot use {folder}: {error}") from None
+    if not database_url:
+        require_sqlite_file(folder)
     database = _connect(folder, database_url, _COMMAND_TIMEOUT_S)
     with reserve_lent(folder), _explained(database):
         if not sqlalchemy.inspect(database).has_table("alembic_version"):
@@ -71,9 +66,22 @@ def existing_database(folder: Path, database_url: str | None = None) -> Iterator
         yield database
 
 
+def require_sqlite_file(folder: Path) -> None:
+    try:
+        _check_is_sqlite(folder)
+        if not (folder / FILE).is_file():
+            raise StoreError(f"{folder} holds no {FILE}; give the gateway's --data-dir or --config")
+    except OSError as error:
+        raise StoreError(f"cannot use {folder}: {error}") from None
+
+
+def uses_postgresql(folder: Path) -> bool:
+    return (folder / _ELSEWHERE).exists()
+
+
 def _check_is_sqlite(folder: Path) -> None:
     """A forgotten `database_url` would otherwise give an empty store: no keys, and nothing to delete."""
-    if (folder / _ELSEWHERE).exists():
+    if uses_postgresql(folder):
         raise StoreError(
             f"the gateway of {folder} keeps its store in PostgreSQL; give its --config or "
             f"WARMLINE_DATABASE_URL. To use SQLite there instead, delete {folder / _ELSEWHERE}"

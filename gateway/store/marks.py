@@ -11,11 +11,11 @@ from gateway.store.tables import generated
 HAD_KEYS = "had-keys"
 # A `no_auth` that was set beside keys is a leftover, and says nothing about their loss.
 HAD_KEYS_AND_NO_AUTH = "had-keys-and-no-auth"
-_MARKS = (HAD_KEYS, HAD_KEYS_AND_NO_AUTH)
+MARKS = (HAD_KEYS, HAD_KEYS_AND_NO_AUTH)
 
 
 def find_marks(database: Engine, folder: Path) -> set[str]:
-    return _in_database(database) | {name for name in _MARKS if (folder / name).exists()}
+    return _in_database(database) | {name for name in MARKS if (folder / name).exists()}
 
 
 def mark_folder(folder: Path, names: Collection[str]) -> None:
@@ -35,11 +35,11 @@ def set_marks(database: Engine, folder: Path, names: Collection[str]) -> None:
 
 def clear_marks(database: Engine, folder: Path) -> None:
     with database.begin() as connection:
-        connection.execute(generated.delete().where(generated.c.name.in_(_MARKS)))
-    for name in _MARKS:
+        connection.execute(generated.delete().where(generated.c.name.in_(MARKS)))
+    for name in MARKS:
         (folder / name).unlink(missing_ok=True)
 
 
 def _in_database(database: Engine) -> set[str]:
     with database.connect() as connection:
-        return set(connection.scalars(select(generated.c.name).where(generated.c.name.in_(_MARKS))))
+        return set(connection.scalars(select(generated.c.name).where(generated.c.name.in_(MARKS))))

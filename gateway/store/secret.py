@@ -7,7 +7,7 @@ import sqlalchemy
 from sqlalchemy import select
 
 from gateway.store.errors import StoreError
-from gateway.store.sql import insert
+from gateway.store.sql import insert, is_sqlite
 from gateway.store.tables import generated
 
 
@@ -22,6 +22,15 @@ def secret_in_folder(folder: Path) -> bytes:
         # Anyone could work out the cache salts.
         raise StoreError(f"{path} is empty. Restore it, or delete it to get a new secret")
     return secret
+
+
+def generated_secret(database: sqlalchemy.Engine, folder: Path) -> bytes | None:
+    """That which a gateway has made, if any has. This makes none."""
+    if is_sqlite(database):
+        return secret_in_folder(folder) if (folder / "secret").exists() else None
+    with database.connect() as connection:
+        kept: bytes | None = connection.scalar(select(generated.c.value).filter_by(name="secret"))
+    return kept
 
 
 def secret_in_database(database: sqlalchemy.Engine, folder: Path) -> bytes:

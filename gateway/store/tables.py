@@ -117,6 +117,19 @@ stored_text = Table(
     Column("kind", Text, primary_key=True),
     Column("size_bytes", BigInteger, nullable=False),
 )
+spending = Table(
+    "spending",
+    metadata,
+    # From the epoch, in UTC.
+    Column("day", Integer, primary_key=True),
+    # Of the tenant's name. A forgotten tenant leaves no name behind, and gets no new budget.
+    Column("digest", LargeBinary, primary_key=True),
+    # One run of one gateway, which alone writes the row.
+    Column("run", Text, primary_key=True),
+    Column("tokens", BigInteger, nullable=False),
+    Column("gpu_s", Double, nullable=False),
+    Column("expires_s", Double, nullable=False, index=True),
+)
 retention_clock = Table(
     "retention_clock",
     metadata,

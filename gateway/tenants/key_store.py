@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import sqlalchemy
 
-from gateway.config.keys import Caller, key_digest, parse_keys, supplied_key_id
+from gateway.config.keys import KEYLESS, Caller, key_digest, supplied_keys
 from gateway.config.origins import is_loopback
 from gateway.config.settings import Settings, SettingsError
 from gateway.store.errors import reason
@@ -29,7 +29,7 @@ class KeyStore:
         self._database, self._folder, self._path = store.database, store.folder, settings.keys_file
         self._marks = [HAD_KEYS, HAD_KEYS_AND_NO_AUTH] if settings.no_auth else [HAD_KEYS]
         self._is_marked, self._secret = False, store.secret
-        self._given = self._supplied(key.get_secret_value() for key in settings.keys)
+        self._given = supplied_keys((key.get_secret_value() for key in settings.keys), store.secret)
         self._stored: Mapping[bytes, Caller] = {}
         self._valid_until_s: Mapping[bytes, float] = {}
         self._filed: Mapping[bytes, Caller] = {}
@@ -49,6 +49,12 @@ class KeyStore:
             return None
         caller = self._given.get(digest) or self._filed.get(digest) or self._stored.get(digest)
         return caller and self.with_nonce(caller)
+
+    def tenants(self) -> set[str]:
+        """Those that can call."""
+        if not self.required:
+            return {KEYLESS.tenant}
+        return {each.tenant for keys in (self._given, self._filed, self._stored) for each in keys.values()}
 
     def expired_at_s(self, key: str) -> float | None:
         until_s = self._valid_until_s.get(key_digest(key))
@@ -79,12 +85,6 @@ class KeyStore:
                 with suppress(OSError):
                     mark_folder(self._folder, self._marks)
 
-    def _supplied(self, lines: Iterable[str]) -> Mapping[bytes, Caller]:
-        return {
-            digest: caller._replace(key_id=supplied_key_id(digest, self._secret))
-            for digest, caller in parse_keys(lines).items()
-        }
-
     def _read_store(self) -> None:
         with _reading_store():
             keys, self._nonces = stored_keys(self._database), stored_nonces(self._database)
@@ -108,7 +108,7 @@ class KeyStore:
             previous, self._file_bytes = self._file_bytes, self._path.read_bytes()
             # A file that is being rewritten can be caught empty, so a change counts once it is seen twice.
             if previous in (None, self._file_bytes):
-                self._filed = self._supplied(self._file_bytes.decode("utf-8-sig").splitlines())
+                self._filed = supplied_keys(self._file_bytes.decode("utf-8-sig").splitlines(), self._secret)
         except (OSError, ValueError) as why:
             cause = "it is not UTF-8" if isinstance(why, UnicodeError) else getattr(why, "strerror", why)
             raise SettingsError(f"keys_file: cannot use {self._path}: {cause}") from None

@@ -45,6 +45,8 @@ KV_DIR_GIB, KV_DIR_HOURS = 256, 24
 Key = Annotated[
     str | None, typer.Option(help="An admin key of the gateway at --url.", envvar="WARMLINE_ADMIN_KEY")
 ]
+Gateway = Annotated[str, typer.Option(help="The gateway.")]
+LOCAL_GATEWAY = "http://127.0.0.1:8000"
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -106,6 +108,18 @@ def interrupt_on_signals(hangup: bool = True) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if hangup and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+@contextmanager
+def signals_as_interrupts() -> Iterator[None]:
+    """The same for one block, so that it cleans up after itself."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    interrupt_on_signals()
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def exit_on_signals() -> None:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import sqlalchemy
 
 keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke API keys. No restart is needed.")
+
+_COLUMNS = ("id", "tenant", "role", "created", "revoked", "expires", "label")
 
 
 @keys.command()
@@ -55,14 +57,17 @@ def create(
 
 @keys.command("list")
 def list_keys(
+    with_supplied: Annotated[
+        bool, typer.Option("--all", help="Also those in the settings `keys` and `keys_file`.")
+    ] = False,
     as_json: AsJson = False,
     data_dir: DataDir = None,
     config: Config = None,
 ) -> None:
-    """List the stored keys. Those from the environment or a file are not among them."""
+    """List the stored keys. An id is also the `key` of `warmline usage --by key`."""
     from gateway.store.keys import stored_keys
 
-    with stored("keys list", data_dir, config) as (database, _):
+    with stored("keys list", data_dir, config) as (database, folder):
         rows = [
             {
                 "id": key.id,
@@ -75,12 +80,15 @@ def list_keys(
             }
             for key in stored_keys(database)
         ]
+        if with_supplied:
+            with reported("keys list", OSError, ValueError):
+                rows += _supplied(database, folder, config)
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
     elif not rows:
         typer.echo(f"{_place(database)} holds no keys.", err=True)
     else:
-        typer.echo(table(list(rows[0]), rows))
+        typer.echo(table(_COLUMNS, rows))
 
 
 @keys.command()
@@ -110,6 +118,30 @@ def reset(data_dir: DataDir = None, config: Config = None) -> None:
             raise LookupError(f"{_place(database)} holds keys, so every caller needs one")
         clear_marks(database, folder)
     typer.echo("Started without keys, the gateway will serve anyone who can reach it.", err=True)
+
+
+def _supplied(database: "sqlalchemy.Engine", folder: Path, config: Path | None) -> list[dict[str, Any]]:
+    """Each is labelled with the setting that it comes from."""
+    from gateway.config.keys import supplied_keys
+    from gateway.config.sources import load_settings
+    from gateway.store.secret import generated_secret
+
+    settings = load_settings({"data_dir": folder}, config, needs_replicas=False)
+    secret = (
+        settings.secret.get_secret_value().encode() if settings.secret else generated_secret(database, folder)
+    )
+    if secret is None:
+        raise ValueError("the ids of supplied keys derive from the `secret`; give the gateway's settings")
+    sources = {
+        "(keys)": [key.get_secret_value() for key in settings.keys],
+        "(keys_file)": settings.keys_file.read_text("utf-8-sig").splitlines() if settings.keys_file else [],
+    }
+    return [
+        dict.fromkeys(_COLUMNS)
+        | {"id": key.key_id, "tenant": key.tenant, "role": "admin" if key.admin else "client", "label": label}
+        for label, lines in sources.items()
+        for key in supplied_keys(lines, secret).values()
+    ]
 
 
 @contextmanager

@@ -6,20 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from warmline.commands.admin import Failure, ask_gateway
-from warmline.commands.common import AsJson, Key, reported
+from warmline.commands.common import LOCAL_GATEWAY, AsJson, Gateway, Key, reported
 from warmline.commands.table import table
 
 replicas = typer.Typer(no_args_is_help=True, help="List and change a running gateway's replicas.")
 
-_LOCAL = "http://127.0.0.1:8000"
 _COLUMNS = ("url", "state", "running_calls", "kv_tokens", "weight", "models", "fault")
 
-Gateway = Annotated[str, typer.Option(help="The gateway.")]
 Replica = Annotated[str, typer.Argument(help="The engine's URL.")]
 
 
 @replicas.command("list")
-def list_replicas(url: Gateway = _LOCAL, key: Key = None, as_json: AsJson = False) -> None:
+def list_replicas(url: Gateway = LOCAL_GATEWAY, key: Key = None, as_json: AsJson = False) -> None:
     """Show each replica's state."""
     rows = _ask("list", url, key)
     typer.echo(json.dumps(rows, indent=2) if as_json else table(_COLUMNS, rows))
@@ -28,7 +26,7 @@ def list_replicas(url: Gateway = _LOCAL, key: Key = None, as_json: AsJson = Fals
 @replicas.command()
 def add(
     replica: Replica,
-    url: Gateway = _LOCAL,
+    url: Gateway = LOCAL_GATEWAY,
     key: Key = None,
     replica_api_key: Annotated[
         str,
@@ -42,19 +40,19 @@ def add(
 
 
 @replicas.command()
-def cordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+def cordon(replica: Replica, url: Gateway = LOCAL_GATEWAY, key: Key = None) -> None:
     """Give a replica no new conversation. It keeps those that it has."""
     typer.echo(table(_COLUMNS, _ask("cordon", url, key, {"url": replica})))
 
 
 @replicas.command()
-def uncordon(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+def uncordon(replica: Replica, url: Gateway = LOCAL_GATEWAY, key: Key = None) -> None:
     """Give a replica new conversations again."""
     typer.echo(table(_COLUMNS, _ask("uncordon", url, key, {"url": replica})))
 
 
 @replicas.command()
-def remove(replica: Replica, url: Gateway = _LOCAL, key: Key = None) -> None:
+def remove(replica: Replica, url: Gateway = LOCAL_GATEWAY, key: Key = None) -> None:
     """Give a replica no further call. Those in progress finish, and its conversations move."""
     typer.echo(table(_COLUMNS, _ask("remove", url, key, {"url": replica})))
 

@@ -115,6 +115,14 @@ class Spill:
         with _locked(self._folder.parent, fcntl.LOCK_EX):
             yield
 
+    def copy_to(self, data_dir: Path) -> list[str]:
+        """Gives the names of the files, which must be claimed."""
+        names, folder = self.files(), data_dir / self._folder.name
+        folder.mkdir()
+        for name in names:
+            shutil.copyfile(self._folder / name, folder / name)
+        return names
+
     def prune(self, row_wanted: Wanted, text_wanted: Wanted, keeps_damaged: bool = True) -> None:
         if not self._folder.is_dir():
             return

@@ -75,6 +75,25 @@ def test_a_key_works_until_it_expires_and_is_then_refused_with_the_time(keys, tm
     assert refusal(key, "2100-07-01T00:00Z") == expired
 
 
+def test_supplied_keys_are_listed_with_the_ids_that_their_calls_get(
+    keys, tmp_path, database_url, monkeypatch
+):
+    given, filed = "g" * 20, "f" * 20
+    (tmp_path / "keys").write_text(f"ops:{filed}:admin\r\n", "utf-8-sig")
+    variables = {"KEYS": f"app:{given}", "KEYS_FILE": str(tmp_path / "keys"), "DATABASE_URL": database_url}
+    for name in filter(variables.get, variables):
+        monkeypatch.setenv(f"WARMLINE_{name}", variables[name])
+    store = open_store(tmp_path, None, database_url)
+    known = key_store.KeyStore(Settings(), store)
+    store.database.dispose()
+    listed = json.loads(keys("list", "--all", "--json").stdout)
+    assert [(row["id"], row["tenant"], row["role"], row["label"]) for row in listed] == [
+        (known.caller(given).key_id, "app", "client", "(keys)"),
+        (known.caller(filed).key_id, "ops", "admin", "(keys_file)"),
+    ]
+    assert json.loads(keys("list", "--json").stdout) == []
+
+
 def test_an_expiring_key_is_unknown_to_an_older_gateway_and_its_row_outlasts_it(tmp_path, database_url):
     database = open_store(tmp_path, None, database_url).database
     lasting, expiring = create_key(database, "a"), create_key(database, "a", valid_until_s=1.0)
