@@ -3,6 +3,7 @@
 import csv
 import json
 import subprocess
+import tarfile
 import time
 from types import SimpleNamespace
 
@@ -167,6 +168,23 @@ def test_commands_read_a_released_store_that_no_new_gateway_has_opened(stored, m
     result = CliRunner().invoke(app, ["usage", "--csv", "--data-dir", str(stored.folder / "data")])
     columns = list(before["groups"][0])
     assert next(csv.reader(result.stdout.splitlines()))[: len(columns)] == columns
+
+
+def test_a_backup_of_a_released_store_restores_its_keys_and_its_spilled_row(tmp_path):
+    keys, file, restored = (
+        release.unpack(1, tmp_path, None)["keys"],
+        tmp_path / "b.tar",
+        tmp_path / "restored",
+    )
+    result = CliRunner().invoke(app, ["backup", str(file), "--data-dir", str(tmp_path / "data")])
+    assert f"Stored keys: {len(keys)}." in result.stdout
+    with tarfile.open(file) as archive:
+        archive.extractall(restored, filter="data")
+    files = [
+        {path.relative_to(folder): path.read_bytes() for path in (folder / "secret", *folder.glob("spill/*"))}
+        for folder in (tmp_path / "data", restored)
+    ]
+    assert files[0] == files[1] and len(files[0]) > 1
 
 
 def test_a_stored_value_of_another_version_costs_a_miss_and_fails_no_call(stored, a_minute_later, running):

@@ -138,9 +138,10 @@ def test_a_spent_budget_refuses_every_api_until_it_is_raised_or_reopens(running,
 
     for tenant, call in spenders.items():
         assert [status(tenant, *call), status(tenant, *call), status("free", *call)] == [200, 402, 200]
-    received = [len(each.received) for each in (*engines, provider)]
+    logs = [*(engine.received for engine in engines), provider.bodies]
+    received = list(map(len, logs))
     assert {status("embed", path, REQUESTS.get(path)) for path in ROUTES} == {402}
-    assert [len(each.received) for each in (*engines, provider)] == received
+    assert list(map(len, logs)) == received
 
     # With their default retries, each SDK asks once.
     with pytest.raises(openai.APIStatusError) as refusal:
