@@ -104,7 +104,7 @@ def fleet(running, tmp_path):
 def test_a_broken_stream_is_one_answer_and_its_conversation_goes_on(fleet, monkeypatch, deaths):
     charges, quotas = [], fleet.gateway.app._pipeline.quotas
     close = quotas.close
-    monkeypatch.setattr(quotas, "close", lambda *given: (charges.append(given[1]), close(*given)))
+    monkeypatch.setattr(quotas, "close", lambda *given: (charges.append(given[2]), close(*given)))
     fleet.set(*deaths)
     assert fleet.stream() == TEXT and fleet.response.text.endswith("data: [DONE]\n\n")
     assert len({each["id"] for each in fleet.events}) == fleet.response.text.count('"role"') == 1
