@@ -247,7 +247,8 @@ paths:
         - &model {name: model, in: query, schema: {type: string}}
         - &since {name: since, in: query, description: The first day in UTC., schema: {$ref: "#/components/schemas/Day"}}
         - &until {name: until, in: query, description: The last day in UTC., schema: {$ref: "#/components/schemas/Day"}}
-        - {name: by, in: query, schema: {type: string, enum: [tenant, model, day, cause]}}
+        - {name: by, in: query, description: "Any of tenant, key, model, day, month and cause, with commas between.", schema: {type: string, default: tenant}}
+        - {name: gpu_hour_price, in: query, description: In place of the prices that were in force., schema: {type: number, minimum: 0}}
         - *limit
       responses: *object
   /admin/budgets:
