@@ -47,7 +47,9 @@ def compare_gateways(
     """The cases take turns, so that noise falls on all alike."""
     with ExitStack() as stack:
         with progress.step(f"Starting {1 + count} gateways"):
-            one, several = (stack.enter_context(_group(rig, engine, database_url, n)) for n in (1, count))
+            one, several = (
+                stack.enter_context(gateway_group(rig, engine.url, database_url, n)) for n in (1, count)
+            )
         cases = [
             _Case(f"1 gateway, with 1/{count} of the calls", one, one, _CALLS_A_SECOND / count),
             _Case("1 gateway, with all the calls", one, one, _CALLS_A_SECOND),
@@ -78,12 +80,21 @@ def compare_gateways(
 
 
 @contextmanager
-def _group(rig: Rig, engine: Server, database_url: str | None, count: int) -> Iterator[list[Server]]:
+def gateway_group(
+    rig: Rig,
+    engine_url: str,
+    database_url: str | None,
+    count: int,
+    api_key: str | None = None,
+    **settings: str,
+) -> Iterator[list[Server]]:
     """Gateways on one new store. The first is their leader."""
     with ExitStack() as stack:
         url, gateways = stack.enter_context(scratch_schema(database_url)), []
         for _ in range(count):
-            gateways.append(stack.enter_context(rig.gateway(engine.url, database_url=url)))
+            gateways.append(
+                stack.enter_context(rig.gateway(engine_url, api_key, database_url=url, **settings))
+            )
             deadline_s = time.monotonic() + _MEETING_LIMIT_S
             while not _have_met(gateways):
                 if time.monotonic() > deadline_s:
@@ -93,7 +104,7 @@ def _group(rig: Rig, engine: Server, database_url: str | None, count: int) -> It
 
 
 def _have_met(gateways: Sequence[Server]) -> bool:
-    with http_client() as http:
+    with http_client(gateways[0].api_key) as http:
         lines = http.get(f"{gateways[0].url}/metrics").text.splitlines()
     return {"warmline_leader 1.0", f"warmline_gateways {len(gateways)}.0"} <= set(lines)
 

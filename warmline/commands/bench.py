@@ -6,6 +6,7 @@ import typer
 from typer.core import TyperGroup
 
 from warmline.commands.accept import accept
+from warmline.commands.charges import charges
 from warmline.commands.common import PASS_THROUGH
 from warmline.commands.measure import run
 from warmline.commands.overhead import overhead
@@ -37,3 +38,4 @@ bench.command()(recall)
 bench.command()(simulate)
 bench.command()(plan)
 bench.command()(overhead)
+bench.command(context_settings=PASS_THROUGH)(charges)
