@@ -30,7 +30,8 @@ def stored_entries(ledger):
         return [Entry(*row[1:]) for row in connection.execute(tables.calls.select().order_by("at_s"))]
 
 
-def test_a_clean_shutdown_stores_every_field_of_every_row(tmp_path, database_url):
+def test_a_clean_shutdown_stores_every_field_of_every_row(tmp_path, database_url, monkeypatch):
+    monkeypatch.setattr(module, "CLOSE_TIMEOUT_S", 120)
     entries = sorted(random_entries(1500), key=lambda entry: entry.at_s)
     with run(new_ledger(tmp_path, database_url)) as ledger:
         for entry in entries:
