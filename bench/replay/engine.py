@@ -2,38 +2,74 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from threading import Thread
 from typing import Any, NamedTuple
 
 import msgspec
 from aiohttp import web
 
-from bench.replay.prompts import BLOCK_TOKENS, EndlessCache, rendered
+from bench.floor import EndlessCache
+from bench.replay.prompts import rendered
 from bench.workloads.model import Message, Tool
+from gateway.upstream.tokenizer import load_encoder
 from serving.ports import LOOPBACK, local_url
 
-MODEL = "stand-in"
+MODEL, BLOCK_TOKENS = "stand-in", 32
 
 
-class Prefill(NamedTuple):
+class Encoder:
+    def __init__(self, tokenizer: str) -> None:
+        self.tokenizer = tokenizer
+        # Each call of a conversation repeats nearly all of the one before.
+        self._encode = lru_cache(maxsize=2**12)(load_encoder(tokenizer))
+
+    def ids(self, pieces: Iterable[str]) -> list[int]:
+        ids: list[int] = []
+        for piece in pieces:
+            ids += self._encode(piece)
+        return ids
+
+
+class Arrived(NamedTuple):
     messages: list[Message]
-    prompt_tokens: int
+    ids: list[int]
     cached_tokens: int
+    salt: str | None
 
 
 class _Request(msgspec.Struct):
     messages: list[Message]
     tools: list[Tool] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None
+    user: str | None = None
+
+
+class _Ids(msgspec.Struct):
+    tokens: tuple[int, ...]
 
 
 class StandIn:
-    def __init__(self, tokenizer: str, count: Callable[[str], int], context_tokens: int) -> None:
-        self._tokenizer, self._count, self._context_tokens = tokenizer, count, context_tokens
-        self._cache, self._started_s, self._answers = EndlessCache(count), time.time(), 0
-        # The prompts that it took, for the bench to read and clear.
-        self.prefills: list[Prefill] = []
+    """It answers every call with one word, as a stream."""
+
+    def __init__(
+        self, encoder: Encoder, context_tokens: int, model: str = MODEL, rewrites: bool = False
+    ) -> None:
+        self._encoder, self._context_tokens, self._rewrites = encoder, context_tokens, rewrites
+        self.model, self.url, self._answers = model, "", 0
+        self.is_healthy, self.health_checks, self.prefilled_tokens = True, 0, 0
+        # A date for the template to write, as Llama's does.
+        self.today: str | None = None
+        # By the request's `user`, for the bench to take.
+        self.arrived: dict[str | None, Arrived] = {}
+        self._probes: dict[tuple[int, ...], str] = {}
+        self.restart()
+
+    def restart(self) -> None:
+        self.cache, self._started_s = EndlessCache(BLOCK_TOKENS), time.time()
 
     @contextmanager
     def serving(self) -> Iterator[str]:
@@ -43,13 +79,15 @@ class StandIn:
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         app.router.add_post("/v1/chat/completions", self._chat)
         loop, runner = asyncio.new_event_loop(), web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
         loop.run_until_complete(runner.setup())
         loop.run_until_complete(web.TCPSite(runner, LOOPBACK, 0).start())
         (thread := Thread(target=loop.run_forever, daemon=True)).start()
+        self.url = local_url(LOOPBACK, runner.addresses[0][1])
         try:
-            yield local_url(LOOPBACK, runner.addresses[0][1])
+            yield self.url
         finally:
             loop.call_soon_threadsafe(loop.stop)
             thread.join()
@@ -57,10 +95,11 @@ class StandIn:
             loop.close()
 
     async def _health(self, _: web.Request) -> web.Response:
-        return web.Response()
+        self.health_checks += 1
+        return web.Response(status=200 if self.is_healthy else 503)
 
     async def _models(self, _: web.Request) -> web.Response:
-        card = {"id": MODEL, "object": "model", "owned_by": "vllm", "root": self._tokenizer}
+        card = {"id": self.model, "object": "model", "owned_by": "vllm", "root": self._encoder.tokenizer}
         return _json({"object": "list", "data": [card | {"max_model_len": self._context_tokens}]})
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -70,37 +109,50 @@ class StandIn:
             f"vllm:generation_tokens_total {self._answers}\n"
         )
 
+    def _pieces(self, request: _Request) -> list[str]:
+        variables = ({"Today": self.today} if self.today else {}) | (request.chat_template_kwargs or {})
+        return rendered(request.messages, request.tools, variables, self._rewrites)
+
     async def _tokenize(self, http: web.Request) -> web.Response:
-        """The gateway measures the template by this. An id stands for the place of a token in its message."""
-        request = msgspec.json.decode(await http.read(), type=_Request)
-        pieces = rendered(request.messages, request.tools)
-        ids = [hash((piece, place)) % 2**31 for piece in pieces for place in range(self._count(piece))]
+        """The gateway measures the template by this."""
+        pieces = self._pieces(msgspec.json.decode(await http.read(), type=_Request))
+        ids = self._encoder.ids(pieces)
+        self._probes[tuple(ids)] = "".join(pieces)
         return _json({"count": len(ids), "max_model_len": self._context_tokens, "tokens": ids})
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        """Only of what `/tokenize` gave, which is all that the gateway asks for."""
+        text = self._probes.get(msgspec.json.decode(await http.read(), type=_Ids).tokens)
+        return web.Response(status=404) if text is None else _json({"prompt": text})
 
     async def _chat(self, http: web.Request) -> web.Response:
         request = msgspec.json.decode(await http.read(), type=_Request)
-        pieces = rendered(request.messages, request.tools)
-        if (tokens := sum(map(self._count, pieces))) >= self._context_tokens:
+        ids = self._encoder.ids(self._pieces(request))
+        if (tokens := len(ids)) >= self._context_tokens:
             message = (
                 f"This model's maximum context length is {self._context_tokens} tokens. However, you "
                 f"requested 0 output tokens and your prompt contains {tokens} input tokens."
             )
             return _json({"error": {"message": message, "type": "BadRequestError", "code": 400}}, 400)
-        cached_tokens = self._cache.prefill(pieces)
-        self.prefills.append(Prefill(request.messages, tokens, cached_tokens))
+        cached_tokens = tokens - self.cache.prefill(ids, request.cache_salt)
+        self.arrived[request.user] = Arrived(request.messages, ids, cached_tokens, request.cache_salt)
+        self.prefilled_tokens += tokens - cached_tokens
         self._answers += 1
-        answer = {"role": "assistant", "content": "Yes"}
+        return self._stream(tokens, cached_tokens)
+
+    def _stream(self, tokens: int, cached_tokens: int) -> web.Response:
+        common = {
+            "id": f"chatcmpl-{self._answers:032x}",
+            "object": "chat.completion.chunk",
+            "created": int(self._started_s),
+            "model": self.model,
+        }
+        choice = {"index": 0, "delta": {"role": "assistant", "content": "Yes"}, "finish_reason": "stop"}
         usage = {"prompt_tokens": tokens, "completion_tokens": 1, "total_tokens": tokens + 1}
-        return _json(
-            {
-                "id": f"chatcmpl-{self._answers:032x}",
-                "object": "chat.completion",
-                "created": int(self._started_s),
-                "model": MODEL,
-                "choices": [{"index": 0, "message": answer, "logprobs": None, "finish_reason": "stop"}],
-                "usage": usage | {"prompt_tokens_details": {"cached_tokens": cached_tokens}},
-            }
-        )
+        details = {"prompt_tokens_details": {"cached_tokens": cached_tokens}}
+        chunks = [common | {"choices": [choice]}, common | {"choices": [], "usage": usage | details}]
+        events = b"".join(b"data: %s\n\n" % data for data in [*map(msgspec.json.encode, chunks), b"[DONE]"])
+        return web.Response(body=events, content_type="text/event-stream")
 
 
 def _json(body: Any, status: int = 200) -> web.Response:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bench.workloads.model import Message, Tool, text_of
+from bench.workloads.model import Call, Message, text_of
 
 _LONG_WORD = re.compile(r"\w{6,}")
 _NOT_PROSE = re.compile(r"[_\d]|[a-z][A-Z]")
@@ -64,18 +64,16 @@ DEFINITIONS = {
 }
 
 
-def names_taken(
-    messages: Sequence[Message], tools: Sequence[Tool], definition: Definition
-) -> dict[int, set[str]]:
-    """By the position of each assistant message, the names in its calls that only results had held."""
-    results, others, taken = list[str](), list(_values(tools)), {}
-    for position, message in enumerate(messages):
-        arguments = _arguments(message)
-        new = (name for name in definition.used_in(arguments) if not definition.is_held(name, others))
-        if names := {name for name in new if definition.is_held(name, results)}:
-            taken[position] = names
-        (results if message["role"] == "tool" else others).extend([text_of(message), *arguments])
-    return taken
+def names_taken(call: Call, definition: Definition) -> set[str]:
+    """The names in the recorded reply's calls that only results had held until then."""
+    if not (names := definition.used_in(_arguments(call.reply or {}))):
+        return names
+    results, others = list[str](), list(_values(call.tools))
+    for message in call.messages:
+        (results if message["role"] == "tool" else others).extend([text_of(message), *_arguments(message)])
+    return {
+        name for name in names if not definition.is_held(name, others) and definition.is_held(name, results)
+    }
 
 
 def names_lost(names: set[str], prompt: Sequence[Message], definition: Definition) -> set[str]:

@@ -1,136 +1,106 @@
-"""Play each call of a file through a gateway, one at a time, and judge the prompts that the engine got."""
+"""A whole replay: a file's conversations with each fault, under each policy."""
 
-import json
-import sys
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
-from typing import Any
-
-import httpx
-import msgspec
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
 
 from bench.errors import BenchError
 from bench.measure.target import http_client
-from bench.overhead.servers import WARMLINE, Rig
-from bench.records import CONVERSATIONS, Record, open_records
-from bench.replay.engine import MODEL, Prefill, StandIn
-from bench.replay.figures import Figures, Replay
-from bench.replay.names import DEFINITIONS, names_lost, names_taken
-from bench.replay.prompts import EndlessCache, remembering, rendered
-from bench.workloads.recorded import conversations_in, distinct_calls
-from gateway.prompt.policy import Policy, policy_fields
-from gateway.upstream.tokenizer import load_tokenizer
+from bench.records import CONVERSATIONS, open_records
+from bench.replay.causes import check_causes
+from bench.replay.engine import Encoder, StandIn
+from bench.replay.figures import Replay
+from bench.replay.fleet import Engines, launched_gateways, running_engines, serving
+from bench.replay.options import REPLAYED, Options, policy_settings
+from bench.replay.trial import Trial
+from bench.workloads.faults import chosen_faults, with_fault, with_opening
+from bench.workloads.model import Call, Workload
+from bench.workloads.recorded import conversations_in, recorded_calls
+from bench.workloads.sizes import CPU_SIZES
+from bench.workloads.source import Source
+from bench.workloads.text import marker
 
-_POLICY = "replayed"
+_STAND_IN_CONTEXT_TOKENS = 131_072
+# Tokens are counted and not timed, so one of output will do, and nobody pauses.
+_SOURCE = Source(replace(CPU_SIZES, output_tokens=1, tool_time_s=0, think_time_s=0), 0, 1, 0)
 
 
-def replay(
-    file: Path,
-    policies: Sequence[str],
-    context_tokens: int,
-    tokenizer: str,
-    limit: int | None,
-    say: Callable[[str], None],
-) -> Replay:
-    defined = {policy: _fields(policy) for policy in policies}
+def replay(file: Path, options: Options, say: Callable[[str], None]) -> Replay:
+    workload = _read(file, options.conversations)
+    count, warm_up = workload.size or 0, options.warm_up
+    if count <= warm_up:
+        raise BenchError(f"--warm-up {warm_up} leaves none of the {count:,} conversations to count")
+    encoder = None if options.replica_urls else Encoder(options.tokenizer)
+    report = Replay(workload.name, count - warm_up, warm_up=warm_up, concurrency=options.concurrency)
+    report.context_tokens = options.context_tokens or _STAND_IN_CONTEXT_TOKENS
+    report.tokenizer = encoder.tokenizer if encoder else None
+    report.gateways = len(options.gateway_urls) or options.gateways or 1
+    report.shares_store = None if options.gateway_urls else bool(options.database_url)
+    if encoder and options.checks_causes:
+        say(f"Replaying {count:,} conversations with misses of every cause")
+        report.causes = check_causes(workload, count, encoder, report.context_tokens)
+        return report
+    policies = options.policies or [None if options.gateway_urls else "default"]
+    for policy, fault in product(policies, chosen_faults(options.faults)):
+        say(
+            f"Replaying {count:,} conversations" + (f" under {policy}" if policy else "") + f", fault {fault}"
+        )
+        played = with_fault(_marked(workload) if options.gateway_urls else workload, fault)
+        with _engines(options, encoder) as engines, _trial(options, engines, policy) as trial:
+            if warm_up:
+                trial.play(played, range(warm_up), options.concurrency)
+            figures = trial.play(played, range(warm_up, count), options.concurrency)
+        figures.policy, figures.fault = policy, fault
+        report.results.append(figures)
+        report.model, report.replicas = engines.model, engines.replicas
+        report.context_tokens = min(filter(None, [options.context_tokens, engines.context_tokens]))
+    return report
+
+
+def _read(file: Path, limit: int | None) -> Workload:
     kind, records = open_records(file)
     if kind != CONVERSATIONS:
         raise BenchError(f"{file} is a {kind}, which holds no text; give recorded conversations")
     if not (conversations := conversations_in(records)[:limit]):
         raise BenchError(f"{file} holds no call: a conversation needs a user's message")
-    count, results = remembering(load_tokenizer(tokenizer).count), []
-    for policy, fields in defined.items():
-        say(f"Replaying {len(conversations):,} conversations under {policy}")
-        engine, figures, floor = (
-            StandIn(tokenizer, count, context_tokens),
-            Figures(policy),
-            EndlessCache(count),
-        )
-        with _gateway(engine, fields) as http:
-            for branches in conversations:
-                _play(branches, http, engine, figures, floor, count)
-        results.append(figures)
-    return Replay(file.name, len(conversations), context_tokens, tokenizer, results)
+    name, size = file.resolve().name, len(conversations)
+    return Workload(name, "", lambda number: recorded_calls(conversations[number], _SOURCE), size)
 
 
-def _fields(policy: str) -> dict[str, Any]:
-    """Of a built-in policy's name, or of a policy written in YAML."""
-    try:
-        given = YAML(typ="safe", pure=True).load(policy)
-        # With no pause between calls, a warming call would race the next one.
-        fields = (given if isinstance(given, dict) else {"base": policy}) | {"warm_cuts": False}
-        checked = Policy.model_validate(policy_fields({_POLICY: fields})[_POLICY])
-    except (YAMLError, ValueError) as error:
-        raise BenchError(f"--policy {policy}: {error}") from None
-    if checked.summary_model:
-        raise BenchError(f"--policy {policy}: the stand-in engine has no model to write summaries")
-    return fields
+def _marked(workload: Workload) -> Workload:
+    """A running gateway remembers earlier runs, and must take these for the conversations of a new app."""
+    mark = marker()
+
+    def calls(number: int) -> Iterator[Call]:
+        return (call._replace(messages=with_opening(call.messages, mark)) for call in workload.calls(number))
+
+    return replace(workload, calls=calls)
 
 
 @contextmanager
-def _gateway(engine: StandIn, policy: Mapping[str, Any]) -> Iterator[httpx.Client]:
-    with tempfile.TemporaryDirectory(prefix="warmline-bench-") as folder, engine.serving() as url:
-        config = Path(folder, "gateway.yaml")
-        config.write_text(json.dumps({"policy": _POLICY, "policies": {_POLICY: policy}}))
-        with (
-            Rig(MODEL, Path(folder)).router(
-                WARMLINE, sys.executable, url, ["--config", str(config)]
-            ) as gateway,
-            http_client() as http,
-        ):
-            http.base_url = httpx.URL(gateway.url)
-            yield http
+def _engines(options: Options, encoder: Encoder | None) -> Iterator[Engines]:
+    if encoder:
+        context_tokens = options.context_tokens or _STAND_IN_CONTEXT_TOKENS
+        stand_ins = [StandIn(encoder, context_tokens) for _ in range(options.replicas or 1)]
+        with serving(stand_ins, encoder, context_tokens) as engines:
+            yield engines
+    else:
+        with http_client(options.api_key) as http:
+            yield running_engines(http, options.replica_urls)
 
 
-def _play(
-    branches: Sequence[Record],
-    http: httpx.Client,
-    engine: StandIn,
-    figures: Figures,
-    floor: EndlessCache,
-    count: Callable[[str], int],
-) -> None:
-    branch = None
-    for recording, end in distinct_calls(branches):
-        if recording is not branch:
-            branch = recording
-            taken = {name: names_taken(*recording, definition) for name, definition in DEFINITIONS.items()}
-        messages, tools = recording.messages[:end], recording.tools
-        failure, prefills = _call(http, engine, {"messages": messages} | ({"tools": tools} if tools else {}))
-        figures.calls += 1
-        for name, definition in DEFINITIONS.items():
-            names = taken[name].get(end, set())
-            figures.names[name] += len(names)
-            # Or a policy could keep every name by refusing the calls that need one.
-            lost = names if failure else names_lost(names, prefills[-1].messages, definition)
-            figures.names_lost[name] += len(lost)
-        if failure:
-            figures.failures[failure] += 1
-            continue
-        pieces = rendered(messages, tools)
-        request_tokens = sum(map(count, pieces))
-        figures.request_tokens += request_tokens
-        figures.floor_tokens += request_tokens - floor.prefill(pieces)
-        figures.prefilled_tokens += sum(each.prompt_tokens - each.cached_tokens for each in prefills)
-        figures.cached_tokens += prefills[-1].cached_tokens
-        if (removed_tokens := request_tokens - prefills[-1].prompt_tokens) > 0:
-            figures.shortened_calls += 1
-            figures.removed_tokens += removed_tokens
-
-
-def _call(http: httpx.Client, engine: StandIn, fields: dict[str, Any]) -> tuple[str | None, list[Prefill]]:
-    """The error's code if the call failed, and the prompts that the engine took for it."""
-    engine.prefills.clear()
-    body = msgspec.json.encode({"model": MODEL, "max_tokens": 1} | fields)
-    try:
-        response = http.post(
-            "/v1/chat/completions", content=body, headers={"content-type": "application/json"}
+@contextmanager
+def _trial(options: Options, engines: Engines, policy: str | None) -> Iterator[Trial]:
+    with ExitStack() as stack:
+        if options.gateway_urls:
+            urls = [url.rstrip("/").removesuffix("/v1") for url in options.gateway_urls]
+            yield Trial(engines, urls, policy, options.api_key)
+            return
+        settings = {"policy": REPLAYED, "policies": {REPLAYED: policy_settings(policy or "default")}}
+        shorter = {"context_tokens": options.context_tokens} if options.context_tokens else {}
+        gateways = launched_gateways(
+            engines, settings | shorter, options.gateways or 1, options.database_url, options.api_key
         )
-    except httpx.TransportError as error:
-        raise BenchError(f"the gateway stopped answering: {error!r}") from None
-    failure = None if response.is_success else str(response.json()["error"]["code"] or response.status_code)
-    return failure, list(engine.prefills)
+        yield Trial(engines, stack.enter_context(gateways))

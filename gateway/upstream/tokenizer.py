@@ -70,23 +70,35 @@ class Tokenizers:
                 self._tokenizers[source] = await asyncio.to_thread(load_tokenizer, source)
 
 
+def load_encoder(source: str) -> Callable[[str], list[int]]:
+    """Gives the ids that `load_tokenizer` counts."""
+    if load_tokenizer(source).name != source:
+        return _encoding(source).encode_ordinary
+    encode = _encoder(source)
+    return lambda text: list(encode(text).ids)
+
+
 def _own(source: str) -> Tokenizer:
+    encode = _encoder(source)
+    return Tokenizer(source, lambda text: len(encode(text)))
+
+
+def _encoder(source: str) -> Callable[[str], Any]:
     if Path(source).is_dir() or Path(source).is_absolute():
         path = str(Path(source, _FILE))
     else:
         # The local copy first: a host with no route to the hub must not wait for it.
         cached = try_to_load_from_cache(source, _FILE)
         path = cached if isinstance(cached, str) else hf_hub_download(source, _FILE)
-    return Tokenizer(source, (_counter_beside_an_engine if tokenizers.__version__ < "1" else _counter)(path))
+    return (_encoder_beside_an_engine if tokenizers.__version__ < "1" else _compiled_encoder)(path)
 
 
-def _counter(path: str) -> Callable[[str], int]:
+def _compiled_encoder(path: str) -> Callable[[str], Any]:
     tokenizer: Any = tokenizers.Tokenizer.from_file(path)
-    encode = partial(tokenizer.compile().encode, add_special_tokens=False, padding=None, truncation=None)
-    return lambda text: len(encode(text))
+    return partial(tokenizer.compile().encode, add_special_tokens=False, padding=None, truncation=None)
 
 
-def _counter_beside_an_engine(path: str) -> Callable[[str], int]:
+def _encoder_beside_an_engine(path: str) -> Callable[[str], Any]:
     """Engines keep `tokenizers` at 0.x, which is 4 to 50 times slower than fastokens. That takes only BPE."""
     try:
         tokenizer: Any = fastokens.Tokenizer.from_file(path)
@@ -97,9 +109,13 @@ def _counter_beside_an_engine(path: str) -> Callable[[str], int]:
         encode = lambda text, **options: tokenizer.encode_batch_fast([text], **options)[0]  # noqa: E731
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return lambda text: len(encode(text, add_special_tokens=False))
+    return partial(encode, add_special_tokens=False)
+
+
+def _encoding(source: str) -> tiktoken.Encoding:
+    return tiktoken.encoding_for_model(Path(source).name.lower())
 
 
 def _tiktoken(source: str) -> Tokenizer:
-    encoding = tiktoken.encoding_for_model(Path(source).name.lower())
+    encoding = _encoding(source)
     return Tokenizer(f"tiktoken:{encoding.name}", lambda text: len(encoding.encode_ordinary(text)))

@@ -1,18 +1,16 @@
 """`warmline bench replay`: its definitions, and whole runs through a real gateway."""
 
 import json
-import random
 
 import pytest
 
 from bench.errors import BenchError
 from bench.replay.figures import as_json, as_text
 from bench.replay.names import DEFINITIONS, names_lost, names_taken
-from bench.replay.prompts import BLOCK_TOKENS, EndlessCache
+from bench.replay.options import Options
 from bench.replay.run import replay
-from bench.workloads.model import text_message
-from tests.fakes.blocks import BlockCache
-from tests.fakes.template import MODEL
+from bench.workloads.model import Call, text_message
+from tests.support.messages import assistant, prose, system, user
 
 ASK = text_message("user", "Go on.")
 
@@ -44,8 +42,8 @@ def result(text):
     ],
 )
 def test_a_name_is_what_a_call_takes_from_a_result(kind, held, used, names):
-    taken = names_taken([ASK, call("ls"), result(held), call(used)], [], DEFINITIONS[kind])
-    assert taken == ({3: set(names.split())} if names else {})
+    taken = names_taken(Call([ASK, call("ls"), result(held)], [], 1, reply=call(used)), DEFINITIONS[kind])
+    assert taken == set(names.split())
 
 
 def test_a_name_counts_once_and_only_if_nothing_but_results_held_it():
@@ -57,23 +55,14 @@ def test_a_name_counts_once_and_only_if_nothing_but_results_held_it():
         *[result(names), call(names)] * 2,
     ]
     tools = [{"function": {"name": "run", "description": "Such as\nby_schema"}}]
-    assert names_taken(messages, tools, DEFINITIONS["identifiers"]) == {4: {"by_result"}}
+    calls = [Call(messages[:end], tools, 1, reply=messages[end]) for end in (4, 6)]
+    assert [names_taken(each, DEFINITIONS["identifiers"]) for each in calls] == [{"by_result"}, set()]
 
 
 def test_a_prompt_holds_a_name_anywhere_but_only_whole():
     prompt = [text_message("user", "Removed: order_1, order_23"), call("x\norder_3")]
     names = {"order_1", "order_2", "order_3", "order_4"}
     assert names_lost(names, prompt, DEFINITIONS["identifiers"]) == {"order_2", "order_4"}
-
-
-def test_the_tree_of_messages_caches_what_a_cache_of_blocks_does():
-    rng, tree, blocks, prompts = random.Random(0), EndlessCache(len), BlockCache(BLOCK_TOKENS), [[]]
-    for _ in range(300):
-        before = rng.choice(prompts)
-        kept = rng.randint(0, len(before))
-        start = "".join(before[kept : kept + 1])[1:-1][: rng.randint(0, 90)]
-        prompts.append([*before[:kept], f"<{start}{''.join(rng.choices('ab', k=rng.randint(0, 90)))}>"])
-        assert tree.prefill(prompts[-1]) == blocks.prefill(list("".join(prompts[-1]).encode()))
 
 
 def written(tmp_path, *conversations):
@@ -88,7 +77,9 @@ def test_a_replay_judges_the_prompts_that_the_engine_got(tmp_path):
     orders = [ASK, call("ls"), result("\n".join(names)), call(" ".join(names))]
     too_long = [ASK, call("ls"), result("src/app.py" + " word" * 9000), call("cat src/app.py")]
     path = written(tmp_path, orders, too_long)
-    played = replay(path, ["stable", "{base: agent, result_cap: 0.01}"], 8192, MODEL, None, print)
+    played = replay(
+        path, Options(policies=["stable", "{base: agent, result_cap: 0.01}"], context_tokens=8192), print
+    )
     whole, capped = played.results
 
     assert (whole.calls, whole.failures) == (4, {"context_length_exceeded": 1})
@@ -105,21 +96,52 @@ def test_a_replay_judges_the_prompts_that_the_engine_got(tmp_path):
     assert json.loads(as_json(played))["results"][0]["excess_prefill"] == 1
 
 
+def chat(number):
+    turns = ((user(prose(400, f"q{number}.{n}")), assistant(prose(400, f"a{number}.{n}"))) for n in range(5))
+    return [system(prose(4000)), *(message for turn in turns for message in turn)]
+
+
+def test_a_warm_up_teaches_launched_gateways_that_share_a_database(tmp_path, postgres):
+    options = Options(
+        faults=["clock"], warm_up=4, replicas=2, gateways=2, database_url=postgres.new_database()
+    )
+    played = replay(written(tmp_path, *map(chat, range(7))), options, print)
+    [figures] = played.results
+    assert (played.conversations, figures.calls, figures.edited_calls) == (3, 15, 15)
+    assert (figures.untold_calls, figures.removed_tokens, figures.split_conversations) == (0, 0, 0)
+    assert figures.ledger_prefilled_tokens == figures.prefilled_tokens < figures.request_tokens / 3
+    assert "through 2 gateways in rotation on 2 replicas" in " ".join(as_text(played).split())
+
+
+def test_a_running_gateway_starts_each_run_cold_and_names_the_causes(tmp_path, start):
+    gateway, engine = start()
+    urls = {"gateway_urls": [f"{gateway.url}/v1"], "replica_urls": [engine.url]}
+    options = Options(policies=["observe"], faults=["none", "clock"], **urls)
+    tidy, clock = replay(written(tmp_path, chat(0)), options, print).results
+    assert (tidy.excess_prefill, tidy.misses) == (1, {"cold": 1})
+    assert clock.excess_prefill > 3 and clock.misses["system_changed"] == 4
+
+
 @pytest.mark.parametrize(
-    ("policy", "message"),
+    ("options", "message"),
     [
-        ("agnet", "'agnet', is not a policy"),
-        ("{result_cap: 2}", "result_cap"),
-        ("{base: ", "--policy {base"),
-        ("{summary_model: any}", "no model to write summaries"),
+        ({"policies": ["agnet"]}, "'agnet', is not a policy"),
+        ({"policies": ["{result_cap: 2}"]}, "result_cap"),
+        ({"policies": ["{base: "]}, "--policy {base"),
+        ({"policies": ["{summary_model: any}"]}, "no model to write summaries"),
+        ({"faults": ["slow"]}, "'slow' is not one of"),
+        ({"warm_up": 1}, "leaves none of the 1 conversations"),
+        ({"gateway_urls": ["unused"]}, "--url needs a --replica"),
+        ({"replicas": 2, "replica_urls": ["unused"]}, "not both"),
+        ({"checks_causes": True, "faults": ["clock"]}, "--check-causes has its own"),
     ],
 )
-def test_a_policy_that_cannot_be_replayed_is_refused_before_anything_starts(tmp_path, policy, message):
+def test_what_cannot_be_replayed_is_refused_before_anything_starts(tmp_path, options, message):
     with pytest.raises(BenchError, match=message):
-        replay(written(tmp_path, [ASK]), [policy], 8192, MODEL, None, pytest.fail)
+        replay(written(tmp_path, [ASK]), Options(**options), pytest.fail)
 
 
 def test_a_trace_has_no_names_to_lose(tmp_path):
     (path := tmp_path / "trace.jsonl").write_text('{"input_length": 5}')
     with pytest.raises(BenchError, match="holds no text"):
-        replay(path, ["default"], 8192, MODEL, None, pytest.fail)
+        replay(path, Options(), pytest.fail)

@@ -7,12 +7,17 @@ from itertools import pairwise
 import pytest
 from aiohttp import web
 
+from bench.replay.arrival import lacks_text
+from bench.workloads.faults import with_fault
+from tests.bench.benching import recorded, trial
+from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import text_of
 from tests.support.gateway import RunningGateway
 from tests.support.messages import (
     assistant,
     extends,
+    holds,
     is_well_formed,
     prose,
     requests_in,
@@ -20,7 +25,6 @@ from tests.support.messages import (
     tool_round,
     user,
 )
-from tests.support.replay import BLOCK_TOKENS, engines_counts, figures, replay
 
 TOOLS = [{"type": "function", "function": {"name": "read", "description": prose(2000), "parameters": {}}}]
 
@@ -41,32 +45,44 @@ def prompts(engine):
     return [call.body["messages"] for call in engine.received if call.prompt_tokens]
 
 
-def test_agents_that_share_a_head_spread_and_prefill_only_that_head_twice(start):
-    gateway, *engines = start(replicas=4, block_tokens=BLOCK_TOKENS)
-    result = figures(gateway, replay(gateway, [agent_run(n, 15) for n in range(24)]), engines[0].url, engines)
-    assert result["excess_prefill"] <= 1.05
-    assert result["busiest_share"] <= 0.4
-    assert [result[name] for name in ("failed", "moved", "edited", "changed_unannounced")] == [0] * 4
-
-
 def test_agents_that_outgrow_the_context_never_fail_and_rarely_prefill_twice(start):
-    gateway, *engines = start(replicas=4, context_tokens=16_384, block_tokens=BLOCK_TOKENS)
-    result = figures(gateway, replay(gateway, [agent_run(n, 80) for n in range(4)]), engines[0].url, engines)
-    assert result["edited"] > result["calls"] // 2
-    assert result["excess_prefill"] <= 1.5
-    assert [result[name] for name in ("failed", "engine_refusals", "malformed", "without_task")] == [0] * 4
+    gateway, *engines = start(replicas=4, context_tokens=16_384, block_tokens=32)
+    runs = [agent_run(n, 80) for n in range(4)]
+    with trial([gateway], engines) as replay:
+        figures = replay.play(recorded(runs), range(4), concurrency=4)
+    wait_until(gateway.has_no_background_work)
+    assert figures.edited_calls > figures.calls // 2 and not figures.failures
+    received = [call for engine in engines for call in engine.received]
+    # With the cuts that the gateway prefilled ahead of a call.
+    assert sum(call.prompt_tokens - call.cached_tokens for call in received) <= 1.5 * figures.floor_tokens
+    for call in (call for call in received if "user" in call.body):
+        task = runs[int(call.body["user"].partition(".")[0])]["messages"][1]
+        assert call.prompt_tokens and is_well_formed(call.body["messages"])
+        assert holds(call.body["messages"], task)
 
 
-@pytest.mark.parametrize("fault", ["clock:2", "shuffled-tools:2"])
-def test_agents_with_a_clock_or_shuffled_tools_cost_little_and_the_ledger_adds_up(start, fault):
-    gateway, *engines = start(replicas=4, block_tokens=BLOCK_TOKENS)
-    warm_up = replay(gateway, [agent_run(n, 5) for n in range(8)], fault=fault)
-    runs = replay(gateway, [agent_run(n, 10) for n in range(8, 20)], fault=fault, first=8)
-    result = figures(gateway, runs, engines[0].url, engines, warm_up)
-    assert result["excess_prefill"] <= 1.2
-    assert (result["causes"], result["without_the_time"]) == ({"cold": 12}, 0)
-    total = gateway.http.get("/admin/usage").json()["total"]
-    assert engines_counts([engine.url for engine in engines]).items() <= total.items()
+@pytest.mark.parametrize(
+    ("fault", "rounds", "most_excess"),
+    [("none", 15, 1.05), ("clock:2", 10, 1.2), ("shuffled-tools:2", 10, 1.2)],
+)
+def test_agents_that_share_a_head_spread_and_prefill_little_twice(start, fault, rounds, most_excess):
+    gateway, *engines = start(replicas=4, block_tokens=32)
+    workload = with_fault(recorded([agent_run(n, rounds if n >= 8 else 5) for n in range(32)]), fault)
+    counted = range(8, 32 if fault == "none" else 20)
+    with trial([gateway], engines) as replay:
+        if fault != "none":
+            replay.play(workload, range(8), concurrency=8)
+        figures = replay.play(workload, counted, concurrency=8)
+    assert figures.excess_prefill <= most_excess
+    assert figures.ledger_prefilled_tokens == figures.prefilled_tokens
+    assert (figures.failures, figures.moved_conversations, figures.misses) == ({}, 0, {"cold": len(counted)})
+    arrived = {call.body.get("user"): call.body for engine in engines for call in engine.received}
+    for number in counted:
+        for index, call in enumerate(workload.calls(number)):
+            prompt = arrived[f"{number}.{index}"]["messages"]
+            assert not lacks_text(prompt, call) if "clock" in fault else prompt == call.messages
+    if fault == "none":
+        assert max(figures.calls_by_replica.values()) <= 0.4 * figures.calls and not figures.edited_calls
 
 
 @pytest.mark.parametrize("context_tokens", [8192, 131_072])

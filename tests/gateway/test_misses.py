@@ -6,11 +6,13 @@ import pytest
 from openai.types.responses.response import PromptCacheDiagnostics
 from pydantic import TypeAdapter
 
+from bench.replay.causes import check_causes
+from bench.replay.engine import Encoder
 from gateway.misses.causes import CAUSES
+from tests.bench.benching import recorded
 from tests.fakes.background import wait_until
 from tests.fakes.engine import FakeEngine, day
 from tests.fakes.template import MODEL
-from tests.support import faults
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, tool_round, user
 from tests.support.talk import RULES, TOOLS, Talk, calling, miss_in
@@ -140,10 +142,11 @@ def test_injected_faults_of_every_cause_are_told_apart():
             ]
         return {"tools": TOOLS, "messages": messages}
 
-    result = faults.score(map(conversation, range(12)))
+    result = check_causes(recorded([conversation(n) for n in range(12)]), 12, Encoder(MODEL), 131_072)
     # The others are no loss of what the previous call prefilled.
-    assert set(result["by_cause"]) == set(CAUSES) - {"cold", "head_differs", "reasoning_dropped"}
-    assert result["right_share"] >= 0.99 and result["invented_share"] < 0.01, result
+    assert set(result.lost_tokens) == set(CAUSES) - {"cold", "head_differs", "reasoning_dropped"}
+    assert result.right_tokens.total() >= 0.99 * result.lost_tokens.total(), result
+    assert result.invented_tokens < 0.01 * result.lost_tokens.total(), result
 
 
 class TestComparisonWithAResponse:

@@ -12,19 +12,22 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import psutil
 
+from bench.errors import BenchError
+from bench.replay.fleet import running_engines
+from bench.replay.trial import Trial
 from gateway.upstream.replicas.ranks import split_rank
 from serving.process import Process
+from tests.bench.benching import recorded
 from tests.contract.client import Metrics
 from tests.fakes.background import free_port, wait_until
 from tests.support.messages import requests_in
 from tests.support.recording import conversations_in
-from tests.support.replay import floor_tokens, replay
 
 _COUNTERS = {
     "prefilled_tokens": ("prompt_tokens_by_source_total", "local_compute"),
@@ -67,27 +70,37 @@ def _replace(http, up, server, how):
 def _play(http, up, conversations, options):
     servers = sorted({split_rank(row["url"])[0] for row in _replicas(http)})
     counts, calls = Counter(), sum(len(requests_in(each["messages"])) for each in conversations)
-    gateway, replaced_at = SimpleNamespace(http=http), []
+    # An engine's counters end with it, and so does its /tokenize: the floor's tokens come from any that is up.
+    each = [running_engines(http, [server]) for server in servers]
+
+    def tokenize(call):
+        with suppress(BenchError):
+            return each[0].tokenize(call)
+        return each[-1].tokenize(call)
+
+    trial, replaced_at = Trial(replace(each[0], counters=None, tokenize=tokenize), [str(http.base_url)]), []
 
     def total():
         return http.get("/admin/usage").json()["total"]
 
     with ThreadPoolExecutor(1) as pool:
-        playing = pool.submit(replay, gateway, conversations, options.concurrency, pause_s=options.pause_s)
+        playing = pool.submit(
+            trial.play, recorded(conversations), range(len(conversations)), options.concurrency
+        )
         for number, server in enumerate(servers if options.replace else (), 1):
             while total()["calls"] < 0.6 * calls * number / len(servers):
                 time.sleep(1)
             replaced_at.append(total()["calls"])
             counts += _replace(http, up, server, options.replace)
-    sent = [call for run in playing.result() for call in run]
+    figures = playing.result()
     time.sleep(2)
     counts, ledger = sum(map(_counted, servers), counts), total()
-    floor = floor_tokens(servers[0], sent, [])
+    floor = figures.floor_tokens
     return {
-        "calls": len(sent),
-        "failed": sum(not call.response.is_success for call in sent),
+        "calls": figures.calls,
+        "failed": figures.failures.total(),
         "replaced_after_calls": replaced_at,
-        "calls_by_replica": Counter(call.response.headers.get("x-warmline-replica") for call in sent),
+        "calls_by_replica": figures.calls_by_replica,
         "floor_tokens": floor,
         "excess_prefill": round(counts["prefilled_tokens"] / floor, 3),
         "engines": {name: counts[name] for name in _COUNTERS},
@@ -102,7 +115,6 @@ def main():
     parser.add_argument("file")
     parser.add_argument("--conversations", type=int)
     parser.add_argument("--concurrency", type=int, default=8)
-    parser.add_argument("--pause-s", type=float, default=0.0, help="the mean pause before a call")
     parser.add_argument("--replace", choices=["drained", "killed"], help="each engine in turn, under load")
     parser.add_argument("words", nargs="+")
     options, port = parser.parse_args(), free_port()

@@ -1,42 +1,100 @@
 """`warmline bench replay`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from warmline.commands.common import AsJson, interrupt_on_signals, reported
+from warmline.commands.common import FAULT_HELP, AsJson, interrupt_on_signals, reported
+
+_WORK, _ENGINES, _GATEWAYS = "What is played", "Engines", "Gateways"
+
+
+def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, **{"show_default": False} | more)
 
 
 def replay(
-    file: Annotated[
-        Path, typer.Argument(help="Conversations in OpenAI's or ShareGPT's format, or a folder of them.")
-    ],
-    context_tokens: Annotated[int, typer.Option(min=1024, help="The model's context length.")] = 131_072,
+    file: Annotated[Path, typer.Argument(help="A file or a folder of recorded conversations.")],
     policy: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A built-in policy, or one in YAML, such as '{base: agent, result_cap: 0.15}'. Repeatable.",
+        _option(
+            _WORK,
+            "A built-in policy, or one in YAML, such as '{base: agent, result_cap: 0.15}'. With --url, "
+            "one that the gateway knows. Repeatable.",
             show_default="default",
         ),
     ] = None,
-    tokenizer: Annotated[
-        str, typer.Option(help="The model whose tokenizer counts: a hub name or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    fault: Annotated[list[str] | None, _option(_WORK, FAULT_HELP)] = None,
     conversations: Annotated[
-        int | None, typer.Option(min=1, help="Play only the first so many.", show_default="all")
+        int | None, _option(_WORK, "Play only the first so many.", min=1, show_default="all")
+    ] = None,
+    warm_up: Annotated[int, _option(_WORK, "Play the first so many without counting them.", min=0)] = 0,
+    concurrency: Annotated[
+        int, _option(_WORK, "Conversations at a time.", min=1, max=4096, show_default=True)
+    ] = 1,
+    check_causes: Annotated[
+        bool,
+        _option(_WORK, "Inject misses, and see whether the ledger names their causes.", "--check-causes"),
+    ] = False,
+    replicas: Annotated[
+        int | None, _option(_ENGINES, "Stand-in engines to start.", min=1, max=64, show_default="1")
+    ] = None,
+    tokenizer: Annotated[
+        str, _option(_ENGINES, "The stand-ins' tokenizer: a hub name or a folder.", show_default=True)
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    context_tokens: Annotated[
+        int | None,
+        _option(_ENGINES, "The context length.", min=1024, show_default="the engines', or 131,072"),
+    ] = None,
+    replica: Annotated[
+        list[str] | None, _option(_ENGINES, "A running vLLM engine, in place of the stand-ins. Repeatable.")
+    ] = None,
+    gateways: Annotated[
+        int | None, _option(_GATEWAYS, "Gateways to start.", min=1, max=16, show_default="1")
+    ] = None,
+    database_url: Annotated[
+        str | None,
+        _option(
+            _GATEWAYS,
+            "A PostgreSQL for them to share, in a schema of their own.",
+            envvar="BENCH_DATABASE_URL",
+        ),
+    ] = None,
+    url: Annotated[
+        list[str] | None,
+        _option(_GATEWAYS, "A running gateway in front of the --replica engines. Repeatable."),
+    ] = None,
+    api_key: Annotated[
+        str | None, _option(_GATEWAYS, "The key for --url and --replica.", envvar="BENCH_API_KEY")
     ] = None,
     json: AsJson = False,
 ) -> None:
-    """Find what a policy costs and removes on recorded conversations. It needs no engine and no GPU."""
+    """Count what the engines prefill and what a policy removes on recorded conversations. It needs no GPU."""
     interrupt_on_signals()
     from functools import partial
 
     from bench.errors import BenchError
     from bench.replay import figures, run
+    from bench.replay.options import Options
     from gateway.upstream.tokenizer import NoTokenizer
 
-    say = partial(typer.echo, err=True)
     with reported("bench replay", BenchError, NoTokenizer, OSError):
-        result = run.replay(file, policy or ["default"], context_tokens, tokenizer, conversations, say)
+        options = Options(
+            policies=policy or [],
+            faults=fault or [],
+            conversations=conversations,
+            warm_up=warm_up,
+            concurrency=concurrency,
+            checks_causes=check_causes,
+            replicas=replicas,
+            tokenizer=tokenizer,
+            context_tokens=context_tokens,
+            replica_urls=replica or [],
+            gateways=gateways,
+            database_url=database_url,
+            gateway_urls=url or [],
+            api_key=api_key,
+        )
+        result = run.replay(file, options, partial(typer.echo, err=True))
     typer.echo(figures.as_json(result) if json else figures.as_text(result))
