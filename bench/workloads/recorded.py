@@ -71,7 +71,7 @@ class _ShareGpt(Struct):
 
 
 def read_recording(record: Record) -> Recording:
-    if "conversations" in record.read(dict[str, msgspec.Raw]):
+    if record.has("conversations"):
         return _from_sharegpt(record)
     record.read(_Checked)
     read = record.read(_OpenAi)

@@ -289,8 +289,8 @@ paths:
   /admin/transcript:
     get:
       operationId: transcript
-      summary: A conversation's text, if transcripts are on
-      parameters: [*conversation, *tenant]
+      summary: The text of one conversation or of all, if transcripts are on
+      parameters: [{name: conversation, in: query, schema: {type: string}}, *tenant]
       responses: {"200": {description: A chat request on each line., content: {application/x-ndjson: {}}}, default: *error}
   /admin/fleet:
     get: {operationId: fleet, summary: The replicas' load, responses: *object}

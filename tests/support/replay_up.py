@@ -70,7 +70,7 @@ def _replace(http, up, server, how):
 def _play(http, up, conversations, options):
     servers = sorted({split_rank(row["url"])[0] for row in _replicas(http)})
     counts, calls = Counter(), sum(len(requests_in(each["messages"])) for each in conversations)
-    # An engine's counters end with it, and so does its /tokenize: the floor's tokens come from any that is up.
+    # An engine's /tokenize ends with it, so the floor's tokens come from any that is up.
     each = [running_engines(http, [server]) for server in servers]
 
     def tokenize(call):

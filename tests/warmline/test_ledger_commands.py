@@ -122,6 +122,13 @@ def test_explain_gives_each_miss_its_cause_party_place_and_remedy(folder):
     assert json.loads(line) == {"tools": [], "warmline_conversation": ANY, "messages": [MESSAGE]}
 
 
+def test_without_a_conversation_explain_prints_every_transcript_or_a_tenants(folder):
+    words = ["explain", "--data-dir", folder]
+    assert warmline(*words, "--transcript") == warmline(*words, "c1", "--transcript")
+    assert "no transcripts of tenant 'b'" in warmline(*words, "--transcript", "--tenant", "b", code=1)
+    assert "id or name" in warmline(*words, code=2)
+
+
 @pytest.mark.parametrize(
     "words",
     [["usage"], ["usage", "--csv"], ["usage", "--json"], ["explain", ODD], ["explain", ODD, "--json"]],
@@ -157,6 +164,7 @@ def test_a_gateway_answers_as_its_database_does(served, tmp_path, database_url):
         ["usage", "--tenant", ODD, "--since", "1d"],
         ["explain", "chat/1?", "--json"],
         ["explain", "c1", "--transcript"],
+        ["explain", "--transcript", "--tenant", "a"],
     ):
         remote = warmline(*words, "--url", f"{url}/v1/", WARMLINE_ADMIN_KEY="admin\n")
         assert remote == warmline(*words, "--config", tmp_path / "config.yaml", WARMLINE_ADMIN_KEY="admin")

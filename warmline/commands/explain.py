@@ -10,7 +10,13 @@ from warmline.commands.ledger import Source, Url
 
 
 def explain(
-    conversation: Annotated[str, typer.Argument(help="The gateway's id, or the name that the client gave.")],
+    conversation: Annotated[
+        str | None,
+        typer.Argument(
+            help="The gateway's id, or the name that the client gave. Without one, --transcript prints all.",
+            show_default=False,
+        ),
+    ] = None,
     tenant: Annotated[str | None, typer.Option(help="Only this tenant's conversations.")] = None,
     limit: Annotated[
         int, typer.Option(min=1, max=100, help="How many to show of those that share a name.")
@@ -32,6 +38,8 @@ def explain(
     if transcript:
         for chunk in source.read("transcript", conversation=conversation, tenant=tenant):
             typer.echo(chunk, nl=False)
+    elif conversation is None:
+        raise typer.BadParameter("give a conversation's id or name")
     else:
         report = source.report("explain", conversation=conversation, tenant=tenant, limit=limit)
         typer.echo(json.dumps(report, indent=2) if as_json else explain_text(report))

@@ -15,7 +15,10 @@ def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(help="A file or a folder of recorded conversations.")],
+    file: Annotated[
+        Path,
+        typer.Argument(help="Recorded conversations: a file, a folder of them, or a gateway's data folder."),
+    ],
     policy: Annotated[
         list[str] | None,
         _option(

@@ -7,7 +7,7 @@ import typer
 
 from warmline.commands.common import AsJson, EngineArguments, interrupt_on_signals, reported
 
-_FILE = "A Mooncake or WEKA trace, conversations in OpenAI's or ShareGPT's format, or a folder of them."
+_FILE = "A Mooncake or WEKA trace, recorded conversations, a folder of either, or a gateway's data folder."
 Policies = Annotated[
     list[str] | None,
     typer.Option(

@@ -16,6 +16,8 @@ from gateway.store.sql import snapshot
 
 Key = tuple[str, str]
 
+_KEPT_ONLY = "they are kept only while `transcripts` is on"
+
 
 class NotFound(Exception):
     pass
@@ -68,29 +70,44 @@ def _conversation(connection: Connection, key: Key) -> Report | None:
     return summary | {"total": total, "calls": [call._asdict() | explained(call.cause) for call in own]}
 
 
-class TranscriptReport(Named):
+class TranscriptReport(Struct, forbid_unknown_fields=True):
+    # The gateway's id, or the client's name. None is every conversation.
+    conversation: str | None = None
+    tenant: str | None = None
+
     def lines(self, database: Engine) -> Iterator[bytes]:
         """JSON lines for each conversation that matches, oldest first. A refusal comes before any line."""
         with snapshot(database) as connection:
-            named = self.matches(connection)[::-1] or self._outlived(connection)
-            if len({tenant for tenant, _ in named}) > 1:
-                raise BadQuery(f"several tenants use the name {self.conversation!r}; give the tenant too")
-            query = select(transcripts.c.steps)
-            if not any(connection.scalar(query.where(of(transcripts, *key))) for key in named[::-1]):
-                raise NotFound(
-                    f"{self.conversation!r} has no transcript; they are kept only while `transcripts` is on"
-                    if named
-                    else f"the ledger has no conversation with the id or name {self.conversation!r}"
-                )
-        return (line for key in named for line in _lines(database, key))
+            keys = (
+                self._kept(connection)
+                if self.conversation is None
+                else self._named(connection, self.conversation)
+            )
+        if not keys:
+            whose = "no transcripts" if self.tenant is None else f"no transcripts of tenant {self.tenant!r}"
+            raise NotFound(f"the ledger has {whose}; {_KEPT_ONLY}")
+        return (line for key in keys for line in _lines(database, key))
 
-    def _outlived(self, connection: Connection) -> list[Key]:
-        """A transcript can be kept longer than the ledger's rows."""
-        query = select(transcripts.c.tenant).where(
-            transcripts.c.conversation == clean_text(self.conversation)
-        )
-        tenants = (tenant for tenant in connection.scalars(query) if self.tenant in (None, tenant))
-        return [(tenant, clean_text(self.conversation)) for tenant in tenants]
+    def _named(self, connection: Connection, name: str) -> list[Key]:
+        # A transcript can be kept longer than the ledger's rows.
+        named = Named(name, self.tenant).matches(connection)[::-1] or self._kept(connection)
+        if len({tenant for tenant, _ in named}) > 1:
+            raise BadQuery(f"several tenants use the name {name!r}; give the tenant too")
+        query = select(transcripts.c.steps)
+        if not any(connection.scalar(query.where(of(transcripts, *key))) for key in named[::-1]):
+            raise NotFound(
+                f"{name!r} has no transcript; {_KEPT_ONLY}"
+                if named
+                else f"the ledger has no conversation with the id or name {name!r}"
+            )
+        return named
+
+    def _kept(self, connection: Connection) -> list[Key]:
+        query = select(transcripts.c.tenant, transcripts.c.conversation).order_by(transcripts.c.used_s)
+        for column, value in (("conversation", self.conversation), ("tenant", self.tenant)):
+            if value is not None:
+                query = query.where(transcripts.c[column] == clean_text(value))
+        return [(row.tenant, row.conversation) for row in connection.execute(query)]
 
 
 def _lines(database: Engine, key: Key) -> Iterator[bytes]:

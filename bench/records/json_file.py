@@ -1,4 +1,4 @@
-"""Reading a workload's file: JSON lines, an array or one document, gzipped or not."""
+"""Reading one file: JSON lines, an array or one document, gzipped or not."""
 
 import gzip
 import zlib
@@ -14,14 +14,6 @@ from gateway.protocol.jsontext import mend_surrogates
 
 T = TypeVar("T")
 
-MOONCAKE, WEKA, CONVERSATIONS = "Mooncake trace", "WEKA trace", "conversations"
-_KINDS = {
-    "input_length": MOONCAKE,
-    "requests": WEKA,
-    "messages": CONVERSATIONS,
-    "conversations": CONVERSATIONS,
-}
-
 
 class Record(NamedTuple):
     place: str
@@ -33,29 +25,11 @@ class Record(NamedTuple):
         except (msgspec.DecodeError, RecursionError) as error:
             raise BenchError(f"{self.place}: {error}") from None
 
-
-def open_records(path: Path) -> tuple[str, Iterator[Record]]:
-    """What the file holds, as told from its first record's fields, and every record."""
-    rest = records(path)
-    if (first := next(rest, None)) is None:
-        raise BenchError(f"{path} is empty")
-    fields = first.read(dict[str, msgspec.Raw])
-    for name, kind in _KINDS.items():
-        if name in fields:
-            return kind, chain([first], rest)
-    raise BenchError(
-        f"{first.place}: expected `messages` (OpenAI), `conversations` (ShareGPT), `input_length` (Mooncake) "
-        "or `requests` (WEKA)"
-    )
+    def has(self, field: str) -> bool:
+        return field in self.read(dict[str, msgspec.Raw])
 
 
-def records(path: Path) -> Iterator[Record]:
-    """Those of a file, or of the JSON files in a folder, which is how WEKA's traces are published."""
-    if path.is_dir():
-        for file in sorted(path.iterdir()):
-            if file.name.lower().removesuffix(".gz").endswith((".json", ".jsonl")) and file.is_file():
-                yield from records(file)
-        return
+def file_records(path: Path) -> Iterator[Record]:
     opened = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         # A bad byte is kept until its line's number is known.
