@@ -18,6 +18,7 @@ from bench.measure.target import http_client
 from bench.replay.engine import BLOCK_TOKENS, MODEL, Arrived, Encoder, StandIn
 from bench.replay.figures import Causes
 from bench.replay.fleet import launched_gateways, replicas_up, serving, wait_until
+from bench.replay.ledger import Receipt, rows_of
 from bench.replay.prompts import rendered
 from bench.replay.trial import Trial
 from bench.workloads.faults.edits import questions, split
@@ -117,7 +118,13 @@ class _Saboteur:
         new_tokens = len(self._encoder.ids(rendered(planned.news, None)))
         reusable_tokens = min(self._previous_tokens, len(arrived.ids) - new_tokens)
         lost_tokens = max(0, reusable_tokens // BLOCK_TOKENS * BLOCK_TOKENS - arrived.cached_tokens)
-        self.truths[answer.headers["x-request-id"]] = planned.cause, lost_tokens
+        receipt = Receipt(
+            self._url, answer.headers["x-warmline-conversation"], answer.headers["x-request-id"]
+        )
+        self.truths[receipt.request_id] = planned.cause, lost_tokens
+        if planned.cause in _BY_FLEET:
+            # Settling this cause takes a look at the replica, which must not find the next fault.
+            rows_of(self._http, [receipt])
         self._previous_tokens = len(arrived.ids)
         self._mend()
         if later and later[0].cause in _BY_FLEET:

@@ -42,7 +42,7 @@ def replay(file: Path, options: Options, say: Callable[[str], None]) -> Replay:
         say(f"Replaying {count:,} conversations with misses of every cause")
         report.causes = check_causes(workload, count, encoder, report.context_tokens)
         return report
-    policies = options.policies or [None if options.gateway_urls else "default"]
+    policies: list[str | None] = [*options.policies] or [None if options.gateway_urls else "default"]
     for policy, fault in product(policies, chosen_faults(options.faults)):
         say(
             f"Replaying {count:,} conversations" + (f" under {policy}" if policy else "") + f", fault {fault}"

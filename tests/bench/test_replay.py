@@ -10,6 +10,8 @@ from bench.replay.names import DEFINITIONS, names_lost, names_taken
 from bench.replay.options import Options
 from bench.replay.run import replay
 from bench.workloads.model import Call, text_message
+from tests.fakes.engine import FakeEngine
+from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user
 
 ASK = text_message("user", "Go on.")
@@ -113,8 +115,9 @@ def test_a_warm_up_teaches_launched_gateways_that_share_a_database(tmp_path, pos
     assert "through 2 gateways in rotation on 2 replicas" in " ".join(as_text(played).split())
 
 
-def test_a_running_gateway_starts_each_run_cold_and_names_the_causes(tmp_path, start):
-    gateway, engine = start()
+def test_a_running_gateway_starts_each_run_cold_and_names_the_causes(tmp_path, running):
+    engine = running(FakeEngine())
+    gateway = running(RunningGateway([engine.url], tmp_path / "data")).wait_for_replicas()
     urls = {"gateway_urls": [f"{gateway.url}/v1"], "replica_urls": [engine.url]}
     options = Options(policies=["observe"], faults=["none", "clock"], **urls)
     tidy, clock = replay(written(tmp_path, chat(0)), options, print).results

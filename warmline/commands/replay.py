@@ -10,8 +10,8 @@ from warmline.commands.common import FAULT_HELP, AsJson, interrupt_on_signals, r
 _WORK, _ENGINES, _GATEWAYS = "What is played", "Engines", "Gateways"
 
 
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **{"show_default": False} | more)
+def _option(panel: str, text: str, *names: str, show_default: bool | str = False, **more: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=show_default, **more)
 
 
 def replay(

@@ -95,6 +95,8 @@ def test_four_prefill_as_little_as_one(postgres, lasting, monkeypatch, tmp_path,
             engines = [
                 stack.enter_context(TimedEngine(profile, replies, manner=Manner(tokens=4))) for _ in "ab"
             ]
+            for engine in engines:
+                engine.received = []
             urls, folder = [engine.url for engine in engines], tmp_path / str(gateways)
             rotation = stack.enter_context(
                 Rotation(gateways, urls, folder, postgres.new_database(), **settings)
