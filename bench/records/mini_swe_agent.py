@@ -37,7 +37,7 @@ def converted(record: Record) -> Record:
         raise BenchError(f"{record.place}: a message has no `role`; runs on the Responses API are not read")
     messages = [{name: each[name] for name in _SENT if each.get(name) is not None} for each in said]
     for place in range(len(messages) - 1):
-        messages[place : place + 2] = _as_round(*messages[place : place + 2], call_id=f"call{place:05}")
+        messages[place : place + 2] = _as_round(messages[place], messages[place + 1], f"call{place:05}")
     tools = [{"type": "function", "function": _BASH}]
     return Record(record.place, msgspec.json.encode({"tools": tools, "messages": messages}))
 
