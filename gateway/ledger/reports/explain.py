@@ -6,7 +6,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, Engine, select
 
 from gateway.ledger.clean import clean_text
-from gateway.ledger.reports.overview import explained
+from gateway.ledger.reports.overview import NOT_FAILED, explained
 from gateway.ledger.reports.scope import Limit, Report, shown
 from gateway.ledger.transcripts.branches import branch_lines
 from gateway.ledger.transcripts.stored import of, read_transcript
@@ -67,7 +67,10 @@ def _conversation(connection: Connection, key: Key) -> Report | None:
     own = (call for call in connection.execute(query) if (call.tenant or "") == key[0])
     summary = shown(row)
     total = {name: summary.pop(name) for name in ("turns", *BRIEF_MEASURES)}
-    return summary | {"total": total, "calls": [call._asdict() | explained(call.cause) for call in own]}
+    rows = [
+        call._asdict() | explained(call.cause) | {"failed": call.outcome not in NOT_FAILED} for call in own
+    ]
+    return summary | {"total": total, "calls": rows}
 
 
 class TranscriptReport(Struct, forbid_unknown_fields=True):

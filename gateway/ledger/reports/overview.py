@@ -11,6 +11,8 @@ from gateway.misses.causes import CAUSES, Cause
 from gateway.store import ledger_tables as tables
 from gateway.store.ledger_tables import BRIEF_MEASURES, DAY_S, HOUR_S, calls, days, hours, misses
 
+# A client may leave, and after a try that is `retried` the next has a row of its own.
+NOT_FAILED = ("ok", "stopped", "retried")
 _EXAMPLES = 3
 _LOSS = ("calls", "lost_tokens", "lost_s")
 
@@ -18,6 +20,16 @@ _LOSS = ("calls", "lost_tokens", "lost_s")
 def explained(cause: Cause | None) -> Report:
     # A newer gateway on the same database may know more causes.
     return CAUSES[cause]._asdict() if cause in CAUSES else {"party": None, "remedy": None}
+
+
+def failures(connection: Connection, scope: Scope) -> list[Report]:
+    """Calls that ended in an error, by error and tenant, most first."""
+    key = days.c.value.label("outcome"), days.c.tenant
+    query = select(*key, *sums(days, ["calls"])).group_by(*key)
+    query = query.where(days.c.facet == "outcome", days.c.value.not_in(NOT_FAILED), *scope.of(days))
+    return [
+        shown(row) for row in connection.execute(query.order_by(query.selected_columns.calls.desc(), *key))
+    ]
 
 
 class Series(Scope):

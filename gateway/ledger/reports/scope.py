@@ -95,7 +95,8 @@ def _shown(name: str, value: Any) -> Any:
     if name == "day" and isinstance(value, int):
         return date_of(value)
     if isinstance(value, float):
-        return round(value, 6)
+        # A short call costs millionths.
+        return round(value, 9 if name == "cost" else 6)
     return (value or None) if name in _NAMES else value
 
 

@@ -9,6 +9,7 @@ from msgspec import Meta
 from sqlalchemy import Connection, select
 
 from gateway.ledger.reports.groups import Group, dimensions, summed, zeros
+from gateway.ledger.reports.overview import failures
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
 from gateway.store import ledger_tables as tables
 from gateway.store.ledger_tables import HOUR_S, IDLE_MEASURES, MEASURES, days, heads
@@ -52,6 +53,7 @@ class UsageReport(Scope):
             "shortened": facets["shortened"],
             "tasks": facets["task"],
             "outcomes": {outcome: part["calls"] for outcome, part in facets["outcome"].items()},
+            "failures": failures(connection, self),
             "guards": {guard: part["calls"] for guard, part in facets["guard"].items()},
             "heaviest_turns": list(
                 map(self._priced, greatest(connection, tables.turns, "input_tokens", self, self.limit))

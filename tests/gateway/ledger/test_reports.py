@@ -113,6 +113,8 @@ def test_usage_is_exact_in_every_grouping_and_scope(ledger, entries):
         assert_sums(usage["observed"], [e for e in chosen if e.would_save_tokens is not None])
         assert usage["guards"] == Counter(e.guard for e in chosen if e.guard)
         assert usage["outcomes"] == Counter(e.outcome for e in chosen if e.outcome != "ok")
+        failed = Counter((e.outcome, e.tenant) for e in chosen if e.outcome == "503")
+        assert {(row["outcome"], row["tenant"]): row["calls"] for row in usage["failures"]} == failed
         weights = sorted((total(turn, "input_tokens") for turn in turns), reverse=True)
         assert [turn["input_tokens"] for turn in usage["heaviest_turns"]] == weights[:5]
         heads = grouped(chosen, lambda e: (e.head, e.tenant, e.model)).values()
