@@ -2,7 +2,9 @@
 
 import { chart, legend, slider, slotAt, strip, swatch } from "./chart.js";
 import { h } from "./dom.js";
+import { outcomeWords } from "./failures.js";
 import { NONE, brief, clock, count, day, seconds, whole, words } from "./format.js";
+import { cost, gpuSeconds } from "./gpu.js";
 import { cause, missKey, party, remedy } from "./misses.js";
 import { figure, name, panel, quiet, table, tag, text } from "./parts.js";
 import { removedTokens } from "./removed.js";
@@ -13,6 +15,7 @@ const MIN_SLOTS = 12;
 // In the order of the prompt.
 const KINDS = ["cached", "lost", "prefilled"];
 const MISS_MARK = "▼";
+const FAILED_MARK = "✕";
 const OWN = {
   summary: { mark: "S", label: "Gateway's summary" },
   warm: { mark: "W", label: "Gateway's warming" },
@@ -28,13 +31,13 @@ function bar(call) {
   return {
     values: [call.cached_tokens, lost, prefilled(call) - lost],
     kind: call.kind !== "client" && "own",
-    mark: OWN[call.kind]?.mark ?? (isMiss(call) && MISS_MARK),
+    mark: OWN[call.kind]?.mark ?? (call.failed ? FAILED_MARK : isMiss(call) && MISS_MARK),
   };
 }
 
 const notes = (call) => [
   call.kind !== "client" && tag(OWN[call.kind]?.label ?? call.kind, "own"),
-  call.outcome !== "ok" && tag(words(call.outcome), "bad"),
+  call.outcome !== "ok" && tag(outcomeWords(call.outcome), "bad"),
   call.cause === "cold" && tag("First call"),
   call.estimated && tag("Estimated"),
   removedTokens(call) > 0 && tag(`${count(removedTokens(call), "token")} removed`, "bad"),
@@ -62,6 +65,11 @@ const explanation = (call) =>
 const sizes = (call) =>
   `${whole(call.cached_tokens)} cached, ${whole(prefilled(call))} prefilled in ${seconds(call.prefill_s)}`;
 
+const gpuSentence = (call) =>
+  `GPU seconds: ${gpuSeconds(call.gpu_s)}` +
+  (call.gpu_s ? `, of which ${gpuSeconds(call.gpu_prefill_s)} prefill and ${gpuSeconds(call.gpu_decode_s)} decode` : "") +
+  (call.cost ? `. Cost: ${cost(call.cost)}.` : ".");
+
 const detail = (call) =>
   h(
     "div",
@@ -74,6 +82,7 @@ const detail = (call) =>
       `${sizes(call)} `,
       notes(call),
     ),
+    h("p", {}, gpuSentence(call), call.key && [quiet(" Key "), h("code", {}, name(call.key))]),
     explanation(call) || h("p", { class: "quiet" }, "No miss."),
   );
 
@@ -98,6 +107,7 @@ function barsPanel(calls, chosen, start, page) {
       [swatch("lost"), "Prefilled again"],
       [swatch("prefilled"), "Prefilled, new"],
       [sign(MISS_MARK), "Miss"],
+      calls.some((call) => call.failed) && [sign(FAILED_MARK), "Failed"],
       ...Object.values(OWN).map(({ mark, label }) => [sign(mark), label]),
     ]),
     calls.length > PAGE_CALLS &&
@@ -140,7 +150,10 @@ function listPanel(calls, chosen, start, page) {
     figure("Cached", (call) => whole(call.cached_tokens)),
     figure("Prefilled", (call) => whole(prefilled(call))),
     figure("Output", (call) => whole(call.output_tokens)),
-    figure("Prefill", (call) => seconds(call.prefill_s)),
+    figure("Prefill spent", (call) => seconds(call.prefill_s)),
+    figure("GPU prefill", (call) => gpuSeconds(call.gpu_prefill_s)),
+    figure("GPU decode", (call) => gpuSeconds(call.gpu_decode_s)),
+    calls.some((call) => call.cost) && figure("Cost", (call) => cost(call.cost)),
     figure("First token", (call) =>
       call.first_token_ms === null ? NONE : `${whole(call.first_token_ms)} ms`,
     ),

@@ -47,7 +47,7 @@ export const legend = (items) =>
   h(
     "ul",
     { class: "legend" },
-    items.map(([sign, label, value]) => h("li", {}, sign, label, value && h("b", {}, value))),
+    items.filter(Boolean).map(([sign, label, value]) => h("li", {}, sign, label, value && h("b", {}, value))),
   );
 
 // A bar has `values` for the `kinds` from the bottom up, and may have a `kind`, a `mark` above and a `tick` below.

@@ -4,6 +4,7 @@ import { callPanels, isMiss } from "./calls.js";
 import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { count, moment, whole } from "./format.js";
+import { gpuTime } from "./gpu.js";
 import { conversationTable } from "./lists.js";
 import { missKey, missTable } from "./misses.js";
 import { facts, name, notice, panel, quiet, text } from "./parts.js";
@@ -48,6 +49,13 @@ function missesPanel(calls) {
   );
 }
 
+// With the two figures that the first page's totals have, and a conversation's lack.
+const headline = ({ total, calls }) => ({
+  ...total,
+  gpu_s_per_turn: total.metered_calls === total.calls ? total.gpu_s / total.turns : null,
+  failed_calls: calls.filter((call) => call.failed).length,
+});
+
 function one(found, view) {
   const calls = found.calls.map((call, index) => ({ ...call, number: index + 1 }));
   const about = [
@@ -57,11 +65,11 @@ function one(found, view) {
     ["First call", moment(found.first_s)],
     ["Latest call", moment(found.last_s)],
   ];
-  const heading = [title(found.name ?? found.conversation, about), totals(found.total)];
+  const heading = [title(found.name ?? found.conversation, about), totals(headline(found))];
   if (!calls.length)
     return [heading, panel("empty", "Calls", null, notice("Its calls are past the ledger's retention."))];
   const [bars, list] = callPanels(calls, view);
-  return [heading, removedFrom(calls), bars, missesPanel(calls), list];
+  return [heading, removedFrom(calls), bars, missesPanel(calls), gpuTime({ data: found }), list];
 }
 
 function several({ matches, conversations }) {

@@ -1,8 +1,10 @@
 // Who used the fleet: conversations, and tenants.
 
 import { h } from "./dom.js";
+import { callsIn, failed } from "./failures.js";
 import { feed } from "./feeds.js";
 import { brief, moment, percent, seconds, whole } from "./format.js";
+import { cost, gpuSeconds, perTurn } from "./gpu.js";
 import { answered, conversationLink, figure, name, notice, panel, table, tenantLink, text } from "./parts.js";
 import { removedTokens } from "./removed.js";
 import { address, scope } from "./view.js";
@@ -17,6 +19,8 @@ const HIT_RATE = sortable(
   (row) => (row.input_tokens ? row.cached_tokens / row.input_tokens : null),
   (_, row) => percent(row.cached_tokens, row.input_tokens),
 );
+const GPU = sortable("GPU seconds", (row) => row.gpu_s, gpuSeconds);
+const COST = sortable("Cost", (row) => row.cost, cost);
 const LOST = sortable("Lost", (row) => row.lost_s, seconds);
 
 export function conversationTable(
@@ -26,10 +30,12 @@ export function conversationTable(
   const columns = [
     text("Conversation", (row) => conversationLink(row, label(row))),
     text("Tenant", (row) => name(row.tenant)),
+    GPU,
+    rows.some((row) => row.cost) && COST,
+    LOST,
     CALLS,
     INPUT,
     HIT_RATE,
-    LOST,
     figure("Latest call", (row) => moment(row.last_s)),
   ];
   return table("Conversations", columns, rows, (row) => ({ key: `${row.conversation} ${row.tenant}` }));
@@ -66,16 +72,21 @@ function sorted(rows, size) {
 }
 
 export function tenants(usage, view) {
+  const failures = Map.groupBy(usage.data?.failures ?? [], (row) => row.tenant);
   const figures = new Map([
+    ["gpu", GPU],
     ["lost", LOST],
+    ["failed", sortable("Failed", (row) => callsIn(failures.get(row.tenant) ?? []), failed)],
+    ["cost", COST],
+    ["per-turn", sortable("GPU seconds per turn", (row) => row.gpu_s_per_turn, (_, row) => perTurn(row))],
     ["calls", CALLS],
     ["input", INPUT],
     ["hit-rate", HIT_RATE],
-    ["spent", sortable("Spent", (row) => row.prefill_s, seconds)],
+    ["spent", sortable("Prefill spent", (row) => row.prefill_s, seconds)],
     ["removed", sortable("Removed", removedTokens, brief)],
   ]);
-  const [first] = figures.keys();
-  const by = figures.has(view.sort) ? view.sort : first;
+  if (!usage.data?.total.cost) figures.delete("cost");
+  const by = figures.has(view.sort) ? view.sort : "gpu";
   const columns = [
     text("Tenant", tenantLink),
     ...[...figures].map(([sort, column]) => ({ ...column, href: address({ sort }), sorted: sort === by })),

@@ -1,10 +1,12 @@
 // The first page.
 
 import { h } from "./dom.js";
+import { callsIn, failures } from "./failures.js";
 import { feed } from "./feeds.js";
 import { filters } from "./filters.js";
 import { fleet } from "./fleet.js";
 import { DAY_S, isoDay } from "./format.js";
+import { gpuTime } from "./gpu.js";
 import { conversations, tenants } from "./lists.js";
 import { misses } from "./misses.js";
 import { answered, facts, name, notice, panel } from "./parts.js";
@@ -45,11 +47,12 @@ export function overview(view) {
     controls,
     body: [
       heading,
-      totals(total && withoutPooling(usage.data), usage.outdated),
+      totals(total && { ...withoutPooling(usage.data), failed_calls: callsIn(usage.data.failures) }, usage.outdated),
+      failures(usage),
       removed(usage),
       tiers(usage),
       fleet(),
-      savings(view),
+      h("div", { id: "savings", class: "pair" }, gpuTime(usage), savings(view)),
       tenants(usage, view),
       misses(view),
       conversations(view),

@@ -10,6 +10,7 @@ export const name = (text) => (text ? h("bdi", { class: "name" }, text) : NONE);
 
 export const quiet = (...children) => h("span", { class: "quiet" }, children);
 export const notice = (...children) => h("p", { class: "notice" }, children);
+export const note = (...children) => h("p", { class: "note" }, children);
 export const tag = (text, kind = "") => h("span", { class: `tag ${kind}` }, text);
 
 export const conversationLink = ({ conversation, tenant }, label, miss = null) =>
@@ -87,8 +88,9 @@ export const figure = (title, cell) => ({ title, cell, kind: "figure" });
 const titleCell = ({ title, kind, href, sorted }) =>
   h("th", { scope: "col", class: kind, "aria-sort": sorted && "descending" }, href ? h("a", { href }, title) : title);
 
-// `rowOptions` gives a row's `key` and `kind`, and anything to show `below` it.
-export function table(label, columns, rows, rowOptions) {
+// `rowOptions` gives a row's `key` and `kind`, and anything to show `below` it. A column can be `false`.
+export function table(label, maybeColumns, rows, rowOptions) {
+  const columns = maybeColumns.filter(Boolean);
   const groups = rows.map((row) => {
     const { key, kind, below } = rowOptions(row);
     return h(

@@ -1,18 +1,22 @@
-// Prefill seconds and tokens over time. The two charts share a cursor.
+// GPU seconds, prefill seconds and tokens over time. The charts share a cursor.
 
 import { chart, legend, slider, slotAt, swatch } from "./chart.js";
-import { h } from "./dom.js";
 import { feed } from "./feeds.js";
 import { DAY_S, HOUR_S, brief, day, minute, moment, seconds, whole } from "./format.js";
+import { gpuSeconds } from "./gpu.js";
 import { answered, panel } from "./parts.js";
 import { redraw, scope } from "./view.js";
 
 const MAX_HOURLY_DAYS = 7;
 const MIN_SLOTS = 24;
 const MAX_TICKS = 5;
-const NOTHING = { input_tokens: 0, cached_tokens: 0, prefill_s: 0, saved_s: 0, lost_s: 0 };
+const NOTHING = { calls: 0, metered_calls: 0, input_tokens: 0, cached_tokens: 0, prefill_s: 0, saved_s: 0, lost_s: 0 };
 
 // A chart's parts, from the bottom up.
+const GPU = [
+  { kind: "prefilled", label: "Prefill", of: (point) => point.gpu_prefill_s ?? 0 },
+  { kind: "decoded", label: "Decode", of: (point) => point.gpu_decode_s ?? 0 },
+];
 const SECONDS = [
   { kind: "lost", label: "Spent on misses", of: (point) => point.lost_s },
   { kind: "prefilled", label: "Other spent", of: (point) => Math.max(0, point.prefill_s - point.lost_s) },
@@ -68,7 +72,9 @@ function plot(series, title, parts, format, axis) {
   const tick = (atS) => (atS / series.step_s) % stride === 0 && (atS % DAY_S ? minute(atS) : day(atS));
   const cursor = points.findIndex((point) => point.at_s === cursorS);
   const read = cursor < 0 ? points : [points[cursor]];
-  const readings = parts.map((part) => format(read.reduce((total, point) => total + part.of(point), 0)));
+  const sum = (of) => read.reduce((total, point) => total + of(point), 0);
+  const counts = { calls: sum((point) => point.calls), metered_calls: sum((point) => point.metered_calls) };
+  const readings = parts.map((part) => format(sum(part.of), counts));
   const move = (slot) => moveCursor(points[slot]?.at_s ?? null);
   const point = (event) => move(slotAt(event, slots));
   const valueText = `${periodName(series)}: ${parts.map((part, index) => `${part.label} ${readings[index]}`).join(", ")}`;
@@ -108,10 +114,11 @@ export function savings(view) {
       series.data && periodName(series.data),
       answered(series, (data) => plot(data, title, ...how)),
     );
-  return h(
-    "div",
-    { id: "savings", class: "pair" },
-    show("seconds", "Modelled prefill", SECONDS, seconds, (value) => `${brief(value)} s`),
+  const axisS = (value) => `${brief(value)} s`;
+  const gpuReading = (value, counts) => gpuSeconds(counts.calls && !counts.metered_calls ? null : value, counts);
+  return [
+    show("gpu-seconds", "GPU seconds", GPU, gpuReading, axisS),
+    show("seconds", "Modelled prefill", SECONDS, seconds, axisS),
     show("tokens", "Input tokens", TOKENS, whole, brief),
-  );
+  ];
 }

@@ -1,32 +1,37 @@
 // The headline figures, of the filtered calls or of one conversation.
 
 import { h } from "./dom.js";
+import { failed } from "./failures.js";
 import { NONE, brief, count, percent, seconds, whole } from "./format.js";
+import { gpuSeconds, perTurn } from "./gpu.js";
 import { tiles } from "./parts.js";
 
-const LABELS = [
-  "Hit rate",
-  "Tokens prefilled",
-  "Saved by the cache",
-  "Prefill spent",
-  "Lost to misses",
-  "Calls",
-];
-
-const figures = (total) => [
-  [
+// Each label, with its figure and the line below that.
+const FIGURES = {
+  "GPU seconds per turn": (total) => [
+    perTurn(total),
+    total.gpu_s === null ? "not measured" : `${gpuSeconds(total.gpu_s, total)} in all`,
+  ],
+  "Prefill time saved": (total) => [
+    seconds(total.saved_s),
+    `${percent(total.saved_s, total.saved_s + total.prefill_s)}, by the cache`,
+  ],
+  "Prefill spent": (total) => [seconds(total.prefill_s), "modelled"],
+  "Lost to misses": (total) => [seconds(total.lost_s), `${percent(total.lost_s, total.prefill_s)} of spent`],
+  "Hit rate": (total) => [
     percent(total.cached_tokens, total.input_tokens),
     `${brief(total.cached_tokens)} of ${brief(total.input_tokens)} tokens`,
   ],
-  [brief(total.input_tokens - total.cached_tokens), `${brief(total.distinct_tokens)} were distinct`],
-  [seconds(total.saved_s), `${percent(total.saved_s, total.saved_s + total.prefill_s)}, modelled`],
-  [seconds(total.prefill_s), "modelled"],
-  [seconds(total.lost_s), `${percent(total.lost_s, total.prefill_s)} of spent`],
-  [
+  "Tokens prefilled": (total) => [
+    brief(total.input_tokens - total.cached_tokens),
+    `${brief(total.distinct_tokens)} were distinct`,
+  ],
+  "Failed calls": (total) => [failed(total.failed_calls), `${percent(total.failed_calls, total.calls)} of calls`],
+  Calls: (total) => [
     whole(total.calls),
     total.estimated_calls ? `${whole(total.estimated_calls)} estimated` : count(total.turns, "turn"),
   ],
-];
+};
 
 const NOT_CACHED = ["input_tokens", "distinct_tokens", "prefill_s"];
 
@@ -36,11 +41,9 @@ export function withoutPooling({ total, tasks = {} }) {
   return { ...total, ...Object.fromEntries(NOT_CACHED.map((name) => [name, Math.max(0, less(name))])) };
 }
 
-export function totals(total, outdated = false) {
-  const shown = total ? figures(total) : LABELS.map(() => [NONE, "\u00a0"]);
-  return h(
+export const totals = (total, outdated = false) =>
+  h(
     "section",
     { id: "totals", class: outdated && "outdated", "aria-label": "Totals" },
-    tiles(LABELS.map((label, index) => [label, ...shown[index]])),
+    tiles(Object.entries(FIGURES).map(([label, of]) => [label, ...(total ? of(total) : [NONE, "\u00a0"])])),
   );
-}

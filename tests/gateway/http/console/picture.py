@@ -17,13 +17,14 @@ from tests.support.browser import Console, chromium
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user
 
-KEYS = {tenant: f"{tenant}-0123456789abcdef" for tenant in ("coding", "support", "search", "reports", "ops")}
+NAMES = {"coding": "build", "support": "ticket", "search": "query", "reports": "digest"}
+KEYS = {tenant: f"{tenant}-0123456789abcdef" for tenant in (*NAMES, "nightly", "ops")}
 SETTINGS = {
     "keys": [f"{tenant}:{key}" + ":admin" * (tenant == "ops") for tenant, key in KEYS.items()],
     "policies": {"brief": {"max_messages": 10}},
     "health_interval_s": 2,
+    "gpu_hour_price": 2.5,
 }
-NAMES = {"coding": "build", "support": "ticket", "search": "query", "reports": "digest"}
 
 
 def converse(gateway, model, tenant, number, turns):
@@ -38,7 +39,8 @@ def converse(gateway, model, tenant, number, turns):
         if tenant == "reports" and turn == 3:
             history[2] = user(prose(300, f"{number} redacted"))
         sent = history[-5:] if tenant == "reports" and turn == turns - 1 else history
-        reply = gateway.chat([system(instructions), *sent], headers, model=model, max_tokens=4, temperature=0)
+        options = {"model": model, "max_tokens": 12 if tenant == "coding" else 4, "temperature": 0}
+        reply = gateway.chat([system(instructions), *sent], headers, **options)
         history.append(assistant(reply.raise_for_status().json()["choices"][0]["message"]["content"]))
 
 
@@ -51,6 +53,8 @@ def send_traffic(gateway):
         )
         for tenant in rng.sample(list(NAMES), 4 if hours_ago == 0 else rng.choice([1, 1, 2])):
             converse(gateway, model, tenant, rng.randrange(1000, 10_000), rng.randint(5, 8))
+        if hours_ago % 6 == 0:
+            gateway.chat([user("Any news?")], {"x-api-key": KEYS["nightly"]}, model="a-retired-model")
 
 
 def main():

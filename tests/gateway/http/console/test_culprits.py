@@ -11,6 +11,7 @@ from gateway.store.ledger_tables import DAY_S
 from tests.fakes.engine import FakeEngine
 from tests.support.gateway import RunningGateway
 from tests.support.ledger import call, store_all
+from tests.support.messages import prose, user
 
 PHONE = {"width": 360, "height": 640}
 MODELS = [f"a-research-lab/Large-Language-Model-{size}-Instruct-FP8-dynamic" for size in ("8B", "70B")]
@@ -19,9 +20,17 @@ EDIT = {"cause": "system_changed", "place": "messages[0]", "lost_tokens": 5}
 expect.set_options(timeout=60_000)
 
 
+def gpu(prefill_s, decode_s):
+    gpu_s = prefill_s + decode_s
+    return {"gpu_s": gpu_s, "gpu_prefill_s": prefill_s, "gpu_decode_s": decode_s, "cost": gpu_s / 10}
+
+
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    """`big` lost most, but days ago and over several days. On each single day another tenant lost more."""
+    """`big` lost most, but days ago and over several days. On each single day another tenant lost more.
+
+    Rows without GPU seconds are as an earlier release wrote them.
+    """
     now_s = time.time()
     entries = [
         *(call(tenant=f"small{n}", conversation=f"s{n}", lost_s=n, model=MODELS[0], **EDIT) for n in (1, 2)),
@@ -32,6 +41,12 @@ def gateway(tmp_path_factory):
             for name, ago, lost_s in [("later", 2, 28.0), ("worst", 3, 30.0), ("earlier", 4, 29.0)]
         ),
         *(call(tenant="big", conversation="worst", at_s=now_s - 3 * DAY_S + n) for n in range(2, 30)),
+        call(tenant="reader", conversation="r", turn=1, model="paid", **gpu(9.0, 1.0)),
+        call(tenant="reader", conversation="r", turn=2, model="paid", outcome="retried", **gpu(2.0, 0.0)),
+        call(tenant="reader", conversation="r", turn=2, model="paid", outcome="400", **gpu(0.0, 0.0)),
+        call(tenant="writer", conversation="w", turn=1, model="paid", outcome="stopped", **gpu(4.0, 44.0)),
+        *(call(tenant="shut-out", model="paid", outcome="model_not_allowed", **gpu(0.0, 0.0)),) * 3,
+        call(tenant="small1", conversation="s1", **gpu(0.25, 0.25)),
     ]
     with FakeEngine() as engine, RunningGateway([engine.url], tmp_path_factory.mktemp("data")) as gateway:
         store_all(gateway.wait_for_replicas().app.ledger, entries)
@@ -51,8 +66,13 @@ def test_a_miss_names_the_tenants_that_lost_most_and_their_table_sorts(call_node
         "small2 2.00 s · example",
         "and 1 more",
     ]
-    for title, tenants in {"Input": ["spike", "big"], "Lost": ["big", "spike", "small2", "small1"]}.items():
-        page.locator("#tenants").get_by_role("link", name=title).click()
+    orders = {
+        "Failed": ["shut-out", "reader"],
+        "GPU seconds": ["writer", "reader", "small1", "shut-out", "spike"],
+        "Lost": ["big", "spike", "small2", "small1"],
+    }
+    for title, tenants in orders.items():
+        page.locator("#tenants").get_by_role("link", name=title, exact=True).click()
         assert column(console, "#tenants", "Tenant")[: len(tenants)] == tenants
         assert console.text("#tenants [aria-sort]") == title
     assert page.url.endswith("?sort=lost")
@@ -60,6 +80,42 @@ def test_a_miss_names_the_tenants_that_lost_most_and_their_table_sorts(call_node
     page.get_by_role("link", name="example").first.click()
     assert console.drawn().text("h1") == "worst"
     assert "Call 2" in console.text("#chosen") and "System changed" in console.text("#chosen")
+
+
+def test_failed_calls_and_gpu_seconds_are_shown_and_what_is_unknown_is_never_0(call_node, gateway):
+    console = call_node(gateway).open()
+    assert console.tiles()["Failed calls"] == "4"
+    assert [list(row.values()) for row in console.rows("#failures")] == [
+        ["Model not allowed", "3", "shut-out 3 · 100.0% of its calls"],
+        ["Status 400", "1", "reader 1 · 33.3% of its calls"],
+    ]
+    titles = ("GPU seconds", "GPU seconds per turn", "Cost", "Failed")
+    tenants = {row["Tenant"]: [row[title] for title in titles] for row in console.rows("#tenants")}
+    assert tenants["reader"] == ["12.0 s", "6.00 s", "1.20", "1"]
+    assert tenants["big"] == ["unknown", "–", "unknown", "0"]
+    assert tenants["small1"][0] == "≥\xa00.500 s"
+    assert "unknown for 35 of 43 calls" in console.text("#gpu")
+    assert column(console, "#gpu", "Time") == ["Prefill", "Decode", "All calls", "Idle"]
+
+    console.page.get_by_label("Model", exact=True).select_option(label="paid")
+    assert console.drawn().tiles()["GPU seconds per turn"] == "20.0 s"
+    assert console.text("#gpu-seconds .legend") == "Decode 45.0 s Prefill 15.0 s"
+    assert column(console, "#conversations", "GPU seconds") == ["48.0 s", "12.0 s"]
+    console.page.locator("#tenants").get_by_role("link", name="reader").click()
+    assert [list(row.values()) for row in console.drawn().rows("#gpu")] == [
+        ["Prefill", "11.0 s", "91.7%", ""],
+        ["Decode", "1.00 s", "8.3%", ""],
+        ["All calls", "12.0 s", "100.0%", "1.20"],
+    ]
+    console.page.locator("#conversations td a").click()
+    assert console.drawn().tiles().items() >= {"GPU seconds per turn": "6.00 s", "Failed calls": "1"}.items()
+    assert "10.0 s, of which 9.00 s prefill and 1.00 s decode. Cost: 1.00." in console.text("#chosen")
+    assert column(console, "#calls", "GPU prefill") == ["9.00 s", "2.00 s", "0.00 s"]
+
+    console.open("?tenant=big")
+    assert console.text("#gpu-seconds .legend") == "Decode unknown Prefill unknown"
+    console.page.locator("#conversations td a").first.click()
+    assert {*column(console, "#gpu", "GPU seconds"), *column(console, "#calls", "GPU decode")} == {"unknown"}
 
 
 def test_typed_days_apply_only_when_submitted_and_in_order(call_node, gateway):
@@ -101,7 +157,7 @@ def test_on_a_phone_names_are_whole_and_a_chosen_call_is_on_screen(call_node, ga
 
     page.set_viewport_size({"width": 1360, "height": 900})
     models = console.open().page.get_by_label("Model", exact=True)
-    expect(models.locator("option")).to_have_count(4)
+    expect(models.locator("option")).to_have_count(5)
     text_px = """(list, text) => Object.assign(document.createElement("canvas").getContext("2d"),
         { font: getComputedStyle(list).font || "13px system-ui" }).measureText(text).width"""
     assert models.bounding_box()["width"] > models.evaluate(text_px, MODELS[1])
@@ -124,3 +180,17 @@ def test_a_hung_gateway_is_not_live_within_seconds_on_either_page(call_node, gat
         page.clock.resume()
         page.unroute_all()
         expect(page.locator("#live .state")).to_have_text("●Live")
+
+
+def test_a_restarted_replica_shows_none_of_its_old_conversations(call_node, start):
+    gateway, engine = start()
+    gateway.chat([user(prose(2000))]).raise_for_status()
+    console = call_node(gateway).open()
+    conversations, tokens = (
+        console.page.locator(f"#fleet [data-title='{title}']")
+        for title in ("Conversations", "Resident tokens")
+    )
+    expect(conversations).to_have_text("1")
+    gateway.restart(engine)
+    assert "Up" in console.open().text("#fleet .state")
+    assert (conversations.inner_text(), tokens.inner_text()) == ("0", "0")

@@ -85,7 +85,7 @@ def test_removed_text_is_shown_once_there_is_any_and_adds_to_no_saving(call_node
     assert console.open().rows("#tenants")[0]["Removed"] == "2.5K"
     for address in ("", "?conversation=c"):
         assert console.open(address).rows("#removed") == [row | {"By cuts": "500"}]
-        assert (console.tiles()["Saved by the cache"], console.tiles()["Hit rate"]) == ("1.00 s", "25.0%")
+        assert (console.tiles()["Prefill time saved"], console.tiles()["Hit rate"]) == ("1.00 s", "25.0%")
     assert [row["Notes"] for row in console.rows("#calls")] == ["", "2,500 tokens removed"]
 
 
@@ -133,7 +133,7 @@ def test_every_panel_has_the_sums_of_the_ledgers_rows(call_node, filled):
     tiles = console.tiles()
     assert (tiles["Calls"], tiles["Hit rate"]) == ("400", hit_rate(entries))
     for label, name in {
-        "Saved by the cache": "saved_s",
+        "Prefill time saved": "saved_s",
         "Prefill spent": "prefill_s",
         "Lost to misses": "lost_s",
     }.items():
