@@ -14,6 +14,7 @@ gateway:
   settings:
     aliases: {fast: Qwen/Qwen3-4B-Instruct-2507}
     tenant_defaults: {concurrency: 64}
+    gpu_hour_price: 2.5
 
 engineDefaults:
   storage: {size: 100Gi, storageClass: shared, accessMode: ReadWriteMany}

@@ -14,6 +14,8 @@ models:
     resources:
       requests: {memory: 384Gi}
     storage: {size: 300Gi}
+    # Annotate it with a cloud identity if the engine must read a bucket.
+    serviceAccount: {create: true}
     startupSeconds: 3600
     lingerSeconds: 0
 

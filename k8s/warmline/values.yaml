@@ -28,6 +28,7 @@ gateway:
   # More than one needs `database`.
   replicas: 1
   # Gateway settings, as in its YAML file: policies, tenants, aliases and so on.
+  # A change to those that reload (see docs/settings.md) replaces no pod.
   settings: {}
   # With `database`, it serves on for `noticeSeconds` after SIGTERM, while balancers learn of it.
   # Calls in progress then have `drainSeconds`.
@@ -40,6 +41,11 @@ gateway:
     requests: {cpu: "1", memory: 1Gi}
   # A whole image reference, in place of the one from `images`.
   image: ""
+  # The chart lets this account read the engines' addresses. Without `create`, give the name of one that exists.
+  serviceAccount: {create: true, name: "", annotations: {}}
+  # Whole container specs. Sidecars start after the init containers and before the gateway, and stop after it.
+  initContainers: []
+  sidecars: []
   env: []
   volumes: []
   volumeMounts: []
@@ -79,7 +85,8 @@ engineDefaults:
   # More flags for vLLM. They override the chart's and Warmline's.
   extraArgs: []
   # Mounted at /models, where downloads go too. With neither a claim nor a size, each new pod downloads again.
-  storage: {existingClaim: "", size: "", storageClass: "", accessMode: ReadWriteOnce}
+  # `compileCache` keeps compiled kernels there too. Turn it off if the volume is read-only.
+  storage: {existingClaim: "", size: "", storageClass: "", accessMode: ReadWriteOnce, compileCache: true}
   # The longest that the download and the start may take.
   startupSeconds: 1800
   # A terminating pod serves its own conversations for `lingerSeconds`. Calls then have `drainSeconds`.
@@ -102,6 +109,12 @@ engineDefaults:
   # for a RAM tier. For one, request at least 8 GiB for each GPU plus 1.25 times the GPUs' KV cache.
   resources: {}
   image: ""
+  # With neither `create` nor a name, the namespace's default account. A created one is named after the model's
+  # objects unless you name it. `mountToken` gives the pod its API token, which vLLM does not need.
+  serviceAccount: {create: false, name: "", annotations: {}, mountToken: false}
+  # As the gateway's. They can mount the volume `models`.
+  initContainers: []
+  sidecars: []
   env: []
   volumes: []
   volumeMounts: []

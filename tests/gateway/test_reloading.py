@@ -25,6 +25,7 @@ from tests.fakes.template import MODEL
 from tests.support.gateway import RunningGateway
 from tests.support.messages import user
 from tests.support.talk import Talk
+from tests.support.volumes import project
 
 LIMITS = """\
 policy: default
@@ -59,12 +60,7 @@ def by_rename(path, text):
 
 
 def as_a_config_map(path, text):
-    """As the kubelet does it: the file is a link through `..data`, which is swapped."""
-    (version := path.with_name(f"..{os.urandom(4).hex()}")).mkdir()
-    (version / path.name).write_text(text)
-    for link, target in ((path.with_name("..data"), version.name), (path, f"..data/{path.name}")):
-        (new := path.with_name("new")).symlink_to(target)
-        new.replace(link)
+    project(path.parent, {path.name: text})
 
 
 def in_place(path, text):

@@ -10,6 +10,7 @@ tests:
       - {series: 'up{$G,pod="b"}', values: 0+0x70}
       - {series: 'warmline_gateways{$G,pod="a"}', values: 1+0x70}
       - {series: 'warmline_gateways_differing{$G,pod="a"}', values: 0+0x55 1+0x8 0+0x5}
+      - {series: 'warmline_settings_refused{$G,pod="a"}', values: 0+0x68 1+0x1}
       - {series: 'warmline_replica_up{$G,pod="a",replica="r1"}', values: 1+0x70}
       - {series: 'warmline_replica_model{$G,pod="a",replica="r1",model="m"}', values: 1+0x70}
       # Twenty minutes to start.
@@ -55,6 +56,7 @@ tests:
       - {series: 'warmline_gateways{$G,pod="a"}', values: 1+0x70}
       - {series: 'warmline_gateways{$G,pod="b"}', values: 2+0x70}
       - {series: 'warmline_gateways_differing{$G,pod="a"}', values: 1+0x70}
+      - {series: 'warmline_settings_refused{$G,pod="a"}', values: 1+0x70}
       - {series: 'warmline_replica_up{$G,pod="a",replica="r1"}', values: 0+0x70}
       - {series: 'warmline_replica_model{$G,pod="a",replica="r1",model="m"}', values: 1+0x70}
       - {series: 'warmline_replica_up{$G,pod="a",replica="r2"}', values: 1+0x70}
@@ -84,6 +86,7 @@ tests:
           - {labels: '{alertname="WarmlineDiscoveryFailing",pod="a"}', value: 1}
           - {labels: '{alertname="WarmlineGatewaysApart"}', value: 1}
           - {labels: '{alertname="WarmlineGatewaysDiffer"}', value: 1}
+          - {labels: '{alertname="WarmlineSettingsRefused",pod="a"}', value: 1}
           - {labels: '{alertname="WarmlineLedgerBehind",pod="a"}', value: 1}
           - {labels: '{alertname="WarmlineLedgerLosingRows",pod="a"}', value: 1}
     alert_rule_test:

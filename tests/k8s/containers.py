@@ -11,6 +11,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 from tests.k8s.cluster import PORT
 from tests.k8s.programs import ROOT
+from tests.support.volumes import project
 
 _ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 # In a mount namespace of its own, so that the account's files are where a pod has them.
@@ -28,8 +29,7 @@ class Container:
         self._write_account(pod["spec"])
         volumes = {volume["name"]: volume for volume in pod["spec"].get("volumes", ())}
         self._mounts = {each["mountPath"]: volumes[each["name"]] for each in spec.get("volumeMounts", ())}
-        for path, volume in self._mounts.items():
-            self._write_volume(folder / path.lstrip("/"), volume)
+        self.update_volumes()
         environment = {
             "PATH": os.environ["PATH"],
             "PYTHONPATH": str(ROOT),
@@ -52,6 +52,10 @@ class Container:
                 start_new_session=True,
             )
 
+    def update_volumes(self):
+        for path, volume in self._mounts.items():
+            self._write_volume(self.folder / path.lstrip("/"), volume)
+
     def kill(self):
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -70,13 +74,13 @@ class Container:
             (self.folder / "account" / name).write_text(text)
 
     def _write_volume(self, folder, volume):
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         files = self._data("configmaps", volume["configMap"]["name"]) if "configMap" in volume else {}
         if secret := volume.get("secret"):
             data = self._data("secrets", secret["secretName"])
             files = {item["path"]: data[item["key"]] for item in secret["items"]}
-        for name, text in files.items():
-            (folder / name).write_text(text)
+        if files:
+            project(folder, files)
 
     def _variables(self, entries, resources):
         variables = {}

@@ -76,6 +76,9 @@ def test_the_gateway_takes_the_rendered_settings(example, tmp_path):
         ({"models": [{"model": "a/m"}, {"model": "b/m"}]}, "b/m needs a `name`"),
         ({"models": [{"model": "m", "replicas": 2, "storage": {"size": "9Gi"}}]}, "ReadWriteOnce"),
         ({"models": [{"model": "m", "autoscaling": {"enabled": True}}]}, "monitoring.prometheusUrl"),
+        ({"gateway": {"serviceAccount": {"create": False}}}, "name the account that exists"),
+        ({"engineDefaults": {"serviceAccount": {"annotations": {"a": "b"}}}}, "need `create`"),
+        ({"gateway": {"sidecars": [{"name": "proxy"}]}}, "missing property 'image'"),
         ({"monitoring": {"alerts": True}}, "monitoring.serviceMonitors"),
         ({"ingress": {"enabled": True}}, "ingress.host"),
         ({"httpRoute": {"enabled": True}}, "httpRoute.parentRefs"),
@@ -102,6 +105,42 @@ def test_an_engine_gets_its_gpus_and_room_for_its_offload_tier():
         "requests": {"cpu": "8", "memory": "128Gi"},
     }
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "104Gi"}} in pod["volumes"]
+
+
+def test_the_gateway_is_told_the_gpus_of_one_replica_of_each_model():
+    cases = {
+        "one": ({}, 1),
+        "tensor": ({"gpus": 4}, 4),
+        "ranks": ({"gpus": 8, "extraArgs": ["-tp", "2", "--data-parallel-size", "4"]}, 2),
+        "twice": ({"gpus": 4, "extraArgs": ["-dp=2", "--data_parallel_size=4", "-tp=1"]}, 1),
+        "limit": ({"resources": {"limits": {"nvidia.com/gpu": "2"}}, "extraArgs": ["-pp=2"]}, 2),
+        "renamed": ({"gpus": 2, "servedName": "x", "extraArgs": ["--served-model-name", "renamed"]}, 2),
+        "slice": ({}, 0.25),
+    }
+    models = [{"model": name} | own for name, (own, _) in cases.items()] + [{"model": "cpu", "gpus": 0}]
+
+    def told(given):
+        values = {"models": models, "gateway": {"settings": {"replica_gpus": given}}}
+        files = of_kind(rendered("one-gpu", values), "ConfigMap")["llm-warmline"]["data"]
+        return yaml.safe_load(files["settings.yaml"])["replica_gpus"]
+
+    expected = {name: gpus for name, (_, gpus) in cases.items()}
+    assert told({"slice": 0.25}) == expected
+    assert told(8) == expected | {"slice": 1, "*": 8}
+
+
+def test_compiled_kernels_are_kept_on_a_volume_that_outlasts_the_pod():
+    claim, own = {"existingClaim": "weights"}, {"name": "TRITON_CACHE_DIR", "value": "/own"}
+    models = [
+        {"model": "a", "storage": {"size": "9Gi"}},
+        {"model": "b", "storage": claim, "env": [own]},
+        {"model": "c", "storage": claim | {"compileCache": False}},
+        {"model": "d"},
+    ]
+    variables = [each["template"]["spec"]["containers"][0]["env"] for each in engines(models)]
+    kept = [{e["name"] for e in env if e.get("value", "").startswith("/models/compile")} for env in variables]
+    others = {"VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE"}
+    assert kept == [{own["name"], *others}, others, set(), set()] and own in variables[1]
 
 
 # Values, and what version 0.1.0 of the chart rendered for an engine from them.

@@ -10,6 +10,7 @@ import httpx
 import psycopg
 import pytest
 
+from tests.fakes.background import wait_until
 from tests.fakes.template import MODEL, encode
 from tests.k8s.cluster import Cluster, own_network
 from tests.k8s.containers import Container
@@ -53,9 +54,9 @@ def test_an_example_is_valid_and_installs_upgrades_and_rolls_back(cluster, examp
     secret, before = secret_of(cluster, namespace), pod_templates(cluster, namespace)
     assert len(set(secret.values())) == 3
 
-    cluster.deploy(namespace, example, {"gateway": {"settings": {"policy": "agent"}}})
+    cluster.deploy(namespace, example, {"gateway": {"settings": {"policy": "agent", "max_wait_s": 9}}})
     after = pod_templates(cluster, namespace)
-    # No engine restarts for a gateway's setting.
+    # No engine restarts for a setting that the gateway needs a restart for.
     assert [name for name in before if before[name] != after[name]] == ["llm-warmline"]
     assert secret_of(cluster, namespace) == secret
 
@@ -139,6 +140,16 @@ def test_the_gateway_follows_pods_with_the_charts_settings_and_account(cluster, 
     [second] = set(gateway.states()) - {first.url}
     assert talk.after(1).stayed()
 
+    before = pod_templates(cluster, namespace)
+    values["models"][0]["replicas"] = 2
+    settings = {"aliases": {"other": SERVED}, "gpu_hour_price": 2}
+    settings |= {"tenants": {"app": {"models": []}}, "policies": {"own": {"max_rounds": 5}}}
+    cluster.deploy(namespace, "one-gpu", values | {"gateway": {"settings": settings}})
+    assert pod_templates(cluster, namespace) == before
+    pod.container.update_volumes()
+    node.until(lambda: gateway.http.get("/v1/models/other").is_success)
+    assert gateway.http.get("/v1/models", headers={"x-api-key": made.strip()}).json()["data"] == []
+
     with cluster.api_server_down():
         node.until(lambda: not gateway.discovers())
         assert talk.after(1).stayed() and len(gateway.states()) == 2
@@ -154,11 +165,31 @@ def test_the_gateway_follows_pods_with_the_charts_settings_and_account(cluster, 
     assert "Traceback" not in pod.container.log.read_text()
 
 
-def test_the_gateways_account_can_only_read_its_namespaces_slices(cluster):
+def test_pods_get_accounts_and_sidecars_and_the_gateways_account_only_reads_slices(cluster):
     namespace = cluster.restricted_namespace("rights")
-    cluster.deploy(namespace, "one-gpu")
+    helper = {"name": "helper", "image": "registry.example.com/helper"}
+    extras = {"initContainers": [helper | {"name": "first"}], "sidecars": [helper]}
+    made = {"create": True, "name": "weights", "annotations": {"example.com/role": "reader"}}
+    values = {
+        "gateway": extras | {"serviceAccount": {"create": False, "name": "own"}},
+        "engineDefaults": extras | {"serviceAccount": made},
+        "models": [{"model": "a"}, {"model": "b"}, {"model": "c", "serviceAccount": {"name": ""}}],
+    }
+    path = f"/api/v1/namespaces/{namespace}"
+    cluster.post(f"{path}/serviceaccounts", {"metadata": {"name": "own"}})
+    cluster.deploy(namespace, "one-gpu", values)
+    # A pod is admitted only if its account exists and every container meets the restricted level.
+    wait_until(lambda: len(cluster.get(f"{path}/pods")["items"]) == 4, timeout_s=180)
+    pods = [each["spec"] for each in cluster.get(f"{path}/pods")["items"]]
+    assert sorted(pod["serviceAccountName"] for pod in pods) == ["llm-warmline-c", "own", *["weights"] * 2]
+    for pod in pods:
+        started = [(each["name"], each.get("restartPolicy")) for each in pod["initContainers"]]
+        assert started == [("first", None), ("helper", "Always")]
+    annotations = cluster.get(f"{path}/serviceaccounts/weights")["metadata"]["annotations"]
+    assert annotations["example.com/role"] == "reader"
+
     slices = "/apis/discovery.k8s.io/v1/namespaces/{}/endpointslices"
-    with cluster.client(cluster.token_of(namespace, "llm-warmline")) as http:
+    with cluster.client(cluster.token_of(namespace, "own")) as http:
         assert http.get(slices.format(namespace)).is_success
         assert http.post(slices.format(namespace), json={}).status_code == 403
         assert http.get(slices.format("default")).status_code == 403

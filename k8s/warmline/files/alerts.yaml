@@ -68,6 +68,11 @@
   for: 15m
   labels: {severity: warning}
   annotations: {summary: The gateways would send different prompts for one request.}
+- alert: WarmlineSettingsRefused
+  expr: max by (pod) (warmline_settings_refused{$GATEWAY}) > 0
+  for: 2m
+  labels: {severity: warning}
+  annotations: {summary: "{{ $labels.pod }} has refused its settings file, and keeps the old settings."}
 - alert: WarmlineLedgerBehind
   expr: |-
     sum by (pod) (warmline_ledger_pending_rows{$GATEWAY}) > 1000

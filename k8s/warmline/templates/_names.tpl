@@ -7,6 +7,10 @@
 {{ .Values.auth.existingSecret | default (include "warmline.name" .) }}
 {{- end }}
 
+{{- define "warmline.gatewayAccount" -}}
+{{ (.Values.gateway.serviceAccount | default dict).name | default (include "warmline.name" .) }}
+{{- end }}
+
 {{/* Takes the root, a component and, for an engine, its model's name. */}}
 {{- define "warmline.selector" -}}
 app.kubernetes.io/name: warmline
@@ -50,6 +54,10 @@ app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 {{- if gt (len $object) 54 -}}
 {{- $object = printf "%s-%s" (trunc 47 $object | trimSuffix "-") (sha256sum $object | trunc 6) -}}
 {{- end -}}
+{{- /* An upgrade with --reuse-values has no default for it. */ -}}
+{{- $account := $model.serviceAccount | default dict -}}
+{{- if $account.create }}{{ $_ = set $account "name" ($account.name | default $object) }}{{ end -}}
+{{- $_ = set $model "serviceAccount" $account -}}
 {{- $models = append $models (set $model "object" $object) -}}
 {{- end -}}
 {{ toYaml $models }}

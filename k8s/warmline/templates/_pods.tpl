@@ -19,6 +19,19 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/*
+Takes the component's values. An init container that always restarts is Kubernetes' own kind of sidecar: it starts
+before the main container and stops after it, so a database proxy outlasts the drain.
+*/}}
+{{- define "warmline.otherContainers" -}}
+{{- $containers := deepCopy (.initContainers | default list) -}}
+{{- range .sidecars }}{{ $containers = append $containers (set (deepCopy .) "restartPolicy" "Always") }}{{ end -}}
+{{- range $containers -}}
+{{- if not (hasKey . "securityContext") }}{{ $_ := merge . (include "warmline.containerSecurity" false | fromYaml) }}{{ end -}}
+{{- end -}}
+{{- with $containers }}{{ toYaml (dict "initContainers" .) | nindent 6 }}{{ end -}}
+{{- end }}
+
 {{/* Takes whether the root file system is read-only. */}}
 {{- define "warmline.containerSecurity" -}}
 securityContext:

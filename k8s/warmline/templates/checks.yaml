@@ -21,12 +21,23 @@
 {{- if and .Values.monitoring.alerts (not .Values.monitoring.serviceMonitors) }}
 {{- fail "monitoring.alerts: these need monitoring.serviceMonitors, or they would fire for want of data" }}
 {{- end }}
+{{- $account := .Values.gateway.serviceAccount | default dict }}
+{{- if not (dig "create" true $account) }}
+{{- if not $account.name }}
+{{- fail "gateway.serviceAccount.name: name the account that exists, which the chart lets read the engines' addresses" }}
+{{- else if $account.annotations }}
+{{- fail "gateway.serviceAccount.annotations: these need `create`, since the chart changes no account of yours" }}
+{{- end }}
+{{- end }}
 {{- $names := list }}
 {{- range include "warmline.models" . | fromYamlArray }}
 {{- if or (not .name) (has .name $names) }}
 {{- fail (printf "models: %s needs a `name` of its own" .model) }}
 {{- end }}
 {{- $names = append $names .name }}
+{{- if and .serviceAccount.annotations (not .serviceAccount.create) }}
+{{- fail (printf "models: the serviceAccount.annotations of %s need `create`, since the chart changes no account of yours" .name) }}
+{{- end }}
 {{- range .extraArgs }}
 {{- if regexMatch "^--port(=|$)" . }}
 {{- fail "extraArgs: --port cannot be set, since the probes and the gateways call the chart's port" }}

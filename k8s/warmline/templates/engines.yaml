@@ -58,8 +58,12 @@ spec:
       {{- end }}
     spec:
       {{- include "warmline.pod" (list $ .) | nindent 6 }}
-      automountServiceAccountToken: false
+      {{- with .serviceAccount.name }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      automountServiceAccountToken: {{ .serviceAccount.mountToken | default false }}
       terminationGracePeriodSeconds: {{ $graceSeconds }}
+      {{- include "warmline.otherContainers" . }}
       containers:
         - name: engine
           image: {{ include "warmline.image" (list $ "warmline-engine" .image) }}
@@ -111,6 +115,14 @@ spec:
             - name: POD_MEMORY_REQUEST_BYTES
               valueFrom:
                 resourceFieldRef: {resource: requests.memory, divisor: "1"}
+            {{- end }}
+            {{- if and (or .storage.existingClaim .storage.size) (dig "compileCache" true .storage) }}
+            {{- /* vLLM moves the middle two under its root only while it compiles the model. */}}
+            {{- $caches := dict "VLLM_CACHE_ROOT" "vllm" "TORCHINDUCTOR_CACHE_DIR" "inductor" "TRITON_CACHE_DIR" "triton" "FLASHINFER_WORKSPACE_BASE" "flashinfer" }}
+            {{- range .env }}{{ $_ := unset $caches .name }}{{ end }}
+            {{- range $variable, $folder := $caches }}
+            - {name: {{ $variable }}, value: /models/compile-cache/{{ $folder }}}
+            {{- end }}
             {{- end }}
             {{- with .env }}
             {{- toYaml . | nindent 12 }}

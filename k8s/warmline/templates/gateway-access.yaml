@@ -1,12 +1,5 @@
 {{- $name := include "warmline.name" . }}
 {{- $labels := include "warmline.labels" (list . "gateway") }}
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {{ $name }}
-  labels:
-    {{- $labels | nindent 4 }}
----
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -26,4 +19,4 @@ metadata:
     {{- $labels | nindent 4 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ include "warmline.gatewayAccount" . | quote }}, namespace: {{ .Release.Namespace | quote }}}

@@ -32,11 +32,11 @@ spec:
       labels:
         {{- toYaml (merge (fromYaml $selector) $gateway.podLabels) | nindent 8 }}
       annotations:
-        {{- $settings := include (print .Template.BasePath "/gateway-settings.yaml") . | sha256sum }}
+        {{- $settings := include "warmline.restartHash" . }}
         {{- toYaml (merge (dict "warmline/settings" $settings) $gateway.podAnnotations) | nindent 8 }}
     spec:
       {{- include "warmline.pod" (list . $gateway) | nindent 6 }}
-      serviceAccountName: {{ $name }}
+      serviceAccountName: {{ include "warmline.gatewayAccount" . | quote }}
       # The notice, the wait for connections that were open before it, and the drain.
       terminationGracePeriodSeconds: {{ add $gateway.noticeSeconds (mul 2 $gateway.drainSeconds) 20 }}
       topologySpreadConstraints:
@@ -48,6 +48,7 @@ spec:
             matchLabels:
               {{- $selector | nindent 14 }}
         {{- end }}
+      {{- include "warmline.otherContainers" $gateway }}
       containers:
         - name: gateway
           image: {{ include "warmline.image" (list . "warmline" $gateway.image) }}
