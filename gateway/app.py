@@ -198,6 +198,7 @@ class Gateway:
     @asynccontextmanager
     async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
         parts = self.settings, self._store, self._fleet, self._admission, self.ledger, self.background
+        reloading = TaskSet()
         try:
             async with (
                 # The first health checks must see the whole fleet, or warm conversations would be moved.
@@ -208,9 +209,10 @@ class Gateway:
             ):
                 self.settings.on_change(self._serve_under)
                 if self._reloader:
-                    self.background.keep_running(partial(self._reloader.follow, self.settings))
+                    reloading.keep_running(partial(self._reloader.follow, self.settings))
                 yield
         finally:
+            await reloading.close()
             await self._telemetry.close()
             self._archive.close()
             self._store.database.dispose()

@@ -69,20 +69,21 @@ class Settings(BaseSettings):
     hosted: dict[_HostedName, Hosting] = {}
     """[Models at OpenAI or Anthropic](hosted.md), beside the replicas or in place of them."""
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
-    """Any address beyond loopback needs [keys](tenants.md) or `no_auth`."""
+    """The address to listen on. Any but a loopback address needs [API keys](tenants.md) or `no_auth`."""
     port: Annotated[int, Field(ge=1, le=65535)] = 8000
     """Where the API, the console and the metrics are served."""
     data_dir: Annotated[Path, AfterValidator(Path.expanduser)] = Path("~/.local/share/warmline")
-    """See [the data folder](#the-data-folder)."""
+    """The folder for [the gateway's files](#the-data-folder)."""
     secret: Annotated[SecretStr, Field(min_length=16)] | None = None
-    """Keys the cache salts and the hashes that identify conversations; at least 16 characters. Unless set, it
-    is generated once: into the data folder, or [into PostgreSQL](gateways.md#the-secret)."""
+    """A secret of at least 16 characters, from which tenants' cache salts and conversations' hashes are
+    derived. Unless set, it is generated once and kept in the data folder, or [in
+    PostgreSQL](gateways.md#the-secret)."""
     database_url: SecretStr | None = None
     """`postgresql://USER:PASSWORD@HOST:PORT/NAME`. Without it, the store is SQLite in `data_dir`."""
     # With the port, it must fit the name of a PostgreSQL session.
     cluster_host: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]+$", max_length=48)] | None = None
-    """The address at which [other gateways reach this one](gateways.md#how-gateways-reach-each-other), where
-    it cannot be found."""
+    """The address at which [other gateways reach this one](gateways.md#how-gateways-reach-each-other). Set it
+    only if the one that the gateway finds by itself is wrong."""
     cluster_port: Annotated[int, Field(ge=0, le=65535)] = 0
     """The port for other gateways, which is open only on PostgreSQL. 0 takes any that is free."""
     ledger_days: Annotated[int, Field(ge=0)] = 90
@@ -100,11 +101,13 @@ class Settings(BaseSettings):
     """How long [stored responses](responses.md#stored-responses) are kept. 0 stores none."""
 
     keys: Annotated[list[SecretStr], NoDecode] = []
-    """[Keys of your own](tenants.md#keys), each `TENANT:KEY` or `TENANT:KEY:admin`."""
+    """[API keys](tenants.md#keys) that you made yourself, each `TENANT:KEY` or `TENANT:KEY:admin`. To change
+    them without a restart, use `keys_file`."""
     keys_file: Annotated[Path, AfterValidator(Path.expanduser)] | None = None
-    """A file of such keys, read again when it changes."""
+    """A file of API keys in that form, one on each line. Changes to the file need no restart."""
     no_auth: bool = False
-    """Run [without keys](tenants.md#without-keys) beyond loopback, or after having had some."""
+    """Allow the gateway to run [without keys](tenants.md#without-keys) even though other hosts can reach it,
+    or it had keys before."""
     allowed_hosts: Annotated[list[Annotated[str, AfterValidator(_host_name)]], NoDecode, Commas] = []
     """More host names under which a gateway [without keys](tenants.md#without-keys) answers."""
     cors_origins: Annotated[list[Annotated[str, AfterValidator(web_origin)]], NoDecode, Commas] = []
@@ -112,7 +115,7 @@ class Settings(BaseSettings):
     tenants: Annotated[dict[Annotated[str, AfterValidator(tenant_name)], Tenant], RELOADS] = {}
     """[Models, policies and limits](tenants.md#models-policies-and-limits), by tenant."""
     tenant_defaults: Annotated[Tenant, RELOADS] = Tenant()
-    """The same, for whatever a tenant does not set."""
+    """The values for whatever a tenant does not set in `tenants`."""
     shared_cache_tenants: Annotated[
         list[Annotated[str, AfterValidator(_tenant_or_all)]], NoDecode, Commas, RELOADS
     ] = []
@@ -122,45 +125,50 @@ class Settings(BaseSettings):
     aliases: Annotated[dict[_ModelName, _ModelName], RELOADS] = {}
     """[Other names](replicas.md#aliases) for served models."""
     tokenizer: str | None = None
-    """A hub name or a folder, for when the model's `root` is a path that only the engine has."""
+    """The tokenizer's Hugging Face name or folder. Set it if the engine loads its model from a path that the
+    gateway does not have."""
     context_tokens: Annotated[int, Field(ge=256)] | None = None
-    """Use no more context than this. Unless set, it is the replicas', or 131,072 if none states one."""
+    """Use no more of a model's context than this. Unless set, the gateway uses what the replicas report, or
+    131,072 if they report nothing."""
     output_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.125
-    """The share of the context kept for the answer."""
+    """The share of the context that is kept free for the answer when a prompt is cut."""
     policy: Annotated[str, RELOADS] = "default"
     """The [policy](policies.md) for calls that name none."""
     model_policies: Annotated[dict[str, str], RELOADS] = {}
-    """A policy by model."""
+    """For each model or alias, a policy to use in place of `policy`."""
     policies: Annotated[dict[_PolicyName, Policy], RELOADS] = Field(default_factory=dict)
     """[Your own policies](policies.md#your-own-policies)."""
 
     allow_fields: Annotated[
         list[Annotated[str, AfterValidator(_engine_field)]], NoDecode, Commas, RELOADS
     ] = []
-    """The [engine-steering fields](api.md#requests) that clients may send."""
+    """The [fields that steer vLLM itself](api.md#requests) which clients may send."""
     max_body_mb: Annotated[int, Field(ge=1)] = 32
     """The largest request body, in MiB."""
     max_open_requests: Annotated[int, Field(ge=1, le=1_000_000)] = 5000
     """The most [requests open at once](limits.md#open-requests)."""
     max_open_mb: Annotated[int, Field(ge=1)] = 1024
-    """The most that their bodies may hold together, in MiB. Never less than twice `max_body_mb`."""
+    """The most that the bodies of all open requests may hold together, in MiB. It is raised to twice
+    `max_body_mb` if it is less."""
     client_timeout_s: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 60.0
     """How long a [slow client](limits.md#slow-clients) may send nothing, or read nothing."""
     tree_mb: Annotated[int, Field(ge=1)] = 64
-    """Memory for recognising conversations and explaining their misses, in MiB. The least recent are read
-    from the store again."""
+    """Memory for recognising conversations and explaining their misses, in MiB. A conversation that no longer
+    fits is read from the database when it returns."""
     memo_mb: Annotated[int, Field(ge=1)] = 64
     """Memory for each model's token counts and capped results, in MiB."""
     health_interval_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 2.0
     """Time between [health checks](replicas.md#failures)."""
     max_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 120.0
-    """The longest that a call [waits for room](scheduling.md)."""
+    """The longest that a call [waits for room](scheduling.md) on a replica."""
     max_unstreamed_wait_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 45.0
-    """The same for a call that is not streamed, which proxies may cut after a silent minute."""
+    """The longest wait for a call that is not streamed. It is shorter because proxies often close a
+    connection that is silent for a minute."""
     drain_s: Annotated[int, Field(ge=0)] = 30
     """How long calls in progress get [after SIGTERM](replicas.md#stopping-the-gateway)."""
     notice_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
-    """How long the gateway still takes calls after SIGTERM, while balancers learn of it."""
+    """How long the gateway keeps taking new calls after SIGTERM, so that load balancers have time to stop
+    sending them."""
 
     log_format: Literal["auto", "json", "text"] = "auto"
     """`json` or `text`. `auto` is text on a terminal and under `warmline up`. See
