@@ -137,11 +137,11 @@ spec:
       app.kubernetes.io/component: engine
       warmline/model: "fast"
 ---
-# Source: warmline/templates/gateway-access.yaml
+# Source: warmline/templates/accounts.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: warmline
+  name: "warmline"
   labels:
     app.kubernetes.io/name: warmline
     app.kubernetes.io/instance: "warmline"
@@ -163,7 +163,11 @@ data:
     discover:
     - kubernetes://warmline-engines.warmline:http
     drain_s: 300
+    gpu_hour_price: 2.5
     notice_s: 15
+    replica_gpus:
+      Qwen/Qwen3-4B-Instruct-2507: 1
+      Qwen/Qwen3-Coder-30B-A3B-Instruct: 2
     tenant_defaults:
       concurrency: 64
 ---
@@ -899,7 +903,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: warmline}
 subjects:
-  - {kind: ServiceAccount, name: warmline, namespace: "warmline"}
+  - {kind: ServiceAccount, name: "warmline", namespace: "warmline"}
 ---
 # Source: warmline/templates/engines.yaml
 # One Service lists the engines of every model, so adding a model does not restart the gateway.
@@ -1008,6 +1012,10 @@ spec:
             - name: POD_MEMORY_REQUEST_BYTES
               valueFrom:
                 resourceFieldRef: {resource: requests.memory, divisor: "1"}
+            - {name: FLASHINFER_WORKSPACE_BASE, value: /models/compile-cache/flashinfer}
+            - {name: TORCHINDUCTOR_CACHE_DIR, value: /models/compile-cache/inductor}
+            - {name: TRITON_CACHE_DIR, value: /models/compile-cache/triton}
+            - {name: VLLM_CACHE_ROOT, value: /models/compile-cache/vllm}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -1113,6 +1121,10 @@ spec:
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: "warmline", key: "engine-key"}
+            - {name: FLASHINFER_WORKSPACE_BASE, value: /models/compile-cache/flashinfer}
+            - {name: TORCHINDUCTOR_CACHE_DIR, value: /models/compile-cache/inductor}
+            - {name: TRITON_CACHE_DIR, value: /models/compile-cache/triton}
+            - {name: VLLM_CACHE_ROOT, value: /models/compile-cache/vllm}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -1180,7 +1192,7 @@ spec:
         app.kubernetes.io/instance: warmline
         app.kubernetes.io/name: warmline
       annotations:
-        warmline/settings: 73c32ede4d692ca96237d9c8b4db6b7130e17991de84f23f40c673a2d69d2abb
+        warmline/settings: 91c55348c9d805698dff153ee703012fb7b9f7387996fafd71c383f89c078dcd
     spec:
       # A Service named `warmline` or `vllm` would set WARMLINE_PORT or VLLM_PORT to a URL, and stop the start.
       enableServiceLinks: false
@@ -1192,7 +1204,7 @@ spec:
         runAsUser: 2000
         seccompProfile:
           type: RuntimeDefault
-      serviceAccountName: warmline
+      serviceAccountName: "warmline"
       # The notice, the wait for connections that were open before it, and the drain.
       terminationGracePeriodSeconds: 635
       topologySpreadConstraints:
@@ -1444,6 +1456,16 @@ spec:
             summary: The gateways would send different prompts for one request.
           expr: max(warmline_gateways_differing{namespace="warmline",job="warmline"}) > 0
           for: 15m
+          labels:
+            namespace: warmline
+            release: warmline
+            severity: warning
+        - alert: WarmlineSettingsRefused
+          annotations:
+            summary: '{{ $labels.pod }} has refused its settings file, and keeps the old settings.'
+          expr: max by (pod) (warmline_settings_refused{namespace="warmline",job="warmline"})
+            > 0
+          for: 2m
           labels:
             namespace: warmline
             release: warmline

@@ -87,11 +87,11 @@ spec:
       app.kubernetes.io/component: engine
       warmline/model: "qwen3-4b-instruct-2507"
 ---
-# Source: warmline/templates/gateway-access.yaml
+# Source: warmline/templates/accounts.yaml
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: warmline
+  name: "warmline"
   labels:
     app.kubernetes.io/name: warmline
     app.kubernetes.io/instance: "warmline"
@@ -112,6 +112,8 @@ data:
     - kubernetes://warmline-engines.warmline:http
     drain_s: 300
     notice_s: 0
+    replica_gpus:
+      Qwen/Qwen3-4B-Instruct-2507: 1
 ---
 # Source: warmline/templates/engines.yaml
 apiVersion: v1
@@ -177,7 +179,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: warmline}
 subjects:
-  - {kind: ServiceAccount, name: warmline, namespace: "warmline"}
+  - {kind: ServiceAccount, name: "warmline", namespace: "warmline"}
 ---
 # Source: warmline/templates/engines.yaml
 # One Service lists the engines of every model, so adding a model does not restart the gateway.
@@ -285,6 +287,10 @@ spec:
             - name: POD_MEMORY_REQUEST_BYTES
               valueFrom:
                 resourceFieldRef: {resource: requests.memory, divisor: "1"}
+            - {name: FLASHINFER_WORKSPACE_BASE, value: /models/compile-cache/flashinfer}
+            - {name: TORCHINDUCTOR_CACHE_DIR, value: /models/compile-cache/inductor}
+            - {name: TRITON_CACHE_DIR, value: /models/compile-cache/triton}
+            - {name: VLLM_CACHE_ROOT, value: /models/compile-cache/vllm}
           startupProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
@@ -348,7 +354,7 @@ spec:
         app.kubernetes.io/instance: warmline
         app.kubernetes.io/name: warmline
       annotations:
-        warmline/settings: 272aee18ae19f3c9fdf3d24e2cacd20bf54d41f7d483f7f2292e92212e8d9912
+        warmline/settings: 3bb9aec8f0d08c6f33ae8eb729c21874ad0fe1054dbfff2dec05ed65978b6072
     spec:
       # A Service named `warmline` or `vllm` would set WARMLINE_PORT or VLLM_PORT to a URL, and stop the start.
       enableServiceLinks: false
@@ -360,7 +366,7 @@ spec:
         runAsUser: 2000
         seccompProfile:
           type: RuntimeDefault
-      serviceAccountName: warmline
+      serviceAccountName: "warmline"
       # The notice, the wait for connections that were open before it, and the drain.
       terminationGracePeriodSeconds: 635
       topologySpreadConstraints:
