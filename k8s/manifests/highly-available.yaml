@@ -194,7 +194,7 @@ data:
           "fieldConfig": {
             "defaults": {
               "min": 0,
-              "unit": "percentunit"
+              "unit": "s"
             },
             "overrides": []
           },
@@ -205,6 +205,123 @@ data:
             "y": 0
           },
           "id": 1,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (model) (rate(warmline_gpu_seconds_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval]))\n/ (sum by (model) (rate(warmline_turns_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval])) \u003e 0)",
+              "legendFormat": "{{model}}, GPU seconds",
+              "refId": "Q0"
+            },
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (model) (rate(warmline_prefill_seconds_total{namespace=\"warmline\",job=\"warmline\",kind=\"saved\"}[$__rate_interval]))\n/ (sum by (model) (rate(warmline_turns_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval])) \u003e 0)",
+              "legendFormat": "{{model}}, prefill saved",
+              "refId": "Q1"
+            }
+          ],
+          "title": "GPU seconds per turn, and prefill time saved",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "none"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 8,
+            "y": 0
+          },
+          "id": 2,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (model) (rate(warmline_idle_gpu_seconds_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval]))",
+              "legendFormat": "{{model}}, idle",
+              "refId": "Q0"
+            },
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (model, kind) (rate(warmline_gpu_seconds_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval]))",
+              "legendFormat": "{{model}}, {{kind}}",
+              "refId": "Q1"
+            }
+          ],
+          "title": "GPU seconds a second, busy and idle",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "none"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 16,
+            "y": 0
+          },
+          "id": 3,
+          "targets": [
+            {
+              "datasource": {
+                "type": "prometheus",
+                "uid": "${datasource}"
+              },
+              "expr": "sum by (tenant, kind) (rate(warmline_gpu_seconds_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval]))\nand on (tenant) topk(10, sum by (tenant) (rate(warmline_gpu_seconds_total{namespace=\"warmline\",job=\"warmline\"}[$__rate_interval])))",
+              "legendFormat": "{{tenant}}, {{kind}}",
+              "refId": "Q0"
+            }
+          ],
+          "title": "GPU seconds a second, the ten largest tenants",
+          "type": "timeseries"
+        },
+        {
+          "datasource": {
+            "type": "prometheus",
+            "uid": "${datasource}"
+          },
+          "fieldConfig": {
+            "defaults": {
+              "min": 0,
+              "unit": "percentunit"
+            },
+            "overrides": []
+          },
+          "gridPos": {
+            "h": 8,
+            "w": 8,
+            "x": 0,
+            "y": 8
+          },
+          "id": 4,
           "targets": [
             {
               "datasource": {
@@ -235,9 +352,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 0
+            "y": 8
           },
-          "id": 2,
+          "id": 5,
           "targets": [
             {
               "datasource": {
@@ -268,9 +385,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 0
+            "y": 8
           },
-          "id": 3,
+          "id": 6,
           "targets": [
             {
               "datasource": {
@@ -301,9 +418,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 8
+            "y": 16
           },
-          "id": 4,
+          "id": 7,
           "targets": [
             {
               "datasource": {
@@ -343,9 +460,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 8
+            "y": 16
           },
-          "id": 5,
+          "id": 8,
           "targets": [
             {
               "datasource": {
@@ -376,9 +493,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 8
+            "y": 16
           },
-          "id": 6,
+          "id": 9,
           "targets": [
             {
               "datasource": {
@@ -409,9 +526,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 16
+            "y": 24
           },
-          "id": 7,
+          "id": 10,
           "targets": [
             {
               "datasource": {
@@ -442,9 +559,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 16
+            "y": 24
           },
-          "id": 8,
+          "id": 11,
           "targets": [
             {
               "datasource": {
@@ -484,9 +601,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 16
+            "y": 24
           },
-          "id": 9,
+          "id": 12,
           "targets": [
             {
               "datasource": {
@@ -526,9 +643,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 24
+            "y": 32
           },
-          "id": 10,
+          "id": 13,
           "targets": [
             {
               "datasource": {
@@ -559,9 +676,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 24
+            "y": 32
           },
-          "id": 11,
+          "id": 14,
           "targets": [
             {
               "datasource": {
@@ -592,9 +709,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 24
+            "y": 32
           },
-          "id": 12,
+          "id": 15,
           "targets": [
             {
               "datasource": {
@@ -625,9 +742,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 32
+            "y": 40
           },
-          "id": 13,
+          "id": 16,
           "targets": [
             {
               "datasource": {
@@ -667,9 +784,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 32
+            "y": 40
           },
-          "id": 14,
+          "id": 17,
           "targets": [
             {
               "datasource": {
@@ -700,9 +817,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 32
+            "y": 40
           },
-          "id": 15,
+          "id": 18,
           "targets": [
             {
               "datasource": {
@@ -733,9 +850,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 0,
-            "y": 40
+            "y": 48
           },
-          "id": 16,
+          "id": 19,
           "targets": [
             {
               "datasource": {
@@ -766,9 +883,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 8,
-            "y": 40
+            "y": 48
           },
-          "id": 17,
+          "id": 20,
           "targets": [
             {
               "datasource": {
@@ -799,9 +916,9 @@ data:
             "h": 8,
             "w": 8,
             "x": 16,
-            "y": 40
+            "y": 48
           },
-          "id": 18,
+          "id": 21,
           "targets": [
             {
               "datasource": {

@@ -1,5 +1,5 @@
-# For `promtool test rules`. test_monitoring.py puts the rendered rules beside it, and fills in $G, $E and the
-# scaler's queries. Each alert is shown both firing and, on series much like those, silent.
+# For `promtool test rules`. test_monitoring.py puts the rendered rules beside it, and fills in $G, $E, the scaler's
+# queries, and a panel's as $(TITLE/LEGEND). Each alert is shown both firing and, on series much like those, silent.
 rule_files: [rules.json]
 evaluation_interval: 1m
 tests:
@@ -126,3 +126,34 @@ tests:
     promql_expr_test:
       - {expr: $claimed-share, eval_time: 0m, exp_samples: [{labels: "{}", value: 1.25}]}
       - {expr: $waiting-calls, eval_time: 0m, exp_samples: [{labels: "{}", value: 5}]}
+
+  - name: the GPU panels add up the gateways, and a model without turns has no figure per turn
+    interval: 1m
+    input_series:
+      - {series: 'warmline_gpu_seconds_total{$G,pod="a",tenant="reader",model="m",kind="prefill"}', values: 0+30x10}
+      - {series: 'warmline_gpu_seconds_total{$G,pod="b",tenant="reader",model="m",kind="prefill"}', values: 0+30x10}
+      - {series: 'warmline_gpu_seconds_total{$G,pod="b",tenant="writer",model="m",kind="decode"}', values: 0+120x10}
+      - {series: 'warmline_gpu_seconds_total{$G,pod="a",tenant="reader",model="e",kind="prefill"}', values: 0+15x10}
+      - {series: 'warmline_prefill_seconds_total{$G,pod="a",tenant="reader",model="m",kind="saved"}', values: 0+240x10}
+      - {series: 'warmline_prefill_seconds_total{$G,pod="a",tenant="reader",model="m",kind="spent"}', values: 0+60x10}
+      - {series: 'warmline_turns_total{$G,pod="a",tenant="reader",model="m"}', values: 0+15x10}
+      - {series: 'warmline_turns_total{$G,pod="b",tenant="writer",model="m"}', values: 0+15x10}
+      - {series: 'warmline_turns_total{$G,pod="a",tenant="reader",model="e"}', values: 1+0x10}
+      # Only the leader counts idle time, and b no longer leads.
+      - {series: 'warmline_idle_gpu_seconds_total{$G,pod="a",model="m"}', values: 0+60x10}
+      - {series: 'warmline_idle_gpu_seconds_total{$G,pod="b",model="m"}', values: 900+0x10}
+    promql_expr_test:
+      - expr: $(GPU seconds per turn, and prefill time saved/{{model}}, GPU seconds)
+        eval_time: 10m
+        exp_samples: [{labels: '{model="m"}', value: 6}]
+      - expr: $(GPU seconds per turn, and prefill time saved/{{model}}, prefill saved)
+        eval_time: 10m
+        exp_samples: [{labels: '{model="m"}', value: 8}]
+      - expr: $(GPU seconds a second, busy and idle/{{model}}, idle)
+        eval_time: 10m
+        exp_samples: [{labels: '{model="m"}', value: 1}]
+      - expr: $(GPU seconds a second, the ten largest tenants/{{tenant}}, {{kind}})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{tenant="reader",kind="prefill"}', value: 1.25}
+          - {labels: '{tenant="writer",kind="decode"}', value: 2}

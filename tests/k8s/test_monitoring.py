@@ -31,17 +31,23 @@ def scaler_queries():
     }
 
 
-def all_queries():
+def panel_queries():
+    """By the panel's title and the legend."""
     files = of_kind(rendered("highly-available", VALUES), "ConfigMap")["llm-warmline-dashboard"]["data"]
     [dashboard] = map(json.loads, files.values())
-    shown = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
+    return {
+        f"{panel['title']}/{target['legendFormat']}": target["expr"].replace("$__rate_interval", "5m")
+        for panel in dashboard["panels"]
+        for target in panel["targets"]
+    }
+
+
+def all_queries():
     alerts = [rule["expr"] for rule in rules()["groups"][0]["rules"]]
-    return [
-        query.replace("$__rate_interval", "5m") for query in (*shown, *alerts, *scaler_queries().values())
-    ]
+    return [*panel_queries().values(), *alerts, *scaler_queries().values()]
 
 
-def test_alerts_and_the_scaler_pass_promtool(tmp_path):
+def test_alerts_panels_and_the_scaler_pass_promtool(tmp_path):
     require("promtool")
     cases = (ROOT / "tests/k8s/alerts.test.yaml").read_text()
     # The Prometheus Operator names a job after its Service.
@@ -50,7 +56,9 @@ def test_alerts_and_the_scaler_pass_promtool(tmp_path):
         "{$G": f'{{namespace="serving",job="{gateway}"',
         "{$E": f'{{namespace="serving",job="{engines}"',
     }
-    for name, text in (filled | {f"${n}": json.dumps(q) for n, q in scaler_queries().items()}).items():
+    filled |= {f"${name}": json.dumps(query) for name, query in scaler_queries().items()}
+    filled |= {f"$({name})": json.dumps(query) for name, query in panel_queries().items()}
+    for name, text in filled.items():
         cases = cases.replace(name, text)
     (tmp_path / "cases.yaml").write_text(cases)
     (tmp_path / "rules.json").write_text(json.dumps(rules()))
@@ -70,7 +78,8 @@ def test_every_query_parses_and_names_only_the_metrics_that_are_checked(tmp_path
     assert named == {name for name, _ in selectors()}
 
 
-def test_the_gateway_exports_each_metric_with_the_labels_that_are_matched(tmp_path):
+def test_the_gateway_exports_each_metric_with_the_labels_that_are_matched(tmp_path, monkeypatch):
+    monkeypatch.setattr("gateway.pipeline.background.idle.INTERVAL_S", 0.1)
     with (
         FakeEngine(template="dated") as engine,
         RunningGateway([engine.url], tmp_path, discover=[f"dns://localhost:{engine.port}"]) as gateway,
@@ -84,6 +93,7 @@ def test_the_gateway_exports_each_metric_with_the_labels_that_are_matched(tmp_pa
         gateway.rows(4)
         gateway.http.get("/v1/models", headers={"origin": "https://example.com"})
         wait_until(lambda: 'cause="evicted"' in gateway.http.get("/metrics").text)
+        wait_until(lambda: "warmline_idle_gpu_seconds_total{" in gateway.http.get("/metrics").text)
         families = text_string_to_metric_families(gateway.http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
     # Prometheus makes `up` itself.

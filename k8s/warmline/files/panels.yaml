@@ -1,4 +1,25 @@
 # The dashboard, three panels to a row. Each query stands under its legend.
+- title: GPU seconds per turn, and prefill time saved
+  unit: s
+  queries:
+    "{{model}}, GPU seconds": |-
+      sum by (model) (rate(warmline_gpu_seconds_total{$GATEWAY}[$__rate_interval]))
+      / (sum by (model) (rate(warmline_turns_total{$GATEWAY}[$__rate_interval])) > 0)
+    "{{model}}, prefill saved": |-
+      sum by (model) (rate(warmline_prefill_seconds_total{$GATEWAY,kind="saved"}[$__rate_interval]))
+      / (sum by (model) (rate(warmline_turns_total{$GATEWAY}[$__rate_interval])) > 0)
+- title: GPU seconds a second, busy and idle
+  unit: none
+  queries:
+    "{{model}}, {{kind}}": sum by (model, kind) (rate(warmline_gpu_seconds_total{$GATEWAY}[$__rate_interval]))
+    "{{model}}, idle": sum by (model) (rate(warmline_idle_gpu_seconds_total{$GATEWAY}[$__rate_interval]))
+- title: GPU seconds a second, the ten largest tenants
+  unit: none
+  queries:
+    # Ranked by the total, so that a tenant keeps both of its lines.
+    "{{tenant}}, {{kind}}": |-
+      sum by (tenant, kind) (rate(warmline_gpu_seconds_total{$GATEWAY}[$__rate_interval]))
+      and on (tenant) topk(10, sum by (tenant) (rate(warmline_gpu_seconds_total{$GATEWAY}[$__rate_interval])))
 - title: Input served from the cache
   unit: percentunit
   queries:
