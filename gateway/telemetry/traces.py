@@ -33,6 +33,7 @@ _ATTRIBUTES = {
             ("request_id", "tenant", "kind", "outcome", "policy", "conversation", "turn", "round", "replica"),
             ("estimated", "queue_ms", "prefill_s", "saved_s", "lost_s", "edits", "guard"),
             ("cause", "lost_tokens", "place", "capped_tokens", "cut_tokens"),
+            ("gpu_s", "gpu_prefill_s", "gpu_decode_s"),
         )
         for name in names
     },

@@ -60,6 +60,7 @@ def test_spans_join_the_callers_trace_and_are_flushed_at_shutdown(
     assert (answered.trace_id.hex(), answered.parent_span_id.hex()) == (TRACE, PARENT)
     assert answered.name == f"chat {MODEL}" and answered.end_time_unix_nano > answered.start_time_unix_nano
     assert attributes(answered)["gen_ai.usage.input_tokens"] == usage["prompt_tokens"]
+    assert attributes(answered)["warmline.gpu_s"] > 0
     assert (failed.name, failed.parent_span_id) == ("text_completion", b"")
     assert (attributes(failed)["error.type"], failed.status.code) == ("invalid_json", 2)
     assert [call.get("trace_id") for call in logged_calls(caplog, 3)] == [TRACE, None, failed.trace_id.hex()]
