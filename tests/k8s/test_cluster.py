@@ -321,6 +321,8 @@ def test_an_upgrade_from_the_last_release_and_its_rollback_fail_no_call(cluster,
         return len(calls)
 
     wait_for_three(released)
+    # The last release has no compile cache, so turning it on would replace the engines.
+    values["engineDefaults"]["storage"] = {"compileCache": False}
     running(Balancer(cluster, namespace, "llm-warmline"))
     with streaming(Balancer.url, CLIENT_KEY, SERVED, 6, 30) as calls:
         upgraded_at = after_more_calls()
