@@ -16,7 +16,7 @@ from gateway.config.settings import Settings, SettingsError
 # A running gateway of another version goes by these.
 TAGS = """join status sync admit reserve reserved identify identified keep place waiting placed running
 prefilled timed end charged warming find_trace find_ends find_loads found may_summarise may_warm permission
-give_way refused learned quarantined forced"""
+give_way refused learned quarantined spent forced"""
 
 
 @asynccontextmanager
