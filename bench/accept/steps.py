@@ -42,8 +42,7 @@ class Steps:
 
     def cache(self) -> Figures:
         """Of the first replica. They are all alike."""
-        assert self._target.instruments.counters
-        return next(iter(self._target.instruments.counters.replicas().values()))
+        return next(iter(self._target.figures().values()))
 
     def meter(self) -> list[Reading]:
         assert self._target.instruments.meter

@@ -15,18 +15,23 @@ CACHE_OFF, ROUND_ROBIN, STICKY, SLIDING, WARMLINE = NAMES = (
     "sliding-window",
     "warmline",
 )
+SESSION_HEADER = "x-session-id"
 NEW_SALTS = "The cache-off arm gives each call a new start and a new salt."
 
 
 @dataclass(frozen=True)
 class Arm:
     name: str
+    # None yet for a router that the bench starts for each run.
     urls: Sequence[str]
     sticky: bool = False
     slides: bool = False
     # Every call starts unlike any other, so that a cache which cannot be turned off never hits.
     defeats_cache: bool = False
     headers: Mapping[str, str] = field(default_factory=dict)
+    # The peer of which this is one policy.
+    program: str | None = None
+    needs_load: bool = False
 
     def url(self, conversation: int, call: int) -> str:
         return self.urls[(conversation + (0 if self.sticky else call)) % len(self.urls)]
@@ -75,4 +80,4 @@ class Requests:
 
     def headers(self, conversation: int) -> dict[str, str]:
         """Routers that hash need a session."""
-        return {**self.arm.headers, "x-session-id": f"{self.mark.replace(' ', '-')}{conversation}"}
+        return {**self.arm.headers, SESSION_HEADER: f"{self.mark.replace(' ', '-')}{conversation}"}

@@ -25,6 +25,12 @@ class Answer(NamedTuple):
     first_token_s: float
     whole_s: float
     headers: Mapping[str, str] = MappingProxyType({})
+    output_tokens: int = 0
+
+    @property
+    def edits(self) -> str:
+        """What Warmline says that it changed in the prompt."""
+        return self.headers.get("x-warmline-edits", "")
 
 
 class CallFailed(Exception):
@@ -39,6 +45,7 @@ class _Details(Struct):
 
 class _Usage(Struct):
     prompt_tokens: int
+    completion_tokens: int = 0
     prompt_tokens_details: _Details | None = None
 
 
@@ -117,5 +124,11 @@ async def _read(reply: aiohttp.ClientResponse, started_s: float) -> Answer:
         raise CallFailed("the stream ended without usage, so its tokens cannot be counted")
     whole_s, details = time.monotonic() - started_s, usage.prompt_tokens_details
     # A few tokens can all be special ones, which show no text.
-    cached_tokens = details.cached_tokens if details else None
-    return Answer(usage.prompt_tokens, cached_tokens, first_token_s or whole_s, whole_s, reply.headers)
+    return Answer(
+        usage.prompt_tokens,
+        details.cached_tokens if details else None,
+        first_token_s or whole_s,
+        whole_s,
+        reply.headers,
+        usage.completion_tokens,
+    )

@@ -29,11 +29,14 @@ class Prefills(NamedTuple):
     reloaded_tokens: int
 
     def since(self, before: "Prefills") -> "Prefills":
+        return self.plus(before, sign=-1)
+
+    def plus(self, other: "Prefills", sign: int = 1) -> "Prefills":
         return Prefills(
-            self.calls - before.calls,
-            self.seconds - before.seconds,
-            None if self.tokens is None or before.tokens is None else self.tokens - before.tokens,
-            self.reloaded_tokens - before.reloaded_tokens,
+            self.calls + sign * other.calls,
+            self.seconds + sign * other.seconds,
+            None if self.tokens is None or other.tokens is None else self.tokens + sign * other.tokens,
+            self.reloaded_tokens + sign * other.reloaded_tokens,
         )
 
 
@@ -77,6 +80,9 @@ class Counters:
                 )
             time.sleep(0.01)
         return now
+
+    def expect_restart(self, server: str) -> None:
+        self._latest.pop(server, None)
 
     def _page(self, server: str) -> str:
         try:

@@ -5,30 +5,39 @@ import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bench.errors import BenchError
 from bench.measure.arms import CACHE_OFF, WARMLINE, Arm, direct_arms
 from bench.measure.counters import Counters
 from bench.measure.options import Options
+from bench.measure.peers import find_peers, notes_on_missing
 from bench.measure.play import Instruments
+from bench.measure.routers import RouterPlan
 from bench.measure.target import Target, counted, engine_version, http_client
 from serving.flags import ExtraFlags, split_model
 from serving.gpu_meter import GpuMeter
 from serving.hardware import cpu_name, usable_cores
+from serving.kv_dir import KvDir
 from serving.launch import Launch, plan_launches
 from serving.leases import Lease
 from serving.meters import CpuMeter, Meter
-from serving.ports import LOOPBACK, free_ports
-from serving.progress import Progress
+from serving.ports import LOOPBACK, free_ports, local_url
+from serving.progress import POLL_S, Progress
 from serving.stack import GatewayPlan, Stack
 from serving.tiers import CONNECTOR_FLAG, SIZE_FLAG
 
 _SECRET_FLAG = re.compile(r"--[\w-]*(token|key|secret|password)(=|$)")
 NO_TIER = {SIZE_FLAG: "0", CONNECTOR_FLAG: None}
+_NO_PEERS_FOR_RANKS = (
+    "The bench does not start vllm-router or smg for data-parallel engines. To compare with one, "
+    "start it yourself and give --url NAME=URL."
+)
 
 
 def unwarmed(policy: str) -> str:
@@ -40,20 +49,32 @@ def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
     """Each runs until the next is asked for."""
     check_arguments(options.arguments)
     with closing(Lease()) as lease, _scratch_folder() as folder:
-        launches = _launches(options.arguments, options, progress, lease)
+        launches = _launches(options.arguments, options, progress, lease, options.kv_dir)
         if launches[0].engine.caveat:
             progress.say(launches[0].engine.caveat)
         # The arms are known before the engines are, so that a wrong choice costs no start.
-        replicas = len(launches) * ExtraFlags(launches[0].flags).ranks
-        wanted = [arm.name for arm in options.chosen(_arms([""] * replicas, ""))]
+        ranks = ExtraFlags(launches[0].flags).ranks
+        if ranks > 1 and options.peer_paths:
+            raise BenchError(_NO_PEERS_FOR_RANKS)
+        peers = find_peers(options.peer_paths, searches=ranks == 1)
+        unstarted = [peer.arm for peer in peers]
+        wanted = [arm.name for arm in options.chosen(_arms([""] * (len(launches) * ranks), "") + unstarted)]
+        notes = [] if options.arms else [_NO_PEERS_FOR_RANKS] if ranks > 1 else notes_on_missing(peers)
         policies = _policies(options, options.sizes_for(on_cpu=not launches[0].placement.gpus).chat_window)
+        settings = {"WARMLINE_POLICIES": json.dumps(policies)}
 
         def serve(launches: Sequence[Launch], names: Sequence[str], folder: Path) -> Iterator[Target]:
-            gateway = gateway_plan(folder, folder, {"WARMLINE_POLICIES": json.dumps(policies)})
-            with Stack(launches, gateway, folder, progress) as stack, as_target(stack) as target:
+            with Stack(launches, None, folder, progress) as stack, as_target(stack) as target:
                 if any(launch.tier.gib for launch in launches):
                     lease.reserve(0)  # The memory is in use now.
-                yield replace(target, arms=[arm for arm in target.arms if arm.name in names])
+                routers = {peer.name: partial(peer.plan, target.figures, folder) for peer in peers}
+                yield replace(
+                    target,
+                    arms=[arm for arm in [*target.arms, *unstarted] if arm.name in names],
+                    notes=notes,
+                    routers={**routers, WARMLINE: lambda _: _gateway(stack, folder, settings)},
+                    replace_replica=partial(_replace_last, stack, target),
+                )
 
         # Savings are told against it, so it goes first: an interrupted run then has them.
         if CACHE_OFF in wanted:
@@ -69,9 +90,7 @@ def check_arguments(arguments: Sequence[str]) -> None:
     if given.value("--enable-prefix-caching") is not None:
         raise BenchError("the bench turns prefix caching on and off itself; leave that flag out")
     if given.value("--kv-dir") is not None:
-        raise BenchError(
-            "to measure a shared folder, give --kv-dir to `warmline up` and its URL to the bench"
-        )
+        raise BenchError("to measure a shared folder, give --kv-dir to `warmline bench run`")
 
 
 def with_flags(arguments: Sequence[str], changes: Mapping[str, str | None]) -> list[str]:
@@ -84,18 +103,50 @@ def with_flags(arguments: Sequence[str], changes: Mapping[str, str | None]) -> l
 
 
 def _arms(replicas: Sequence[str], gateway: str) -> list[Arm]:
-    return [Arm(CACHE_OFF, replicas), *direct_arms(replicas), Arm(WARMLINE, [gateway])]
+    return [Arm(CACHE_OFF, replicas), *direct_arms(replicas), Arm(WARMLINE, [gateway] if gateway else [])]
+
+
+def _gateway(stack: Stack, folder: Path, settings: Mapping[str, str]) -> RouterPlan:
+    """With an empty store, so that it has learned nothing."""
+    plan = gateway_plan(Path(tempfile.mkdtemp(prefix="data-", dir=folder)), folder, settings)
+    assert plan.log
+    return RouterPlan(
+        plan.argv([replica.url for replica in stack.replicas]),
+        plan.environment,
+        local_url(plan.host, plan.port),
+        plan.log,
+        lambda http, url: int(http.get(f"{url}/ready").json()["replicas_up"]),
+    )
+
+
+def _replace_last(stack: Stack, target: Target) -> str:
+    """It is asked to stop, as in a rollout, so that it can finish writing to a shared folder."""
+    replica = stack.replicas[-1]
+    replica.process.ask_to_stop()
+    replica.process.wait()
+    # Starting without the tier would give the later runs another engine than the earlier ones.
+    replica.launch = replace(replica.launch, tier=replace(replica.launch.tier, is_default=False))
+    replica.restart()
+    while not replica.has_started():
+        time.sleep(2 * POLL_S)
+    assert target.instruments.counters
+    target.instruments.counters.expect_restart(replica.url)
+    return replica.url
 
 
 def _launches(
-    arguments: Sequence[str], options: Options, progress: Progress, lease: Lease | None = None
+    arguments: Sequence[str],
+    options: Options,
+    progress: Progress,
+    lease: Lease | None = None,
+    kv_dir: KvDir | None = None,
 ) -> list[Launch]:
-    launches = plan_launches(arguments, progress, options.replicas or 2, lease=lease)
+    launches = plan_launches(arguments, progress, options.replicas or 2, lease=lease, kv_dir=kv_dir)
     # Two replicas on one GPU would each have half its memory.
     if not options.replicas and launches[0].placement.memory_fraction:
         if lease:
             lease.reserve(0)
-        return plan_launches(arguments, progress, lease=lease)
+        return plan_launches(arguments, progress, lease=lease, kv_dir=kv_dir)
     if launches[0].placement.gpus or not options.is_serial or "OMP_NUM_THREADS" in os.environ:
         return launches
     # Only one replica works at a time.
@@ -114,7 +165,7 @@ def as_target(stack: Stack) -> Iterator[Target]:
         urls = list(counters.replicas())
         yield Target(
             arms=_arms(urls, stack.url),
-            urls=[*urls, stack.url],
+            urls=[*urls, *filter(None, [stack.url])],
             model=stack.served_model(),
             instruments=Instruments(counters, meter),
             engine=f"{launches[0].engine.name} ({engine_version(http, urls[0])})",
@@ -123,7 +174,6 @@ def as_target(stack: Stack) -> Iterator[Target]:
             gpus=len(gpus),
             on_cpu=not gpus,
             engine_flags=without_secrets(launches[0].flags),
-            own_gateway=WARMLINE,
         )
 
 
@@ -162,7 +212,18 @@ def _policies(options: Options, chat_window: int) -> dict[str, dict[str, object]
 def _meter(gpu_uuids: Sequence[str], stack: Stack) -> AbstractContextManager[Meter]:
     if gpu_uuids:
         return GpuMeter(gpu_uuids)
-    return nullcontext(CpuMeter([replica.process.pid for replica in stack.replicas]))
+    return nullcontext(_EnginesCpu(stack))
+
+
+class _EnginesCpu(CpuMeter):
+    """It follows a replica to its next process."""
+
+    def __init__(self, stack: Stack) -> None:
+        self._stack = stack
+
+    def start(self) -> None:
+        super().__init__([replica.process.pid for replica in self._stack.replicas])
+        super().start()
 
 
 def without_secrets(flags: Sequence[str]) -> list[str]:

@@ -1,20 +1,23 @@
 """Learn what a server takes and how it counts. The same calls warm it up."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
 import httpx
 import msgspec
 
 from bench.errors import BenchError
 from bench.measure.arms import Arm, Requests
-from bench.measure.client import CallFailed, ChatClient
+from bench.measure.client import Answer, CallFailed, ChatClient
 from bench.workloads.model import TOOLS, Call, Tool, text_message
 from bench.workloads.text import Filler
 from gateway.upstream.replicas.ranks import split_rank
 
 _SHORT_WORDS, _LONG_WORDS = 40, 240
+_TIMED_PROMPT_TOKENS, _TIMED_STEPS = 8000, 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,16 @@ class Served:
     renders_tools: bool
     # Whether it takes `ignore_eos` and `cache_salt`.
     is_vllm: bool
+
+
+class StepTimes(NamedTuple):
+    call_s: float
+    prefill_token_s: float
+    decode_step_s: float
+
+
+class _Count(msgspec.Struct):
+    count: int
 
 
 class _Card(msgspec.Struct):
@@ -94,3 +107,41 @@ async def _try(url: str, card: _Card, api_key: str | None) -> Served:
         raise BenchError(f"{url} reports the same `prompt_tokens` for a short and a long prompt")
     tokens_per_word = (long - short) / (_LONG_WORDS - _SHORT_WORDS)
     return Served(card.id, card.max_model_len, tokens_per_word, with_tools > short, requests.is_vllm)
+
+
+@cache
+def step_times(url: str, served: Served) -> StepTimes:
+    """An idle engine's speed, from a short prompt and a long one."""
+    requests = Requests(Arm("", [url], defeats_cache=True), served.model, 0, served.is_vllm)
+    long_tokens = min(_TIMED_PROMPT_TOKENS, (served.context_tokens or 2 * _TIMED_PROMPT_TOKENS) // 2)
+
+    async def timed(tokens: int) -> Answer:
+        text = Filler("speed", served.tokens_per_word).text(tokens)
+        async with ChatClient(None) as client:
+            return await client.call(
+                url, requests.body(Call([text_message("user", text)], (), _TIMED_STEPS)), {}
+            )
+
+    try:
+        short, long = asyncio.run(timed(1)), asyncio.run(timed(long_tokens))
+    except CallFailed as failure:
+        raise BenchError(f"a call to time {url} failed: {failure}") from None
+    step_s = (long.whole_s - long.first_token_s) / (_TIMED_STEPS - 1)
+    # No cost may be 0, as noise could make it.
+    token_s = max(1e-7, (long.first_token_s - short.first_token_s) / long_tokens)
+    return StepTimes(short.first_token_s, token_s, max(1e-4, step_s))
+
+
+def token_counter(http: httpx.Client, url: str, model: str) -> Callable[[str], int]:
+    """By the server's own tokenizer, which is asked once for each text."""
+    path = f"{split_rank(url)[0]}/tokenize"
+
+    @cache
+    def count(text: str) -> int:
+        try:
+            reply = http.post(path, json={"model": model, "prompt": text}).raise_for_status()
+            return msgspec.json.decode(reply.content, type=_Count).count
+        except (httpx.HTTPError, msgspec.DecodeError) as error:
+            raise BenchError(f"{path} did not count a recorded reply's tokens: {error}") from None
+
+    return count

@@ -1,152 +1,136 @@
 """A whole bench: every arm on every workload, with the report saved as it grows."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+
+import httpx
 
 from bench.capacity import last_passing
-from bench.errors import BenchError
-from bench.measure.arms import CACHE_OFF, Arm, Requests
-from bench.measure.launched import launched_targets, unwarmed
-from bench.measure.load import SERIAL, Load
+from bench.measure.arms import CACHE_OFF, Arm
+from bench.measure.cases import Caches, Cases, Planned
+from bench.measure.launched import launched_targets
+from bench.measure.load import Load
 from bench.measure.options import Options
-from bench.measure.play import Player
-from bench.measure.probe import Served, probe
+from bench.measure.play import Run
+from bench.measure.probe import Served, probe, token_counter
 from bench.measure.remote import remote_targets
+from bench.measure.runs import Case, Runs
 from bench.measure.setting import caches_of, notes_on, setting_of
 from bench.measure.target import Target, http_client
 from bench.report.model import Report, Result
 from bench.report.summary import meets, needs_own_baseline, summarise, with_own_baseline, with_result
-from bench.workloads.faults import chosen_faults, with_fault
-from bench.workloads.files import read_file
-from bench.workloads.model import Workload
 from bench.workloads.source import Source
-from bench.workloads.synthetic import BUILT_IN
 from serving.progress import Progress
 
-Maker = Callable[[Source], list[Workload]]
-
 _DEFAULT_CONTEXT_TOKENS = 131_072
-_MOST_CONCURRENCY, _CAPACITY_PRECISION = 4096, 0.1
+_CAPACITY_PRECISION = 0.1
 
 
 class Session:
     """`report` is None until there is a result."""
 
     def __init__(self, options: Options, progress: Progress) -> None:
-        self._options, self._progress = options, progress
-        self._makers = {name: _maker(name) for name in options.workloads}
-        self._scalable = [name for name in options.workloads if name == "fleet" or name not in BUILT_IN]
-        if not self._scalable and (options.loads or options.conversations or options.turn_limit_s):
-            raise BenchError(
-                "--concurrency, --rate, --conversations and --capacity need --workload fleet or a file"
-            )
+        self._options, self._progress, self._cases = options, progress, Cases(options)
         self.report: Report | None = None
 
     def run(self, save: Callable[[Report], None]) -> None:
-        """`save` hears of the report after each result."""
-        options, source, self._save = self._options, None, save
+        """`save` hears of the report after each run."""
+        options, planned, self._save = self._options, None, save
         targets = remote_targets(options) if options.is_remote else launched_targets(options, self._progress)
-        with closing(targets):
+        with closing(targets), http_client(options.api_key) as http:
             for target in targets:
-                with self._progress.step("Warming up"), http_client(options.api_key) as http:
+                with self._progress.step("Warming up"):
                     served = probe(http, target.urls, target.model, options.api_key)
-                # Made once: an engine without its cache can choose another context length.
-                if source is None:
-                    source = self._source(target, served)
-                    workloads = list(self._workloads(source, target.on_cpu))
-                    self._setting = setting_of(options, target, served, source)
-                    self._notes = notes_on(options, target, served)
+                # Planned once: an engine without its cache can choose another context length.
+                planned = planned or self._plan(http, target, served)
                 # Those of the last stack, which has its cache on unless only cache-off runs.
                 self._setting.engine_flags = list(target.engine_flags)
-                if counters := target.instruments.counters:
-                    self._setting.caches = caches_of(counters.replicas().values())
-                for arm in target.arms:
-                    for workload, scalable in workloads:
-                        measure = partial(self._measure, target, served, source, arm, workload, scalable)
-                        self._sweep(measure, workload, scalable, source)
+                self._setting.caches = caches_of(target.figures().values())
+                self._setting.gpu_cache_tokens = _caches(target).gpu_tokens or None
+                self._runs = Runs(options, target, served, http, self._progress)
+                for each in planned:
+                    self._sweep(each, target.arms)
         assert self.report
         self.report.complete = True
         self._save(self.report)
 
-    def _source(self, target: Target, served: Served) -> Source:
+    def _plan(self, http: httpx.Client, target: Target, served: Served) -> list[Planned]:
         options = self._options
         context_tokens = options.context_tokens or served.context_tokens or _DEFAULT_CONTEXT_TOKENS
-        return Source(options.sizes_for(target.on_cpu), context_tokens, served.tokens_per_word, options.seed)
+        source = Source(
+            options.sizes_for(target.on_cpu), context_tokens, served.tokens_per_word, options.seed
+        )
+        self._setting, self._repeats = setting_of(options, target, served, source), source.sizes.repeats
+        self._notes = notes_on(options, target, served)
+        count_tokens = token_counter(http, target.urls[0], served.model)
+        planned = list(self._cases.planned(source, target.on_cpu, _caches(target), count_tokens))
+        # Now, since the answers' lengths are counted by an engine that may be the first of two.
+        for each in planned if options.replies else ():
+            for number in range(max(map(each.conversations, each.loads))):
+                list(each.workload.calls(number))
+        return planned
 
-    def _workloads(self, source: Source, on_cpu: bool) -> Iterator[tuple[Workload, bool]]:
-        """Each with whether it takes a load."""
-        defaults = ["agent", "chat"] if on_cpu else ["agent", "lookups", "big-result", "chat"]
-        names = set[str]()
-        for name, make in (self._makers or {name: BUILT_IN[name] for name in defaults}).items():
-            for workload in make(source):
-                if workload.name in names:
-                    raise BenchError(f"two workloads are named {workload.name!r}")
-                names.add(workload.name)
-                for fault in chosen_faults(self._options.faults):
-                    yield with_fault(workload, fault), name in self._scalable
-
-    def _sweep(
-        self, measure: Callable[[Load], Result], workload: Workload, scalable: bool, source: Source
-    ) -> None:
-        options, limit_s = self._options, self._options.turn_limit_s
-        usual = SERIAL if workload.size else Load(concurrency=source.sizes.fleet_concurrency)
-        loads: Sequence[Load] = (options.loads or [usual]) if scalable else [SERIAL]
-        most = min(filter(None, [_MOST_CONCURRENCY, workload.size, options.conversations]))
-        if (highest := loads[-1].concurrency or 0) > most:
-            raise BenchError(f"{highest} at once are more than the {most:,} conversations of {workload.name}")
-        if scalable and limit_s and len(loads) == 1 and (start := loads[0].concurrency):
-            last_passing(
-                lambda n: meets(measure(Load(concurrency=n)), limit_s), start, most, _CAPACITY_PRECISION
-            )
-        else:
+    def _sweep(self, planned: Planned, arms: Sequence[Arm]) -> None:
+        limit_s, loads = self._options.turn_limit_s, planned.loads
+        if not (planned.is_loaded and limit_s and len(loads) == 1 and loads[0].concurrency):
             for load in loads:
-                measure(load)
+                self._measure(planned, load, [arm for arm in arms if not (arm.needs_load and load.is_serial)])
+            return
 
-    def _measure(
-        self,
-        target: Target,
-        served: Served,
-        source: Source,
-        arm: Arm,
-        workload: Workload,
-        scalable: bool,
-        load: Load,
-    ) -> Result:
-        options, repeats = self._options, source.sizes.repeats
-        usual = max(load.conversations, source.sizes.file_conversations if workload.size else 0)
-        conversations = min(filter(None, [options.conversations or usual, workload.size])) if scalable else 1
-        policy = options.policy
-        if arm.name == target.own_gateway:
-            policy = policy or workload.policy
-            arm = replace(arm, headers={"x-warmline-policy": unwarmed(policy) if load.is_serial else policy})
+        def passes(arm: Arm, concurrency: int) -> bool:
+            return meets(self._measure(planned, Load(concurrency), [arm])[0], limit_s)
 
-        def play(arm: Arm, title: str) -> Result:
-            runs = []
-            for repeat in range(1, repeats + 1):
-                which = f", run {repeat} of {repeats}" if repeats > 1 else ""
-                with self._progress.step(title + which) as show:
-                    requests = Requests(arm, served.model, workload.window, served.is_vllm)
-                    player = Player(workload, load, requests, target.instruments, show)
-                    runs.append(player.play(conversations, options.seed, options.api_key))
-            return summarise(workload, arm.name, load, conversations, runs, self._setting)
+        for arm in arms:
+            last_passing(
+                partial(passes, arm), loads[0].at_once, planned.most_concurrency, _CAPACITY_PRECISION
+            )
 
-        title = f"{arm.name}: {workload.name}" + ("" if load.is_serial else f", {load}")
-        result, report = play(arm, title), self.report or Report(setting=self._setting, notes=self._notes)
-        if needs_own_baseline(result, report):
-            uncached = play(replace(arm, name=CACHE_OFF, defeats_cache=True), f"{title}, uncached")
-            result = with_own_baseline(result, uncached)
-        result.policy = policy if arm.headers else None
-        self.report = with_result(report, result)
-        self._save(self.report)
+    def _measure(self, planned: Planned, load: Load, arms: Sequence[Arm]) -> list[Result]:
+        case, runs = self._runs.case(planned, load), {arm.name: list[Run]() for arm in arms}
+        earlier = (each.case for each in (self.report.results if self.report else ()))
+        is_compared = len(arms) > 1 or (
+            not self._options.turn_limit_s and (case.workload.name, load) in earlier
+        )
+        results, order = dict[str, Result](), interleaved(arms, self._repeats, is_compared)
+        for number, arm in enumerate(order, 1):
+            which = f", run {number} of {len(order)}" if len(order) > 1 else ""
+            runs[arm.name].append(self._runs.play(case, arm, which))
+            results[arm.name] = self._result(case, arm, runs[arm.name])
+            self._record(results[arm.name])
+        for arm in arms:
+            if self.report and needs_own_baseline(results[arm.name], self.report):
+                cold = replace(arm, defeats_cache=True)
+                uncached = [self._runs.play(case, cold, ", uncached") for _ in range(self._repeats)]
+                baseline = self._result(case, replace(cold, name=CACHE_OFF), uncached)
+                self._record(with_own_baseline(results[arm.name], baseline))
+        return list(results.values())
+
+    def _result(self, case: Case, arm: Arm, runs: Sequence[Run]) -> Result:
+        result = summarise(
+            case.workload, arm.name, case.load, case.conversations, runs, self._setting, case.floor
+        )
+        result.policy, result.router = self._runs.policy(case, arm), self._runs.descriptions.get(arm.name)
+        result.replaced_replica = case.replaces_replica
         return result
 
+    def _record(self, result: Result) -> None:
+        self.report = with_result(self.report or Report(setting=self._setting, notes=self._notes), result)
+        self._save(self.report)
 
-def _maker(name: str) -> Maker:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    if not Path(name).exists():
-        raise BenchError(f"--workload: {name!r} is no file, nor one of {', '.join(BUILT_IN)}")
-    return read_file(Path(name))
+
+def interleaved(arms: Sequence[Arm], repeats: int, is_compared: bool) -> list[Arm]:
+    """Every arm once, then every arm again from one further on, so that a drift in speed falls on all.
+
+    With one repeat, the first arm with a cache also runs last. Its two runs show the noise.
+    """
+    order = [arms[(repeat + n) % len(arms)] for repeat in range(repeats) for n in range(len(arms))]
+    twin = [arm for arm in arms if arm.name != CACHE_OFF][:1]
+    return order + twin if repeats == 1 and is_compared else order
+
+
+def _caches(target: Target) -> Caches:
+    replicas = target.figures().values()
+    kept_tokens = sum(each.kv_tokens or each.gpu_tokens or 0 for each in replicas)
+    return Caches(sum(each.gpu_tokens or 0 for each in replicas), kept_tokens)

@@ -42,6 +42,7 @@ def setting_of(options: Options, target: Target, served: Served, source: Source)
         seed=options.seed,
         gpu_hour_price=options.gpu_hour_price,
         turn_limit_s=options.turn_limit_s,
+        interleaved=True,
     )
 
 
@@ -67,12 +68,14 @@ def notes_on(options: Options, target: Target, served: Served) -> list[str]:
     notes = [*target.notes, *([meter.method] if meter else [])]
     if options.gpu_hour_price and target.on_cpu:
         notes.append("Cost is left out, as no GPU was used.")
-    if target.replicas == 1:
+    if target.replicas == 1 and not (options.arms or options.mixed_day):
         notes.append("With one replica round robin is sticky already, so it was not run.")
     if not served.is_vllm:
         notes.append(
             "A server refused `ignore_eos` or `cache_salt`, so none got them, and answers vary in length."
         )
-    if "shuffled-tools" in options.faults and not served.renders_tools:
+    if options.mixed_day and options.is_remote:
+        notes.append("No replica was replaced, since the bench stops no engine that it did not start.")
+    if (options.mixed_day or "shuffled-tools" in options.faults) and not served.renders_tools:
         notes.append("This model's template leaves tools out of the prompt, so their order costs nothing.")
     return notes

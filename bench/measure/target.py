@@ -1,7 +1,7 @@
 """What the bench measures: some arms on the same engines, and the instruments on those."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -10,13 +10,16 @@ import httpx
 from bench.measure.arms import Arm
 from bench.measure.client import bearer
 from bench.measure.play import Instruments
+from bench.measure.probe import Served
+from bench.measure.routers import RouterPlan
+from gateway.upstream.replicas.metrics import Figures
 from gateway.upstream.replicas.ranks import split_rank
 
 
 @dataclass(frozen=True)
 class Target:
     arms: Sequence[Arm]
-    # Every URL that takes calls.
+    # Every URL that takes calls before any run.
     urls: Sequence[str]
     # None is the only one that the first URL lists.
     model: str | None
@@ -27,9 +30,15 @@ class Target:
     gpus: int | None
     on_cpu: bool
     engine_flags: Sequence[str] = ()
-    # The arm whose gateway the bench has started, and may pick policies of.
-    own_gateway: str | None = None
     notes: Sequence[str] = field(default_factory=list)
+    # By arm: the routers that the bench starts for each run.
+    routers: Mapping[str, Callable[[Served], RouterPlan]] = field(default_factory=dict)
+    # Stops an engine, starts a new one at its address, and gives that address once it answers.
+    replace_replica: Callable[[], str] | None = None
+
+    def figures(self) -> dict[str, Figures]:
+        """Each replica's, by URL, where the engines are known."""
+        return self.instruments.counters.replicas() if self.instruments.counters else {}
 
 
 def http_client(api_key: str | None = None) -> httpx.Client:

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any
 
 import matplotlib
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from bench.measure.arms import NAMES
+from bench.measure.arms import NAMES, WARMLINE
 from bench.report import words
 from bench.report.model import Report, Result, Spread
 
@@ -21,7 +21,7 @@ from bench.report.model import Report, Result, Spread
 _COLOURS = ("#555555", "#E69F00", "#56B4E9", "#CC79A7", "#009E73", "#0072B2", "#D55E00")
 _MARKERS = "sD^voPX"
 _COLUMNS = 4
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "font.size": 9,
     "svg.fonttype": "none",
     "svg.hashsalt": "warmline",
@@ -42,7 +42,7 @@ def savings(report: Report) -> str | None:
         busy, saved = results[0].per_turn["busy_s"], results[0].per_turn["saved_s"]
         # Hollow, so that arms with the same result all show.
         style |= {"markersize": 9, "markerfacecolor": "none", "markeredgewidth": 1.6, "elinewidth": 0.9}
-        axes.errorbar(busy.mean, saved.mean, _bars([saved]), _bars([busy]), linestyle="", **style)
+        axes.errorbar(busy.mean, saved.mean, error_bars([saved]), error_bars([busy]), linestyle="", **style)
         axes.xaxis.set_major_locator(MaxNLocator(4))
 
     results = [each for each in report.results if {"busy_s", "saved_s"} <= each.per_turn.keys()]
@@ -73,7 +73,9 @@ def latency(report: Report) -> str | None:
     def draw(axes: Axes, results: Sequence[Result], style: dict[str, Any]) -> None:
         times = [result.per_turn["p95_turn_s"] for result in results]
         levels = [result.load.level for result in results]
-        axes.errorbar(levels, [each.mean for each in times], _bars(times), markerfacecolor="none", **style)
+        axes.errorbar(
+            levels, [each.mean for each in times], error_bars(times), markerfacecolor="none", **style
+        )
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=not by_rate))
         if report.setting.turn_limit_s:
             axes.axhline(report.setting.turn_limit_s, color="black", linestyle=":", linewidth=0.8)
@@ -85,7 +87,7 @@ def latency(report: Report) -> str | None:
     return _chart(report, results, draw, x_label, "95th-percentile turn, seconds")
 
 
-def _bars(spreads: Sequence[Spread]) -> list[list[float]]:
+def error_bars(spreads: Sequence[Spread]) -> list[list[float]]:
     return [[max(0, s.mean - s.low) for s in spreads], [max(0, s.high - s.mean) for s in spreads]]
 
 
@@ -100,19 +102,16 @@ def _chart(
     """A panel for each title, in which `draw` gets each arm's results."""
     if not results:
         return None
-    # An arm looks the same in every report.
-    arms = list(dict.fromkeys([*NAMES, *(each.arm for each in report.results)]))
     titles = list(dict.fromkeys(map(title, results)))
     columns = math.ceil(len(titles) / (rows := math.ceil(len(titles) / _COLUMNS)))
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure((max(6.5, 2.6 * columns), 0.8 + 2.4 * rows), layout="constrained")
         legend: dict[str, Artist] = {}
         for place, name in enumerate(titles, 1):
             axes = figure.add_subplot(rows, columns, place)
             axes.set_title(textwrap.fill(name, 26), fontsize=9.5, fontweight="bold")
-            for n, arm in enumerate(arms):
+            for arm, style in arm_styles(report).items():
                 if own := [each for each in results if each.arm == arm and title(each) == name]:
-                    style = {"color": _COLOURS[n % len(_COLOURS)], "marker": _MARKERS[n % len(_MARKERS)]}
                     draw(axes, own, style | {"label": arm})
             if removed := words.removals([each for each in results if title(each) == name]):
                 axes.set_xlabel(textwrap.fill(removed, 36, break_on_hyphens=False), fontsize=8.5)
@@ -124,7 +123,18 @@ def _chart(
         figure.legend(list(legend.values()), list(legend), loc="outside upper center", ncols=5, frameon=False)
         figure.supxlabel(x_label, fontsize=9.5)
         figure.supylabel(y_label, fontsize=9.5)
-        figure.savefig(
-            svg := io.StringIO(), format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"])
-        )
+        return as_svg(figure)
+
+
+def arm_styles(report: Report) -> dict[str, dict[str, Any]]:
+    """A built-in arm looks the same in every report. No other router gets Warmline's colour."""
+    others = dict.fromkeys(each.arm for each in report.results if each.arm not in NAMES)
+    spare = cycle([*range(len(NAMES), len(_COLOURS)), *(n for n, arm in enumerate(NAMES) if arm != WARMLINE)])
+    places = {arm: n for n, arm in enumerate(NAMES)} | dict(zip(others, spare, strict=False))
+    return {arm: {"color": _COLOURS[n], "marker": _MARKERS[n]} for arm, n in places.items()}
+
+
+def as_svg(figure: Figure) -> str:
+    metadata = dict.fromkeys(["Date", "Creator", "Type", "Format"])
+    figure.savefig(svg := io.StringIO(), format="svg", metadata=metadata)
     return svg.getvalue()

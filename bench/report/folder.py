@@ -43,9 +43,10 @@ def write_whole(path: Path, data: bytes) -> None:
 def write_page(report: Report, html: Path) -> None:
     """The lead chart also goes into a file of its own, for a slide or a README."""
     # matplotlib takes a second to import.
-    from bench.report import charts, page
+    from bench.report import bars, charts, page
 
-    lead = charts.savings(report)
-    html.write_text(page.render(report, lead), encoding="utf-8")
-    if lead:
+    savings = charts.savings(report)
+    arms = None if savings else bars.per_turn(report)
+    html.write_text(page.render(report, savings, arms), encoding="utf-8")
+    if lead := savings or arms:
         html.with_suffix(".svg").write_text(lead, encoding="utf-8")

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from bench.errors import BenchError
-from bench.measure.load import Load
+from bench.measure.load import SERIAL, Load
 
 FORMAT = 1
 
@@ -45,6 +45,10 @@ class Setting(Struct, kw_only=True):
     seed: int
     gpu_hour_price: float | None = None
     turn_limit_s: float | None = None
+    # Summed over the replicas.
+    gpu_cache_tokens: int | None = None
+    # Whether the arms' runs took turns. In reports of the first release each arm ran all of its own together.
+    interleaved: bool = False
 
 
 class Result(Struct, kw_only=True):
@@ -56,6 +60,12 @@ class Result(Struct, kw_only=True):
     conversations: int
     arm: str
     policy: str | None = None
+    # A peer's version and settings.
+    router: str | None = None
+    # Whether an engine was restarted in the middle of each run.
+    replaced_replica: bool = False
+    # Of one run's conversations.
+    floor_tokens: int | None = None
     repeats: int
     turns: int
     calls: int
@@ -66,6 +76,10 @@ class Result(Struct, kw_only=True):
     per_turn: Figures
     # Of a conversation's first call, its second and so on: means over the conversations that have one.
     per_round: list[Figures] = []
+    # Per turn of each kind of client, where the workload has several.
+    per_kind: dict[str, Figures] = {}
+    # The calls that had each of Warmline's edits, by its name in `x-warmline-edits`.
+    edited_calls: dict[str, int] = {}
 
     @property
     def case(self) -> tuple[str, Load]:
@@ -77,9 +91,13 @@ class Result(Struct, kw_only=True):
         removed = self.per_turn.get("removed_tokens")
         return removed.mean / (removed.mean + self.per_turn["sent_tokens"].mean) if removed else 0.0
 
+    def figures(self, kind: str | None) -> Figures:
+        """Per turn, of one kind of client or of all."""
+        return self.per_turn if kind is None else self.per_kind.get(kind, {})
+
     @property
     def title(self) -> str:
-        return self.workload if self.load.is_serial else f"{self.workload}, {self.load}"
+        return self.workload if self.load == SERIAL else f"{self.workload}, {self.load}"
 
 
 class Capacity(Struct):

@@ -7,6 +7,7 @@ from html import escape
 
 from bench.report import charts, words
 from bench.report.model import Figures, Report, Result
+from bench.report.verdict import verdicts
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 72rem;
@@ -17,23 +18,28 @@ table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin: .
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #ddd; text-align: right; white-space: nowrap }
 tr > :first-child { text-align: left } summary { cursor: pointer } dt { font-weight: 600 }
 """
-_NO_LEAD = "There is no chart: it needs the cache-off arm, prefill seconds and a meter, one call at a time."
 
 
-def render(report: Report, lead_chart: str | None) -> str:
+def render(report: Report, savings_chart: str | None, arms_chart: str | None) -> str:
     setting = report.setting
     device = setting.device or "GPU"
     lead = f"Prefill time saved against {device} seconds per turn"
     parts = [
         f"<h1>Warmline bench: {escape(setting.model)}</h1>",
         f'<p class="quiet">{escape(" ".join(words.method(report)[: 1 if report.complete else 2]))}</p>',
-        _figure(lead, lead_chart) or f"<h2>{escape(lead)}</h2><p>{_NO_LEAD}</p>",
+        *(["<h2>Verdict</h2>"] if (found := verdicts(report)) else []),
+        *(f"<h3>{escape(title)}</h3>{_list(sentences)}" for title, sentences in found.items()),
+        _figure(lead, savings_chart),
+        _figure("What a turn takes", arms_chart),
         _figure("Tokens prefilled, round by round", charts.cumulative_tokens(report)),
         _figure("Latency against load", charts.latency(report)),
     ]
     if report.capacities:
         parts += [f"<h2>{words.capacity_title(report)}</h2>", _list(words.capacity_lines(report))]
-    parts += ["<h2>Per turn</h2>", *(_case(case, device) for case in report.cases())]
+    parts += [
+        "<h2>Per turn</h2>",
+        *(_case(case, device, setting.gpu_cache_tokens) for case in report.cases()),
+    ]
     facts = {
         "Started": setting.started,
         "Versions": ", ".join(" ".join(pair) for pair in setting.versions.items()),
@@ -56,7 +62,7 @@ def _figure(title: str, svg: str | None) -> str:
     return f'<h2>{escape(title)}</h2><img src="{source}" alt="A chart of figures from the tables below">'
 
 
-def _case(case: Sequence[Result], device: str) -> str:
+def _case(case: Sequence[Result], device: str, cache_tokens: int | None) -> str:
     rounds = (
         f"<details><summary>{escape(result.arm)}, round by round</summary>"
         + _tables("Round", {str(n): each for n, each in enumerate(result.per_round, 1)}, device)
@@ -64,9 +70,10 @@ def _case(case: Sequence[Result], device: str) -> str:
         for result in case
     )
     return (
-        f'<h3>{escape(case[0].title)}</h3><p class="quiet">{escape(words.about(case))}</p>'
+        f'<h3>{escape(case[0].title)}</h3><p class="quiet">{escape(words.about(case, cache_tokens))}</p>'
         + _tables("Arm", {result.arm: result.per_turn for result in case}, device)
-        + _list(words.verdicts(case, device))
+        + "".join(_tables(kind, rows, device) for kind, rows in words.kind_tables(case).items())
+        + _list(words.comparisons(case, device))
         + "".join(rounds)
     )
 
@@ -83,7 +90,7 @@ def _table(corner: str, rows: Mapping[str, Figures], names: Sequence[str], devic
         + "</tr>"
         for title, row in rows.items()
     )
-    return f'<div class="wide"><table><tr><th>{corner}</th>{head}</tr>{body}</table></div>'
+    return f'<div class="wide"><table><tr><th>{escape(corner)}</th>{head}</tr>{body}</table></div>'
 
 
 def _list(lines: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ from bench.report.model import Figures, Result, Spread
 
 # A run's opening words, the order of tools and a closing note can move a prompt's length by this much.
 _SAME_PROMPT_TOKENS = 64
+_DIRECT = (CACHE_OFF, ROUND_ROBIN, STICKY)
 _NONE = Spread(0, 0, 0)
 
 
@@ -17,13 +18,22 @@ def is_shorter(result: Result, other: Result) -> bool:
     return any(_lacks(*pair) for pair in zip(result.per_round, other.per_round, strict=False))
 
 
+def removes_text(result: Result, case: Sequence[Result]) -> bool:
+    """By the gateway's own word, by whole prompts, or without those by any other arm's."""
+    if "tokens_removed" in result.edited_calls:
+        return True
+    if "removed_tokens" in result.per_turn:
+        return bool(result.removed_share)
+    return any(is_shorter(result, other) for other in case if not other.failed_calls)
+
+
 def _lacks(own: Figures, other: Figures) -> bool:
     return other["sent_tokens"].mean - own["sent_tokens"].mean > _SAME_PROMPT_TOKENS
 
 
 def with_removal(result: Result, case: Sequence[Result]) -> Result:
-    """As it was if no arm of its case sent whole requests straight to the engines."""
-    wholes = (each for each in case if each.arm in (CACHE_OFF, ROUND_ROBIN, STICKY) and not each.failed_calls)
+    """As it was if no arm of its case sent whole requests, straight to the engines or through a peer."""
+    wholes = (each for each in case if (each.arm in _DIRECT or each.router) and not each.failed_calls)
     if result.failed_calls or not (whole := next(wholes, None)):
         return result
 

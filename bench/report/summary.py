@@ -1,10 +1,11 @@
 """From the calls of runs to the figures that are reported."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from statistics import fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,13 +29,24 @@ _MOST_CACHED_WHEN_OFF = 0.1
 _MOST_OTHER_WORK = 0.02
 
 
+class Floor(NamedTuple):
+    tokens: int
+    turns: int
+
+
 def p95(values: Iterable[float]) -> float:
     ordered = sorted(values)
     return ordered[math.ceil(0.95 * len(ordered)) - 1]
 
 
 def summarise(
-    workload: Workload, arm: str, load: Load, conversations: int, runs: Sequence[Run], setting: Setting
+    workload: Workload,
+    arm: str,
+    load: Load,
+    conversations: int,
+    runs: Sequence[Run],
+    setting: Setting,
+    floor: Floor | None = None,
 ) -> Result:
     answers = [sample.answer for run in runs for sample in run.samples]
     sent_tokens = sum(answer.sent_tokens for answer in answers)
@@ -58,12 +70,23 @@ def summarise(
             rounds[number].append(
                 _values(samples, _totals(samples, usage, tells_cached, setting), len(samples))
             )
+    per_turn = [_per_turn(run, load, tells_cached, setting) for run in runs if run.turns_s]
+    for values in per_turn:
+        if floor and not failures and (tokens := values["prefilled_tokens"]) is not None:
+            values["excess_prefill"] = tokens * floor.turns / floor.tokens
+    edits = (
+        each.partition("=")[0].strip()
+        for answer in answers
+        for each in answer.edits.split(",")
+        if "=" in each
+    )
     return Result(
         workload=workload.name,
         description=workload.description,
         load=load,
         conversations=conversations,
         arm=arm,
+        floor_tokens=floor.tokens if floor else None,
         repeats=len(runs),
         turns=sum(len(run.turns_s) for run in runs),
         calls=len(answers),
@@ -72,9 +95,27 @@ def summarise(
         other_calls=sum(
             max(0, run.prefills.calls - len(run.samples) - len(run.failures)) for run in runs if run.prefills
         ),
-        per_turn=_spreads([_per_turn(run, load, tells_cached, setting) for run in runs if run.turns_s]),
+        per_turn=_spreads(per_turn),
         per_round=[_spreads(rounds[number]) for number in sorted(rounds)],
+        per_kind=_per_kind(workload, runs, tells_cached, setting),
+        edited_calls=dict(Counter(edits)),
     )
+
+
+def _per_kind(
+    workload: Workload, runs: Sequence[Run], tells_cached: bool, setting: Setting
+) -> dict[str, Figures]:
+    if not (kind_of := workload.kind):
+        return {}
+    kinds = {kind: list[Values]() for kind in map(kind_of, sorted({s.conversation for s in runs[0].samples}))}
+    for run, kind in product(runs, kinds):
+        samples = [sample for sample in run.samples if kind_of(sample.conversation) == kind]
+        if turns_s := [sample.turn_s for sample in samples if sample.turn_s is not None]:
+            totals = _totals(
+                samples, Usage.total([sample.usage for sample in samples]), tells_cached, setting
+            )
+            kinds[kind].append(_values(samples, totals, len(turns_s)) | {"turn_s": fmean(turns_s)})
+    return {kind: _spreads(repeats) for kind, repeats in kinds.items()}
 
 
 def _totals(samples: Sequence[Sample], usage: Usage, tells_cached: bool, setting: Setting) -> Values:
@@ -85,6 +126,7 @@ def _totals(samples: Sequence[Sample], usage: Usage, tells_cached: bool, setting
         "sent_tokens": sent,
         "cached_tokens": cached if tells_cached else None,
         "prefilled_tokens": sent - cached if tells_cached else None,
+        "output_tokens": sum(sample.answer.output_tokens for sample in samples) or None,
         "prefill_s": whole_sum([sample.prefill_s for sample in samples]),
         "busy_s": usage.busy_s,
         "joules": usage.joules,
@@ -135,11 +177,18 @@ def meets(result: Result, turn_limit_s: float) -> bool:
 
 
 def with_result(report: AnyReport, result: Result) -> AnyReport:
-    """With all that follows from setting it beside the others: order, savings and capacities."""
-    results = [*report.results, result]
+    """In place of any from fewer runs, and with all that follows from it: order, savings and capacities."""
+    results = list({(each.case, each.arm): each for each in [*report.results, result]}.values())
     workloads = list(dict.fromkeys(each.workload for each in results))
     arms = list(dict.fromkeys([*NAMES, *(each.arm for each in results)]))
-    results.sort(key=lambda each: (workloads.index(each.workload), each.load.level, arms.index(each.arm)))
+    results.sort(
+        key=lambda each: (
+            workloads.index(each.workload),
+            each.load.level,
+            each.load.pauses,
+            arms.index(each.arm),
+        )
+    )
     limit_s = report.setting.turn_limit_s
     capacities = _capacities(results, limit_s) if limit_s else []
     return with_savings(replace(report, results=results, capacities=capacities))

@@ -4,23 +4,33 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bench.layout import WIDTH, wrap
 from bench.report import words
-from bench.report.model import Figures, Report, Result
+from bench.report.model import Figures, Report, Result, Setting
+from bench.report.verdict import verdicts
 
 
 def render(report: Report, by_round: bool = False) -> str:
     sections = [
-        section for case in report.cases() for section in _case(case, report.setting.device, by_round)
+        "\n".join([_heading(f"Verdict: {title}"), *map(wrap, sentences)])
+        for title, sentences in verdicts(report).items()
     ]
+    sections += [section for case in report.cases() for section in _case(case, report.setting, by_round)]
     if report.capacities:
         sections.append("\n".join(map(wrap, [words.capacity_title(report), *words.capacity_lines(report)])))
     return "\n\n".join([*sections, "\n".join(map(wrap, words.method(report)))])
 
 
-def _case(case: Sequence[Result], device: str | None, by_round: bool) -> Iterator[str]:
-    yield f"{wrap(case[0].title)}\n{'=' * min(WIDTH, len(case[0].title))}\n{wrap(words.about(case))}"
+def _heading(title: str) -> str:
+    return f"{wrap(title)}\n{'=' * min(WIDTH, len(title))}"
+
+
+def _case(case: Sequence[Result], setting: Setting, by_round: bool) -> Iterator[str]:
+    device = setting.device
+    yield f"{_heading(case[0].title)}\n{wrap(words.about(case, setting.gpu_cache_tokens))}"
     yield from _tables("Per turn", {result.arm: result.per_turn for result in case}, device)
-    if verdicts := list(words.verdicts(case, device)):
-        yield "\n".join(map(wrap, verdicts))
+    for kind, rows in words.kind_tables(case).items():
+        yield from _tables(kind, rows, device)
+    if comparisons := list(words.comparisons(case, device)):
+        yield "\n".join(map(wrap, comparisons))
     for result in case if by_round else ():
         yield from _tables(
             result.arm, {f"Round {n}": each for n, each in enumerate(result.per_round, 1)}, device

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bench.measure.arms import CACHE_OFF, ROUND_ROBIN, SLIDING, STICKY, WARMLINE, builds_on
+from bench.report.differences import difference
 from bench.report.model import Figures, Report, Result, Spread
 
 _LABELS = {
@@ -12,6 +13,8 @@ _LABELS = {
     "cached_tokens": "Tokens cached",
     "reloaded_tokens": "Tokens reloaded",
     "prefilled_tokens": "Tokens prefilled",
+    "output_tokens": "Tokens generated",
+    "excess_prefill": "Excess prefill",
     "first_token_s": "First-token s",
     "prefill_s": "Prefill s",
     "saved_s": "Cache-saved s",
@@ -22,16 +25,17 @@ _LABELS = {
     "held_cost": "Cost held",
     "turn_s": "Turn s",
     "p95_turn_s": "p95-turn s",
+    "longest_call_s": "Longest-call s",
+    "run_s": "All-done s",
 }
 _ONLY_IF_ANY = ("reloaded_tokens", "removed_tokens")
+_BY_KIND = ("prefilled_tokens", "prefill_s", "busy_s", "turn_s")
 _ADDS = {
     ROUND_ROBIN: "The cache",
     STICKY: "Staying on one replica",
     SLIDING: "A sliding window",
     WARMLINE: "Warmline",
 }
-# Block rounding moves token counts by this much, and a quiet machine's noise moves times by that.
-_SAME_TOKENS, _SAME_TIME = 0.02, 0.1
 
 
 def label(name: str, device: str | None) -> str:
@@ -39,16 +43,16 @@ def label(name: str, device: str | None) -> str:
 
 
 def _columns(rows: Sequence[Figures]) -> list[str]:
-    """The figures that any row has. One call at a time, a turn's time says nothing new."""
-    serial = any("prefill_s" in row for row in rows)
+    """The figures that any row has."""
     names = {name for row in rows for name, each in row.items() if each.high or name not in _ONLY_IF_ANY}
-    return [name for name in _LABELS if name in names and not (serial and "turn_s" in name)]
+    return [name for name in _LABELS if name in names]
 
 
 def column_groups(rows: Sequence[Figures]) -> list[list[str]]:
-    """Times and costs, then counts. One table would be too wide for both."""
-    names = _columns(rows)
-    counts = [name for name in names if name.endswith(("_chars", "_tokens"))]
+    """Times and costs, then counts, where one table would be too wide for both."""
+    if len(names := _columns(rows)) <= len(_BY_KIND):
+        return [names] if names else []
+    counts = [name for name in names if name.endswith(("_chars", "_tokens", "_prefill"))]
     return [group for group in ([name for name in names if name not in counts], counts) if group]
 
 
@@ -71,14 +75,36 @@ def cell(name: str, spread: Spread | None) -> str:
     return f"{mean} ±{half / abs(spread.mean):.0%}" if half > 0.005 * abs(spread.mean) else mean
 
 
-def about(case: Sequence[Result]) -> str:
+def listed(phrases: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))
+
+
+def kind_tables(case: Sequence[Result]) -> dict[str, dict[str, Figures]]:
+    """For each kind of client, the few figures of each arm that show how it fared."""
+    return {
+        f"{kind.capitalize()} clients": {
+            each.arm: {name: spread for name, spread in each.figures(kind).items() if name in _BY_KIND}
+            for each in case
+        }
+        for kind in dict.fromkeys(kind for each in case for kind in each.per_kind)
+    }
+
+
+def about(case: Sequence[Result], cache_tokens: int | None) -> str:
     first = case[0]
     played = f"; {first.conversations:,} played" if first.conversations > 1 else ""
     policies = "".join(f"; {each.arm} has policy `{each.policy}`" for each in case if each.policy)
-    return f"{first.description}{played}{policies}"
+    replaced = "; one replica was replaced in the middle of each run" if first.replaced_replica else ""
+    text = f"{first.description}{played}{policies}{replaced}"
+    if not (first.floor_tokens and cache_tokens):
+        return text
+    multiple = first.floor_tokens / cache_tokens
+    text += f". The floor is {first.floor_tokens:,} tokens, {multiple:.2f} times the replicas' own caches"
+    fits = ", so these were not outgrown: play more --conversations, or lower --kv-cache-memory-bytes"
+    return text + (fits if first.per_kind and multiple < 1 else "")
 
 
-def verdicts(case: Sequence[Result], device: str | None) -> Iterator[str]:
+def comparisons(case: Sequence[Result], device: str | None) -> Iterator[str]:
     """What each arm is worth over the one that it builds on, and what went wrong."""
     by_arm = {result.arm: result for result in case}
     for result in case:
@@ -95,11 +121,11 @@ def verdicts(case: Sequence[Result], device: str | None) -> Iterator[str]:
                 if (result.arm, base.arm) == (STICKY, CACHE_OFF)
                 else _ADDS.get(result.arm, result.arm)
             )
-            yield f"{added}, over {base.arm}: {_worth(result, base, device)}."
+            yield f"{added}, over {base.arm}: {_worth(result, base, case, device)}."
             # Where both bound the history, the other way of doing so is the fair rival.
             slid = by_arm.get(SLIDING)
             if result.arm == WARMLINE and slid and slid.removed_share:
-                yield f"{added}, over {SLIDING}: {_worth(result, slid, device)}."
+                yield f"{added}, over {SLIDING}: {_worth(result, slid, case, device)}."
         if result.other_calls:
             yield (
                 f"{result.arm}: the engines served {result.other_calls:,} more calls than were sent. "
@@ -107,21 +133,17 @@ def verdicts(case: Sequence[Result], device: str | None) -> Iterator[str]:
             )
 
 
-def _changes(result: Result, base: Result) -> dict[str, float]:
-    """Each figure's, as a share of the base's. Tokens sent are there only if they differ."""
-    changes = {
-        name: own.mean / other.mean - 1
-        for name, own in result.per_turn.items()
-        if (other := base.per_turn.get(name)) and other.mean
-    }
-    return {name: by for name, by in changes.items() if name != "sent_tokens" or abs(by) >= _SAME_TOKENS}
-
-
-def _worth(result: Result, base: Result, device: str | None) -> str:
+def _worth(result: Result, base: Result, case: Sequence[Result], device: str | None) -> str:
+    names = {"sent_tokens": "tokens sent", "prefilled_tokens": "tokens prefilled"}
+    timed = "prefill_s" in result.per_turn
+    names |= {"prefill_s": "prefill time"} if timed else {"first_token_s": "first-token time"}
+    names |= {"busy_s": f"{device} seconds"} | ({} if result.load.is_serial else {"turn_s": "turn time"})
+    found = {noun: difference(result, base, name, case) for name, noun in names.items()}
+    changes = ", ".join(f"{noun} {by.change:+z.0%}" for noun, by in found.items() if by and by.is_real)
     if not (result.removed_share or base.removed_share):
-        return _differences(result, base, device)
+        return changes or "worth nothing here, as no difference is beyond the noise"
     removed = f"{share(result.removed_share)} of the text removed, against {share(base.removed_share)}"
-    return f"{removed}. The prompts differ, so these are no savings: {_differences(result, base, device)}"
+    return f"{removed}. The prompts differ, so these are no savings: {changes or 'nothing beyond the noise'}"
 
 
 def share(part: float) -> str:
@@ -135,20 +157,6 @@ def removals(results: Sequence[Result]) -> str:
         most[result.arm] = result.removed_share
     shares = [f"{arm} {share(part)}" for arm, part in most.items() if part]
     return f"Text removed: {', '.join(shares)}" if shares else ""
-
-
-def _differences(result: Result, base: Result, device: str | None) -> str:
-    changes = _changes(result, base)
-    same_tokens = "sent_tokens" not in changes and abs(changes.get("prefilled_tokens", 1)) < _SAME_TOKENS
-    same_text = not (result.removed_share or base.removed_share)
-    if same_text and same_tokens and (result.load.is_serial or abs(changes.get("turn_s", 0)) < _SAME_TIME):
-        return "worth nothing here, as about as many tokens are prefilled"
-    names = {"sent_tokens": "tokens sent", "prefilled_tokens": "tokens prefilled"}
-    names |= (
-        {"prefill_s": "prefill time"} if "prefill_s" in changes else {"first_token_s": "first-token time"}
-    )
-    names |= {"busy_s": f"{device} seconds"} | ({} if result.load.is_serial else {"turn_s": "turn time"})
-    return ", ".join(f"{words} {changes[name]:+z.0%}" for name, words in names.items() if name in changes)
 
 
 def capacity_lines(report: Report) -> Iterator[str]:
@@ -168,11 +176,11 @@ def capacity_title(report: Report) -> str:
 
 
 def method(report: Report) -> list[str]:
-    setting, repeats = report.setting, max((result.repeats for result in report.results), default=0)
+    setting, counts = report.setting, sorted({result.repeats for result in report.results} or {1})
     replicas = f" in {setting.replicas} replicas" if (setting.replicas or 0) > 1 else ""
-    runs = (
-        f"the mean of {repeats} runs, ± half their range" if repeats > 1 else "from one run (see --repeats)"
-    )
+    runs = "from one run (see --repeats)"
+    if counts[-1] > 1:
+        runs = f"the mean of {' or '.join(map(str, counts))} runs, ± half their range"
     lines = [] if report.complete else ["This bench was stopped early. Only what it finished is shown."]
     lines += [
         f"Measured on {setting.engine}{replicas}, {setting.model}, {setting.hardware}; seed {setting.seed}.",
@@ -180,6 +188,20 @@ def method(report: Report) -> list[str]:
         "time is per call. Token counts and prefill seconds are the engines' own. What the cache saved is "
         "against the same prompts with nothing cached.",
     ]
+    if setting.interleaved and len({result.arm for result in report.results}) > 1:
+        lines.append("Arms on the same engines took turns, run by run.")
+    if any(result.floor_tokens for result in report.results):
+        lines.append(
+            "Excess prefill is the tokens prefilled over the floor: what one cache that never evicts would "
+            "prefill for the same conversations from tidy clients."
+        )
+    if any(result.replaced_replica for result in report.results):
+        lines.append(
+            "To replace a replica, the bench lets the running calls end, restarts the last engine, and goes "
+            "on once the router can use it. That wait is in no figure."
+        )
+    peers = {result.arm: result.router for result in report.results if result.router}
+    lines += [f"{arm} is {router}, and gets each call's session id." for arm, router in peers.items()]
     if any(result.removed_share for result in report.results):
         lines.append(
             "Removed text is what the model did not get of the requests. It lowers an arm's times, tokens "

@@ -182,7 +182,7 @@ def test_work_that_the_bench_did_not_send_is_counted_and_told(engines):
 def test_each_rank_of_an_engine_is_a_replica_so_that_sticky_is_sticky():
     with FakeEngine(ranks=2) as engine:
         report = measure([engine], arms=["round-robin", "sticky"])
-        assert [call.rank for call in engine.received[-20:]] == [0, 1] * 5 + [0] * 10
+        assert [call.rank for call in engine.received[-30:]] == [0, 1] * 5 + [0] * 10 + [0, 1] * 5
         assert report.setting.replicas == 2
 
         measure([SimpleNamespace(url=f"{engine.url}/v1#rank=1")], arms=["sticky"])

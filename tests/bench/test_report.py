@@ -17,6 +17,7 @@ from bench.report.compare import compare
 from bench.report.folder import write_page
 from bench.report.model import Report, Setting, Spread
 from bench.report.summary import summarise, with_own_baseline, with_result
+from bench.report.verdict import verdicts
 from bench.workloads.model import Workload
 from serving.meters import Usage
 from warmline.commands.bench import bench
@@ -162,7 +163,8 @@ def test_the_page_stands_alone_and_names_stay_text(tmp_path):
     write_page(report, html := tmp_path / "report.html")
     page = html.read_text()
     assert "<script" not in page
-    assert re.findall(r"<h2>(.*?)</h2>", page)[:3] == [
+    assert re.findall(r"<h2>(.*?)</h2>", page)[:4] == [
+        "Verdict",
         "Prefill time saved against GPU seconds per turn",
         "Tokens prefilled, round by round",
         "Latency against load",
@@ -225,3 +227,43 @@ def test_compare_sees_a_loss_of_capacity_between_searches_of_other_loads(tmp_pat
         1,
         True,
     )
+
+
+def verdict_of(arms):
+    [sentences] = verdicts(report_of(arms)).values()
+    return " ".join(sentences)
+
+
+@pytest.mark.parametrize(
+    ("own", "peer", "said"),
+    [
+        ([run(800, 1), run(800, 1.02)], [run(0, 2)], "Saved: Warmline takes 50% less prefill time"),
+        ([run(0, 2), run(0, 2)], [run(800, 1)], "Worse: Warmline takes 100% more prefill time"),
+        # Identical runs are further apart than the arms are.
+        ([run(800, 1), run(800, 1.4)], [run(0, 1.5)], "Worth nothing on this traffic: Warmline, against smg"),
+        # Each arm agrees with itself, but both did the same work, so the machine's speed changed.
+        ([run(800, 0.776), run(800, 0.78)], [run(800, 0.93)], "Worth nothing on this traffic"),
+    ],
+)
+def test_a_difference_counts_only_beyond_the_noise(own, peer, said):
+    assert said in verdict_of({"warmline": own, "smg": peer})
+
+
+def test_warmline_is_judged_against_the_best_peer_that_failed_no_call():
+    peers = {"slow": [run(0, 8)], "fast": [run(400, 2)], "failing": [run(990, 0.1, ["500"])]}
+    verdict = verdict_of({"warmline": [run(800, 1)], **peers})
+    assert "50% less prefill time and 50% less GPU time than fast" in verdict
+    assert "failing lost 1 of its calls" in verdict
+
+
+def test_the_verdict_credits_no_saving_to_an_arm_that_removed_text():
+    verdict = verdict_of(ARMS | {"warmline": [run(490, 0.1, last_tokens=500)]})
+    assert "Removed: warmline left out 25% of the text" in verdict
+    assert "Saved: vLLM's prefix cache" in verdict
+    assert "Saved: Warmline" not in verdict
+
+
+def test_the_page_has_seconds_per_turn_beside_prefill_seconds(tmp_path):
+    write_page(report_of(ARMS), html := tmp_path / "report.html")
+    heads = re.findall("<th>(.*?)</th>", html.read_text().partition("</tr>")[0])
+    assert {"Prefill s", "GPU s", "Turn s"} <= set(heads)

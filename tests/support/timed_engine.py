@@ -1,29 +1,18 @@
-"""The simulator's engine in real time, behind vLLM's HTTP API.
+"""The simulator's engine in real time, behind vLLM's HTTP API. A request's `seed` picks its reply."""
 
-    python -m tests.support.timed_engine FILE.jsonl.gz --port N [--kv-tokens N] [--speed X] [--plain]
-
-A request's `seed` picks its recorded reply. `/figures` tells what was prefilled, and how late replies ended.
-"""
-
-import argparse
 import asyncio
-import gc
 import math
-import signal
 import time
 from collections import deque
-from dataclasses import asdict
 
-import msgspec
 from aiohttp import web
 
 from bench.floor import block_hashes
 from bench.simulate.engine import Engine
-from bench.simulate.profile import load_profile
 from tests.fakes.answers import Answer
 from tests.fakes.engine import FakeEngine, event
 from tests.fakes.template import decode
-from tests.support.recording import AS_RECORDED, Manner, exchanges, load_agents
+from tests.support.recording import AS_RECORDED
 
 # As with vLLM's --stream-interval. A chunk for each token would make this machine's CPU the limit.
 CHUNK_TOKENS = 16
@@ -35,12 +24,10 @@ class Progress:
 
     def __init__(self):
         self.tokens = self.cached_tokens = 0
-        # When its latest token was due.
-        self.due_s = 0.0
         self._wanted, self._reached = math.inf, asyncio.Event()
 
-    def gained(self, token, due_s):
-        self.tokens, self.cached_tokens, self.due_s = self.tokens + 1, token.cached_tokens, due_s
+    def gained(self, token):
+        self.tokens, self.cached_tokens = self.tokens + 1, token.cached_tokens
         if self.tokens >= self._wanted:
             self._reached.set()
 
@@ -54,8 +41,8 @@ class Progress:
 class Pacer:
     """Each step begins when the one before was due, so that a late wake-up delays no later step."""
 
-    def __init__(self, engine, speed):
-        self._engine, self._speed = engine, speed
+    def __init__(self, engine):
+        self._engine = engine
         self._step = self._timer = None
         self._due_s = 0.0
 
@@ -71,7 +58,7 @@ class Pacer:
     def catch_up(self):
         while self._step and self._due_s <= time.monotonic():
             for token in self._step.tokens:
-                token.request.gained(token, self._due_s)
+                token.request.gained(token)
             self._begin_step()
         if self._timer:
             self._timer.cancel()
@@ -80,7 +67,7 @@ class Pacer:
     def _begin_step(self):
         self._step = self._engine.step() if self._engine.busy else None
         if self._step:
-            self._due_s += self._step.duration_s / self._speed
+            self._due_s += self._step.duration_s
 
 
 class PacedAnswer(Answer):
@@ -114,29 +101,18 @@ class PacedAnswer(Answer):
 class TimedEngine(FakeEngine):
     """`replies` are by seed."""
 
-    def __init__(self, profile, replies=(), speed=1.0, manner=AS_RECORDED):
+    def __init__(self, profile, replies=(), manner=AS_RECORDED):
         # vLLM does not start with a context that its cache cannot hold.
         context_tokens = min(131_072, profile.kv_tokens - profile.block_tokens)
         super().__init__(context_tokens, profile.block_tokens, kv_tokens=profile.kv_tokens)
         self.received = deque(maxlen=0)
         self.engine = engine = Engine(profile)
-        self._pacer, self._late_s = Pacer(engine, speed), []
+        self._pacer = Pacer(engine)
         self._replies, self._manner = dict(replies), manner
         self.metrics.running.set_function(lambda: engine.running_calls)
         self.metrics.waiting.set_function(lambda: engine.waiting_calls)
         usage = self.metrics.registry._names_to_collectors["vllm:kv_cache_usage_perc"]
         usage.labels(engine="0", model_name=self.model).set_function(lambda: engine.kv_usage)
-
-    def routes(self):
-        return [*super().routes(), web.get("/figures", self._figures)]
-
-    async def _figures(self, _):
-        metrics = self.metrics
-        counters = {"prompt": metrics.prompt[0], "cached": metrics.cached[0], "output": metrics.generated}
-        counts = {
-            f"{name}_tokens": int(each.collect()[0].samples[0].value) for name, each in counters.items()
-        }
-        return web.json_response(asdict(self.engine.totals) | counts | {"late_s": self._late_s})
 
     async def _answer(self, request, call):
         ids, max_tokens = self._admit(call.body)
@@ -152,7 +128,6 @@ class TimedEngine(FakeEngine):
             response = await self._send(request, answer, progress)
         finally:
             self.engine.abort(progress)
-        self._late_s.append(time.monotonic() - progress.due_s)
         self.metrics.finished["length" if cut_short else "stop"].inc()
         return response
 
@@ -174,39 +149,3 @@ class TimedEngine(FakeEngine):
             return web.json_response(answer.whole())
         await response.write_eof(b"data: [DONE]\n\n")
         return response
-
-
-def add_workload_options(parser):
-    parser.add_argument("file", help='a line is {"tools": [...], "messages": [...]}')
-    parser.add_argument("--agents", type=int, default=20, help="the first so many of the file")
-    parser.add_argument("--rounds", type=int, default=34, help="the most calls of an agent")
-    parser.add_argument("--profile", default="h100-8b", help="a name or a file, as for the simulator")
-    parser.add_argument("--speed", type=float, default=4, help="run engines and tools this many times faster")
-    parser.add_argument("--reply-tokens", type=int, help="generate only so many, and send the whole reply")
-    parser.add_argument("--plain", action="store_true", help="answer plain text, with no tool call")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add_workload_options(parser)
-    parser.add_argument("--port", type=int, required=True)
-    parser.add_argument("--kv-tokens", type=int, help="in place of the profile's")
-    options = parser.parse_args()
-    profile = load_profile(options.profile)
-    profile = msgspec.structs.replace(profile, kv_tokens=options.kv_tokens or profile.kv_tokens)
-    agents = load_agents(options.file, options.agents, options.rounds)
-    manner = Manner(options.reply_tokens, options.plain)
-    # Tokenizes every message now, so that no call waits for it.
-    for agent in agents:
-        list(exchanges(agent, manner))
-    replies = {call.number: call.reply for agent in agents for call in agent}
-    engine = TimedEngine(profile, replies, options.speed, manner)
-    engine.port = options.port
-    # A full collection would walk all those tokens.
-    gc.freeze()
-    with engine:
-        signal.pause()
-
-
-if __name__ == "__main__":
-    main()

@@ -14,6 +14,7 @@ from warmline.commands.recall import recall
 from warmline.commands.replay import replay
 from warmline.commands.reports import compare, show
 from warmline.commands.simulate import calibrate, plan, simulate
+from warmline.commands.small_model import model
 
 
 class RunByDefault(TyperGroup):
@@ -39,3 +40,4 @@ bench.command()(simulate)
 bench.command()(plan)
 bench.command()(overhead)
 bench.command(context_settings=PASS_THROUGH)(charges)
+bench.command()(model)

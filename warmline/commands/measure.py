@@ -5,7 +5,18 @@ from typing import Annotated, Any
 
 import typer
 
-from warmline.commands.common import FAULT_HELP, EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import (
+    FAULT_HELP,
+    KV_DIR_GIB,
+    KV_DIR_HOURS,
+    EngineArguments,
+    KvDirGib,
+    KvDirHours,
+    KvDirPath,
+    interrupt_on_signals,
+    kv_dir_from,
+    reported,
+)
 from warmline.commands.reports import ByRound
 
 _SERVERS, _WORK, _SIZES, _LOAD, _OUTPUT = "Running servers", "Work", "Sizes", "Load", "Output"
@@ -21,11 +32,20 @@ def _size(text: str, on_gpu: str, on_cpu: str, least: float = 1, most: int = _MO
     return _option(_SIZES, text, min=least, max=most, show_default=default)
 
 
+def _peer(program: str) -> Any:
+    return typer.Option(metavar="PATH", help=f"The {program} to compare with.", show_default="found on PATH")
+
+
 def run(
     arguments: EngineArguments = None,
     replicas: Annotated[
         int | None, typer.Option(min=1, max=64, help="Engines to launch.", show_default="2; with one GPU 1")
     ] = None,
+    kv_dir: KvDirPath = "",
+    kv_dir_gib: KvDirGib = KV_DIR_GIB,
+    kv_dir_hours: KvDirHours = KV_DIR_HOURS,
+    vllm_router: Annotated[str | None, _peer("vllm-router")] = None,
+    smg: Annotated[str | None, _peer("smg")] = None,
     url: Annotated[
         list[str] | None, _option(_SERVERS, "Measure this OpenAI-compatible URL, or NAME=URL. Repeatable.")
     ] = None,
@@ -46,17 +66,36 @@ def run(
         list[str] | None,
         _option(
             _WORK,
-            "agent, lookups, big-result, chat, fleet, or a file of conversations or a trace. Repeatable.",
+            "agent, lookups, big-result, chat, fleet, outgrowing, or a file of conversations or a trace. "
+            "Repeatable.",
             show_default="the first four; on a CPU agent and chat",
         ),
+    ] = None,
+    mixed_day: Annotated[
+        bool,
+        _option(
+            _WORK,
+            "Deal the conversations to tidy clients and to clients with a clock, an id or shuffled tools, "
+            "outgrow the cache, and replace a replica.",
+            "--mixed-day",
+        ),
+    ] = False,
+    replies: Annotated[
+        list[str] | None,
+        _option(_WORK, "The answers' lengths: short, or recorded. Repeatable.", show_default="short"),
+    ] = None,
+    replace_replica: Annotated[
+        bool | None,
+        _option(_WORK, "Restart one engine in the middle of each run.", show_default="on a mixed day"),
     ] = None,
     fault: Annotated[list[str] | None, _option(_WORK, FAULT_HELP)] = None,
     arm: Annotated[
         list[str] | None,
         _option(
             _WORK,
-            "cache-off, round-robin, sticky, sliding-window, warmline, or a URL's name. Repeatable.",
-            show_default="all",
+            "cache-off, round-robin, sticky, sliding-window, warmline, vllm-router, smg, "
+            "one policy of those two, or a URL's name. Repeatable.",
+            show_default="all; on a mixed day, the routers",
         ),
     ] = None,
     policy: Annotated[
@@ -94,6 +133,23 @@ def run(
             show_default="1 for a file; 16 for the fleet, on a CPU 4",
         ),
     ] = None,
+    open_conversations: Annotated[
+        int | None,
+        _option(
+            _LOAD,
+            "Conversations that take turns with one call in flight, so that prefill seconds add up.",
+            "--open",
+            min=2,
+            max=4096,
+            show_default="all of a mixed day's",
+        ),
+    ] = None,
+    pauses: Annotated[
+        bool,
+        _option(
+            _LOAD, "Also play each conversation alone with its pauses, in which cuts are warmed.", "--pauses"
+        ),
+    ] = False,
     rate: Annotated[
         list[float] | None,
         _option(_LOAD, "New conversations a second. Repeat it for a sweep.", min=0.001, max=1000),
@@ -133,6 +189,8 @@ def run(
         options = Options(
             arguments=arguments or [],
             replicas=replicas,
+            kv_dir=kv_dir_from(kv_dir, kv_dir_gib, kv_dir_hours),
+            peer_paths={name: path for name, path in (("vllm-router", vllm_router), ("smg", smg)) if path},
             urls=url or [],
             replica_urls=replica or [],
             api_key=api_key,
@@ -140,7 +198,10 @@ def run(
             gpus=gpu or [],
             dcgm_urls=dcgm or [],
             workloads=workload or [],
+            mixed_day=mixed_day,
             faults=fault or [],
+            replies=replies or [],
+            replace_replica=replace_replica,
             arms=arm or [],
             policy=policy,
             small=small,
@@ -159,6 +220,8 @@ def run(
             },
             concurrencies=concurrency or [],
             rates=rate or [],
+            open_conversations=open_conversations,
+            pauses=pauses,
             conversations=conversations,
             turn_limit_s=capacity,
             gpu_hour_price=gpu_hour_price,

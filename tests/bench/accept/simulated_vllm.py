@@ -61,7 +61,7 @@ class SimulatedVllm(TimedEngine):
             profile.cpu_tokens,
             fault,
         )
-        self._pacer = Pacer(self.engine, 1)
+        self._pacer = Pacer(self.engine)
         self.metrics.running.set_function(lambda: self.engine.running_calls)
 
     async def _metrics(self, request):
