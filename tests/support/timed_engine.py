@@ -11,12 +11,16 @@ from bench.floor import block_hashes
 from bench.simulate.engine import Engine
 from tests.fakes.answers import Answer
 from tests.fakes.engine import FakeEngine, event
-from tests.fakes.template import decode
-from tests.support.recording import AS_RECORDED
+from tests.fakes.template import decode, encode, render
 
 # As with vLLM's --stream-interval. A chunk for each token would make this machine's CPU the limit.
 CHUNK_TOKENS = 16
 _UNRECORDED = {"role": "assistant", "content": "No reply is recorded for this seed."}
+
+
+def recorded_ids(reply):
+    """What a model generates for this message, up to its end-of-turn token."""
+    return render([reply], add_generation_prompt=False)[len(render([])) : -len(encode("\n"))]
 
 
 class Progress:
@@ -99,16 +103,16 @@ class PacedAnswer(Answer):
 
 
 class TimedEngine(FakeEngine):
-    """`replies` are by seed."""
+    """`replies` are by seed. `generate` gives the ids that take the time of one, which is sent whole."""
 
-    def __init__(self, profile, replies=(), manner=AS_RECORDED):
+    def __init__(self, profile, replies=(), generate=recorded_ids):
         # vLLM does not start with a context that its cache cannot hold.
         context_tokens = min(131_072, profile.kv_tokens - profile.block_tokens)
         super().__init__(context_tokens, profile.block_tokens, kv_tokens=profile.kv_tokens)
         self.received = deque(maxlen=0)
         self.engine = engine = Engine(profile)
         self._pacer = Pacer(engine)
-        self._replies, self._manner = dict(replies), manner
+        self._replies, self._generate = dict(replies), generate
         self.metrics.running.set_function(lambda: engine.running_calls)
         self.metrics.waiting.set_function(lambda: engine.waiting_calls)
         usage = self.metrics.registry._names_to_collectors["vllm:kv_cache_usage_perc"]
@@ -116,7 +120,7 @@ class TimedEngine(FakeEngine):
 
     async def _answer(self, request, call):
         ids, max_tokens = self._admit(call.body)
-        reply, output = self._manner.answer(self._replies.get(call.body.get("seed"), _UNRECORDED))
+        output = self._generate(reply := self._replies.get(call.body.get("seed"), _UNRECORDED))
         if cut_short := len(output) > max_tokens:
             output = output[:max_tokens]
             reply = {"content": decode(output)}

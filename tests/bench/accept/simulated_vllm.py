@@ -46,16 +46,10 @@ class WatchedEngine(Engine):
         return found
 
 
-class EndlessAnswers:
-    """As under `ignore_eos`."""
-
-    def answer(self, reply):
-        return reply, [1000] * 4096
-
-
 class SimulatedVllm(TimedEngine):
     def __init__(self, profile, steps_file, fault):
-        super().__init__(profile, manner=EndlessAnswers())
+        # Endless, as under `ignore_eos`.
+        super().__init__(profile, generate=lambda _: [1000] * 4096)
         self.engine, self.ram_tokens, self._fault = (
             WatchedEngine(profile, steps_file),
             profile.cpu_tokens,

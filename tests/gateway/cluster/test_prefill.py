@@ -14,10 +14,9 @@ from gateway.schedule.gaps import Gaps
 from tests.bench.benching import recorded, trial
 from tests.fakes.background import wait_until
 from tests.support.messages import assistant, prose, system, tool_round, user
-from tests.support.recording import Manner
 from tests.support.rotation import Rotation
 from tests.support.talk import RULES, TOOLS, Talk, calling
-from tests.support.timed_engine import TimedEngine
+from tests.support.timed_engine import TimedEngine, recorded_ids
 
 
 class Case(NamedTuple):
@@ -93,7 +92,8 @@ def test_four_prefill_as_little_as_one(postgres, lasting, monkeypatch, tmp_path,
     def prefilled_tokens(gateways):
         with ExitStack() as stack:
             engines = [
-                stack.enter_context(TimedEngine(profile, replies, manner=Manner(tokens=4))) for _ in "ab"
+                stack.enter_context(TimedEngine(profile, replies, lambda reply: recorded_ids(reply)[:4]))
+                for _ in "ab"
             ]
             for engine in engines:
                 engine.received = []
