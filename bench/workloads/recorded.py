@@ -12,6 +12,7 @@ from bench.records import Record
 from bench.workloads.model import INSTRUCTIONS, Call, Message, Tool, text_message
 from bench.workloads.source import Source
 from gateway.conversation.prefix_keys import link
+from gateway.protocol.message import parse_message
 
 _SHAREGPT_ROLES = {
     "system": "system",
@@ -129,9 +130,12 @@ def distinct_calls(branches: Sequence[Record]) -> Iterator[tuple[Recording, int]
 
 
 def _meaning(message: Message) -> bytes:
-    return msgspec.json.encode(
-        [message["role"], message.get("content") or None, message.get("tool_calls") or None]
-    )
+    """One branch has a reply as the engine spelled it, and the next as the client sent it back."""
+    text = msgspec.json.encode(message)
+    try:
+        return parse_message(text).digest()
+    except (ValueError, RecursionError):
+        return text
 
 
 def recorded_calls(branches: Sequence[Record], source: Source) -> Iterator[Call]:

@@ -153,6 +153,22 @@ def test_the_branches_of_a_transcript_are_one_conversation_whose_shared_calls_ar
     assert [call.messages for call in calls] == [branches[0][:2], *[branches[0][:4]] * 2, branches[2][:6]]
 
 
+def test_a_reply_that_the_client_respelled_is_still_one_call(tmp_path):
+    def reply(arguments, **more):
+        call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+        return {"role": "assistant", "tool_calls": [call | more]}
+
+    result = {"role": "tool", "tool_call_id": "1", "content": "Done"}
+    branches = [
+        [system("09:00"), user("1"), reply('{"a": 1}', index=0)],
+        [system("09:01"), user("1"), reply('{"a":1}'), result, assistant("b")],
+    ]
+    lines = (json.dumps({"warmline_conversation": "x", "messages": each}) for each in branches)
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    [calls] = calls_in(path)
+    assert [call.messages for call in calls] == [branches[0][:2], branches[1][:4]]
+
+
 def test_sharegpt_is_played_as_chat(tmp_path):
     said = [("gpt", "Welcome"), ("human", "1"), ("gpt", "a"), ("Human", "2"), ("gpt", "b")]
     items = [{"system": "rules", "conversations": [{"from": who, "value": text} for who, text in said]}]
