@@ -27,7 +27,10 @@ _STAND_IN_CONTEXT_TOKENS = 131_072
 _SOURCE = Source(replace(CPU_SIZES, output_tokens=1, tool_time_s=0, think_time_s=0), 0, 1, 0)
 
 
-def replay(file: Path, options: Options, say: Callable[[str], None]) -> Replay:
+def replay(
+    file: Path, options: Options, say: Callable[[str], None], keep: Callable[[Replay], None] = lambda _: None
+) -> Replay:
+    """`keep` gets the report after each result, since a later one may never come."""
     workload = _read(file, options.conversations)
     count, warm_up = workload.size or 0, options.warm_up
     if count <= warm_up:
@@ -56,6 +59,7 @@ def replay(file: Path, options: Options, say: Callable[[str], None]) -> Replay:
         report.results.append(figures)
         report.model, report.replicas = engines.model, engines.replicas
         report.context_tokens = min(filter(None, [options.context_tokens, engines.context_tokens]))
+        keep(report)
     return report
 
 

@@ -120,7 +120,10 @@ def test_a_running_gateway_starts_each_run_cold_and_names_the_causes(tmp_path, r
     gateway = running(RunningGateway([engine.url], tmp_path / "data")).wait_for_replicas()
     urls = {"gateway_urls": [f"{gateway.url}/v1"], "replica_urls": [engine.url]}
     options = Options(policies=["observe"], faults=["none", "clock"], **urls)
-    tidy, clock = replay(written(tmp_path, chat(0)), options, print).results
+    kept = []
+    played = replay(written(tmp_path, chat(0)), options, print, lambda each: kept.append(len(each.results)))
+    tidy, clock = played.results
+    assert kept == [1, 2]
     assert (tidy.excess_prefill, tidy.misses) == (1, {"cold": 1})
     assert clock.excess_prefill > 3 and clock.misses["system_changed"] == 4
 

@@ -99,5 +99,9 @@ def replay(
             gateway_urls=url or [],
             api_key=api_key,
         )
-        result = run.replay(file, options, partial(typer.echo, err=True))
-    typer.echo(figures.as_json(result) if json else figures.as_text(result))
+        kept = list[figures.Replay]()
+        try:
+            kept.append(run.replay(file, options, partial(typer.echo, err=True), kept.append))
+        finally:
+            if kept:
+                typer.echo(figures.as_json(kept[-1]) if json else figures.as_text(kept[-1]))
