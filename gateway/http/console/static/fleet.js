@@ -39,7 +39,7 @@ function hostedTable(models, usage) {
 }
 
 function cacheSizes({ kv_tokens, tiers }) {
-  const size = (tier, tokens) => (tokens ? `${tier} ${brief(tokens)}` : tier);
+  const size = (tier, tokens) => (tokens ? `${tier}\u00a0${brief(tokens)}` : tier);
   if (!tiers) return kv_tokens ? size("GPU", kv_tokens) : NONE;
   return [size("GPU", tiers.gpu_tokens), size("RAM", tiers.ram_tokens), tiers.disk && "disk"].filter(Boolean).join(", ");
 }

@@ -65,7 +65,7 @@ def test_the_tiers_panel_appears_once_tokens_were_reloaded(call_node, start):
     gateway.row_of(gateway.chat([user("hi")]))
     wait_until(lambda: gateway.loads()["replicas"][0]["tiers"]["disk"])
     console = call_node(gateway).open()
-    assert console.rows("#fleet")[0]["KV tokens"] == "GPU 4K, RAM 50K, disk"
+    assert console.rows("#fleet")[0]["KV tokens"] == "GPU\xa04K, RAM\xa050K, disk"
     expect(console.page.locator("#tiers")).to_have_count(0)
     store_all(
         gateway.app.ledger, [call(input_tokens=2000, cached_tokens=1000, ram_tokens=300, disk_tokens=100)]
