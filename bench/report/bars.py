@@ -34,7 +34,7 @@ def per_turn(report: Report) -> str | None:
                 _draw(axes, report, case, name)
                 axes.set_xlabel(caption)
             row.legend(
-                *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False
+                *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False
             )
         return as_svg(figure)
 

@@ -109,7 +109,7 @@ def _chart(
         legend: dict[str, Artist] = {}
         for place, name in enumerate(titles, 1):
             axes = figure.add_subplot(rows, columns, place)
-            axes.set_title(textwrap.fill(name, 26), fontsize=9.5, fontweight="bold")
+            axes.set_title(textwrap.fill(name, max(26, 64 // columns)), fontsize=9.5, fontweight="bold")
             for arm, style in arm_styles(report).items():
                 if own := [each for each in results if each.arm == arm and title(each) == name]:
                     draw(axes, own, style | {"label": arm})
@@ -120,7 +120,8 @@ def _chart(
             axes.margins(0.08)
             handles, labels = axes.get_legend_handles_labels()
             legend |= dict(zip(labels, handles, strict=True))
-        figure.legend(list(legend.values()), list(legend), loc="outside upper center", ncols=5, frameon=False)
+        across = 5 if legend.keys() <= {*NAMES} else 3
+        figure.legend(legend.values(), legend, loc="outside upper center", ncols=across, frameon=False)
         figure.supxlabel(x_label, fontsize=9.5)
         figure.supylabel(y_label, fontsize=9.5)
         return as_svg(figure)

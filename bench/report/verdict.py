@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from bench.measure.arms import CACHE_OFF, NAMES, SLIDING, STICKY, WARMLINE, builds_on
 from bench.report import words
 from bench.report.differences import difference, noise
-from bench.report.model import Report, Result
+from bench.report.model import Report, Result, Spread
 from bench.report.removal import removes_text
 
 _REPAIRS = {
@@ -45,7 +47,10 @@ def _sentences(case: Sequence[Result], device: str | None) -> Iterator[str]:
     for result, rivals in _comparisons(case):
         subject = _subject(result, rivals)
         rivals = [each for each in rivals if not removes_text(each, case)]
-        if not rivals or removes_text(result, case):
+        if not rivals:
+            continue
+        if removes_text(result, case):
+            yield from _saved_in_spite_of_removal(subject, result, rivals, case)
             continue
         gains, losses = _findings(result, rivals, case, device)
         if gains:
@@ -117,6 +122,24 @@ def _findings(
             for each in (gains, losses)
         )
     )
+
+
+def _saved_in_spite_of_removal(
+    subject: str, result: Result, rivals: Sequence[Result], case: Sequence[Result]
+) -> Iterator[str]:
+    """Each removed token is charged as if it had been prefilled, so none of this saving is from removal."""
+    if not all("prefilled_tokens" in each.per_turn for each in (result, *rivals)) or not result.removed_share:
+        return
+    tokens = result.per_turn["prefilled_tokens"].mean + result.per_turn["removed_tokens"].mean
+    charged = replace(result, per_turn={"prefilled_tokens": Spread(tokens, tokens, tokens)})
+    best = min(rivals, key=lambda each: each.per_turn["prefilled_tokens"].mean)
+    if (by := difference(charged, best, "prefilled_tokens", case)) and by.is_real and by.change < 0:
+        yield (
+            f"Saved: {subject} prefills {-by.change:.0%} fewer tokens than {best.arm}, even with all the "
+            "text that it removed counted as prefilled."
+        )
+        if result.arm == WARMLINE:
+            yield _mechanism(result)
 
 
 def _mechanism(result: Result) -> str:

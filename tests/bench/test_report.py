@@ -263,6 +263,12 @@ def test_the_verdict_credits_no_saving_to_an_arm_that_removed_text():
     assert "Saved: Warmline" not in verdict
 
 
+def test_one_cut_does_not_hide_a_saving_and_its_text_is_charged_in_full():
+    verdict = verdict_of({"sticky": [run(0, 2)], "warmline": [run(800, 1, last_tokens=900)]})
+    assert "Saved: Warmline prefills 40% fewer tokens than sticky, even with" in verdict
+    assert "warmline left out 5% of the text" in verdict
+
+
 def test_the_page_has_seconds_per_turn_beside_prefill_seconds(tmp_path):
     write_page(report_of(ARMS), html := tmp_path / "report.html")
     heads = re.findall("<th>(.*?)</th>", html.read_text().partition("</tr>")[0])
