@@ -66,10 +66,10 @@ def measure_charges(
         [launch] = plan_launches(arguments, progress, lease=lease)
         with Stack([launch], None, Path(scratch), progress) as stack, as_target(stack) as target:
             meter = target.instruments.meter
-            assert meter
+            assert meter and target.model and target.replicas
             # CPU seconds are summed over the threads, which stand for one GPU.
             threads = 1 if target.gpus else int(launch.environment["OMP_NUM_THREADS"])
-            settings = {"replica_gpus": str(max(1, target.gpus) / target.replicas)}
+            settings = {"replica_gpus": str((target.gpus or 1) / target.replicas)}
             rig = Rig(target.model, Path(scratch))
             with _tenants(rig, stack.replicas[0].url, database_url, settings) as (urls, keys):
                 play = _Player(target.model, urls, keys, sizes, streamed, meter, threads)
