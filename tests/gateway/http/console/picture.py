@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gateway.store.ledger_tables import HOUR_S
+from tests.fakes.background import wait_until
 from tests.support.browser import Console, chromium
 from tests.support.gateway import RunningGateway
 from tests.support.messages import assistant, prose, system, user
@@ -68,6 +69,7 @@ def main():
         chromium() as browser,
     ):
         send_traffic(gateway.wait_for_replicas())
+        wait_until(gateway.has_no_background_work, timeout_s=150)
         with Console(browser, gateway.url, KEYS["ops"]) as console:
             console.open().page.screenshot(path=options.picture, full_page=True)
 
