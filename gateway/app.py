@@ -18,6 +18,7 @@ from gateway.config.keys import Caller
 from gateway.config.live import LiveSettings
 from gateway.config.reloader import Reloader
 from gateway.config.settings import Settings
+from gateway.config.sources import did_you_mean
 from gateway.http.admin import add_admin_routes
 from gateway.http.console.routes import add_console_routes
 from gateway.http.cors import cors_headers, is_preflight, preflight_headers
@@ -79,6 +80,8 @@ class Gateway:
         self._stopping = asyncio.Event()
         self.inflight = InflightLimiter(settings.max_open_requests, settings.max_open_bytes)
         self._telemetry = Telemetry(settings, self._fleet)
+        self._warn_of_keyless_tenants(settings)
+        live.on_change(self._warn_of_keyless_tenants)
         live.on_change(self._fleet.configure)
         live.on_change(lambda new: self._telemetry.metrics.configure(new.tenants, new.policies))
         self.cluster, self._listener = ClusterClient(), listen(settings) if settings.database_url else None
@@ -96,6 +99,13 @@ class Gateway:
         add_admin_routes(self._api, self.ledger)
         add_usage_routes(self._api, self.ledger, self._budgets, self._every_budget)
         add_console_routes(self._api, self._fleet, self._admission)
+
+    def _warn_of_keyless_tenants(self, settings: Settings) -> None:
+        """A misspelt name would silently take a tenant's policy, limits and budgets from it."""
+        keyed = self._key_store.tenants()
+        for name in sorted(settings.tenants.keys() - keyed):
+            hint = did_you_mean(name, keyed - settings.tenants.keys())
+            log.warning("no key names the tenant %s, so its settings apply to no call%s", name, hint)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 
+from gateway.config.gpus import ANY_OTHER
 from gateway.config.hosting import Hosting
 from gateway.config.settings import PREFIX, Settings, SettingsError
 from gateway.config.tenant import Tenant
@@ -114,6 +115,7 @@ def parse_file(version: FileVersion) -> dict[str, Any] | None:
     except Exception as error:
         # The message for a repeated name quotes both values, which may be keys.
         cause = re.sub(r' with value ".*"\)', "", str(error), flags=re.DOTALL)
+        cause = cause.partition("To suppress this check")[0].rstrip()
         raise SettingsError(f"cannot read {path}: {cause}") from None
     if values is None:
         return None
@@ -141,6 +143,9 @@ def _refuse_blanks(path: Sequence[str], value: Any, source: str = "") -> None:
         for name, inner in value.items():
             _refuse_blanks([*path, str(name)], inner, source)
     elif not is_bare_tenant and (value is None or not str(value).strip()):
+        # In {a: 10,000} the comma begins another entry.
+        if path[-1].isdigit() and not source:
+            raise SettingsError(f"{'.'.join(path[:-1])}: write each number without commas")
         all_of_them = '; "*" allows all' if path[-1] in ("models", "policies") else ""
         raise SettingsError(
             f"{'.'.join(path)}: it is blank{source}. Give a value or leave it out{all_of_them}"
@@ -156,7 +161,7 @@ def _check_variable_names(names: Collection[str]) -> None:
 
 
 def _describe(error: ErrorDetails) -> str:
-    path = [str(part) for part in error["loc"] if part != "[key]"]
+    path = [str(part) for part in error["loc"] if part not in ("[key]", ANY_OTHER)]
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
         owner = Settings if len(path) == 1 else _NESTED.get(path[0], Tenant)
@@ -165,6 +170,9 @@ def _describe(error: ErrorDetails) -> str:
 
 
 def _no_such(name: str, known: Collection[str]) -> str:
-    return "no such setting" + "".join(
-        f"; did you mean {close}?" for close in get_close_matches(name, known, 1, 0.75)
-    )
+    return "no such setting" + did_you_mean(name, known)
+
+
+def did_you_mean(name: str, known: Collection[str]) -> str:
+    """The end of a message, or nothing if no name is close."""
+    return "".join(f"; did you mean {close}?" for close in get_close_matches(name, known, 1, 0.75))

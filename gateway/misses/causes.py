@@ -37,8 +37,9 @@ CAUSES: dict[Cause, Explanation] = {
     "model_changed": Explanation("client", "Keep a conversation on one model."),
     "system_changed": Explanation(
         "client",
-        "Wrap what changes in <volatile>...</volatile>, send it in the latest message, or use the `eager` "
-        "policy. A time, an id or a counter needs none of these: it is moved after two or three such misses.",
+        "Send what changes in the latest message. Or have the gateway move it there: wrap it in "
+        "<volatile>...</volatile>, give the policy a `volatile` pattern for it, or use the `eager` policy. "
+        "A time, an id or a counter needs none of these: it is moved after two or three such misses.",
     ),
     "tools_changed": Explanation(
         "client",

@@ -99,6 +99,8 @@ def test_a_file_saved_on_windows_reads_the_same(load, encoding):
         ({"variables": {"KEYS": " , "}}, "keys: .*holds no key"),
         ({"file": "keys_file:"}, "keys_file: it is blank"),
         ({"file": "keys:"}, "keys: it is blank"),
+        ({"file": "tenants: {a: {tokens_per_day: 10,000}}"}, "tenants.a: write each number without commas"),
+        ({"file": "gpu_hour_price: $2.50"}, "gpu_hour_price: Input should be a valid number"),
         ({"file": "data_dir: ''"}, "data_dir: it is blank"),
         ({"file": "host: ''"}, "host: "),
         ({"file": "tenant_defaults:"}, "tenant_defaults: it is blank"),

@@ -169,6 +169,12 @@ def test_no_beginning_of_a_file_lifts_a_limit():
         assert not lost_limit(before, parse(edited), edited)
 
 
+def test_a_misspelt_tenant_is_warned_of(served, caplog):
+    load(served, "tenants: {gray: {concurrency: 1}, red: {concurrency: 1}}")
+    assert "no key names the tenant gray, so its settings apply to no call; did you mean grey?" in caplog.text
+    assert "tenant red" not in caplog.text
+
+
 def test_a_setting_that_needs_a_restart_is_named_and_not_applied(served, caplog):
     gateway = served[0]
     load(served, "max_body_mb: 1\ntranscripts: true\n")

@@ -3,6 +3,7 @@
 import csv
 import json
 import threading
+import time
 from unittest.mock import ANY
 
 import httpx
@@ -13,8 +14,9 @@ from msgspec import Raw
 from typer.testing import CliRunner
 
 from gateway.http.admin import add_admin_routes
+from gateway.ledger.reports.table import utc_time
 from gateway.misses.causes import CAUSES
-from gateway.store.ledger_tables import days
+from gateway.store.ledger_tables import DAY_S, days
 from tests.fakes.background import free_port, wait_until
 from tests.support.ledger import call, new_ledger, run, store_all
 from tests.support.postgres import PASSWORD
@@ -99,6 +101,52 @@ def test_usage_states_its_findings(folder):
     ):
         assert finding in text
     assert "no calls that match" in warmline("usage", "--data-dir", folder, "--until", "2d")
+
+
+def test_usage_by_cause_leads_to_a_conversation_and_says_when_it_last_missed(tmp_path):
+    miss = {"cause": "system_changed", "place": "messages[0]", "lost_tokens": 500}
+    noon_s = time.time() // DAY_S * DAY_S - DAY_S / 2
+    with run(new_ledger(tmp_path)) as ledger:
+        earlier = [
+            call(conversation="c1", at_s=noon_s - DAY_S, **miss),
+            call(conversation="c2", at_s=noon_s, **miss),
+        ]
+        store_all(ledger, [*earlier, call(conversation="c2", at_s=noon_s + 60)])
+    text = warmline("usage", "--data-dir", tmp_path, "--by", "cause")
+    assert f"system_changed at messages[0]: 1,000 tokens lost in 2 calls, last at {utc_time(noon_s)}" in text
+    assert "a lost 1,000. See: warmline explain c2" in text
+    assert CAUSES["system_changed"].remedy in text
+
+
+def test_each_tenant_has_its_cost_per_turn(tmp_path):
+    turns = [("a", 1, 3.0), ("a", 2, 5.0), ("b", 1, 36.0)]
+    with run(new_ledger(tmp_path)) as ledger:
+        store_all(
+            ledger,
+            [
+                call(tenant=t, conversation=t, turn=n, round=1, gpu_s=s, gpu_prefill_s=0.0, gpu_decode_s=s)
+                for t, n, s in turns
+            ],
+        )
+    asked = ["usage", "--data-dir", tmp_path, "--json"]
+    for price, costs in (([], [None, None]), (["--gpu-hour-price", 1800], [2, 18])):
+        assert [row["cost_per_turn"] for row in json.loads(warmline(*asked, *price))["groups"]] == costs
+
+
+def test_a_key_for_a_tenant_that_the_settings_do_not_name_says_so(tmp_path):
+    (config := tmp_path / "settings.yaml").write_text("tenants: {support: {policy: chat}}")
+    made = CliRunner().invoke(
+        app, ["keys", "create", "suport", f"--data-dir={tmp_path}", f"--config={config}"]
+    )
+    assert "so it gets `tenant_defaults`; did you mean support?" in made.stderr
+
+
+@pytest.mark.parametrize("words", [["budgets"], ["replicas", "list"]])
+def test_without_a_url_the_gateway_is_sought_where_its_settings_put_it(tmp_path, words):
+    (config := tmp_path / "settings.yaml").write_text(f"port: {(port := free_port())}")
+    assert f"cannot ask the gateway at http://127.0.0.1:{port}" in warmline(
+        *words, "--config", config, code=1
+    )
 
 
 def test_text_that_a_release_removed_is_shown_though_its_calls_were_not_counted(tmp_path):

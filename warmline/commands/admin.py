@@ -3,11 +3,27 @@
 import json
 import ssl
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 
 class Failure(Exception):
     pass
+
+
+def gateway_url(url: str | None, config: Path | None) -> str:
+    """The one given, or else where a gateway with these settings listens."""
+    from gateway.config.settings import SettingsError
+    from gateway.config.sources import load_settings
+    from serving.ports import local_url
+
+    if url is not None:
+        return url
+    try:
+        settings = load_settings({}, config, needs_replicas=False)
+    except SettingsError as error:
+        raise Failure(f"{error}\nMend the settings, or name the gateway with --url") from None
+    return local_url(settings.host, settings.port)
 
 
 def ask_gateway(
@@ -37,7 +53,8 @@ def ask_gateway(
                 raise Failure(printable(_refusal(response.status_code, response.read())))
             yield from response.iter_bytes()
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-        raise Failure(f"cannot ask the gateway at --url: {error}") from None
+        # What comes before an @ may be a password.
+        raise Failure(printable(f"cannot ask the gateway at {url.rpartition('@')[2]}: {error}")) from None
 
 
 def _refusal(status: int, body: bytes) -> str:

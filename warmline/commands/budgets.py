@@ -4,15 +4,18 @@ import json
 
 import typer
 
-from warmline.commands.common import LOCAL_GATEWAY, AsJson, Gateway, Key
+from warmline.commands.admin import Failure, gateway_url
+from warmline.commands.common import AsJson, Config, Gateway, Key, reported
 from warmline.commands.ledger import Source
 from warmline.commands.table import table
 
 _AMOUNTS = ("limit", "used", "left")
 
 
-def budgets(url: Gateway = LOCAL_GATEWAY, key: Key = None, as_json: AsJson = False) -> None:
+def budgets(url: Gateway = None, key: Key = None, config: Config = None, as_json: AsJson = False) -> None:
     """Show what each tenant has used of its budgets, and what is left, as a running gateway knows it."""
+    with reported("budgets", Failure):
+        url = gateway_url(url, config)
     rows = Source("budgets", None, None, url, key).report("budgets").get("budgets", [])
     if as_json:
         typer.echo(json.dumps(rows, indent=2))

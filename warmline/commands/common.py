@@ -45,8 +45,9 @@ KV_DIR_GIB, KV_DIR_HOURS = 256, 24
 Key = Annotated[
     str | None, typer.Option(help="An admin key of the gateway at --url.", envvar="WARMLINE_ADMIN_KEY")
 ]
-Gateway = Annotated[str, typer.Option(help="The gateway.")]
-LOCAL_GATEWAY = "http://127.0.0.1:8000"
+Gateway = Annotated[
+    str | None, typer.Option(help="The gateway.", show_default="the `host` and `port` in its settings")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

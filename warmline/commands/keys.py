@@ -16,6 +16,8 @@ from warmline.commands.table import table
 if TYPE_CHECKING:
     import sqlalchemy
 
+    from gateway.config.settings import Settings
+
 keys = typer.Typer(no_args_is_help=True, help="Create, list and revoke API keys. No restart is needed.")
 
 _COLUMNS = ("id", "tenant", "role", "created", "revoked", "expires", "label")
@@ -39,6 +41,7 @@ def create(
 ) -> None:
     """Print a new key, this once. From the first key on, every caller needs one."""
     from gateway.config.keys import key_expiry_s, key_id, key_label, tenant_name
+    from gateway.config.sources import did_you_mean
     from gateway.store.keys import create_key
     from gateway.store.marks import HAD_KEYS, set_marks
 
@@ -46,11 +49,14 @@ def create(
         tenant_name(tenant)
         label = None if label is None else key_label(label)
         until_s = None if expires is None else key_expiry_s(expires, time.time())
-    with _created("keys create", data_dir, config) as (database, folder):
+    with _created("keys create", data_dir, config) as (database, folder, settings):
         set_marks(database, folder, [HAD_KEYS])
         key = create_key(database, tenant, admin, label, until_s)
     whose = f"Key {key_id(key)} for {tenant}" + (f", valid until {_time(until_s)}" if until_s else "")
     typer.echo(f"{whose}. {_place(database)} keeps only its hash: copy it now.", err=True)
+    if settings.tenants and tenant not in settings.tenants and not admin:
+        hint = did_you_mean(tenant, settings.tenants)
+        typer.echo(f"`tenants` does not name {tenant}, so it gets `tenant_defaults`{hint}", err=True)
     typer.echo(key)
     let_gateways_notice()
 
@@ -113,7 +119,10 @@ def reset(data_dir: DataDir = None, config: Config = None) -> None:
     from gateway.store.keys import stored_keys
     from gateway.store.marks import clear_marks
 
-    with _created("keys reset", data_dir, config) as (database, folder), reported("keys reset", LookupError):
+    with (
+        _created("keys reset", data_dir, config) as (database, folder, _),
+        reported("keys reset", LookupError),
+    ):
         if stored_keys(database):
             raise LookupError(f"{_place(database)} holds keys, so every caller needs one")
         clear_marks(database, folder)
@@ -147,7 +156,7 @@ def _supplied(database: "sqlalchemy.Engine", folder: Path, config: Path | None) 
 @contextmanager
 def _created(
     command: str, data_dir: Path | None, config: Path | None
-) -> Iterator[tuple["sqlalchemy.Engine", Path]]:
+) -> Iterator[tuple["sqlalchemy.Engine", Path, "Settings"]]:
     from sqlalchemy.exc import SQLAlchemyError
 
     from gateway.config.settings import SettingsError
@@ -162,7 +171,7 @@ def _created(
     try:
         with reported(command, StoreError, OSError), reserve_lent(store.folder):
             try:
-                yield store.database, store.folder
+                yield store.database, store.folder, settings
             except SQLAlchemyError as error:
                 raise StoreError(f"the store failed: {reason(error)}") from None
     finally:

@@ -24,7 +24,7 @@ def usage(
         typer.Option(metavar="DAY", help="The first day, in UTC: 2027-01-31, or 7d for a week ago."),
     ] = None,
     until: Annotated[str | None, typer.Option(metavar="DAY", help="The last day, which is included.")] = None,
-    limit: Annotated[int, typer.Option(min=1, max=100, help="How many turns and heads to list.")] = 5,
+    limit: Annotated[int, typer.Option(min=1, max=100, help="How many turns, heads and misses to list.")] = 5,
     gpu_hour_price: Annotated[
         float | None,
         typer.Option(
@@ -50,17 +50,12 @@ def usage(
     if with_idle and not (as_csv and "tenant" in by):
         raise typer.BadParameter("--idle needs --csv, and `tenant` in --by")
     source = Source("usage", data_dir, config, url, key)
-    report = source.report(
-        "usage",
-        by=by,
-        tenant=tenant,
-        model=model,
-        since=since,
-        until=until,
-        limit=limit,
-        gpu_hour_price=gpu_hour_price,
-    )
+    scope = {"tenant": tenant, "model": model, "since": since, "until": until, "limit": limit}
+    report = source.report("usage", by=by, gpu_hour_price=gpu_hour_price, **scope)
     if as_csv:
         typer.echo(usage_csv(report, with_idle), nl=False)
+    elif as_json:
+        typer.echo(json.dumps(report, indent=2))
     else:
-        typer.echo(json.dumps(report, indent=2) if as_json else usage_text(report))
+        misses = source.report("misses", **scope)["misses"] if "cause" in by else []
+        typer.echo(usage_text(report, misses))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 from sqlalchemy import ColumnCollection, ColumnElement, Connection, func, select
 
+from gateway.ledger.clean import clean_text
 from gateway.ledger.reports.scope import Limit, Report, Scope, greatest, shown, sums
 from gateway.misses.causes import CAUSES, Cause
 from gateway.store import ledger_tables as tables
@@ -72,7 +73,17 @@ class Misses(Scope):
             shown(row) | {"conversation": connection.scalar(worst.where(misses.c.tenant == row.tenant))}
             for row in tenants[:_EXAMPLES]
         ]
-        return {"tenants": len(tenants), "examples": examples}
+        # The rollup names each day's latest conversation, whose calls have the time.
+        last_day = select(func.max(misses.c.day)).where(*kind).correlate(None).scalar_subquery()
+        latest = select(misses.c.conversation).where(*kind, misses.c.day == last_day)
+        last_s = select(func.max(calls.c.at_s)).where(
+            calls.c.conversation.in_(latest),
+            calls.c.cause == cause,
+            func.coalesce(calls.c.place, "") == place,
+            calls.c.at_s < (last_day + 1) * DAY_S,
+            *([] if self.tenant is None else [calls.c.tenant == clean_text(self.tenant)]),
+        )
+        return {"tenants": len(tenants), "examples": examples, "last_s": connection.scalar(last_s)}
 
 
 def _costliest(columns: ColumnCollection[str, Any]) -> list[ColumnElement[Any]]:

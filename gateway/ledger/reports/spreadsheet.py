@@ -16,6 +16,7 @@ _LATER_COLUMNS = (
     "shortened_calls",
     "would_save_eager_tokens",
     *("gpu_s", "gpu_prefill_s", "gpu_decode_s", "metered_calls", "cost", "unpriced_gpu_s", "gpu_s_per_turn"),
+    "cost_per_turn",
 )
 # No tenant can have this name.
 IDLE = "_idle"

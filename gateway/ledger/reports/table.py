@@ -17,6 +17,7 @@ TIERS = {"ram_tokens": "RAM", "disk_tokens": "disk"}
 _HEADINGS = {key: f"From {tier}" for key, tier in TIERS.items()} | {
     "gpu_s": "GPU s",
     "gpu_s_per_turn": "GPU s/turn",
+    "cost_per_turn": "Cost/turn",
     "gpu_prefill_s": "GPU prefill s",
     "gpu_decode_s": "GPU decode s",
     "lost_tokens": "Lost tokens",
@@ -51,7 +52,7 @@ def _cell_of(row: Report, key: str) -> str:
     value = row.get(key)
     if value is None and key in GPU_SECONDS:
         return "unknown"
-    return money(value) if key == "cost" and isinstance(value, float) else cell(value)
+    return money(value) if key.startswith("cost") and isinstance(value, float) else cell(value)
 
 
 def money(amount: float) -> str:

@@ -42,24 +42,38 @@ _NOT_CACHED = ("input_tokens", "distinct_tokens", "prefill_s")
 _OWN_WORK = {"summary": "Written summaries", "warm": "Warmed cuts"}
 
 
-def usage_text(report: Report) -> str:
+def usage_text(report: Report, misses: Sequence[Report] = ()) -> str:
     by, total = report["by"].split(","), report["total"]
     if not total["calls"]:
         return "The ledger has no calls" + (" that match." if any(report["scope"].values()) else " yet.")
     groups = [each | {"removed": _removed(each)} for each in (*report["groups"], total | _named(by, "Total"))]
     optional = [key for key in (*TIERS, "removed") if groups[-1].get(key)]
     has_turns = "turns" in groups[0]
-    gpu = ["gpu_s", *["gpu_s_per_turn"] * has_turns, *["cost"] * bool(total.get("cost"))]
+    amounts = ["gpu_s", *["cost"] * bool(total.get("cost"))]
+    gpu = [column for name in amounts for column in (name, *[f"{name}_per_turn"] * has_turns)]
     last = ["lost_tokens"] * ("cause" in by) + ["rounds_median", "rounds_p95"] * has_turns
     columns = [*by, *_USAGE_COLUMNS, *_TIME_COLUMNS, *gpu, *optional, *last]
     if (idle := report.get("idle")) and idle["gpu_s"]:
         groups.append(dict.fromkeys(columns, "") | idle | _named(by, "Idle"))
-    sections = [table(columns, groups), printable_lines(_findings(report))]
+    sections = [table(columns, groups), *map(_miss_text, misses), printable_lines(_findings(report))]
     if turns := report["heaviest_turns"]:
         sections.append("Heaviest turns\n" + table(_TURN_COLUMNS, turns))
     if heads := [head | {"share": Figure(f"{head['share']:.1%}")} for head in report["largest_heads"]]:
         sections.append("Largest heads (system prompt and tools)\n" + table(_HEAD_COLUMNS, heads))
     return "\n\n".join(sections)
+
+
+def _miss_text(miss: Report) -> str:
+    place = f" at {miss['place']}" if miss["place"] else ""
+    latest = f", last at {utc_time(miss['last_s'])} UTC" if miss.get("last_s") else ""
+    lost = f"{miss['lost_tokens']:,} tokens lost in {counted(miss['calls'], 'call')}"
+    examples = (
+        f"  {each['tenant']} lost {each['lost_tokens']:,}. See: warmline explain {each['conversation']}"
+        for each in miss["examples"]
+        if each.get("lost_tokens") and each["conversation"]
+    )
+    remedy = [f"  Remedy: {miss['remedy']}"] if miss["remedy"] else []
+    return printable_lines([f"{miss['cause']}{place}: {lost}{latest}", *examples, *remedy])
 
 
 def _named(by: Sequence[str], name: str) -> dict[str, str]:
@@ -72,12 +86,7 @@ def _gpu_findings(report: Report) -> Iterable[str]:
         prefill_s, decode_s = cell(total["gpu_prefill_s"]), cell(total["gpu_decode_s"])
         yield f"GPU seconds: {cell(gpu_s)}, of which {prefill_s} in prefill and {decode_s} in decoding."
         if turn_s := total["gpu_s_per_turn"]:
-            priced_s = gpu_s - total["unpriced_gpu_s"]
-            cost = (
-                f", which cost {money(turn_s * total['cost'] / priced_s)}"
-                if total["cost"] and priced_s
-                else ""
-            )
+            cost = f", which cost {money(total['cost_per_turn'])}" if total["cost_per_turn"] else ""
             yield f"A turn took {cell(turn_s)} GPU seconds on average{cost}."
         if idle_s:
             share = f"{idle_s / (idle_s + gpu_s):.0%} of the replicas' time"

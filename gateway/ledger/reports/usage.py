@@ -124,12 +124,12 @@ class UsageReport(Scope):
         for group, part in self._summed(connection, by, "all").items():
             # Embeddings and the like belong to no turn.
             turns_gpu_s = part["gpu_s"] - apart.get(("task", *group), _NOTHING)["gpu_s"]
-            turns = metered_turns[group]
+            turns, priced = metered_turns[group], self._priced(part)
             groups[group] = (
-                self._priced(part)
+                priced
                 | _round_figures(rounds[group])
                 | {name: apart.get((facet, *group), _NOTHING)["calls"] for facet, name in _APART.items()}
-                | {"gpu_s_per_turn": round(turns_gpu_s / turns, 6) if turns else None}
+                | _per_turn(turns_gpu_s / turns if turns else None, priced)
             )
         return groups
 
@@ -165,6 +165,17 @@ class UsageReport(Scope):
             }
             for row in connection.execute(largest)
         ]
+
+
+def _per_turn(gpu_s: float | None, sums: Report) -> Report:
+    """The cost is at the mean price of the GPU seconds that had one."""
+    priced_s = sums["gpu_s"] - sums["unpriced_gpu_s"] if sums["cost"] is not None else 0
+    return {
+        "gpu_s_per_turn": None if gpu_s is None else round(gpu_s, 6),
+        "cost_per_turn": round(gpu_s * sums["cost"] / priced_s, 9)
+        if gpu_s is not None and priced_s
+        else None,
+    }
 
 
 def _round_figures(turns_by_rounds: Counter[int]) -> Report:
