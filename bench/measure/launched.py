@@ -73,7 +73,7 @@ def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
                     arms=[arm for arm in [*target.arms, *unstarted] if arm.name in names],
                     notes=notes,
                     routers={**routers, WARMLINE: lambda _: _gateway(stack, folder, settings)},
-                    replace_replica=partial(_replace_last, stack, target),
+                    replace_replica=partial(_replace, stack, target),
                 )
 
         # Savings are told against it, so it goes first: an interrupted run then has them.
@@ -119,9 +119,9 @@ def _gateway(stack: Stack, folder: Path, settings: Mapping[str, str]) -> RouterP
     )
 
 
-def _replace_last(stack: Stack, target: Target) -> str:
+def _replace(stack: Stack, target: Target, repeat: int) -> str:
     """It is asked to stop, as in a rollout, so that it can finish writing to a shared folder."""
-    replica = stack.replicas[-1]
+    replica = stack.replicas[repeat % len(stack.replicas) - 1]
     replica.process.ask_to_stop()
     replica.process.wait()
     # Starting without the tier would give the later runs another engine than the earlier ones.

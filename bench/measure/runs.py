@@ -58,7 +58,7 @@ class Runs:
             return self._options.policy or case.workload.policy
         return self._options.policy if arm.headers else None
 
-    def play(self, case: Case, arm: Arm, detail: str) -> Run:
+    def play(self, case: Case, arm: Arm, repeat: int, detail: str) -> Run:
         options, (workload, load, conversations, *_) = self._options, case
         if self._is_own_gateway(arm) and (policy := self.policy(case, arm)):
             arm = replace(arm, headers={"x-warmline-policy": unwarmed(policy) if load.is_serial else policy})
@@ -66,7 +66,7 @@ class Runs:
         with self._progress.step(title) as show, self._router(arm) as router:
             routed = replace(arm, urls=[router.plan.url]) if router else arm
             player = Player(workload, load, self._requests(routed, workload), self._target.instruments, show)
-            midway = partial(self._replace_replica, router) if case.replaces_replica else None
+            midway = partial(self._replace_replica, router, repeat) if case.replaces_replica else None
             return player.play(conversations, options.seed, options.api_key, midway)
 
     def _is_own_gateway(self, arm: Arm) -> bool:
@@ -86,9 +86,9 @@ class Runs:
                 raise BenchError(f"{arm.name} refuses `ignore_eos` or `cache_salt`, which the other arms get")
             yield router
 
-    def _replace_replica(self, router: Router | None) -> None:
+    def _replace_replica(self, router: Router | None, repeat: int) -> None:
         assert self._target.replace_replica
-        self._warm_up(self._target.replace_replica())
+        self._warm_up(self._target.replace_replica(repeat))
         if router:
             router.wait_for_replicas()
 

@@ -96,13 +96,13 @@ class Session:
         results, order = dict[str, Result](), interleaved(arms, self._repeats, is_compared)
         for number, arm in enumerate(order, 1):
             which = f", run {number} of {len(order)}" if len(order) > 1 else ""
-            runs[arm.name].append(self._runs.play(case, arm, which))
+            runs[arm.name].append(self._runs.play(case, arm, len(runs[arm.name]), which))
             results[arm.name] = self._result(case, arm, runs[arm.name])
             self._record(results[arm.name])
         for arm in arms:
             if self.report and needs_own_baseline(results[arm.name], self.report):
                 cold = replace(arm, defeats_cache=True)
-                uncached = [self._runs.play(case, cold, ", uncached") for _ in range(self._repeats)]
+                uncached = [self._runs.play(case, cold, n, ", uncached") for n in range(self._repeats)]
                 baseline = self._result(case, replace(cold, name=CACHE_OFF), uncached)
                 self._record(with_own_baseline(results[arm.name], baseline))
         return list(results.values())

@@ -34,7 +34,8 @@ class Target:
     # By arm: the routers that the bench starts for each run.
     routers: Mapping[str, Callable[[Served], RouterPlan]] = field(default_factory=dict)
     # Stops an engine, starts a new one at its address, and gives that address once it answers.
-    replace_replica: Callable[[], str] | None = None
+    # Each repeat takes the next engine, since it is chance which conversations a router put on the one.
+    replace_replica: Callable[[int], str] | None = None
 
     def figures(self) -> dict[str, Figures]:
         """Each replica's, by URL, where the engines are known."""

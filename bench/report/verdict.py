@@ -22,6 +22,7 @@ _REPAIRS = {
     "lines_reordered": "put shuffled lines back in order",
     "retained": "kept messages that the client had dropped",
 }
+_IN_TOKENS = "prefill in tokens"
 
 
 class _Findings(NamedTuple):
@@ -97,7 +98,7 @@ def _subject(result: Result, rivals: Sequence[Result]) -> str:
 def _times(case: Sequence[Result], device: str | None, kind: str | None = None) -> dict[str, str]:
     """The figures to judge by, in words. Without prefill seconds, prefilled tokens stand for them."""
     has_seconds = "prefill_s" in case[0].figures(kind)
-    prefill = {"prefill_s": "prefill time"} if has_seconds else {"prefilled_tokens": "prefill in tokens"}
+    prefill = {"prefill_s": "prefill time"} if has_seconds else {"prefilled_tokens": _IN_TOKENS}
     return prefill | ({} if kind else {"busy_s": f"{device} time"}) | {"turn_s": "time per turn"}
 
 
@@ -110,12 +111,20 @@ def _findings(
 ) -> _Findings:
     """Against the best rival, which is chosen anew for each figure."""
     gains, losses = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
-    for name, noun in _times(case, device, kind).items():
+
+    def judge(name: str, noun: str) -> bool:
         found = {each.arm: by for each in rivals if (by := difference(result, each, name, case, kind))}
-        if found and (by := found[best := max(found, key=found.__getitem__)]).is_real:
-            phrase = f"{abs(by.change):.0%} {'less' if by.change < 0 else 'more'} {noun}"
-            (gains if by.change < 0 else losses)[best].append(phrase)
-    which = " (the best other router for that)" if len(rivals) > 1 and not kind else ""
+        if not (found and (by := found[best := max(found, key=found.__getitem__)]).is_real):
+            return False
+        phrase = f"{abs(by.change):.0%} {'less' if by.change < 0 else 'more'} {noun}"
+        (gains if by.change < 0 else losses)[best].append(phrase)
+        return True
+
+    for name, noun in _times(case, device, kind).items():
+        # A busy machine can hide in the seconds what the tokens still show.
+        if not judge(name, noun) and name == "prefill_s":
+            judge("prefilled_tokens", _IN_TOKENS)
+    which = " (the best other router)" if len(rivals) > 1 and not kind else ""
     return _Findings(
         *(
             [f"{words.listed(said)} than {arm}{which}" for arm, said in each.items()]

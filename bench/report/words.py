@@ -197,8 +197,8 @@ def method(report: Report) -> list[str]:
         )
     if any(result.replaced_replica for result in report.results):
         lines.append(
-            "To replace a replica, the bench lets the running calls end, restarts the last engine, and goes "
-            "on once the router can use it. That wait is in no figure."
+            "To replace a replica, the bench lets the running calls end, restarts one engine, and goes on "
+            "once the router can use it. Each repeat takes the next engine. That wait is in no figure."
         )
     peers = {result.arm: result.router for result in report.results if result.router}
     lines += [f"{arm} is {router}, and gets each call's session id." for arm, router in peers.items()]

@@ -21,6 +21,7 @@ from bench.report.model import read_report
 from bench.workloads import synthetic
 from bench.workloads.mixed import KINDS, mixed_day
 from bench.workloads.model import Call, Workload, text_message
+from serving.flags import ExtraFlags
 from tests.bench.benching import means, measure, source
 from tests.fakes.engine import FakeEngine
 from tests.fakes.template import encode
@@ -63,8 +64,9 @@ def test_a_mixed_day_compares_warmline_with_a_peer_on_the_same_engines(sandbox, 
         assert said in text
     assert "Shuffled tools clients" in (out / "report.html").read_text()
     assert "Seconds waited per turn" in (out / "report.svg").read_text()
-    # Two engines, and a new one in each of three runs.
-    assert len(sandbox.journal("start")) == 5
+    # Two engines, and a new one in each of three runs. A repeat replaces the other.
+    ports = [ExtraFlags(start["words"][1:]).value("--port") for start in sandbox.journal("start")]
+    assert (len(ports), ports[2] == ports[3] != ports[4]) == (5, True)
     assert sandbox.processes() == []
 
 

@@ -239,8 +239,17 @@ def verdict_of(arms):
     [
         ([run(800, 1), run(800, 1.02)], [run(0, 2)], "Saved: Warmline takes 50% less prefill time"),
         ([run(0, 2), run(0, 2)], [run(800, 1)], "Worse: Warmline takes 100% more prefill time"),
-        # Identical runs are further apart than the arms are.
-        ([run(800, 1), run(800, 1.4)], [run(0, 1.5)], "Worth nothing on this traffic: Warmline, against smg"),
+        # Identical runs are further apart than the arms are, in seconds and then in tokens too.
+        (
+            [run(800, 1), run(800, 1.4)],
+            [run(0, 1.5)],
+            "Saved: Warmline takes 40% less prefill in tokens than smg.",
+        ),
+        (
+            [run(800, 1), run(400, 1.4)],
+            [run(400, 1.5)],
+            "Worth nothing on this traffic: Warmline, against smg",
+        ),
         # Each arm agrees with itself, but both did the same work, so the machine's speed changed.
         ([run(800, 0.776), run(800, 0.78)], [run(800, 0.93)], "Worth nothing on this traffic"),
     ],
