@@ -15,6 +15,8 @@ CACHE_OFF, ROUND_ROBIN, STICKY, SLIDING, WARMLINE = NAMES = (
     "sliding-window",
     "warmline",
 )
+# These send whole requests straight to the engines.
+DIRECT = (CACHE_OFF, ROUND_ROBIN, STICKY)
 SESSION_HEADER = "x-session-id"
 NEW_SALTS = "The cache-off arm gives each call a new start and a new salt."
 

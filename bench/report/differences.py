@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bench.measure.arms import DIRECT
 from bench.report.model import Result
 
 # Block rounding moves token counts by this much. A few runs can agree by chance, so times have a least too.
@@ -34,7 +35,8 @@ def difference(
     limit = max(measured or 0, _LEAST_TOKEN_NOISE if name.endswith("_tokens") else least)
     is_real = max(own.mean, other.mean) > (1 + limit) * min(own.mean, other.mean)
     # One call at a time, the same tokens are the same work, and only a router's own delay can add to it.
-    if result.load.is_serial and (name in _ENGINE_TIMES or (name == "turn_s" and own.mean < other.mean)):
+    may_be_delay = result.arm not in DIRECT and own.mean > other.mean
+    if result.load.is_serial and (name in _ENGINE_TIMES or (name == "turn_s" and not may_be_delay)):
         tokens = difference(result, base, "prefilled_tokens", case, kind)
         is_real &= tokens is None or tokens.is_real
     return Difference(own.mean / other.mean - 1, is_real)

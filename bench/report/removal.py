@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from bench.measure.arms import CACHE_OFF, ROUND_ROBIN, STICKY
+from bench.measure.arms import DIRECT
 from bench.report.model import Figures, Result, Spread
 
 # A run's opening words, the order of tools and a closing note can move a prompt's length by this much.
 _SAME_PROMPT_TOKENS = 64
-_DIRECT = (CACHE_OFF, ROUND_ROBIN, STICKY)
 _NONE = Spread(0, 0, 0)
 
 
@@ -33,7 +32,7 @@ def _lacks(own: Figures, other: Figures) -> bool:
 
 def with_removal(result: Result, case: Sequence[Result]) -> Result:
     """As it was if no arm of its case sent whole requests, straight to the engines or through a peer."""
-    wholes = (each for each in case if (each.arm in _DIRECT or each.router) and not each.failed_calls)
+    wholes = (each for each in case if (each.arm in DIRECT or each.router) and not each.failed_calls)
     if result.failed_calls or not (whole := next(wholes, None)):
         return result
 

@@ -258,6 +258,12 @@ def test_a_difference_counts_only_beyond_the_noise(own, peer, said):
     assert said in verdict_of({"warmline": own, "smg": peer})
 
 
+@pytest.mark.parametrize(("arm", "is_worse"), [("warmline", True), ("sticky", False)])
+def test_the_same_tokens_in_a_longer_turn_count_only_against_a_router(arm, is_worse):
+    verdict = verdict_of({"round-robin": [run(0, 1)], arm: [run(0, 1, turn_s=1.5)]})
+    assert ("50% more time per turn" in verdict) == is_worse
+
+
 def test_warmline_is_judged_against_the_best_peer_that_failed_no_call():
     peers = {"slow": [run(0, 8)], "fast": [run(400, 2)], "failing": [run(990, 0.1, ["500"])]}
     verdict = verdict_of({"warmline": [run(800, 1)], **peers})
