@@ -86,7 +86,10 @@ def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
 
 
 def check_arguments(arguments: Sequence[str]) -> None:
-    given = ExtraFlags(split_model(arguments)[1])
+    model, flags = split_model(arguments)
+    if model and model.endswith((".json", ".jsonl", ".gz")):
+        raise BenchError(f"{model} stands where the model belongs; give conversations with --workload")
+    given = ExtraFlags(flags)
     if given.value("--enable-prefix-caching") is not None:
         raise BenchError("the bench turns prefix caching on and off itself; leave that flag out")
     if given.value("--kv-dir") is not None:

@@ -61,6 +61,8 @@ def policy_settings(policy: str) -> dict[str, Any]:
     """Of a built-in policy's name, or of a policy written in YAML."""
     try:
         given = YAML(typ="safe", pure=True).load(policy)
+        if not isinstance(given, dict) and policy not in (names := policy_fields({})):
+            raise ValueError(f"it is not one of {', '.join(names)}, nor a policy in YAML")
         # With no pause between calls, a warming call would race the next one.
         fields = (given if isinstance(given, dict) else {"base": policy}) | {"warm_cuts": False}
         checked = Policy.model_validate(policy_fields({REPLAYED: fields})[REPLAYED])

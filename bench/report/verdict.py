@@ -50,10 +50,12 @@ def _sentences(case: Sequence[Result], device: str | None) -> Iterator[str]:
         rivals = [each for each in rivals if not removes_text(each, case)]
         if not rivals:
             continue
+        gains, losses = _findings(result, rivals, case, device)
         if removes_text(result, case):
             yield from _saved_in_spite_of_removal(subject, result, rivals, case)
+            if losses:
+                yield f"Worse: {subject} takes {words.listed(losses)}, although it removed text."
             continue
-        gains, losses = _findings(result, rivals, case, device)
         if gains:
             yield f"Saved: {subject} takes {words.listed(gains)}."
         if losses:

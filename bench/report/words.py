@@ -193,7 +193,8 @@ def method(report: Report) -> list[str]:
     if any(result.floor_tokens for result in report.results):
         lines.append(
             "Excess prefill is the tokens prefilled over the floor: what one cache that never evicts would "
-            "prefill for the same conversations from tidy clients."
+            "prefill for the same conversations without the faults that the bench adds. What a recording "
+            "changes by itself is in its floor, so repairing that can give less than 1."
         )
     if any(result.replaced_replica for result in report.results):
         lines.append(

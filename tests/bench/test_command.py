@@ -53,6 +53,7 @@ def test_a_tier_that_was_asked_for_is_off_with_the_cache_and_the_same_for_every_
     [
         (["--kv-dir", "kv"], "give --kv-dir to `warmline bench run`"),
         (["--no-enable-prefix-caching"], "on and off"),
+        (["chats.jsonl"], "with --workload"),
     ],
 )
 def test_a_flag_that_the_bench_cannot_honour_is_refused(flags, message):

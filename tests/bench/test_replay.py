@@ -131,7 +131,7 @@ def test_a_running_gateway_starts_each_run_cold_and_names_the_causes(tmp_path, r
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"policies": ["agnet"]}, "'agnet', is not a policy"),
+        ({"policies": ["agnet"]}, "agnet: it is not one of default"),
         ({"policies": ["{result_cap: 2}"]}, "result_cap"),
         ({"policies": ["{base: "]}, "--policy {base"),
         ({"policies": ["{summary_model: any}"]}, "no model to write summaries"),

@@ -278,6 +278,19 @@ def test_the_verdict_credits_no_saving_to_an_arm_that_removed_text():
     assert "Saved: Warmline" not in verdict
 
 
+def test_a_small_cut_that_the_gateway_reports_is_no_saving_and_its_cost_is_told():
+    cut = run(0, 2, last_tokens=970)
+    cut.samples[1] = cut.samples[1]._replace(
+        answer=cut.samples[1].answer._replace(headers={"x-warmline-edits": "tokens_removed=30"})
+    )
+    arms = {"cache-off": [run(0, 3)], "sticky": [run(800, 1)], "warmline": [cut]}
+    figures = report_of(arms).results[-1].per_turn
+    assert figures["removed_tokens"].mean == 15 and "saved_s" not in figures
+    assert "Worse: Warmline takes 100% more prefill time and 100% more GPU time than sticky" in verdict_of(
+        arms
+    )
+
+
 def test_one_cut_does_not_hide_a_saving_and_its_text_is_charged_in_full():
     verdict = verdict_of({"sticky": [run(0, 2)], "warmline": [run(800, 1, last_tokens=900)]})
     assert "Saved: Warmline prefills 40% fewer tokens than sticky, even with" in verdict
