@@ -19,7 +19,7 @@ from bench.measure.options import Options
 from bench.measure.peers import find_peers, notes_on_missing
 from bench.measure.play import Instruments
 from bench.measure.routers import RouterPlan
-from bench.measure.target import Target, counted, engine_version, http_client
+from bench.measure.target import Target, counted, engine_version, http_client, replicas_up
 from serving.flags import ExtraFlags, split_model
 from serving.gpu_meter import GpuMeter
 from serving.hardware import cpu_name, usable_cores
@@ -118,7 +118,7 @@ def _gateway(stack: Stack, folder: Path, settings: Mapping[str, str]) -> RouterP
         plan.environment,
         local_url(plan.host, plan.port),
         plan.log,
-        lambda http, url: int(http.get(f"{url}/ready").json()["replicas_up"]),
+        replicas_up,
     )
 
 

@@ -48,6 +48,12 @@ def http_client(api_key: str | None = None) -> httpx.Client:
     return httpx.Client(trust_env=False, timeout=60, limits=limits, headers=bearer(api_key))
 
 
+def replicas_up(http: httpx.Client, gateway_url: str) -> int:
+    with suppress(httpx.TransportError):
+        return int(http.get(f"{gateway_url}/ready").json()["replicas_up"])
+    return 0
+
+
 def engine_version(http: httpx.Client, url: str) -> str:
     server, _ = split_rank(url)
     with suppress(httpx.HTTPError, ValueError, LookupError, TypeError):

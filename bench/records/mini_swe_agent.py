@@ -2,14 +2,12 @@
 
 import json
 import re
-from typing import Any
 
 import msgspec
 
 from bench.errors import BenchError
 from bench.records.json_file import Record
-
-Message = dict[str, Any]
+from bench.workloads.model import Message
 
 # The agent's one tool, which its files do not list.
 _BASH = {

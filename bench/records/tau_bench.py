@@ -7,15 +7,13 @@ import ast
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from bench.errors import BenchError
 from bench.records.json_file import Record
-
-Tool = dict[str, Any]
+from bench.workloads.model import Message, Tool
 
 _DOMAINS = Path("tau_bench", "envs")
 # The rest is LiteLLM's own, and mostly null.
@@ -23,7 +21,7 @@ _SENT = ("role", "content", "name", "tool_calls", "tool_call_id")
 
 
 class _Result(Struct):
-    traj: list[dict[str, Any]]
+    traj: list[Message]
 
 
 def converted(records: Sequence[Record], file: Path) -> Iterator[Record]:

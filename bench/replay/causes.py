@@ -14,10 +14,10 @@ import httpx
 from bench.errors import BenchError
 from bench.floor import EndlessCache
 from bench.measure.client import Answer
-from bench.measure.target import http_client
+from bench.measure.target import http_client, replicas_up
 from bench.replay.engine import BLOCK_TOKENS, MODEL, Arrived, Encoder, StandIn
 from bench.replay.figures import Causes
-from bench.replay.fleet import launched_gateways, replicas_up, serving, wait_until
+from bench.replay.fleet import launched_gateways, serving, wait_until
 from bench.replay.ledger import Receipt, rows_of
 from bench.replay.prompts import rendered
 from bench.replay.trial import Trial

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import httpx
 from bench.errors import BenchError
 from bench.floor import Tokenize, engine_tokenizer
 from bench.measure.counters import Counters
-from bench.measure.target import http_client
+from bench.measure.target import http_client, replicas_up
 from bench.overhead.database import scratch_schema
 from bench.overhead.servers import as_variables, environment
 from bench.replay.engine import BLOCK_TOKENS, MODEL, Encoder, StandIn
@@ -108,12 +108,6 @@ def _wait_for_start(http: httpx.Client, url: str, process: Process, replicas: in
         return replicas_up(http, url) >= replicas
 
     wait_until(is_ready, f"find all {replicas} replicas")
-
-
-def replicas_up(http: httpx.Client, gateway_url: str) -> int:
-    with suppress(httpx.TransportError):
-        return int(http.get(f"{gateway_url}/ready").json()["replicas_up"])
-    return 0
 
 
 def wait_until(is_done: Callable[[], bool], what: str) -> None:

@@ -90,7 +90,7 @@ class Trial:
             self._count_names(call, [])
             return
         headers, arrived = outcome.headers, taken[-1] if taken else None
-        edits = headers.get("x-warmline-edits", "none")
+        edits = outcome.edits or "none"
         self._count_tokens(call, outcome, edits)
         if arrived:
             self._count_names(call, arrived.messages)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -49,6 +49,11 @@ Gateway = Annotated[
     str | None, typer.Option(help="The gateway.", show_default="the `host` and `port` in its settings")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def panel_option(panel: str, text: str, *names: str, **more: Any) -> Any:
+    """An option that `--help` lists under this heading."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
 
 
 def _folder(text: str) -> Path:

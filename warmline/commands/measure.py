@@ -15,6 +15,7 @@ from warmline.commands.common import (
     KvDirPath,
     interrupt_on_signals,
     kv_dir_from,
+    panel_option,
     reported,
 )
 from warmline.commands.reports import ByRound
@@ -23,13 +24,9 @@ _SERVERS, _WORK, _SIZES, _LOAD, _OUTPUT = "Running servers", "Work", "Sizes", "L
 _MOST_TOKENS = 2_000_000
 
 
-def _option(panel: str, text: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
-
-
 def _size(text: str, on_gpu: str, on_cpu: str, least: float = 1, most: int = _MOST_TOKENS) -> Any:
     default = on_gpu if on_gpu == on_cpu else f"{on_gpu}; on a CPU {on_cpu}"
-    return _option(_SIZES, text, min=least, max=most, show_default=default)
+    return panel_option(_SIZES, text, min=least, max=most, show_default=default)
 
 
 def _peer(program: str) -> Any:
@@ -47,24 +44,26 @@ def run(
     vllm_router: Annotated[str | None, _peer("vllm-router")] = None,
     smg: Annotated[str | None, _peer("smg")] = None,
     url: Annotated[
-        list[str] | None, _option(_SERVERS, "Measure this OpenAI-compatible URL, or NAME=URL. Repeatable.")
+        list[str] | None,
+        panel_option(_SERVERS, "Measure this OpenAI-compatible URL, or NAME=URL. Repeatable."),
     ] = None,
-    replica: Annotated[list[str] | None, _option(_SERVERS, "The URL of each engine behind it.")] = None,
+    replica: Annotated[list[str] | None, panel_option(_SERVERS, "The URL of each engine behind it.")] = None,
     api_key: Annotated[
-        str | None, _option(_SERVERS, "Sent to each of those.", envvar="BENCH_API_KEY")
+        str | None, panel_option(_SERVERS, "Sent to each of those.", envvar="BENCH_API_KEY")
     ] = None,
     context_tokens: Annotated[
-        int | None, _option(_SERVERS, "The context length.", min=256, show_default="the model's, or 131,072")
+        int | None,
+        panel_option(_SERVERS, "The context length.", min=256, show_default="the model's, or 131,072"),
     ] = None,
     gpu: Annotated[
-        list[str] | None, _option(_SERVERS, "Meter this GPU, by index or UUID. Repeatable.")
+        list[str] | None, panel_option(_SERVERS, "Meter this GPU, by index or UUID. Repeatable.")
     ] = None,
     dcgm: Annotated[
-        list[str] | None, _option(_SERVERS, "Meter through this DCGM exporter. Repeatable.")
+        list[str] | None, panel_option(_SERVERS, "Meter through this DCGM exporter. Repeatable.")
     ] = None,
     workload: Annotated[
         list[str] | None,
-        _option(
+        panel_option(
             _WORK,
             "agent, lookups, big-result, chat, fleet, outgrowing, or a file of conversations or a trace. "
             "Repeatable.",
@@ -73,7 +72,7 @@ def run(
     ] = None,
     mixed_day: Annotated[
         bool,
-        _option(
+        panel_option(
             _WORK,
             "Deal the conversations to tidy clients and to clients with a clock, an id or shuffled tools, "
             "outgrow the cache, and replace a replica.",
@@ -82,16 +81,16 @@ def run(
     ] = False,
     replies: Annotated[
         list[str] | None,
-        _option(_WORK, "The answers' lengths: short, or recorded. Repeatable.", show_default="short"),
+        panel_option(_WORK, "The answers' lengths: short, or recorded. Repeatable.", show_default="short"),
     ] = None,
     replace_replica: Annotated[
         bool | None,
-        _option(_WORK, "Restart one engine in the middle of each run.", show_default="on a mixed day"),
+        panel_option(_WORK, "Restart one engine in the middle of each run.", show_default="on a mixed day"),
     ] = None,
-    fault: Annotated[list[str] | None, _option(_WORK, FAULT_HELP)] = None,
+    fault: Annotated[list[str] | None, panel_option(_WORK, FAULT_HELP)] = None,
     arm: Annotated[
         list[str] | None,
-        _option(
+        panel_option(
             _WORK,
             "cache-off, round-robin, sticky, sliding-window, warmline, vllm-router, smg, "
             "one policy of those two, or a URL's name. Repeatable.",
@@ -99,15 +98,15 @@ def run(
         ),
     ] = None,
     policy: Annotated[
-        str | None, _option(_WORK, "The gateway's policy.", show_default="chat for chats, else default")
+        str | None, panel_option(_WORK, "The gateway's policy.", show_default="chat for chats, else default")
     ] = None,
     repeats: Annotated[
-        int | None, _option(_WORK, "Runs of each.", min=1, max=100, show_default="3; on a CPU 1")
+        int | None, panel_option(_WORK, "Runs of each.", min=1, max=100, show_default="3; on a CPU 1")
     ] = None,
-    seed: Annotated[int, _option(_WORK, "Picks the text, the conversations and their times.")] = 0,
+    seed: Annotated[int, panel_option(_WORK, "Picks the text, the conversations and their times.")] = 0,
     small: Annotated[
         bool | None,
-        _option(_SIZES, "Take the sizes for a CPU, or for a GPU.", "--small/--full", show_default=False),
+        panel_option(_SIZES, "Take the sizes for a CPU, or for a GPU.", "--small/--full", show_default=False),
     ] = None,
     fixed_tokens: Annotated[int | None, _size("F: an agent's first prompt.", "20,000", "800")] = None,
     result_tokens: Annotated[int | None, _size("D: each tool result.", "5,000", "200")] = None,
@@ -125,7 +124,7 @@ def run(
     ] = None,
     concurrency: Annotated[
         list[int] | None,
-        _option(
+        panel_option(
             _LOAD,
             "Conversations at once, in a closed loop. Repeat it for a sweep.",
             min=1,
@@ -135,7 +134,7 @@ def run(
     ] = None,
     open_conversations: Annotated[
         int | None,
-        _option(
+        panel_option(
             _LOAD,
             "Conversations that take turns with one call in flight, so that prefill seconds add up.",
             "--open",
@@ -146,31 +145,33 @@ def run(
     ] = None,
     pauses: Annotated[
         bool,
-        _option(
+        panel_option(
             _LOAD, "Also play each conversation alone with its pauses, in which cuts are warmed.", "--pauses"
         ),
     ] = False,
     rate: Annotated[
         list[float] | None,
-        _option(_LOAD, "New conversations a second. Repeat it for a sweep.", min=0.001, max=1000),
+        panel_option(_LOAD, "New conversations a second. Repeat it for a sweep.", min=0.001, max=1000),
     ] = None,
     conversations: Annotated[
         int | None,
-        _option(_LOAD, "How many to play in a run.", min=1, max=100_000, show_default="by the load"),
+        panel_option(_LOAD, "How many to play in a run.", min=1, max=100_000, show_default="by the load"),
     ] = None,
     tool_time: Annotated[
-        float | None, _option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="0.5")
+        float | None, panel_option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="0.5")
     ] = None,
     think_time: Annotated[
-        float | None, _option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="5")
+        float | None, panel_option(_LOAD, "Mean seconds.", min=0, max=3600, show_default="5")
     ] = None,
     capacity: Annotated[
         float | None,
-        _option(_LOAD, "Find the highest load whose 95th-percentile turn takes these seconds.", min=0.001),
+        panel_option(
+            _LOAD, "Find the highest load whose 95th-percentile turn takes these seconds.", min=0.001
+        ),
     ] = None,
-    gpu_hour_price: Annotated[float | None, _option(_OUTPUT, "Gives each turn a cost.", min=0)] = None,
+    gpu_hour_price: Annotated[float | None, panel_option(_OUTPUT, "Gives each turn a cost.", min=0)] = None,
     out: Annotated[
-        Path | None, _option(_OUTPUT, "The report's folder.", show_default="bench-results/TIME")
+        Path | None, panel_option(_OUTPUT, "The report's folder.", show_default="bench-results/TIME")
     ] = None,
     by_round: ByRound = False,
 ) -> None:

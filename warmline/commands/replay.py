@@ -1,17 +1,15 @@
 """`warmline bench replay`."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from warmline.commands.common import FAULT_HELP, AsJson, interrupt_on_signals, reported
+from warmline.commands.common import FAULT_HELP, AsJson, interrupt_on_signals, panel_option, reported
 
 _WORK, _ENGINES, _GATEWAYS = "What is played", "Engines", "Gateways"
-
-
-def _option(panel: str, text: str, *names: str, show_default: bool | str = False, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=show_default, **more)
+_option = partial(panel_option, show_default=False)
 
 
 def replay(
@@ -75,8 +73,6 @@ def replay(
 ) -> None:
     """Count what the engines prefill and what a policy removes on recorded conversations. It needs no GPU."""
     interrupt_on_signals()
-    from functools import partial
-
     from bench.errors import BenchError
     from bench.replay import figures, run
     from bench.replay.options import Options
