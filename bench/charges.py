@@ -161,10 +161,10 @@ class _Player:
     def _charged(self, least_calls: int = 0) -> dict[str, tuple[int, float]]:
         """By tenant, calls and GPU seconds. A gateway stores its own rows before it answers."""
         deadline_s = time.monotonic() + _LEDGER_WAIT_S
-        while time.monotonic() < deadline_s:
-            with http_client(self.keys[READER]) as http:
+        with http_client(self.keys[READER]) as http:
+            while time.monotonic() < deadline_s:
                 *_, usage = (http.get(f"{url}/admin/usage").json() for url in self.urls)
-            if usage["total"]["calls"] >= least_calls:
-                found = {row["tenant"]: (row["calls"], row["gpu_s"] or 0.0) for row in usage["groups"]}
-                return dict.fromkeys(self.keys, (0, 0.0)) | found
+                if usage["total"]["calls"] >= least_calls:
+                    found = {row["tenant"]: (row["calls"], row["gpu_s"] or 0.0) for row in usage["groups"]}
+                    return dict.fromkeys(self.keys, (0, 0.0)) | found
         raise BenchError("the ledger did not get a row for every call")

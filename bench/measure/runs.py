@@ -97,14 +97,12 @@ class Runs:
 
     def _floor(self, workload: Workload, conversations: int) -> Floor | None:
         """None without an engine that tokenizes and gives the size of its blocks."""
-        for url, figures in list(self._target.figures().items())[:1]:
-            if not figures.block_tokens:
-                return None
-            tokenize = engine_tokenizer(self._http, url, self._requests(Arm("", ()), workload).body)
-            with self._progress.step(f"Counting the floor of {workload.name}"), suppress(BenchError):
-                calls = (call for number in range(conversations) for call in workload.calls(number))
-                turns = sum(
-                    call.ends_turn for n in range(conversations) for call in closed(workload.calls(n))
-                )
-                return Floor(floor_tokens(calls, tokenize, figures.block_tokens), turns)
+        url, figures = next(iter(self._target.figures().items()), ("", None))
+        if not (figures and figures.block_tokens):
+            return None
+        tokenize = engine_tokenizer(self._http, url, self._requests(Arm("", ()), workload).body)
+        with self._progress.step(f"Counting the floor of {workload.name}"), suppress(BenchError):
+            calls = (call for number in range(conversations) for call in workload.calls(number))
+            turns = sum(call.ends_turn for n in range(conversations) for call in closed(workload.calls(n)))
+            return Floor(floor_tokens(calls, tokenize, figures.block_tokens), turns)
         return None

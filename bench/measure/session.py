@@ -1,6 +1,6 @@
 """A whole bench: every arm on every workload, with the report saved as it grows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -22,6 +22,7 @@ from bench.measure.target import Target, http_client
 from bench.report.model import Report, Result
 from bench.report.summary import meets, needs_own_baseline, summarise, with_own_baseline, with_result
 from bench.workloads.source import Source
+from gateway.upstream.replicas.metrics import Figures
 from serving.progress import Progress
 
 _DEFAULT_CONTEXT_TOKENS = 131_072
@@ -43,12 +44,14 @@ class Session:
             for target in targets:
                 with self._progress.step("Warming up"):
                     served = probe(http, target.urls, target.model, options.api_key)
+                replicas = target.figures().values()
+                caches = _caches(replicas)
                 # Planned once: an engine without its cache can choose another context length.
-                planned = planned or self._plan(http, target, served)
+                planned = planned or self._plan(http, target, served, caches)
                 # Those of the last stack, which has its cache on unless only cache-off runs.
                 self._setting.engine_flags = list(target.engine_flags)
-                self._setting.caches = caches_of(target.figures().values())
-                self._setting.gpu_cache_tokens = _caches(target).gpu_tokens or None
+                self._setting.caches = caches_of(replicas)
+                self._setting.gpu_cache_tokens = caches.gpu_tokens or None
                 self._runs = Runs(options, target, served, http, self._progress)
                 for each in planned:
                     self._sweep(each, target.arms)
@@ -56,7 +59,7 @@ class Session:
         self.report.complete = True
         self._save(self.report)
 
-    def _plan(self, http: httpx.Client, target: Target, served: Served) -> list[Planned]:
+    def _plan(self, http: httpx.Client, target: Target, served: Served, caches: Caches) -> list[Planned]:
         options = self._options
         context_tokens = options.context_tokens or served.context_tokens or _DEFAULT_CONTEXT_TOKENS
         source = Source(
@@ -65,7 +68,7 @@ class Session:
         self._setting, self._repeats = setting_of(options, target, served, source), source.sizes.repeats
         self._notes = notes_on(options, target, served)
         count_tokens = token_counter(http, target.urls[0], served.model)
-        planned = list(self._cases.planned(source, target.on_cpu, _caches(target), count_tokens))
+        planned = list(self._cases.planned(source, target.on_cpu, caches, count_tokens))
         # Now, since the answers' lengths are counted by an engine that may be the first of two.
         for each in planned if options.replies else ():
             for number in range(max(map(each.conversations, each.loads))):
@@ -130,7 +133,6 @@ def interleaved(arms: Sequence[Arm], repeats: int, is_compared: bool) -> list[Ar
     return order + twin if repeats == 1 and is_compared else order
 
 
-def _caches(target: Target) -> Caches:
-    replicas = target.figures().values()
+def _caches(replicas: Collection[Figures]) -> Caches:
     kept_tokens = sum(each.kv_tokens or each.gpu_tokens or 0 for each in replicas)
     return Caches(sum(each.gpu_tokens or 0 for each in replicas), kept_tokens)

@@ -13,12 +13,12 @@ class Failure(Exception):
 
 def gateway_url(url: str | None, config: Path | None) -> str:
     """The one given, or else where a gateway with these settings listens."""
+    if url is not None:
+        return url
     from gateway.config.settings import SettingsError
     from gateway.config.sources import load_settings
     from serving.ports import local_url
 
-    if url is not None:
-        return url
     try:
         settings = load_settings({}, config, needs_replicas=False)
     except SettingsError as error:
