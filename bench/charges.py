@@ -8,7 +8,6 @@ import secrets
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from itertools import cycle
@@ -24,6 +23,7 @@ from bench.measure.launched import as_target
 from bench.measure.target import http_client
 from bench.overhead.gateways import gateway_group
 from bench.overhead.servers import Rig
+from bench.threads import thread_pool
 from bench.workloads.text import Filler, marker
 from gateway.ledger.reports.table import Figure, table
 from serving.launch import plan_launches
@@ -133,7 +133,7 @@ class _Player:
             calls = [
                 pool.submit(self._call, http, url, tenant)
                 for tenant in tenants
-                for pool in [pools.enter_context(ThreadPoolExecutor(self.sizes.concurrency))]
+                for pool in [pools.enter_context(thread_pool(self.sizes.concurrency))]
                 for _, url in zip(range(self.sizes.calls), cycle(self.urls))
             ]
             for call in calls:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from bench.recall.figures import Answer, Recall, Result, Trial, verdict
 from bench.recall.model import Reply, ask, only_model
 from bench.recall.prompts import EDITS, Pair, prompts_for
 from bench.recall.questions import Prompt
+from bench.threads import thread_pool
 from serving.progress import Progress
 
 
@@ -65,14 +65,11 @@ def _fields(options: Options) -> dict[str, Any]:
 def _replies(
     asking: Callable[[Prompt], Reply], prompts: Sequence[Prompt], concurrency: int, progress: Progress
 ) -> list[Reply]:
-    pool, replies = ThreadPoolExecutor(concurrency), []
-    try:
-        with progress.step("Asking the model") as show:
-            for reply in pool.map(asking, prompts):
-                replies.append(reply)
-                show(f"{len(replies)} of {len(prompts)}")
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    replies = []
+    with thread_pool(concurrency) as pool, progress.step("Asking the model") as show:
+        for reply in pool.map(asking, prompts):
+            replies.append(reply)
+            show(f"{len(replies)} of {len(prompts)}")
     return replies
 
 

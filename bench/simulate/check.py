@@ -4,7 +4,6 @@ import random
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from bench.simulate.fit import (
     sent_tokens,
 )
 from bench.simulate.profile import Profile
+from bench.threads import thread_pool
 from gateway.upstream.replicas.metrics import read_figures
 from serving.flags import ExtraFlags, split_model
 from serving.launch import Launch, plan_launches
@@ -112,7 +112,7 @@ def _measure(play: Callable[[Client], int], meter: CpuMeter | None, trial: Trial
     if meter:
         meter.start()
     started_s = time.monotonic()
-    with ThreadPoolExecutor(len(trial)) as pool:
+    with thread_pool(len(trial)) as pool:
         cached_tokens = sum(pool.map(play, trial))
     busy_s = meter.stop().busy_s if meter else None
     return Result(busy_s or time.monotonic() - started_s, cached_tokens / sent_tokens(trial))

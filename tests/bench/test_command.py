@@ -66,7 +66,7 @@ def test_an_interrupted_bench_keeps_the_arms_that_it_finished_and_nothing_else(s
     bench = sandbox.warmline("bench", "--workload", "agent", "--replicas", 1, "--out", out)
     wait_until(lambda: (out / "report.json").exists() or bench.process.poll(), timeout_s=120)
     bench.signal(signal.SIGTERM)
-    assert bench.wait() != 0
+    assert bench.wait() == 130
     report = read_report(out)
     assert (report.complete, report.results[0].arm) == (False, "cache-off")
     assert "stopped early" in bench.stdout

@@ -1,12 +1,11 @@
 """`warmline bench accept`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from warmline.commands.common import EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import EngineArguments, reported
 
 
 def accept(
@@ -26,7 +25,6 @@ def accept(
 
     It exits with 1 if a check fails, and with 3 if none fails but some were not run.
     """
-    interrupt_on_signals()
     from bench.accept import markdown
     from bench.accept.model import Acceptance
     from bench.accept.run import AcceptanceRun
@@ -46,12 +44,12 @@ def accept(
             write_whole(page, markdown.render(report).encode())
 
         try:
-            with suppress(KeyboardInterrupt):
-                run.run(folder.path, save)
+            run.run(folder.path, save)
         finally:
+            # What was finished is shown, however the run ended.
+            if run.report:
+                progress.say(f"\nThe report is {page}, with report.json and the logs beside it.\n")
+                typer.echo(markdown.render(run.report), nl=False)
             folder.remove_if_empty()
-    if not run.report:
-        raise typer.Exit(3)
-    progress.say(f"\nThe report is {page}, with report.json and the logs beside it.\n")
-    typer.echo(markdown.render(run.report), nl=False)
+    assert run.report
     raise typer.Exit(run.report.exit_code)

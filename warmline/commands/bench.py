@@ -17,16 +17,21 @@ from warmline.commands.simulate import calibrate, plan, simulate
 from warmline.commands.small_model import model
 
 
-class RunByDefault(TyperGroup):
-    """Reads `bench [MODEL]` as `bench run [MODEL]`."""
-
+class BenchGroup(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Reads `bench [MODEL]` as `bench run [MODEL]`."""
         named = args and (args[0] in self.commands or args[0] == "--help")
         return super().parse_args(ctx, args if named else ["run", *args])
 
+    def invoke(self, ctx: Any) -> Any:
+        from warmline.commands.interrupts import stopping_cleanly
+
+        with stopping_cleanly():
+            return super().invoke(ctx)
+
 
 bench = typer.Typer(
-    cls=RunByDefault,
+    cls=BenchGroup,
     help="Measure what the prefix cache saves. `bench` is short for `bench run`, with its options.",
 )
 bench.command(context_settings=PASS_THROUGH)(run)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import AsJson, EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import AsJson, EngineArguments, reported
 
 
 def charges(
@@ -24,7 +24,6 @@ def charges(
     json: AsJson = False,
 ) -> None:
     """Compare the GPU seconds that two tenants are charged with the time that a launched engine is busy."""
-    interrupt_on_signals()
     import httpx
     import msgspec
 

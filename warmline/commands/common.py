@@ -4,7 +4,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -13,6 +13,8 @@ import typer
 
 if TYPE_CHECKING:
     from serving.kv_dir import KvDir
+
+_Handler = Callable[[int, Any], object]
 
 # Flags that a command does not know are the engine's.
 PASS_THROUGH = {"ignore_unknown_options": True}
@@ -108,24 +110,24 @@ def kv_dir_from(path: str, gib: float, hours: float) -> "KvDir | None":
     return KvDir(Path(path).expanduser().absolute(), int(gib * 2**30), hours * 3600) if path else None
 
 
-def interrupt_on_signals(hangup: bool = True) -> None:
+def interrupt_on_signals(hangup: bool = True, handler: _Handler = signal.default_int_handler) -> None:
     """Make SIGTERM, and with `hangup` SIGHUP, act as Ctrl-C does."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, handler)
     if hangup and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup it stays ignored.
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, handler)
 
 
 @contextmanager
-def signals_as_interrupts() -> Iterator[None]:
+def signals_as_interrupts(handler: _Handler = signal.default_int_handler) -> Iterator[None]:
     """The same for one block, so that it cleans up after itself."""
     before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
-    interrupt_on_signals()
+    interrupt_on_signals(handler=handler)
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
 
 
 def exit_on_signals() -> None:

@@ -13,7 +13,6 @@ from warmline.commands.common import (
     KvDirGib,
     KvDirHours,
     KvDirPath,
-    interrupt_on_signals,
     kv_dir_from,
     panel_option,
     reported,
@@ -176,7 +175,6 @@ def run(
     by_round: ByRound = False,
 ) -> None:
     """Measure prefill time saved against GPU seconds per turn, on a new stack or on running servers."""
-    interrupt_on_signals()
     from bench.errors import BenchError
     from bench.measure.options import Options
     from bench.measure.session import Session

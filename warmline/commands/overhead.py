@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import interrupt_on_signals, reported
+from warmline.commands.common import reported
 
 Peer = Annotated[str | None, typer.Option(help="This router's executable, to measure it in the same run.")]
 
@@ -40,7 +40,6 @@ def overhead(
     ] = None,
 ) -> None:
     """Measure the gateway's own CPU time and added latency, in front of a stub engine."""
-    interrupt_on_signals()
     from bench.errors import BenchError
     from bench.overhead import run, servers
     from gateway.store.errors import StoreError

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import AsJson, interrupt_on_signals, reported
+from warmline.commands.common import AsJson, reported
 
 
 def recall(
@@ -31,7 +31,6 @@ def recall(
     json: AsJson = False,
 ) -> None:
     """Test whether your model still finds a value that was moved, or a name that a cut has kept."""
-    interrupt_on_signals()
     from bench.errors import BenchError
     from bench.recall import figures, run
     from serving.progress import Progress

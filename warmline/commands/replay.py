@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import FAULT_HELP, AsJson, interrupt_on_signals, panel_option, reported
+from warmline.commands.common import FAULT_HELP, AsJson, panel_option, reported
 
 _WORK, _ENGINES, _GATEWAYS = "What is played", "Engines", "Gateways"
 _option = partial(panel_option, show_default=False)
@@ -72,7 +72,6 @@ def replay(
     json: AsJson = False,
 ) -> None:
     """Count what the engines prefill and what a policy removes on recorded conversations. It needs no GPU."""
-    interrupt_on_signals()
     from bench.errors import BenchError
     from bench.replay import figures, run
     from bench.replay.options import Options

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import AsJson, EngineArguments, interrupt_on_signals, reported
+from warmline.commands.common import AsJson, EngineArguments, reported
 
 _FILE = "A Mooncake or WEKA trace, recorded conversations, a folder of either, or a gateway's data folder."
 Policies = Annotated[
@@ -166,7 +166,6 @@ def calibrate(
     trial: Annotated[int, typer.Option(help="Picks the requests.")] = 0,
 ) -> None:
     """Print a simulator profile fitted to vLLM on this machine, and check the simulator against vLLM."""
-    interrupt_on_signals()
     import msgspec
 
     from bench.errors import BenchError

@@ -148,7 +148,7 @@ def test_a_run_that_is_cut_short_has_saved_what_it_finished(sandbox, number):
     assert json.loads((out / "report.json").read_text())["launches"].keys() == {plan.DEFAULT}
     wait_until(lambda: sandbox.processes() == [])
     if number == signal.SIGTERM:
-        assert (exit_code, command.stdout) == (3, page)
+        assert (exit_code, command.stdout) == (130, page)
         assert "Traceback" not in command.stderr
 
 
