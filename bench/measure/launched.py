@@ -20,6 +20,7 @@ from bench.measure.peers import find_peers, notes_on_missing
 from bench.measure.play import Instruments
 from bench.measure.routers import RouterPlan
 from bench.measure.target import Target, counted, engine_version, http_client, replicas_up
+from bench.policies import CHOSEN, Policies, policy_settings
 from serving.flags import ExtraFlags, split_model
 from serving.gpu_meter import GpuMeter
 from serving.hardware import cpu_name, usable_cores
@@ -202,14 +203,11 @@ def gateway_plan(data_dir: Path, log_dir: Path, settings: Mapping[str, str]) -> 
     return GatewayPlan(LOOPBACK, port, {**environment, **settings}, flags, log_dir / f"gateway-{port}.log")
 
 
-def _policies(options: Options, chat_window: int) -> dict[str, dict[str, object]]:
-    policies: dict[str, dict[str, object]] = {
-        unwarmed(name): {"base": name, "warm_cuts": False}
-        for name in ("default", "chat", options.policy)
-        if name
-    }
+def _policies(options: Options, chat_window: int) -> Policies:
     # The same ceiling as the sliding window's.
-    return policies | {"chat": {"max_messages": 2 * chat_window}}
+    own = options.own_policies or {"chat": {"max_messages": 2 * chat_window}}
+    serial = {unwarmed(name): {"base": name, "warm_cuts": False} for name in ("default", "chat", CHOSEN)}
+    return {**own, **serial, CHOSEN: policy_settings(options.policy or "default", own)}
 
 
 def _meter(gpu_uuids: Sequence[str], stack: Stack) -> AbstractContextManager[Meter]:

@@ -9,10 +9,10 @@ from bench.errors import BenchError
 from bench.measure.arms import NAMES, ROUND_ROBIN, STICKY, WARMLINE, Arm
 from bench.measure.load import Load
 from bench.measure.peers import how_to_get, program_of
+from bench.policies import Policies, policy_settings
 from bench.workloads.faults import chosen_faults
 from bench.workloads.replies import LENGTHS
 from bench.workloads.sizes import CPU_SIZES, GPU_SIZES, Sizes
-from gateway.prompt.policy import policy_fields
 from serving.kv_dir import KvDir
 
 FLEET, OUTGROWING = "fleet", "outgrowing"
@@ -42,6 +42,7 @@ class Options:
     replace_replica: bool | None = None
     arms: Sequence[str] = ()
     policy: str | None = None
+    own_policies: Policies = field(default_factory=dict)
     # Whether to take the sizes for a CPU, and the fields of `Sizes` that were given.
     small: bool | None = None
     sizes: Mapping[str, Any] = field(default_factory=dict)
@@ -73,7 +74,7 @@ class Options:
         elif self.gpus or self.dcgm_urls:
             raise BenchError("--gpu and --dcgm go with --url or --replica; a launched stack's GPUs are known")
         else:
-            _require_known("--policy", [self.policy] if self.policy else [], policy_fields({}))
+            policy_settings(self.policy or "default", self.own_policies)
 
     def _check_remote(self) -> None:
         if flags := [word for n, word in enumerate(self.arguments) if n or word.startswith("-")]:
@@ -86,6 +87,10 @@ class Options:
             raise BenchError("--replace-replica is for a launched stack: the bench stops no engine of yours")
         if self.kv_dir:
             raise BenchError("--kv-dir is for a launched stack; give it to the engines when you start them")
+        if self.own_policies:
+            raise BenchError(
+                "--gateway-config is for a launched stack; a running gateway has its own policies"
+            )
         if self.peer_paths:
             raise BenchError(
                 f"--{next(iter(self.peer_paths))} is for a launched stack. In front of running engines, "

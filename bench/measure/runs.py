@@ -19,6 +19,7 @@ from bench.measure.play import Player, Run, closed
 from bench.measure.probe import Served, probe
 from bench.measure.routers import Router
 from bench.measure.target import Target
+from bench.policies import CHOSEN
 from bench.report.summary import Floor
 from bench.workloads.model import Workload
 from serving.progress import Progress
@@ -60,7 +61,8 @@ class Runs:
 
     def play(self, case: Case, arm: Arm, repeat: int, detail: str) -> Run:
         options, (workload, load, conversations, *_) = self._options, case
-        if self._is_own_gateway(arm) and (policy := self.policy(case, arm)):
+        if self._is_own_gateway(arm):
+            policy = CHOSEN if options.policy else workload.policy
             arm = replace(arm, headers={"x-warmline-policy": unwarmed(policy) if load.is_serial else policy})
         title = f"{arm.name}: {workload.name}{'' if load == SERIAL else f', {load}'}{detail}"
         with self._progress.step(title) as show, self._router(arm) as router:

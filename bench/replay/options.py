@@ -1,23 +1,17 @@
 """What the operator asked a replay for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
+from dataclasses import dataclass, field
 
 from bench.errors import BenchError
+from bench.policies import Policies, policy_settings
 from bench.workloads.faults import chosen_faults
-from gateway.prompt.policy import Policy, policy_fields
-
-# The name that a launched gateway knows the policy by.
-REPLAYED = "replayed"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     policies: Sequence[str] = ()
+    own_policies: Policies = field(default_factory=dict)
     faults: Sequence[str] = ()
     # The first so many of the file, with those of the warm-up. None is all.
     conversations: int | None = None
@@ -44,30 +38,16 @@ class Options:
         if self.gateway_urls:
             if not self.replica_urls:
                 raise BenchError("--url needs a --replica for each engine behind it, which count the tokens")
-            if self.gateways or self.database_url or self.context_tokens:
-                raise BenchError("--gateways, --database-url and --context-tokens do not go with --url")
+            if self.gateways or self.database_url or self.context_tokens or self.own_policies:
+                raise BenchError(
+                    "--gateways, --gateway-config, --database-url and --context-tokens do not go with --url"
+                )
         else:
             for policy in self.policies:
-                policy_settings(policy)
+                policy_settings(policy, self.own_policies)
         others = (self.policies, self.faults, self.warm_up, self.replicas, self.replica_urls, self.gateways)
-        if self.checks_causes and (any(others) or self.concurrency > 1):
+        if self.checks_causes and (any(others) or self.own_policies or self.concurrency > 1):
             raise BenchError(
                 "--check-causes has its own engines, policies and faults; it takes only --conversations, "
                 "--context-tokens and --tokenizer"
             )
-
-
-def policy_settings(policy: str) -> dict[str, Any]:
-    """Of a built-in policy's name, or of a policy written in YAML."""
-    try:
-        given = YAML(typ="safe", pure=True).load(policy)
-        if not isinstance(given, dict) and policy not in (names := policy_fields({})):
-            raise ValueError(f"it is not one of {', '.join(names)}, nor a policy in YAML")
-        # With no pause between calls, a warming call would race the next one.
-        fields = (given if isinstance(given, dict) else {"base": policy}) | {"warm_cuts": False}
-        checked = Policy.model_validate(policy_fields({REPLAYED: fields})[REPLAYED])
-    except (YAMLError, ValueError) as error:
-        raise BenchError(f"--policy {policy}: {error}") from None
-    if checked.summary_model:
-        raise BenchError(f"--policy {policy}: a replay has no model to write summaries")
-    return fields

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from bench.errors import BenchError
 from bench.measure.target import http_client
+from bench.policies import CHOSEN, policy_settings
 from bench.records import CONVERSATIONS, open_records
 from bench.replay.causes import check_causes
 from bench.replay.engine import Encoder, StandIn
 from bench.replay.figures import Replay
 from bench.replay.fleet import Engines, launched_gateways, running_engines, serving
-from bench.replay.options import REPLAYED, Options, policy_settings
+from bench.replay.options import Options
 from bench.replay.trial import Trial
 from bench.workloads.faults import chosen_faults, with_fault, with_opening
 from bench.workloads.model import Call, Workload
@@ -102,7 +103,9 @@ def _trial(options: Options, engines: Engines, policy: str | None) -> Iterator[T
             urls = [url.rstrip("/").removesuffix("/v1") for url in options.gateway_urls]
             yield Trial(engines, urls, policy, options.api_key)
             return
-        settings = {"policy": REPLAYED, "policies": {REPLAYED: policy_settings(policy or "default")}}
+        # With no pause between calls, a warming call would race the next one.
+        chosen = policy_settings(policy or "default", options.own_policies) | {"warm_cuts": False}
+        settings = {"policy": CHOSEN, "policies": {**options.own_policies, CHOSEN: chosen}}
         shorter = {"context_tokens": options.context_tokens} if options.context_tokens else {}
         gateways = launched_gateways(
             engines, settings | shorter, options.gateways or 1, options.database_url, options.api_key

@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+from typer.testing import CliRunner
 
 from bench.errors import BenchError
 from bench.report.model import read_report
@@ -11,6 +12,7 @@ from serving.tiers import CONNECTOR_FLAG, SIZE_FLAG
 from tests.bench.benching import means, measure
 from tests.fakes.background import wait_until
 from tests.fakes.engine import PREFILL_S_PER_TOKEN
+from warmline.cli import app
 
 
 def test_bench_compares_five_arms_on_fresh_stacks_whatever_the_users_gateway_settings(sandbox):
@@ -46,6 +48,35 @@ def test_a_tier_that_was_asked_for_is_off_with_the_cache_and_the_same_for_every_
     assert bench.wait() == 0, bench.stderr
     off, on = (ExtraFlags(start["words"][1:]) for start in sandbox.journal("start"))
     assert [off.value(SIZE_FLAG), off.value(CONNECTOR_FLAG), on.value(SIZE_FLAG)] == [None, None, "0.01"]
+
+
+@pytest.mark.parametrize("policy", [None, "{base: capped, guards: enforce}"])
+def test_bench_measures_a_policy_from_the_users_settings_file(sandbox, policy):
+    out, config = sandbox.folder / "out", sandbox.folder / "warmline.yaml"
+    # With the file's other settings, the bench's calls would be refused.
+    config.write_text("{policy: capped, policies: {capped: {result_cap: 0.01}}, keys_file: /no/such/file}")
+    work = ["--workload", "agent", "--rounds", 2, "--result-tokens", 4000, "--replicas", 1, "--out", out]
+    chosen = ["--gateway-config", config, *(["--policy", policy] if policy else [])]
+    bench = sandbox.warmline("bench", "--arm", "warmline", *work, *chosen)
+    assert bench.wait() == 0, bench.stderr
+    [result] = read_report(out).results
+    assert (result.policy, result.failed_calls) == (policy or "capped", 0)
+    assert result.edited_calls["capped"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "words", "message"),
+    [
+        ("policies: {mine: {}}", ["--policy", "mien"], "observe, mine, nor a policy in YAML"),
+        ("policies: {mine: {result_cap: 2}}", [], "--gateway-config: policies.mine.result_cap"),
+        ("policies: {default: {summary_model: any}}", [], "no model to write summaries"),
+        ("policy: agent", ["--url", "unused"], "a running gateway has its own"),
+    ],
+)
+def test_a_policy_that_cannot_be_measured_is_refused(tmp_path, settings, words, message):
+    (config := tmp_path / "warmline.yaml").write_text(settings)
+    result = CliRunner().invoke(app, ["bench", "--gateway-config", str(config), *words])
+    assert (result.exit_code, message in result.output) == (1, True), result.output
 
 
 @pytest.mark.parametrize(

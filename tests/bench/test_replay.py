@@ -79,9 +79,8 @@ def test_a_replay_judges_the_prompts_that_the_engine_got(tmp_path):
     orders = [ASK, call("ls"), result("\n".join(names)), call(" ".join(names))]
     too_long = [ASK, call("ls"), result("src/app.py" + " word" * 9000), call("cat src/app.py")]
     path = written(tmp_path, orders, too_long)
-    played = replay(
-        path, Options(policies=["stable", "{base: agent, result_cap: 0.01}"], context_tokens=8192), print
-    )
+    policies, own = ["stable", "{base: mine, result_cap: 0.01}"], {"mine": {"base": "agent"}}
+    played = replay(path, Options(policies=policies, own_policies=own, context_tokens=8192), print)
     whole, capped = played.results
 
     assert (whole.calls, whole.failures) == (4, {"context_length_exceeded": 1})

@@ -36,6 +36,11 @@ FAULT_HELP = (
     "another of the bench's faults. NAME:2 is its second format, and NAME:all each in turn. Repeatable."
 )
 
+GatewayConfig = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Take `policy` and `policies` from this file of gateway settings."),
+]
+
 KvDirPath = Annotated[
     str,
     typer.Option(metavar="DIR", help="A folder in which replicas share their KV cache.", show_default=False),

@@ -10,6 +10,7 @@ from warmline.commands.common import (
     KV_DIR_GIB,
     KV_DIR_HOURS,
     EngineArguments,
+    GatewayConfig,
     KvDirGib,
     KvDirHours,
     KvDirPath,
@@ -97,8 +98,15 @@ def run(
         ),
     ] = None,
     policy: Annotated[
-        str | None, panel_option(_WORK, "The gateway's policy.", show_default="chat for chats, else default")
+        str | None,
+        panel_option(
+            _WORK,
+            "The gateway's policy: a name, or one in YAML, such as '{base: agent, result_cap: 0.15}'. With "
+            "--url, one that the gateway knows.",
+            show_default="chat for chats, else default",
+        ),
     ] = None,
+    gateway_config: GatewayConfig = None,
     repeats: Annotated[
         int | None, panel_option(_WORK, "Runs of each.", min=1, max=100, show_default="3; on a CPU 1")
     ] = None,
@@ -178,6 +186,7 @@ def run(
     from bench.errors import BenchError
     from bench.measure.options import Options
     from bench.measure.session import Session
+    from bench.policies import own_policies
     from bench.report import tables
     from bench.report.folder import Folder, write_page
     from serving.errors import ServingError
@@ -185,6 +194,7 @@ def run(
 
     progress = Progress()
     with reported("bench", BenchError, ServingError, OSError):
+        usual, own = own_policies(gateway_config)
         options = Options(
             arguments=arguments or [],
             replicas=replicas,
@@ -202,7 +212,8 @@ def run(
             replies=replies or [],
             replace_replica=replace_replica,
             arms=arm or [],
-            policy=policy,
+            policy=policy or usual,
+            own_policies=own,
             small=small,
             sizes={
                 "fixed_tokens": fixed_tokens,

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from warmline.commands.common import FAULT_HELP, AsJson, panel_option, reported
+from warmline.commands.common import FAULT_HELP, AsJson, GatewayConfig, panel_option, reported
 
 _WORK, _ENGINES, _GATEWAYS = "What is played", "Engines", "Gateways"
 _option = partial(panel_option, show_default=False)
@@ -21,11 +21,12 @@ def replay(
         list[str] | None,
         _option(
             _WORK,
-            "A built-in policy, or one in YAML, such as '{base: agent, result_cap: 0.15}'. With --url, "
+            "A policy's name, or one in YAML, such as '{base: agent, result_cap: 0.15}'. With --url, "
             "one that the gateway knows. Repeatable.",
             show_default="default",
         ),
     ] = None,
+    gateway_config: GatewayConfig = None,
     fault: Annotated[list[str] | None, _option(_WORK, FAULT_HELP)] = None,
     conversations: Annotated[
         int | None, _option(_WORK, "Play only the first so many.", min=1, show_default="all")
@@ -73,13 +74,16 @@ def replay(
 ) -> None:
     """Count what the engines prefill and what a policy removes on recorded conversations. It needs no GPU."""
     from bench.errors import BenchError
+    from bench.policies import own_policies
     from bench.replay import figures, run
     from bench.replay.options import Options
     from gateway.upstream.tokenizer import NoTokenizer
 
     with reported("bench replay", BenchError, NoTokenizer, OSError):
+        usual, own = own_policies(gateway_config)
         options = Options(
-            policies=policy or [],
+            policies=policy or ([usual] if usual else []),
+            own_policies=own,
             faults=fault or [],
             conversations=conversations,
             warm_up=warm_up,
