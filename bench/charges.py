@@ -21,7 +21,6 @@ from bench.errors import BenchError
 from bench.measure.client import CALL_LIMIT_S, bearer
 from bench.measure.launched import as_target
 from bench.measure.target import http_client
-from bench.overhead.gateways import gateway_group
 from bench.overhead.servers import Rig
 from bench.threads import thread_pool
 from bench.workloads.text import Filler, marker
@@ -110,9 +109,8 @@ def _tenants(
     """The gateways' URLs, and each tenant's key."""
     keys = {tenant: secrets.token_hex(16) for tenant in (READER, WRITER)}
     settings = settings | {"keys": ",".join(f"{tenant}:{key}:admin" for tenant, key in keys.items())}
-    with gateway_group(
-        rig, engine_url, database_url, 2 if database_url else 1, keys[READER], **settings
-    ) as group:
+    count = 2 if database_url else 1
+    with rig.gateways(engine_url, count, database_url, api_key=keys[READER], **settings) as group:
         yield [gateway.url for gateway in group], keys
 
 

@@ -72,8 +72,9 @@ class CpuMeter(Meter):
     resolves_calls = True
     method = "No GPU was used: CPU seconds are the engines', summed over their threads."
 
-    def __init__(self, root_pids: Sequence[int]) -> None:
-        self._roots = [psutil.Process(pid) for pid in root_pids]
+    def __init__(self, root_pids: Callable[[], Sequence[int]]) -> None:
+        """They are asked for at each reading, since an engine that restarts has a new one."""
+        self._root_pids = root_pids
         self._before_s = 0.0
 
     def start(self) -> None:
@@ -84,8 +85,9 @@ class CpuMeter(Meter):
 
     def _total_s(self) -> float:
         total_s = 0.0
-        for root in self._roots:
+        for pid in self._root_pids():
             with suppress(psutil.NoSuchProcess):
+                root = psutil.Process(pid)
                 total_s += sum(map(_cpu_s, [root, *root.children(recursive=True)]))
         return total_s
 

@@ -17,6 +17,7 @@ from bench.accept.model import Acceptance, Outcome, Started, Verdict
 from bench.accept.plan import DEFAULT, LAUNCHES, METER, TIER, Play
 from bench.accept.steps import Steps
 from bench.errors import BenchError
+from bench.launcher import environment
 from bench.measure import launched
 from bench.measure.setting import new_setting
 from bench.measure.target import Target, http_client
@@ -26,9 +27,10 @@ from serving.errors import ServingError
 from serving.flags import ExtraFlags, split_model
 from serving.launch import Launch
 from serving.leases import Lease
+from serving.ports import LOOPBACK, free_ports
 from serving.progress import Progress
 from serving.replica import Replica
-from serving.stack import Stack
+from serving.stack import GatewayPlan, Stack
 
 
 class AcceptanceRun:
@@ -117,11 +119,15 @@ class AcceptanceRun:
     @contextmanager
     def _running(self, name: str, launch: Launch) -> Iterator[tuple[Steps, Stack]]:
         self._progress.say(f"Launch {LAUNCHES.index(name) + 1} of {len(LAUNCHES)}: {name}")
-        log_dir, began_s = self._log_dir / name, time.monotonic()
+        log_dir, began_s, [port] = self._log_dir / name, time.monotonic(), free_ports(1)
+        log = log_dir / f"gateway-{port}.log"
         with (
             tempfile.TemporaryDirectory(prefix="warmline-bench-") as data_dir,
             Stack(
-                [launch], launched.gateway_plan(Path(data_dir), log_dir, {}), log_dir, self._progress
+                [launch],
+                GatewayPlan(LOOPBACK, port, environment(data_dir=data_dir), log=log),
+                log_dir,
+                self._progress,
             ) as stack,
             launched.as_target(stack) as target,
         ):

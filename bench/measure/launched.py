@@ -1,6 +1,5 @@
 """Stacks that the bench starts on this machine: one without the prefix cache, then one with it."""
 
-import json
 import os
 import re
 import shutil
@@ -13,13 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from bench.errors import BenchError
+from bench.launcher import gateway_plan, has_replicas
 from bench.measure.arms import CACHE_OFF, WARMLINE, Arm, direct_arms
 from bench.measure.counters import Counters
 from bench.measure.options import Options
 from bench.measure.peers import find_peers, notes_on_missing
 from bench.measure.play import Instruments
-from bench.measure.routers import RouterPlan
-from bench.measure.target import Target, counted, engine_version, http_client, replicas_up
+from bench.measure.target import Target, counted, engine_version, http_client
 from bench.policies import CHOSEN, Policies, policy_settings
 from serving.flags import ExtraFlags, split_model
 from serving.gpu_meter import GpuMeter
@@ -28,9 +27,8 @@ from serving.kv_dir import KvDir
 from serving.launch import Launch, plan_launches
 from serving.leases import Lease
 from serving.meters import CpuMeter, Meter
-from serving.ports import LOOPBACK, free_ports, local_url
 from serving.progress import POLL_S, Progress
-from serving.stack import GatewayPlan, Stack
+from serving.stack import Stack
 from serving.tiers import CONNECTOR_FLAG, SIZE_FLAG
 
 _SECRET_FLAG = re.compile(r"--[\w-]*(token|key|secret|password)(=|$)")
@@ -62,18 +60,19 @@ def launched_targets(options: Options, progress: Progress) -> Generator[Target]:
         wanted = [arm.name for arm in options.chosen(_arms([""] * (len(launches) * ranks), "") + unstarted)]
         notes = [] if options.arms else [_NO_PEERS_FOR_RANKS] if ranks > 1 else notes_on_missing(peers)
         policies = _policies(options, options.sizes_for(on_cpu=not launches[0].placement.gpus).chat_window)
-        settings = {"WARMLINE_POLICIES": json.dumps(policies)}
 
         def serve(launches: Sequence[Launch], names: Sequence[str], folder: Path) -> Iterator[Target]:
             with Stack(launches, None, folder, progress) as stack, as_target(stack) as target:
                 if any(launch.tier.gib for launch in launches):
                     lease.reserve(0)  # The memory is in use now.
                 routers = {peer.name: partial(peer.plan, target.figures, folder) for peer in peers}
+                urls, is_ready = [each.url for each in stack.replicas], has_replicas(target.replicas or 1)
+                gateway = partial(gateway_plan, folder, urls, is_ready, policies=policies)
                 yield replace(
                     target,
                     arms=[arm for arm in [*target.arms, *unstarted] if arm.name in names],
                     notes=notes,
-                    routers={**routers, WARMLINE: lambda _: _gateway(stack, folder, settings)},
+                    routers={**routers, WARMLINE: lambda _: gateway()},
                     replace_replica=partial(_replace, stack, target),
                 )
 
@@ -108,19 +107,6 @@ def with_flags(arguments: Sequence[str], changes: Mapping[str, str | None]) -> l
 
 def _arms(replicas: Sequence[str], gateway: str) -> list[Arm]:
     return [Arm(CACHE_OFF, replicas), *direct_arms(replicas), Arm(WARMLINE, [gateway] if gateway else [])]
-
-
-def _gateway(stack: Stack, folder: Path, settings: Mapping[str, str]) -> RouterPlan:
-    """With an empty store, so that it has learned nothing."""
-    plan = gateway_plan(Path(tempfile.mkdtemp(prefix="data-", dir=folder)), folder, settings)
-    assert plan.log
-    return RouterPlan(
-        plan.argv([replica.url for replica in stack.replicas]),
-        plan.environment,
-        local_url(plan.host, plan.port),
-        plan.log,
-        replicas_up,
-    )
 
 
 def _replace(stack: Stack, target: Target, repeat: int) -> str:
@@ -193,16 +179,6 @@ def hardware_of(launches: Sequence[Launch]) -> str:
     return f"{usable_cores()} cores of {cpu_name()} (threads a replica: {threads})"
 
 
-def gateway_plan(data_dir: Path, log_dir: Path, settings: Mapping[str, str]) -> GatewayPlan:
-    # The operator's own gateway settings would change what is measured.
-    environment = {
-        name: value for name, value in os.environ.items() if not name.upper().startswith("WARMLINE_")
-    }
-    [port] = free_ports(1)
-    flags = ["--data-dir", str(data_dir)]
-    return GatewayPlan(LOOPBACK, port, {**environment, **settings}, flags, log_dir / f"gateway-{port}.log")
-
-
 def _policies(options: Options, chat_window: int) -> Policies:
     # The same ceiling as the sliding window's.
     own = options.own_policies or {"chat": {"max_messages": 2 * chat_window}}
@@ -213,18 +189,7 @@ def _policies(options: Options, chat_window: int) -> Policies:
 def _meter(gpu_uuids: Sequence[str], stack: Stack) -> AbstractContextManager[Meter]:
     if gpu_uuids:
         return GpuMeter(gpu_uuids)
-    return nullcontext(_EnginesCpu(stack))
-
-
-class _EnginesCpu(CpuMeter):
-    """It follows a replica to its next process."""
-
-    def __init__(self, stack: Stack) -> None:
-        self._stack = stack
-
-    def start(self) -> None:
-        super().__init__([replica.process.pid for replica in self._stack.replicas])
-        super().start()
+    return nullcontext(CpuMeter(lambda: [replica.process.pid for replica in stack.replicas]))
 
 
 def without_secrets(flags: Sequence[str]) -> list[str]:

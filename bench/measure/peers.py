@@ -1,10 +1,11 @@
 """Other routers for vLLM, as arms. Each has several, since its best policy depends on the traffic."""
 
 import json
-import os
 import shlex
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import NamedTuple
@@ -12,11 +13,11 @@ from typing import NamedTuple
 import httpx
 
 from bench.errors import BenchError
+from bench.launcher import IsReady, ServerPlan, environment
 from bench.measure.arms import SESSION_HEADER, Arm
 from bench.measure.probe import Served, step_times
-from bench.measure.routers import RouterPlan
 from gateway.upstream.replicas.metrics import Figures
-from serving.ports import LOOPBACK, free_ports, local_url
+from serving.ports import LOOPBACK, free_ports
 
 VLLM_ROUTER, SMG = PROGRAMS = ("vllm-router", "smg")
 PROGRAM_SCHEDULING = "vllm-router-programs"
@@ -52,28 +53,16 @@ class Peer(NamedTuple):
         # With one call in flight, holding it back for others' sake would only stall the run.
         return Arm(self.name, (), program=self.program, needs_load=self.name == PROGRAM_SCHEDULING)
 
-    def plan(self, figures: Callable[[], Mapping[str, Figures]], folder: Path, served: Served) -> RouterPlan:
+    def plan(self, figures: Callable[[], Mapping[str, Figures]], folder: Path, served: Served) -> ServerPlan:
         """`figures` gives the replicas', by URL."""
         replicas, settings = figures(), _POLICIES[self.program][self.name].split()
         if self.name == PROGRAM_SCHEDULING:
             config = json.dumps(_program_config(replicas, served), separators=(",", ":"))
             settings += ["--program-scheduling-config-json", config]
-        port, metrics_port = free_ports(2)
-        argv = [str(self.path), *_FIRST_WORDS[self.program].split(), *_HEALTH.split(), *settings]
-        argv += ["--host", LOOPBACK, "--port", str(port)]
-        argv += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
-        # The bench's own calls bypass a proxy too.
-        environment = {
-            name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
-        }
-        return RouterPlan(
-            [*argv, "--worker-urls", *replicas],
-            environment,
-            local_url(LOOPBACK, port),
-            folder / f"{self.name}.log",
-            _healthy_workers,
-            f"{self.program} {self._version()} with {shlex.join(settings)}",
-        )
+        flags, is_ready = [*_HEALTH.split(), *settings], partial(_has_workers, len(replicas))
+        plan = peer_plan(self.program, str(self.path), flags, [*replicas], folder, is_ready)
+        description = f"{self.program} {self._version()} with {shlex.join(settings)}"
+        return replace(plan, name=self.name, description=description)
 
     def _version(self) -> str:
         """That of the package in the program's own environment, as vllm-router has no --version."""
@@ -81,6 +70,17 @@ class Peer(NamedTuple):
         return next(
             (each.version for each in distributions(name=self.program, path=folders)), "(version unknown)"
         )
+
+
+def peer_plan(
+    program: str, path: str, flags: Sequence[str], worker_urls: Sequence[str], folder: Path, is_ready: IsReady
+) -> ServerPlan:
+    port, metrics_port = free_ports(2)
+    argv = [path, *_FIRST_WORDS[program].split(), *flags, "--host", LOOPBACK, "--port", str(port)]
+    argv += ["--prometheus-host", LOOPBACK, "--prometheus-port", str(metrics_port)]
+    # The bench's own calls bypass a proxy too.
+    variables = {name: text for name, text in environment().items() if not name.lower().endswith("_proxy")}
+    return ServerPlan(program, [*argv, "--worker-urls", *worker_urls], variables, port, folder, is_ready)
 
 
 def find_peers(paths: Mapping[str, str], searches: bool) -> list[Peer]:
@@ -110,8 +110,8 @@ def notes_on_missing(peers: Sequence[Peer]) -> list[str]:
     return [f"{each} was not found on PATH. To compare with it, {how_to_get(each)}." for each in missing]
 
 
-def _healthy_workers(http: httpx.Client, url: str) -> int:
-    return sum(each["is_healthy"] for each in http.get(f"{url}/workers").json()["workers"])
+def _has_workers(count: int, http: httpx.Client, url: str) -> bool:
+    return sum(bool(each["is_healthy"]) for each in http.get(f"{url}/workers").json()["workers"]) >= count
 
 
 def _program_config(replicas: Mapping[str, Figures], served: Served) -> dict[str, object]:

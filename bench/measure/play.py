@@ -42,13 +42,16 @@ class Sample(NamedTuple):
 @dataclass
 class Run:
     samples: list[Sample] = field(default_factory=list)
-    # Of the turns that were completed, without the tools' own time.
-    turns_s: list[float] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
     wall_s: float = 0.0
     # Of the whole run, so with any call that a gateway made for itself.
     prefills: Prefills | None = None
     usage: Usage = _UNMETERED
+
+    @property
+    def turns_s(self) -> list[float]:
+        """Of the turns that were completed, without the tools' own time."""
+        return [sample.turn_s for sample in self.samples if sample.turn_s is not None]
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,6 @@ class Player:
                 self._watch(number, index, call, sample.answer)
             self._show(f"{len(self._run.samples):,} calls")
             if call.ends_turn:
-                self._run.turns_s.append(turn_s)
                 turn_s = 0.0
 
     async def _send(self, client: ChatClient, number: int, index: int, call: Call) -> Sample:

@@ -10,6 +10,7 @@ import httpx
 
 from bench.errors import BenchError
 from bench.floor import engine_tokenizer, floor_tokens
+from bench.launcher import Server, running
 from bench.measure.arms import WARMLINE, Arm, Requests
 from bench.measure.cases import Planned
 from bench.measure.launched import unwarmed
@@ -17,7 +18,6 @@ from bench.measure.load import SERIAL, Load
 from bench.measure.options import Options
 from bench.measure.play import Player, Run, closed
 from bench.measure.probe import Served, probe
-from bench.measure.routers import Router
 from bench.measure.target import Target
 from bench.policies import CHOSEN
 from bench.report.summary import Floor
@@ -66,7 +66,7 @@ class Runs:
             arm = replace(arm, headers={"x-warmline-policy": unwarmed(policy) if load.is_serial else policy})
         title = f"{arm.name}: {workload.name}{'' if load == SERIAL else f', {load}'}{detail}"
         with self._progress.step(title) as show, self._router(arm) as router:
-            routed = replace(arm, urls=[router.plan.url]) if router else arm
+            routed = replace(arm, urls=[router.url]) if router else arm
             player = Player(workload, load, self._requests(routed, workload), self._target.instruments, show)
             midway = partial(self._replace_replica, router, repeat) if case.replaces_replica else None
             return player.play(conversations, options.seed, options.api_key, midway)
@@ -78,21 +78,21 @@ class Runs:
         return Requests(arm, self._served.model, workload.window, self._served.is_vllm)
 
     @contextmanager
-    def _router(self, arm: Arm) -> Iterator[Router | None]:
+    def _router(self, arm: Arm) -> Iterator[Server | None]:
         if not (make_plan := self._target.routers.get(arm.name)):
             yield None
             return
-        with Router(arm.name, make_plan(self._served), self._target.replicas or 1, self._http) as router:
-            self.descriptions[arm.name] = router.plan.description
-            if self._warm_up(router.plan.url).is_vllm != self._served.is_vllm:
+        with running(make_plan(self._served)) as router:
+            self.descriptions[arm.name] = router.description
+            if self._warm_up(router.url).is_vllm != self._served.is_vllm:
                 raise BenchError(f"{arm.name} refuses `ignore_eos` or `cache_salt`, which the other arms get")
             yield router
 
-    def _replace_replica(self, router: Router | None, repeat: int) -> None:
+    def _replace_replica(self, router: Server | None, repeat: int) -> None:
         assert self._target.replace_replica
         self._warm_up(self._target.replace_replica(repeat))
         if router:
-            router.wait_for_replicas()
+            router.wait_until_ready()
 
     def _warm_up(self, url: str) -> Served:
         return probe(self._http, [url], self._served.model, self._options.api_key)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import httpx
 
@@ -11,9 +12,11 @@ from bench.measure.arms import Arm
 from bench.measure.client import bearer
 from bench.measure.play import Instruments
 from bench.measure.probe import Served
-from bench.measure.routers import RouterPlan
 from gateway.upstream.replicas.metrics import Figures
 from gateway.upstream.replicas.ranks import split_rank
+
+if TYPE_CHECKING:
+    from bench.launcher import ServerPlan
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,9 @@ class Target:
     on_cpu: bool
     engine_flags: Sequence[str] = ()
     notes: Sequence[str] = field(default_factory=list)
-    # By arm: the routers that the bench starts for each run.
-    routers: Mapping[str, Callable[[Served], RouterPlan]] = field(default_factory=dict)
+    # By arm: the routers that the bench starts. Each run gets a new process, so that none remembers an
+    # earlier run or probes the engines during another's.
+    routers: Mapping[str, Callable[[Served], "ServerPlan"]] = field(default_factory=dict)
     # Stops an engine, starts a new one at its address, and gives that address once it answers.
     # Each repeat takes the next engine, since it is chance which conversations a router put on the one.
     replace_replica: Callable[[int], str] | None = None
@@ -46,12 +50,6 @@ def http_client(api_key: str | None = None) -> httpx.Client:
     # Servers drop idle connections after seconds, and a request must not be lost to that race.
     limits = httpx.Limits(keepalive_expiry=1)
     return httpx.Client(trust_env=False, timeout=60, limits=limits, headers=bearer(api_key))
-
-
-def replicas_up(http: httpx.Client, gateway_url: str) -> int:
-    with suppress(httpx.TransportError):
-        return int(http.get(f"{gateway_url}/ready").json()["replicas_up"])
-    return 0
 
 
 def engine_version(http: httpx.Client, url: str) -> str:

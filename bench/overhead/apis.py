@@ -11,10 +11,10 @@ import msgspec
 from msgspec import Raw
 
 from bench.errors import BenchError
+from bench.launcher import Server
 from bench.layout import WIDTH
 from bench.overhead import costs
 from bench.overhead.dialects import CHAIN, CHAT, MESSAGES, RESPONSES, Dialect, encoded
-from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.overhead.traffic import Caller, calling, words_in
 from bench.workloads.text import Filler
@@ -117,7 +117,7 @@ async def compare_apis(
     """The APIs take turns, so that noise falls on all alike."""
     yield _ROW.format("CPU µs (times chat's)", *(dialect.name for dialect in _DIALECTS))
     yield "-" * WIDTH
-    meter = CpuMeter([gateway.pid])
+    meter = CpuMeter(lambda: [gateway.pid])
     async with calling(gateway, model) as caller:
         for case in cases:
             conversations = [_Conversation(dialect, case, filler) for dialect in case.dialects]

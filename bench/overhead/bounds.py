@@ -7,9 +7,9 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
+from bench.launcher import Server
 from bench.overhead.apis import compare_apis
 from bench.overhead.costs import EMBEDDINGS, SMALL_CALL, Work, cost_of, growing
-from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.overhead.traffic import Caller, Talk, calling
 from bench.workloads.text import Filler

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from bench.overhead.servers import Server
+from bench.launcher import Server
 from bench.overhead.traffic import Caller, Talk, calling, words_in
 from bench.workloads.text import Filler
 from serving.meters import CpuMeter
@@ -93,7 +93,7 @@ WORKS = (
 
 async def cost_of(work: Work, server: Server, model: str, filler: Filler, share: float = 1.0) -> Cost:
     """Of one unit. `share` is of the usual number of steps."""
-    meter = CpuMeter([server.pid])
+    meter = CpuMeter(lambda: [server.pid])
     async with calling(server, model) as caller:
         steps = [
             await work.prepare(caller, filler) for _ in range(math.ceil(work.clients * work.steps * share))

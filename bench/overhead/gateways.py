@@ -3,18 +3,17 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
 from statistics import median
 from typing import NamedTuple
 
 import uvloop
 
 from bench.errors import BenchError
+from bench.launcher import Server, have_met
 from bench.layout import WIDTH, wrap
-from bench.measure.target import http_client
-from bench.overhead.database import scratch_schema
-from bench.overhead.servers import Rig, Server
+from bench.overhead.servers import Rig
 from bench.overhead.traffic import Caller, Talk, calling
 from bench.workloads.text import Filler
 from serving.meters import CpuMeter
@@ -23,7 +22,6 @@ from serving.progress import Progress
 # Each process loads its tokenizer and prepares its statements before the timed part.
 WARM_UP_S, TIMED_S = 2.0, 5.0
 _CALLS_A_SECOND, _CONVERSATIONS, _TURNS, _MESSAGE_BYTES = 200, 100, 20, 500
-_MEETING_LIMIT_S = 60
 _ROW = "{:<35}{:>16}{:>15}{:>14}"
 
 
@@ -48,7 +46,7 @@ def compare_gateways(
     with ExitStack() as stack:
         with progress.step(f"Starting {1 + count} gateways"):
             one, several = (
-                stack.enter_context(gateway_group(rig, engine.url, database_url, n)) for n in (1, count)
+                stack.enter_context(rig.gateways(engine.url, n, database_url)) for n in (1, count)
             )
         cases = [
             _Case(f"1 gateway, with 1/{count} of the calls", one, one, _CALLS_A_SECOND / count),
@@ -61,7 +59,7 @@ def compare_gateways(
             for case, own in zip(cases, runs, strict=True):
                 with progress.step(f"{case.name}, run {repeat} of {repeats}"):
                     own.append(uvloop.run(_measure(case, rig.model, Filler(f"{case.name} {repeat}"))))
-                if not _have_met(several):
+                if not have_met(several):
                     raise BenchError("the gateways lost their leader during the run: the machine is too busy")
     medians = [_Run(*map(median, zip(*own, strict=True))) for own in runs]
     rows = [
@@ -79,39 +77,9 @@ def compare_gateways(
     return "\n".join([heading, "-" * WIDTH, *rows, "", wrap(summary)])
 
 
-@contextmanager
-def gateway_group(
-    rig: Rig,
-    engine_url: str,
-    database_url: str | None,
-    count: int,
-    api_key: str | None = None,
-    **settings: str,
-) -> Iterator[list[Server]]:
-    """Gateways on one new store. The first is their leader."""
-    with ExitStack() as stack:
-        url, gateways = stack.enter_context(scratch_schema(database_url)), []
-        for _ in range(count):
-            gateways.append(
-                stack.enter_context(rig.gateway(engine_url, api_key, database_url=url, **settings))
-            )
-            deadline_s = time.monotonic() + _MEETING_LIMIT_S
-            while not _have_met(gateways):
-                if time.monotonic() > deadline_s:
-                    raise BenchError("the gateways elected no leader; a pooler must be in session mode")
-                time.sleep(0.1)
-        yield gateways
-
-
-def _have_met(gateways: Sequence[Server]) -> bool:
-    with http_client(gateways[0].api_key) as http:
-        lines = http.get(f"{gateways[0].url}/metrics").text.splitlines()
-    return {"warmline_leader 1.0", f"warmline_gateways {len(gateways)}.0"} <= set(lines)
-
-
 async def _measure(case: _Case, model: str, filler: Filler) -> _Run:
     """Timed in the midst of a steady load, so the writing that follows each call is counted too."""
-    meter, calls_s, is_over = CpuMeter([each.pid for each in case.metered]), list[float](), False
+    meter, calls_s, is_over = CpuMeter(lambda: [each.pid for each in case.metered]), list[float](), False
     began_s = time.monotonic()
 
     async def converse(number: int, callers: Sequence[Caller]) -> None:

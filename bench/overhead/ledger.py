@@ -12,10 +12,11 @@ import httpx
 from sqlalchemy import Engine, func, select
 
 from bench.errors import BenchError
+from bench.launcher import Server, environment
 from bench.layout import WIDTH, wrap
 from bench.measure.target import http_client
 from bench.overhead.made_up_calls import DAYS, HEAD_FOR_EACH_CALL, MODELS, TENANTS, calls_by_day
-from bench.overhead.servers import WARMLINE, Rig, Server, as_variables, environment
+from bench.overhead.servers import Rig
 from gateway.ledger.reports.questions import REPORTS
 from gateway.ledger.write.rollups import add_calls
 from gateway.store import ledger_tables
@@ -45,14 +46,14 @@ def time_reports(
             conversations = connection.scalar(select(func.count()).select_from(ledger_tables.conversations))
             conversation = connection.scalar(select(func.max(ledger_tables.calls.c.conversation)))
     # The oldest calls would otherwise be expiring meanwhile.
-    variables = as_variables(database_url=database_url, ledger_days="0")
+    settings = {"data_dir": folder, "database_url": database_url, "ledger_days": "0"}
     with (
         progress.step("Timing the reports"),
-        rig.router(WARMLINE, sys.executable, engine.url, ["--data-dir", str(folder)], variables) as gateway,
+        rig.gateway(engine.url, None, **settings) as gateway,
         http_client() as http,
     ):
         actions = {
-            f"warmline {command}": partial(_run, command, folder, variables)
+            f"warmline {command}": partial(_run, command, environment(**settings))
             for command in (*_COMMANDS, f"explain {conversation}")
         }
         for path in (f"/admin/{name}" for name in REPORTS if name != "explain"):
@@ -92,9 +93,9 @@ def _size_bytes(database: Engine, folder: Path) -> int:
         return int(connection.exec_driver_sql(query).scalar_one())
 
 
-def _run(command: str, folder: Path, variables: dict[str, str]) -> None:
-    argv = [sys.executable, "-m", "warmline", *command.split(), "--data-dir", str(folder)]
-    done = subprocess.run(argv, env=environment(variables), capture_output=True, text=True)
+def _run(command: str, variables: dict[str, str]) -> None:
+    argv = [sys.executable, "-m", "warmline", *command.split()]
+    done = subprocess.run(argv, env=variables, capture_output=True, text=True)
     if done.returncode:
         raise BenchError(f"`warmline {command}` failed: {done.stderr.strip()}")
 

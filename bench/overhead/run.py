@@ -2,7 +2,6 @@
 
 import resource
 import shutil
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,13 +15,15 @@ from typing import NamedTuple
 import uvloop
 
 from bench.errors import BenchError
+from bench.launcher import Server
 from bench.layout import WIDTH, wrap
+from bench.measure.peers import SMG
 from bench.overhead.bounds import CHECKS, Bench
 from bench.overhead.costs import WORKS, Cost, cost_of
 from bench.overhead.database import scratch_schema
 from bench.overhead.gateways import compare_gateways
 from bench.overhead.ledger import time_reports
-from bench.overhead.servers import LITELLM, SMG, WARMLINE, Rig, Server
+from bench.overhead.servers import LITELLM, Rig
 from bench.workloads.text import Filler
 from serving.hardware import cpu_name, usable_cores
 from serving.progress import Progress
@@ -53,8 +54,8 @@ def compare_costs(model: str, peers: Mapping[str, str], repeats: int, progress: 
     with _rig(model) as rig, ExitStack() as stack:
         with progress.step("Starting the routers"):
             engine = stack.enter_context(rig.engine(_CONTEXT_TOKENS))
-            executables = {WARMLINE: sys.executable, **peers}
-            routers = [stack.enter_context(rig.router(*each, engine.url)) for each in executables.items()]
+            routers = [stack.enter_context(rig.gateway(engine.url))]
+            routers += [stack.enter_context(rig.peer(*each, engine.url)) for each in peers.items()]
         for repeat in range(1, repeats + 1):
             for work in WORKS:
                 with progress.step(f"{work.name}, run {repeat} of {repeats}") as show:

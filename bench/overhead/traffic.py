@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Raw
 
 from bench.errors import BenchError
+from bench.launcher import Server
 from bench.measure.client import bearer
 from bench.overhead.dialects import CHAT
-from bench.overhead.servers import Server
 from bench.overhead.stub import Hint
 from bench.workloads.text import Filler
 

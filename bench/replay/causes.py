@@ -13,11 +13,12 @@ import httpx
 
 from bench.errors import BenchError
 from bench.floor import EndlessCache
+from bench.launcher import replicas_up, wait_until
 from bench.measure.client import Answer
-from bench.measure.target import http_client, replicas_up
+from bench.measure.target import http_client
 from bench.replay.engine import BLOCK_TOKENS, MODEL, Arrived, Encoder, StandIn
 from bench.replay.figures import Causes
-from bench.replay.fleet import launched_gateways, serving, wait_until
+from bench.replay.fleet import gateway_urls, serving
 from bench.replay.ledger import Receipt, rows_of
 from bench.replay.prompts import rendered
 from bench.replay.trial import Trial
@@ -27,7 +28,7 @@ from bench.workloads.model import TOOLS, Call, Message, Tool, Workload, text_of
 _OTHER_MODEL = "other"
 # By a conversation's number, one in six has each of these causes throughout. A model is named for it.
 _STANDING = (None, "cut", "template_rewrote", None, None, None)
-_SETTINGS = {
+_SETTINGS: dict[str, Any] = {
     "policies": {"cutting": {"max_messages": 10, "warm_cuts": False}},
     "model_policies": {"cut": "cutting"},
     "health_interval_s": 0.1,
@@ -171,7 +172,7 @@ def check_causes(workload: Workload, conversations: int, encoder: Encoder, conte
         each.today = _today(0)
     with (
         serving(stand_ins, encoder, context_tokens) as engines,
-        launched_gateways(engines, _SETTINGS) as urls,
+        gateway_urls(engines, **_SETTINGS) as urls,
         http_client() as http,
     ):
         saboteur = _Saboteur(http, urls[0], stand_ins, encoder)

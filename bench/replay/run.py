@@ -1,19 +1,20 @@
 """A whole replay: a file's conversations with each fault, under each policy."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from bench.errors import BenchError
+from bench.measure.remote import base_url
 from bench.measure.target import http_client
 from bench.policies import CHOSEN, policy_settings
 from bench.records import CONVERSATIONS, open_records
 from bench.replay.causes import check_causes
 from bench.replay.engine import Encoder, StandIn
 from bench.replay.figures import Replay
-from bench.replay.fleet import Engines, launched_gateways, running_engines, serving
+from bench.replay.fleet import Engines, gateway_urls, running_engines, serving
 from bench.replay.options import Options
 from bench.replay.trial import Trial
 from bench.workloads.faults import chosen_faults, with_fault, with_opening
@@ -98,16 +99,18 @@ def _engines(options: Options, encoder: Encoder | None) -> Iterator[Engines]:
 
 @contextmanager
 def _trial(options: Options, engines: Engines, policy: str | None) -> Iterator[Trial]:
-    with ExitStack() as stack:
-        if options.gateway_urls:
-            urls = [url.rstrip("/").removesuffix("/v1") for url in options.gateway_urls]
-            yield Trial(engines, urls, policy, options.api_key)
-            return
-        # With no pause between calls, a warming call would race the next one.
-        chosen = policy_settings(policy or "default", options.own_policies) | {"warm_cuts": False}
-        settings = {"policy": CHOSEN, "policies": {**options.own_policies, CHOSEN: chosen}}
-        shorter = {"context_tokens": options.context_tokens} if options.context_tokens else {}
-        gateways = launched_gateways(
-            engines, settings | shorter, options.gateways or 1, options.database_url, options.api_key
-        )
-        yield Trial(engines, stack.enter_context(gateways))
+    if options.gateway_urls:
+        yield Trial(engines, [*map(base_url, options.gateway_urls)], policy, options.api_key)
+        return
+    # With no pause between calls, a warming call would race the next one.
+    chosen = policy_settings(policy or "default", options.own_policies) | {"warm_cuts": False}
+    with gateway_urls(
+        engines,
+        options.gateways or 1,
+        options.database_url,
+        policy=CHOSEN,
+        policies={**options.own_policies, CHOSEN: chosen},
+        context_tokens=options.context_tokens,
+        replica_api_key=options.api_key,
+    ) as urls:
+        yield Trial(engines, urls)

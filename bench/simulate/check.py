@@ -89,7 +89,7 @@ def check(arguments: Sequence[str], cpu_seconds: bool, seed: int, progress: Prog
         )
         longest_tokens = min(card["max_model_len"] - 64, shape.kv_tokens // 3)
         measure = partial(
-            _measure, partial(_play, http, card["id"]), CpuMeter([pid]) if cpu_seconds else None
+            _measure, partial(_play, http, card["id"]), CpuMeter(lambda: [pid]) if cpu_seconds else None
         )
         trials, held_out = (
             fitting_trials(longest_tokens, rng),

@@ -83,6 +83,7 @@ def _own(source: str) -> Tokenizer:
     return Tokenizer(source, lambda text: len(encode(text)))
 
 
+@cache
 def _encoder(source: str) -> Callable[[str], Any]:
     if Path(source).is_dir() or Path(source).is_absolute():
         path = str(Path(source, _FILE))

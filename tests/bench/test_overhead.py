@@ -1,7 +1,6 @@
 """That the overhead bench runs and counts. What it finds is for the benchmarks, not for a test."""
 
 import re
-import sys
 
 import psycopg
 import pytest
@@ -12,7 +11,7 @@ from bench.overhead import costs, gateways, ledger
 from bench.overhead.apis import Case, compare_apis
 from bench.overhead.database import scratch_schema
 from bench.overhead.run import CheckOptions, compare_costs, run_checks
-from bench.overhead.servers import WARMLINE, Rig
+from bench.overhead.servers import Rig
 from bench.workloads.text import Filler
 from gateway.store.folder import existing_database
 from gateway.store.ledger_tables import calls
@@ -25,7 +24,7 @@ def test_its_calls_are_ordinary_ones_of_the_stated_sizes_with_no_miss(tmp_path, 
     monkeypatch.setattr(costs, "SETTLE_S", 0)
     monkeypatch.setattr(costs, "_CHUNK_MS", 0)
     rig, filler = Rig(MODEL, tmp_path), Filler("seed")
-    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine.url) as gateway:
+    with rig.engine(131_072) as engine, rig.gateway(engine.url) as gateway:
         small, large, chunk = [
             uvloop.run(costs.cost_of(work, gateway, MODEL, filler, 0.01)) for work in costs.WORKS
         ]
@@ -52,7 +51,7 @@ def test_every_api_is_sent_the_same_conversation(tmp_path, monkeypatch):
     async def table(gateway):
         return [line async for line in compare_apis(gateway, MODEL, Filler("seed"), 1, [case])]
 
-    with rig.engine(131_072) as engine, rig.router(WARMLINE, sys.executable, engine.url) as gateway:
+    with rig.engine(131_072) as engine, rig.gateway(engine.url) as gateway:
         _, _, whole, streamed = uvloop.run(table(gateway))
     assert whole.count("(") == streamed.count("(") == 3 and streamed.startswith("Mixed, streamed")
     with existing_database(next(tmp_path.glob("data-*"))) as database, database.connect() as connection:
@@ -64,7 +63,7 @@ def test_every_api_is_sent_the_same_conversation(tmp_path, monkeypatch):
 
 
 def test_a_peer_that_ends_at_once_is_named_with_its_exit_code():
-    with pytest.raises(BenchError, match=r"smg did not start \(exit code 1\)"):
+    with pytest.raises(BenchError, match="smg exited with status 1"):
         compare_costs(MODEL, {"smg": "false"}, 1, Progress())
 
 

@@ -43,7 +43,7 @@ def run(cached_tokens, prefill_s, failures=(), turn_s=1.0, last_tokens=1000):
         for n, (sent, cached) in enumerate([(1000, 0), (last_tokens, cached_tokens)], 1)
     ]
     usage = Usage.total([sample.usage for sample in samples])
-    return Run(samples, [turn_s, turn_s], list(failures), wall_s=30, usage=usage)
+    return Run([sample._replace(turn_s=turn_s) for sample in samples], list(failures), wall_s=30, usage=usage)
 
 
 def report_of(arms, name="Chat", setting=SETTING, loads=(SERIAL,)):

@@ -106,7 +106,7 @@ def test_cpu_seconds_cover_descendants_and_only_the_interval():
 
         shell.stdout.readline()
         burn()
-        meter = CpuMeter([shell.pid])
+        meter = CpuMeter(lambda: [shell.pid])
         meter.start()
         burn()
         assert meter.stop() == Usage(pytest.approx(0.4, abs=0.1), None)

@@ -41,12 +41,12 @@ def overhead(
 ) -> None:
     """Measure the gateway's own CPU time and added latency, in front of a stub engine."""
     from bench.errors import BenchError
-    from bench.overhead import run, servers
+    from bench.overhead import run
     from gateway.store.errors import StoreError
     from gateway.upstream.tokenizer import NoTokenizer, load_tokenizer
     from serving.progress import Progress
 
-    given = {servers.SMG: smg, servers.VLLM_ROUTER: vllm_router, servers.LITELLM: litellm}
+    given = {"smg": smg, "vllm-router": vllm_router, "litellm": litellm}
     peers = {name: path for name, path in given.items() if path}
     with reported("bench overhead", BenchError, NoTokenizer, StoreError, OSError):
         if check and peers:
