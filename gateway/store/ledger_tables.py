@@ -61,7 +61,7 @@ BRIEF_MEASURES = (
     *_GPU_MEASURES,
 )
 
-_TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id"}
+_TEXT = {"facet", "value", "tenant", "model", "cause", "place", "head", "conversation", "name", "id", "worst"}
 _BYTES = {"digest", "body", "latest", "change"}
 # An older gateway writes its rows without these.
 _DEFAULTS = dict.fromkeys(
@@ -72,10 +72,12 @@ _DEFAULTS = dict.fromkeys(
         "would_remove_tokens",
         "would_save_eager_tokens",
         "metered_turns",
+        "worst_s",
+        "worst_tokens",
         *_GPU_MEASURES,
     ),
     "0",
-)
+) | {"worst": ""}
 
 
 def is_fractional(measure: str) -> bool:
@@ -116,9 +118,11 @@ calls = Table(
 # Each call is summed under the facet `all`, and under each other facet that it has a value for.
 days = _table("ledger_days", "facet day tenant model value", *MEASURES)
 hours = _table("ledger_hours", "hour tenant model", *BRIEF_MEASURES)
-# The conversation is the latest to have missed so.
+# `conversation` is the latest to have missed so, and `worst` the one with the call that lost most.
 misses = _table(
-    "ledger_misses", "cause place day tenant model", "calls", "lost_tokens", "lost_s", "conversation"
+    "ledger_misses",
+    "cause place day tenant model",
+    *("calls", "lost_tokens", "lost_s", "conversation", "worst_s", "worst_tokens", "worst"),
 )
 heads = _table(
     "ledger_heads", "head tenant model day", "calls", "head_tokens", indexes=("day tenant model head_tokens",)

@@ -15,7 +15,7 @@ from gateway.store.tables import metadata, retention_clock, stored_text
 from gateway.store.triggers import count_text, lock_text_tables
 
 # Oldest first.
-_SCHEMAS = ("responses", "quotas", "tasks", "repairs", "accounting", "budgets")
+_SCHEMAS = ("responses", "quotas", "tasks", "repairs", "accounting", "budgets", "examples")
 _NEWEST, _REQUIRED = _SCHEMAS[-1], "responses"
 
 VERSIONS = MetaData()

@@ -61,14 +61,16 @@ class Misses(Scope):
         return {"scope": self.shown(), "misses": ranked}
 
     def _culprits(self, connection: Connection, cause: str, place: str) -> Report:
-        """The tenants that lost most over the whole range, each with a conversation from its worst day."""
+        """The tenants that lost most, each with the conversation of its costliest call."""
         kind = misses.c.cause == cause, misses.c.place == place, *self.of(misses)
         query = select(misses.c.tenant, *sums(misses, _LOSS)).where(*kind).group_by(misses.c.tenant)
         tenants = connection.execute(
             query.order_by(*_costliest(query.selected_columns), misses.c.tenant)
         ).all()
-        worst = select(misses.c.conversation).where(*kind, misses.c.conversation != "")
-        worst = worst.order_by(*_costliest(misses.c), misses.c.day.desc()).limit(1)
+        # A row that an older gateway wrote names only its latest conversation.
+        example = func.coalesce(func.nullif(misses.c.worst, ""), misses.c.conversation)
+        order = misses.c.worst_s.desc(), misses.c.worst_tokens.desc(), *_costliest(misses.c)
+        worst = select(example).where(*kind, example != "").order_by(*order, misses.c.day.desc()).limit(1)
         examples = [
             shown(row) | {"conversation": connection.scalar(worst.where(misses.c.tenant == row.tenant))}
             for row in tenants[:_EXAMPLES]

@@ -108,8 +108,23 @@ def _add_periods(connection: Connection, entries: Sequence[Entry]) -> None:
 def _add_misses(connection: Connection, entries: Sequence[Entry]) -> None:
     lost = attrgetter("lost_tokens", "lost_s")
     groups = _grouped(entries, lambda e: (e.cause, e.place or "", *_cell(e)))
-    rows = ((*key, *_sums(group, lost), group[-1].conversation or "") for key, group in groups.items())
+    stored, rows = _stored_worst(connection, groups), []
+    for key, group in groups.items():
+        losses = [(e.lost_s or 0.0, e.lost_tokens, e.conversation) for e in group if e.conversation]
+        worst = max([stored.get(key, (0.0, 0, "")), *losses])
+        rows.append((*key, *_sums(group, lost), group[-1].conversation or "", *worst))
     put(connection, tables.misses, rows, MEASURES)
+
+
+def _stored_worst(connection: Connection, keys: Iterable[tuple[Any, ...]]) -> dict[tuple[Any, ...], Any]:
+    """By the key of a row of misses, its costliest call so far. It may give more rows than were asked for."""
+    key, found = list(tables.misses.primary_key), dict[tuple[Any, ...], Any]()
+    query = select(*key, *tables.misses.c["worst_s", "worst_tokens", "worst"])
+    for chunk in chunks(list(keys)):
+        # SQLite would read the whole table for a list of whole keys.
+        among = (column.in_({each[n] for each in chunk}) for n, column in enumerate(key))
+        found |= {row[: len(key)]: row[len(key) :] for row in connection.execute(query.where(*among))}
+    return found
 
 
 def _add_heads(connection: Connection, entries: Sequence[Entry]) -> None:

@@ -11,6 +11,7 @@ from gateway.ledger.reports.explain import BadQuery, NotFound
 from gateway.ledger.reports.questions import report
 from gateway.misses.causes import CAUSES
 from gateway.store.ledger_tables import DAY_S, GPU_SECONDS, HOUR_S, MEASURES, is_fractional
+from gateway.store.ledger_tables import misses as misses_table
 from tests.support.ledger import call, random_entries, store_all
 
 
@@ -147,7 +148,8 @@ def test_the_consoles_reports_are_exact_in_every_scope(ledger, entries):
             assert miss["tenants"] == len(tenants)
             for example, own in zip(miss["examples"], worst, strict=True):
                 assert example["tenant"] == own[0].tenant
-                assert example["conversation"] in {e.conversation for e in own}
+                costliest = max((e for e in own if e.conversation), key=lambda e: e.lost_s, default=call())
+                assert example["conversation"] == costliest.conversation
                 assert_sums(example, own)
 
         conversations = {key: c for key, c in all_conversations.items() if within(latest(c))}
@@ -158,6 +160,22 @@ def test_the_consoles_reports_are_exact_in_every_scope(ledger, entries):
             assert [(row["tenant"], row["conversation"]) for row in listed] == ranked[:10]
             for row, key in zip(listed, ranked, strict=False):
                 assert_sums(row, conversations[key])
+
+
+def test_a_later_and_smaller_miss_does_not_become_the_example(ledger):
+    def example():
+        [miss] = report(ledger.database, "misses", {})["misses"]
+        return miss["examples"][0]["conversation"], miss["last_s"]
+
+    day_s = time.time() // DAY_S * DAY_S
+    for n, (name, lost) in enumerate({"early": 5, "worst": 900, "late": 7}.items()):
+        store_all(ledger, [call(at_s=day_s + n, conversation=name, cause="evicted", lost_tokens=lost)])
+    assert example() == ("worst", day_s + 2)
+
+    # As a gateway of an older release leaves its rows.
+    with ledger.database.begin() as connection:
+        connection.execute(misses_table.update().values(worst="", worst_s=0, worst_tokens=0))
+    assert example() == ("late", day_s + 2)
 
 
 def test_replica_usage_covers_the_last_hour(ledger):
