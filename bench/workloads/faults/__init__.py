@@ -7,7 +7,7 @@ from random import Random
 from typing import TypeVar
 
 from bench.errors import BenchError
-from bench.workloads.faults import blocks, formats, values, windows
+from bench.workloads.faults import block_formats, blocks, formats, values, windows
 from bench.workloads.faults.edits import Scene, timed, with_opening
 from bench.workloads.faults.windows import slid
 from bench.workloads.model import Call, Workload
@@ -40,8 +40,8 @@ FAULTS: dict[str, Sequence[Play]] = {
     "short-chats": _each(values.short_chats, zip(formats.MINUTE_CLOCKS, formats.USER_LINES, strict=True)),
     "one-shot": _each(values.one_shot, formats.ONE_SHOT_IDS),
     "pruning": _each(windows.pruning, windows.PRUNINGS),
-    "memories": _each(blocks.memories, formats.MEMORIES),
-    "passages": _each(blocks.passages, formats.PASSAGES),
+    "memories": _each(blocks.memories, block_formats.MEMORIES),
+    "passages": _each(blocks.passages, block_formats.PASSAGES),
     # The app means these changes, so a gateway must leave them where they are.
     "rule": _each(values.rule, formats.RULES),
     "limit": _each(values.limit, formats.LIMITS),

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
 
+from bench.workloads.faults.block_formats import Block
 from bench.workloads.faults.edits import Scene, in_head, on_questions, sent_as
-from bench.workloads.faults.formats import Block, Format
+from bench.workloads.faults.formats import Format
 from bench.workloads.model import TOOLS, Call, Tool
 
 

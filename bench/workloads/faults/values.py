@@ -58,7 +58,7 @@ def short_chats(scene: Scene, forms: tuple[Format[Time], tuple[Place, str]]) -> 
 def one_shot(scene: Scene, form: Format[Id]) -> Iterator[Call]:
     for call, _, now in scene.steps[:1]:
         value = form.source(scene.rng, now)
-        if form is formats.ONE_SHOT_IDS[-1]:
+        if form is formats.ID_WITHOUT_SYSTEM_PROMPT:
             # No tools either: a template puts them first, where they would be cached whatever the id.
             whole = [text_message("user", "\n\n".join(map(text_of, call.messages)))]
             sent = on_questions(whole, form.place, form.template, {0: value})
@@ -75,11 +75,11 @@ def rule(scene: Scene, form: Format[Values]) -> Iterator[Call]:
 
 
 def limit(scene: Scene, form: Format[Values]) -> Iterator[Call]:
-    """It rises and falls alternately. The last two formats do so once, and then go either way."""
+    """It rises and falls alternately. From the fifth on, the formats do so once, and then go either way."""
     levels, level = range(len(form.source)), len(form.source) // 2
     for n, step in enumerate(scene.steps):
         yield _meant(step.call, form, form.source[level])
-        is_free = n >= 2 and form in formats.LIMITS[-2:]
+        is_free = n >= 2 and form in formats.LIMITS[4:]
         allowed = [to for to in levels if to != level and (is_free or (to > level) == (n % 2 == 0))]
         level = scene.rng.choice(allowed)
 
