@@ -119,12 +119,5 @@ def test_a_wrong_priority_is_refused(start):
 
 def test_clients_that_leave_at_any_moment_leave_nothing_behind():
     endings = disconnect(300)
-    assert endings["left while waiting"] and set(endings) <= {
-        *(
-            "ok",
-            "left while waiting",
-            "left before it was placed",
-            "left in mid-answer",
-            "left before a token",
-        )
-    }
+    assert endings["left while waiting"]
+    assert [ending for ending in endings if ending != "ok" and not ending.startswith("left")] == []

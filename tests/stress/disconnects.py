@@ -21,7 +21,7 @@ from tests.support.gateway import RunningGateway
 from tests.support.messages import prose, tool_round, user
 from tests.support.talk import calling
 
-_CLIENTS = 24
+_CLIENTS, _TRIES = 24, 10
 
 
 async def _send(port, body, sent_bytes=None):
@@ -49,6 +49,7 @@ async def _leave_while_waiting(gateway, port):
     await asyncio.to_thread(wait_until, lambda: not count_calls()[1])
     for writer in writers:
         writer.close()
+    await asyncio.to_thread(wait_until, gateway.is_idle, timeout_s=120)
 
 
 async def _leave(port, rng):
@@ -69,7 +70,11 @@ def disconnect(calls, seed=0):
             for _ in left:
                 await _leave(port, rng)
 
-        await _leave_while_waiting(gateway, port)
+        # The call that waits may be placed before the gateway sees its client leave.
+        for _ in range(_TRIES):
+            await _leave_while_waiting(gateway, port)
+            if "left while waiting" in map(_how, gateway.rows()):
+                break
         await asyncio.gather(*(client() for _ in range(_CLIENTS)))
 
     with ExitStack() as stack:
