@@ -82,6 +82,9 @@ class _Lines:
     def chars(self, first: int, stop: int) -> int:
         return self.spans[stop - 1][1] - self.spans[first][0] if first < stop else 0
 
+    def between(self, first: int, stop: int) -> str:
+        return self.text[self.spans[first][0] : self.spans[stop - 1][1]]
+
     def line(self, index: int) -> str:
         return self.text[slice(*self.spans[index])]
 
@@ -128,11 +131,10 @@ def watch_blocks(
         watch = BlockWatch(lines.marks, lines.word_marks, list(map(lines.anchor, moved)))
         return Blocks(watch, _moved(lines, moved, pointers))
     turn, moved, suspected = previous.turn + step.opens_turn, lines.find(previous.moved), previous.suspected
-    is_shuffled = (
-        not previous.moved and lines.marks != previous.marks and sorted(lines.marks) == sorted(previous.marks)
-    )
+    is_shuffled = lines.marks != previous.marks and sorted(lines.marks) == sorted(previous.marks)
     sources = sources_in_order(lines.marks, previous.marks) if is_shuffled else {}
-    if sources and is_one_list(text[lines.spans[min(sources)][0] : lines.spans[max(sources)][1]]):
+    shuffled = [(min(sources), max(sources) + 1)] if sources else []
+    if shuffled and not previous.moved and is_one_list(lines.between(*shuffled[0])):
         watch = replace(previous, turn=turn, has_shuffled=True)
         # One new order may be an edit.
         if not (previous.has_shuffled or _SHUFFLES in adopted(known)):
@@ -141,7 +143,8 @@ def watch_blocks(
         proof = [] if _SHUFFLES in adopted(known) or not step.goes_on else [Vote("block", _SHUFFLES, PROOF)]
         return Blocks(watch, Moved(replacements), len(replacements), proof)
     is_strict = has_reversed_number or previous.moved or previous.suspected
-    changed = _changed(
+    # Records of several lines can change places while each line still follows the same one.
+    changed = shuffled or _changed(
         lines, *((previous.marks, lines.marks) if is_strict else (previous.word_marks, lines.word_marks))
     )
     fresh = [span for span in changed if not any(a <= span[0] and span[1] <= b for a, b in moved)]

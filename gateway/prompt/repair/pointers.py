@@ -21,7 +21,7 @@ _LETTER = re.compile(r"[^\W\d_]")
 # Where a client adds its own text to a user's.
 _MAX_ATTACHMENT_CHARS = 256
 _BRACKETED = r"<(?P<tag>[\w-]+)[^<>]*>.*?</(?P=tag)>|\[[^\[\]]*\]|\([^()]*\)"
-_LINE, _RULE = r"[^\n]{1,96}", r"[-=*_]{3,}"
+_LINE, _RULE = r"[^\n]{1,96}", r"(?:[-=*_]{3,}|--) ?"
 _TRAILING = [
     re.compile(rf"(?s)\s*(?:{form})\s*\Z") for form in (_BRACKETED, rf"\n(?:#+ |{_RULE}\n).*", rf"\n{_LINE}")
 ]

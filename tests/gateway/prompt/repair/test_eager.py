@@ -1,5 +1,6 @@
 """The two repairs that `eager` adds: blocks of the head, and a client's own window."""
 
+import json
 import random
 from itertools import pairwise
 
@@ -59,6 +60,16 @@ class TestBlocks:
             lists = {call.messages[0]["content"].partition("\n")[2] for call in calls[first:]}
             assert lists == {heads[first].partition("\n")[2]}
             assert calls[-1].edits.lines_reordered and calls[-1].edits.clocks_moved
+
+    @pytest.mark.parametrize("seed", range(5))
+    def test_shuffled_records_of_several_lines_move_whole_and_in_the_clients_order(self, seed):
+        rng, records = random.Random(seed), [{"kind": "fact", "text": line} for line in MEMORIES]
+        orders = [rng.sample(records, len(records)) for _ in range(10)]
+        heads = [f"{json.dumps(order, indent=2)}\n{RULES}" for order in orders]
+        *_, before, last = chat(heads, Shaping(policy="eager"))
+        note = last.messages[-1]["content"]
+        assert last.messages[0] == before.messages[0]
+        assert sorted(MEMORIES, key=note.index) == [record["text"] for record in orders[-1]]
 
     @pytest.mark.parametrize(
         ("one", "other", "item"),

@@ -239,6 +239,7 @@ class TestQuestions:
             "Now: {}\n\nWhich ship?",
             "Which ship? (sent {})",
             "Which ship?\n\n---\n*It is {}.*",
+            "Which ship?\n-- \nSent from the portal at {}",
         ],
     )
     def test_eager_moves_an_attachment_whole_so_that_taking_it_off_changes_nothing(self, written):
