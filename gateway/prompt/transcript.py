@@ -137,6 +137,10 @@ class Reader:
         key = (seed, _digest(messages), terms)
         return self._scans.get(key, partial(scan, messages, terms), sum(map(len, messages)) // 4)
 
+    def text_tokens(self, seed: bytes, text: str) -> int:
+        key = (seed, xxh3_128_digest(text.encode()))
+        return self._counts.get(key, partial(self._counter.text, text), len(text))
+
     def with_messages(self, transcript: Transcript, places: range, messages: Sequence[Raw]) -> Transcript:
         """With other text in these messages of the history."""
         raw_history, history = list(transcript.raw_history), list(transcript.history)

@@ -1,7 +1,7 @@
 """Lines of the head that keep changing. Shuffled ones get their first order back, and others move."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -23,8 +23,6 @@ _MAX_LINES, _MAX_BLOCKS = 2000, 16
 # Less text than this between two changes, such as tags or a source's name, is part of one block.
 _GAP_CHARS = 80
 _HEADING_CHARS = 60
-# Of prose, which most blocks are.
-_CHARS_PER_TOKEN = 4
 # A block that has not changed when this turn opens is fixed.
 _STILL_BY_TURN = 4
 # The marks of the text's two ends.
@@ -184,12 +182,13 @@ def with_note_placed(
     lines: Sequence[str],
     history: Sequence[Message],
     step: Succession,
+    count: Callable[[str], int],
 ) -> BlockWatch:
     """What follows the note is prefilled again when the turn ends. So it stays ahead of a smaller round."""
     note, news = "".join(lines), history[latest_reply(history) :]
     noted = xxh32_intdigest(note.encode())
-    stays = previous and previous.noted == noted and not step.opens_turn
-    if not (previous and stays and _CHARS_PER_TOKEN * sum([m.tokens for m in news]) < len(note)):
+    stays = note and previous and previous.noted == noted and not step.opens_turn
+    if not (previous and stays and sum([m.tokens for m in news]) < count(note)):
         return replace(watch, noted=noted)
     return replace(watch, noted=noted, later_messages=previous.later_messages + len(news) * step.goes_on)
 

@@ -23,6 +23,7 @@ class Mover:
     """For one call. Its methods add to the notes, the edits and the votes."""
 
     _scan: Callable[[Sequence[Raw], Terms], Scan]
+    _count_tokens: Callable[[str], int]
     _lessons: Lessons
     shape: PromptShape
     _step: Succession
@@ -54,7 +55,7 @@ class Mover:
         self.block_lines += blocks.moved.lines
         self._count(blocks_moved=len(blocks.moved.lines), lines_reordered=blocks.reordered_lines)
         watch = blocks.watch and with_note_placed(
-            blocks.watch, previous, self.block_lines, history, self._step
+            blocks.watch, previous, self.block_lines, history, self._step, self._count_tokens
         )
         return joined.replaced(blocks.moved.replacements), watch
 

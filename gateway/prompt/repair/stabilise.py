@@ -75,7 +75,14 @@ def stabilise(transcript: Transcript, policy: Policy, known: Known, reader: Read
     goes_on = request != before.request
     step = Succession(known.at_s, goes_on, goes_on and bool(history) and history[-1].role != "tool")
     can_note = any(message.role in ("user", "tool") for message in history)
-    mover = Mover(partial(reader.scan, seed), known.lessons, transcript.scan.shape, step, can_note)
+    mover = Mover(
+        partial(reader.scan, seed),
+        partial(reader.text_tokens, seed),
+        known.lessons,
+        transcript.scan.shape,
+        step,
+        can_note,
+    )
 
     if transcript.head.raw_messages:
         stable, placed_head, state = _with_steady_head(transcript, policy, known, reader, mover)

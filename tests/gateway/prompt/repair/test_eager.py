@@ -99,6 +99,15 @@ class TestBlocks:
         third = shape([*request, *tool_round(prose(600))], after=second)
         assert third.messages[-1] == first.messages[-1]
 
+    def test_the_note_is_weighed_in_tokens_whatever_its_script(self):
+        shape, heads = (
+            Shaping(policy="eager"),
+            [f"{RULES}\n{text * 40}" for text in ("退款。", "改签。", "行李。")],
+        )
+        *_, first = chat(heads, shape)
+        request = [system(heads[-1]), *first.messages[1:-1], *tool_round(prose(120))]
+        assert extends(shape(request, after=first).messages, first.messages)
+
     def test_lines_that_differ_only_in_numbers_move_once_those_prove_no_counters(self):
         calls = chat([f"{RULES}\nPier {n} is open." for n in (4, 18, 2, 9, 7, 11)], Shaping(policy="eager"))
         assert (
