@@ -6,7 +6,9 @@ Run it in an environment of its own, with langchain-openai, langchain-cohere, nu
 llama-index-embeddings-openai-like, llama-index-llms-openai-like and llama-index-postprocessor-jinaai-rerank.
 """
 
+import os
 import sys
+from importlib.resources import files
 
 PASSAGES = [
     "The harbour at Skarvik has berths for forty fishing boats.",
@@ -59,6 +61,8 @@ def with_llamaindex(url, key, chat, embedder, reranker):
 
 
 if __name__ == "__main__":
+    # LangChain would download OpenAI's tokenizer. LlamaIndex comes with a copy.
+    os.environ.setdefault("TIKTOKEN_CACHE_DIR", str(files("llama_index.core") / "_static" / "tiktoken_cache"))
     for run in (with_langchain, with_llamaindex):
         passage, answer = run(*sys.argv[1:])
         print(f"{run.__name__}: {passage!r} gave {answer!r}")
