@@ -6,6 +6,7 @@ from dataclasses import replace
 from bench.workloads.model import TOOLS, Call, Message, Workload, lookup_round, text_message
 from bench.workloads.sizes import Sizes
 from bench.workloads.source import Source
+from gateway.ledger.reports.table import counted
 
 # The tokens of each result of each round. The call after a turn's last round gets the answer.
 Turn = Sequence[Sequence[int]]
@@ -16,7 +17,11 @@ _SHORT_SYSTEM_TOKENS = 40
 def agent(source: Source) -> list[Workload]:
     sizes = source.sizes.for_agent(source.context_tokens, source.sizes.rounds - 1)
     turn = [[sizes.result_tokens]] * (sizes.rounds - 1)
-    return [Workload("Agent turn", f"{_sized(sizes)}, {sizes.rounds} rounds", _agents(source, sizes, [turn]))]
+    return [
+        Workload(
+            "Agent turn", f"{_sized(sizes)}, {counted(sizes.rounds, 'round')}", _agents(source, sizes, [turn])
+        )
+    ]
 
 
 def lookups(source: Source) -> list[Workload]:
@@ -46,8 +51,8 @@ def fleet(source: Source) -> list[Workload]:
     rounds = max(1, source.sizes.rounds // 2)
     sizes = source.sizes.for_agent(source.context_tokens, 2 * rounds - 1)
     description = (
-        f"{_sized(sizes)}, two turns of {rounds} rounds each; tools take about {sizes.tool_time_s:g} s "
-        f"and users {sizes.think_time_s:g} s"
+        f"{_sized(sizes)}, two turns of {counted(rounds, 'round')} each; "
+        f"tools take about {sizes.tool_time_s:g} s and users {sizes.think_time_s:g} s"
     )
     turn = [[sizes.result_tokens]] * (rounds - 1)
     return [Workload("Agent fleet", description, _agents(source, sizes, [turn, turn]), size=None)]

@@ -52,6 +52,8 @@ def sample_task(tasks: Collection[Task]) -> Task | None:
 def wrong_kind(name: str, asked: Task, tasks: Collection[Task], others: Collection[str]) -> ApiError:
     """`others` are the caller's models that have the task."""
     paths = ", ".join(TASK_PATHS[task][0] for task in in_order(tasks))
-    message = f"The model `{name}` does not {_VERBS.get(asked, asked)}. It is served at {paths}. "
+    message = (
+        f"The model `{name}` does not {_VERBS.get(asked, asked)}. It is served at paths such as {paths}. "
+    )
     message += f"Use one of: {', '.join(others)}." if others else "No model that you may use does."
     return ApiError(400, message, code=WRONG_KIND, param="model")
